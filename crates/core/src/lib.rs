@@ -1,0 +1,13 @@
+//! The decisions of pagefit, as pure functions: no I/O and no `unsafe`.
+#![forbid(unsafe_code)]
+
+pub mod plan;
+pub mod planner;
+pub mod profile;
+mod stored;
+pub mod tlb;
+mod units;
+
+pub use stored::StoredError;
+pub use tlb::Tlb;
+pub use units::{Address, Budget, Bytes, PageSizes, Percent, Range, UnitError, parse_duration};

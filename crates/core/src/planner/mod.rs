@@ -1,0 +1,149 @@
+//! From samples to a plan. Everything here is a pure function.
+
+mod cover;
+mod forecast;
+mod greedy;
+mod histogram;
+mod simplex;
+mod tree;
+
+pub use cover::cover;
+pub use greedy::greedy;
+pub use histogram::{Histogram, HistogramBuilder};
+pub use tree::MAX_SIZES;
+
+use crate::plan::{self, Plan, PlannedRegion, Translation};
+use crate::profile::{Profile, Region};
+use crate::{Budget, Bytes, Percent, Range, Tlb};
+use forecast::HotSet;
+
+/// A mapping fills if the blocks that it touches end up this full.
+const FILLS: f64 = 0.97;
+
+/// What the user asks of a plan.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub tlb: Tlb,
+    /// Ascending powers of two, at most `MAX_SIZES`. The first counts as the base page.
+    pub sizes: Vec<Bytes>,
+    pub entries: Option<u32>,
+    pub coverage: Option<Percent>,
+    pub budget: Option<Budget>,
+    pub huge_budget: Option<Budget>,
+}
+
+impl Request {
+    pub fn for_tlb(tlb: Tlb) -> Self {
+        let sizes = tlb.sizes.to_vec();
+        Self { tlb, sizes, entries: None, coverage: None, budget: None, huge_budget: None }
+    }
+
+    /// Whether to cover the samples as they are, rather than the misses that they stand for.
+    pub fn is_exact(&self) -> bool {
+        self.entries.is_some() && self.coverage.is_some()
+    }
+}
+
+/// What is known of the memory behind the samples.
+#[derive(Clone, Copy)]
+struct Memory<'a> {
+    regions: &'a [Region],
+    huge: Bytes,
+    resident: Bytes,
+}
+
+impl Memory<'_> {
+    /// The resident memory that a translation would add, unless no mapping has room for it.
+    fn added_by(&self, range: Range) -> Option<Bytes> {
+        let holders = self.regions.iter().filter(|r| r.range.intersect(range) == range);
+        let added = holders.map(|region| {
+            let blocks = range.overlapping(&region.blocks, |b| Range::at(b.0, self.huge));
+            let resident: Bytes = blocks.iter().map(|b| b.1).sum();
+            range.size().saturating_sub(resident.scale(range.size().share_of(self.huge).min(1.0)))
+        });
+        if self.regions.is_empty() { Some(Bytes::ZERO) } else { added.min() }
+    }
+}
+
+/// Plans from bare addresses. Nothing says what is resident, so `budget` is only stored.
+pub fn plan_addresses(samples: &Histogram, request: &Request) -> Plan {
+    let huge = Bytes::mib(2);
+    let resident = huge * samples.blocks(huge).count() as u64;
+    assemble(samples, request, Memory { regions: &[], huge, resident })
+}
+
+/// Plans from a recorded profile, and names the memory so that the plan fits later runs.
+pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
+    let huge = profile.pages.huge;
+    let samples = Histogram::of(profile.regions.iter().flat_map(|r| r.misses(huge)), profile.pages.base);
+    let memory = Memory { regions: &profile.regions, huge, resident: profile.peak_resident };
+    let mut plan = assemble(&samples, request, memory);
+    let large = Range::merge(plan.large().map(Translation::range));
+    let planned = |region: &Region| PlannedRegion {
+        program: region.program.clone(),
+        pid: region.pid,
+        name: region.name.clone(),
+        range: region.range,
+        resident: region.resident(),
+        // The block at which filling stopped says nothing about the others.
+        fills: (region.resident() + huge).share_of(huge * region.blocks.len() as u64) >= FILLS
+            && region.resident() >= huge,
+        hot: region.range.overlapping(&large, |r| *r).iter().map(|r| r.intersect(region.range)).collect(),
+    };
+    plan.regions = profile.regions.iter().map(planned).collect();
+    plan
+}
+
+fn assemble(samples: &Histogram, request: &Request, memory: Memory) -> Plan {
+    let translations = choose(samples, request, memory);
+    let percent = |covered: u64, of: &Histogram| 100.0 * covered as f64 / of.total().max(1) as f64;
+    let held_back = || {
+        let (kept, held) = samples.hold_back();
+        let covered = choose(&kept, request, memory).iter().map(|t| held.within(t.range())).sum();
+        (held.total() >= 20).then(|| percent(covered, &held))
+    };
+    Plan {
+        format: plan::FORMAT.into(),
+        version: plan::VERSION,
+        tlb: request.tlb.name.into(),
+        entries: request.entries.unwrap_or(request.tlb.entries),
+        sizes: request.sizes.clone(),
+        samples: samples.total(),
+        coverage: percent(translations.iter().map(|t| t.samples).sum(), samples),
+        expected_coverage: if request.is_exact() { None } else { held_back() },
+        bytes: translations.iter().map(|t| t.size).sum(),
+        budget: request.budget,
+        huge_budget: request.huge_budget,
+        translations,
+        regions: Vec::new(),
+    }
+}
+
+fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Translation> {
+    let (sizes, entries) = (&request.sizes[..], request.entries.unwrap_or(request.tlb.entries) as usize);
+    let coverage = request.coverage.unwrap_or(Percent::whole(100));
+    let (mut chosen, budget);
+    if request.is_exact() {
+        chosen = cover(samples, sizes, entries, coverage.of(samples.total()));
+        chosen.sort_by_key(|t| (std::cmp::Reverse(t.samples), t.start));
+        budget = request.budget;
+    } else {
+        // A huge page with under a 32nd of one TLB entry's fair share of misses cannot matter.
+        let floor = samples.total() as f64 / (32.0 * f64::from(request.tlb.entries) * memory.huge.0 as f64);
+        chosen = HotSet::find(samples, sizes[0], coverage.fraction(), floor).tile(samples, sizes, entries);
+        budget = request.budget.or(Some(Budget::DEFAULT));
+    }
+    let cap = |budget: Option<Budget>| budget.map_or(Bytes::MAX, |b| b.of(memory.resident));
+    let (mut room, mut huge_room) = (cap(budget), cap(request.huge_budget));
+    chosen.retain(|t| {
+        if t.size == sizes[0] {
+            return true;
+        }
+        let added = if budget.is_some() { memory.added_by(t.range()) } else { Some(Bytes::ZERO) };
+        let Some(added) = added.filter(|&added| added <= room && t.size <= huge_room) else { return false };
+        (room, huge_room) = (room.saturating_sub(added), huge_room.saturating_sub(t.size));
+        true
+    });
+    chosen.truncate(request.entries.map_or(usize::MAX, |n| n as usize));
+    chosen
+}
