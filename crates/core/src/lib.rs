@@ -3,6 +3,7 @@
 
 pub mod plan;
 pub mod planner;
+pub mod policy;
 pub mod profile;
 mod stored;
 pub mod tlb;

@@ -54,7 +54,10 @@ impl PlannedRegion {
         let ratio = mapping.size().share_of(self.range.size());
         let stretch = if (0.97..1.03).contains(&ratio) { 1.0 } else { ratio };
         let moved = |at: Address| mapping.start + at.since(self.range.start).scale(stretch);
-        self.hot.iter().map(|r| Range::new(moved(r.start), moved(r.end)).intersect(mapping)).collect()
+        self.hot
+            .iter()
+            .map(|r| Range::new(moved(r.start), moved(r.end)).intersect(mapping))
+            .collect()
     }
 }
 
@@ -110,7 +113,9 @@ impl Plan {
     pub fn find(&self, program: &str, name: &Name, size: Bytes) -> Option<&PlannedRegion> {
         let own = || self.regions.iter().filter(|r| file_name(&r.program) == file_name(program));
         let named = own().filter(|r| match (&r.name, name) {
-            (Name::File { path: a, .. }, Name::File { path: b, .. }) => file_name(a) == file_name(b),
+            (Name::File { path: a, .. }, Name::File { path: b, .. }) => {
+                file_name(a) == file_name(b)
+            }
             (a, b) => a == b,
         });
         let distance = |r: &PlannedRegion| r.range.size().0.abs_diff(size.0);
@@ -133,11 +138,13 @@ impl Plan {
     pub fn coverage_of(&self, other: &Profile) -> Option<f64> {
         let mut covered = 0;
         for region in &other.regions {
-            let Some(planned) = self.find(&region.program, &region.name, region.range.size()) else {
+            let Some(planned) = self.find(&region.program, &region.name, region.range.size())
+            else {
                 continue;
             };
             let hot = planned.hot_in(region.range);
-            let is_hot = |at: &Address| !Range::at(*at, Bytes(1)).overlapping(&hot, |r| *r).is_empty();
+            let is_hot =
+                |at: &Address| !Range::at(*at, Bytes(1)).overlapping(&hot, |r| *r).is_empty();
             covered += region.misses(other.pages.huge).filter(is_hot).count();
         }
         let total = other.miss_count();

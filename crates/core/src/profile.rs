@@ -37,9 +37,14 @@ pub struct Sample {
 pub enum Name {
     Heap,
     /// The zero-filled data that follows a file's last segment, which starts at `offset`.
-    File { path: String, offset: Bytes },
+    File {
+        path: String,
+        offset: Bytes,
+    },
     /// `order` counts the process's large anonymous mappings as they appeared.
-    Anonymous { order: u32 },
+    Anonymous {
+        order: u32,
+    },
 }
 
 impl std::fmt::Display for Name {

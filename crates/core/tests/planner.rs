@@ -18,7 +18,8 @@ fn covered(chosen: &[Translation], samples: &Histogram) -> u64 {
 }
 
 fn assert_valid(chosen: &[Translation], samples: &Histogram) {
-    let merged: u64 = Range::merge(chosen.iter().map(Translation::range)).iter().map(|r| r.size().0).sum();
+    let merged: u64 =
+        Range::merge(chosen.iter().map(Translation::range)).iter().map(|r| r.size().0).sum();
     assert_eq!(merged, bytes(chosen), "translations overlap");
     for t in chosen {
         assert_eq!(t.start.align_down(t.size), t.start);
@@ -31,7 +32,11 @@ fn optimum(samples: &Histogram, sizes: &[Bytes], entries: usize, target: u64) ->
     let mut blocks = Vec::new();
     for &size in sizes {
         for (start, count) in samples.blocks(size) {
-            blocks.push((problem.add_binary_var((size / PAGE) as f64), Range::at(start, size), count));
+            blocks.push((
+                problem.add_binary_var((size / PAGE) as f64),
+                Range::at(start, size),
+                count,
+            ));
         }
     }
     let all: Vec<_> = blocks.iter().map(|b| (b.0, 1.0)).collect();
@@ -39,7 +44,8 @@ fn optimum(samples: &Histogram, sizes: &[Bytes], entries: usize, target: u64) ->
     let weights: Vec<_> = blocks.iter().map(|b| (b.0, b.2 as f64)).collect();
     problem.add_constraint(weights, ComparisonOp::Ge, target as f64);
     for &(page, _) in samples.pages() {
-        let holders: Vec<_> = blocks.iter().filter(|b| b.1.contains(page)).map(|b| (b.0, 1.0)).collect();
+        let holders: Vec<_> =
+            blocks.iter().filter(|b| b.1.contains(page)).map(|b| (b.0, 1.0)).collect();
         problem.add_constraint(holders, ComparisonOp::Le, 1.0);
     }
     problem.solve().unwrap().objective().round() as u64 * PAGE.0
@@ -120,7 +126,13 @@ fn draw(ranges: &[(u64, u64, u64)], count: usize, mut state: u64) -> Histogram {
     };
     let one = |_| {
         let mut ticket = below(1000) as i64;
-        let (offset, size, _) = ranges.iter().find(|r| { ticket -= r.2 as i64; ticket < 0 }).unwrap();
+        let (offset, size, _) = ranges
+            .iter()
+            .find(|r| {
+                ticket -= r.2 as i64;
+                ticket < 0
+            })
+            .unwrap();
         Address(BASE + (offset << 20) + below(size << 10))
     };
     Histogram::of((0..count).map(one), PAGE)
@@ -136,7 +148,10 @@ fn a_few_thousand_samples_outline_the_tables_and_the_claim_holds() {
     ];
     for tlb in ["skylake", "n1"] {
         for (ranges, least) in shapes {
-            let plan = plan_addresses(&draw(ranges, 3000, 1), &Request::for_tlb(Tlb::preset(tlb).unwrap()));
+            let plan = plan_addresses(
+                &draw(ranges, 3000, 1),
+                &Request::for_tlb(Tlb::preset(tlb).unwrap()),
+            );
             let unseen = covered(&plan.translations, &draw(ranges, 50_000, 2)) as f64 / 500.0;
             let hot: u64 = ranges.iter().filter(|r| r.2 > 50).map(|r| r.1 << 10).sum();
             assert!(unseen >= least, "{tlb} {ranges:?}: covers {unseen}%");

@@ -49,7 +49,12 @@ struct Search {
 
 /// Chooses at most `entries` aligned, disjoint blocks of `sizes` (ascending) that hold at least
 /// `target` samples, or as many as they can, in the fewest bytes.
-pub fn cover(samples: &Histogram, sizes: &[Bytes], entries: usize, target: u64) -> Vec<Translation> {
+pub fn cover(
+    samples: &Histogram,
+    sizes: &[Bytes],
+    entries: usize,
+    target: u64,
+) -> Vec<Translation> {
     let tree = Tree::new(samples, sizes);
     let target = target.min(tree.reach(entries));
     let best = greedy(samples, sizes, entries, target);
@@ -77,7 +82,11 @@ impl Search {
         // Each dive goes on to a leaf, which finds good answers early; the next starts from the
         // lowest bound.
         while self.tree.work < work {
-            let from_queue = || queue.pop().and_then(|Reverse((_, i)): Reverse<(u64, usize)>| Option::take(&mut waiting[i]));
+            let from_queue = || {
+                queue.pop().and_then(|Reverse((_, i)): Reverse<(u64, usize)>| {
+                    Option::take(&mut waiting[i])
+                })
+            };
             let Some(branch) = next.take().or_else(from_queue) else { break };
             if let Some((first, second)) = self.explore(branch) {
                 queue.push(Reverse((second.bound as u64, waiting.len())));
@@ -147,7 +156,8 @@ impl Search {
             if self.is_hopeless(branch.bound) {
                 return None;
             } else if value - bound <= 1e-6 * value.max(1.0) || columns.len() > 150 {
-                let used = mix.weights().into_iter().map(|(i, weight)| (columns[i].clone(), weight));
+                let used =
+                    mix.weights().into_iter().map(|(i, weight)| (columns[i].clone(), weight));
                 return Some((used.collect(), prices));
             }
             mix.add(cost, &rows);
@@ -161,8 +171,10 @@ impl Search {
         }
         self.tree.fix(&branch.fixed);
         let (mix, prices) = self.relax(&mut branch).filter(|(mix, _)| !mix.is_empty())?;
-        let used = |level: usize| mix.iter().map(|(c, weight)| c.counts[level] * weight).sum::<f64>();
-        let mut counts: Vec<usize> = (0..self.costs.len()).map(|l| (used(l) - 1e-5).ceil() as usize).collect();
+        let used =
+            |level: usize| mix.iter().map(|(c, weight)| c.counts[level] * weight).sum::<f64>();
+        let mut counts: Vec<usize> =
+            (0..self.costs.len()).map(|l| (used(l) - 1e-5).ceil() as usize).collect();
         let mut room = self.entries;
         counts[0] = room;
         for count in counts.iter_mut().rev() {
@@ -177,7 +189,8 @@ impl Search {
         let (mut up, mut down) = (branch.clone(), branch);
         let splits = |&level: &usize| {
             let count = used(level);
-            (count - count.round()).abs() > 1e-5 && (up.least[level]..up.most[level]).contains(&count)
+            (count - count.round()).abs() > 1e-5
+                && (up.least[level]..up.most[level]).contains(&count)
         };
         if let Some(level) = (0..self.costs.len()).rev().find(splits) {
             (up.least[level], down.most[level]) = (used(level).ceil(), used(level).floor());

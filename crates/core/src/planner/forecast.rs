@@ -111,7 +111,13 @@ fn spacing(pages: &[(Address, u64)]) -> f64 {
 }
 
 /// Covers the parts of `ranges` in `within` at the least cost: bytes, plus `price` an entry.
-fn lay(ranges: &[Range], within: Range, sizes: &[Bytes], price: f64, tiles: &mut Vec<Range>) -> f64 {
+fn lay(
+    ranges: &[Range],
+    within: Range,
+    sizes: &[Bytes],
+    price: f64,
+    tiles: &mut Vec<Range>,
+) -> f64 {
     let Some((&size, smaller)) = sizes.split_last() else { return f64::INFINITY };
     let (whole, mut cost, mut done) = (size.0 as f64 + price, 0.0, Address(0));
     for range in ranges {
@@ -123,7 +129,8 @@ fn lay(ranges: &[Range], within: Range, sizes: &[Bytes], price: f64, tiles: &mut
             let (block, mark) = (Range::at(at, size), tiles.len());
             let inside = block.overlapping(ranges, |r| *r);
             let full = inside.len() == 1 && inside[0].intersect(block) == block;
-            let parts = if full { f64::INFINITY } else { lay(inside, block, smaller, price, tiles) };
+            let parts =
+                if full { f64::INFINITY } else { lay(inside, block, smaller, price, tiles) };
             if whole <= parts {
                 tiles.truncate(mark);
                 tiles.push(block);

@@ -1,15 +1,20 @@
 //! The greedy algorithm of Elastic Translations (MICRO 2024), kept as the baseline.
 
 use super::Histogram;
-use crate::plan::Translation;
 use crate::Bytes;
+use crate::plan::Translation;
 use std::cmp::Reverse;
 
 /// Takes the fewest entries of the smallest size that reaches `target`. Then it swaps the
 /// weakest of them for entries of smaller sizes, for as long as `entries` still reach it.
 ///
 /// `sizes` is ascending. If nothing reaches the target, the largest size covers what it can.
-pub fn greedy(samples: &Histogram, sizes: &[Bytes], entries: usize, target: u64) -> Vec<Translation> {
+pub fn greedy(
+    samples: &Histogram,
+    sizes: &[Bytes],
+    entries: usize,
+    target: u64,
+) -> Vec<Translation> {
     let mut chosen: Vec<Translation> = Vec::new();
     let mut best = None;
     let mut sizes = sizes;

@@ -75,7 +75,8 @@ pub fn plan_addresses(samples: &Histogram, request: &Request) -> Plan {
 /// Plans from a recorded profile, and names the memory so that the plan fits later runs.
 pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
     let huge = profile.pages.huge;
-    let samples = Histogram::of(profile.regions.iter().flat_map(|r| r.misses(huge)), profile.pages.base);
+    let samples =
+        Histogram::of(profile.regions.iter().flat_map(|r| r.misses(huge)), profile.pages.base);
     let memory = Memory { regions: &profile.regions, huge, resident: profile.peak_resident };
     let mut plan = assemble(&samples, request, memory);
     let large = Range::merge(plan.large().map(Translation::range));
@@ -88,7 +89,12 @@ pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
         // The block at which filling stopped says nothing about the others.
         fills: (region.resident() + huge).share_of(huge * region.blocks.len() as u64) >= FILLS
             && region.resident() >= huge,
-        hot: region.range.overlapping(&large, |r| *r).iter().map(|r| r.intersect(region.range)).collect(),
+        hot: region
+            .range
+            .overlapping(&large, |r| *r)
+            .iter()
+            .map(|r| r.intersect(region.range))
+            .collect(),
     };
     plan.regions = profile.regions.iter().map(planned).collect();
     plan
@@ -120,7 +126,8 @@ fn assemble(samples: &Histogram, request: &Request, memory: Memory) -> Plan {
 }
 
 fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Translation> {
-    let (sizes, entries) = (&request.sizes[..], request.entries.unwrap_or(request.tlb.entries) as usize);
+    let (sizes, entries) =
+        (&request.sizes[..], request.entries.unwrap_or(request.tlb.entries) as usize);
     let coverage = request.coverage.unwrap_or(Percent::whole(100));
     let (mut chosen, budget);
     if request.is_exact() {
@@ -129,8 +136,10 @@ fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Transla
         budget = request.budget;
     } else {
         // A huge page with under a 32nd of one TLB entry's fair share of misses cannot matter.
-        let floor = samples.total() as f64 / (32.0 * f64::from(request.tlb.entries) * memory.huge.0 as f64);
-        chosen = HotSet::find(samples, sizes[0], coverage.fraction(), floor).tile(samples, sizes, entries);
+        let floor =
+            samples.total() as f64 / (32.0 * f64::from(request.tlb.entries) * memory.huge.0 as f64);
+        chosen = HotSet::find(samples, sizes[0], coverage.fraction(), floor)
+            .tile(samples, sizes, entries);
         budget = request.budget.or(Some(Budget::DEFAULT));
     }
     let cap = |budget: Option<Budget>| budget.map_or(Bytes::MAX, |b| b.of(memory.resident));
@@ -140,7 +149,9 @@ fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Transla
             return true;
         }
         let added = if budget.is_some() { memory.added_by(t.range()) } else { Some(Bytes::ZERO) };
-        let Some(added) = added.filter(|&added| added <= room && t.size <= huge_room) else { return false };
+        let Some(added) = added.filter(|&added| added <= room && t.size <= huge_room) else {
+            return false;
+        };
         (room, huge_room) = (room.saturating_sub(added), huge_room.saturating_sub(t.size));
         true
     });

@@ -78,6 +78,9 @@ impl Mix {
     pub fn weights(&self) -> Vec<(usize, f64)> {
         let first = 2 * self.table.len() - 1;
         let basic = self.basis.iter().zip(&self.table).map(|(&column, row)| (column, row[0]));
-        basic.filter(|&(c, weight)| c >= first && weight > 1e-9).map(|(c, w)| (c - first, w)).collect()
+        basic
+            .filter(|&(c, weight)| c >= first && weight > 1e-9)
+            .map(|(c, w)| (c - first, w))
+            .collect()
     }
 }

@@ -47,10 +47,13 @@ impl Tree {
         let node = |start, weight, children| Node { start, weight, children, state: State::Free };
         let heaviest_first = |n: &Node| (Reverse(n.weight), n.start);
         let mut levels = Vec::new();
-        let mut nodes: Vec<Node> = samples.blocks(sizes[0]).map(|(at, n)| node(at, n, 0..0)).collect();
+        let mut nodes: Vec<Node> =
+            samples.blocks(sizes[0]).map(|(at, n)| node(at, n, 0..0)).collect();
         for &size in &sizes[1..] {
             let (mut parents, mut first) = (Vec::new(), 0);
-            for run in nodes.chunk_by_mut(|a, b| a.start.align_down(size) == b.start.align_down(size)) {
+            for run in
+                nodes.chunk_by_mut(|a, b| a.start.align_down(size) == b.start.align_down(size))
+            {
                 run.sort_unstable_by_key(heaviest_first);
                 let (weight, end) = (run.iter().map(|n| n.weight).sum(), first + run.len() as u32);
                 parents.push(node(run[0].start.align_down(size), weight, first..end));
@@ -96,13 +99,16 @@ impl Tree {
             while take && above.0 + 1 < self.levels.len() {
                 let parents = &self.levels[above.0 + 1];
                 self.work += parents.len() as u64 / 4;
-                let Some(i) = parents.iter().position(|n| n.children.contains(&above.1)) else { break };
+                let Some(i) = parents.iter().position(|n| n.children.contains(&above.1)) else {
+                    break;
+                };
                 above = (above.0 + 1, i as u32);
                 self.fixed.push((above, false));
             }
         }
         for &((level, index), take) in &self.fixed {
-            self.levels[level][index as usize].state = if take { State::Taken } else { State::Barred };
+            self.levels[level][index as usize].state =
+                if take { State::Taken } else { State::Barred };
         }
     }
 
@@ -118,7 +124,13 @@ impl Tree {
         chosen
     }
 
-    fn worth(&mut self, level: usize, run: std::ops::Range<u32>, prices: &Prices, chosen: &mut Vec<Id>) -> f64 {
+    fn worth(
+        &mut self,
+        level: usize,
+        run: std::ops::Range<u32>,
+        prices: &Prices,
+        chosen: &mut Vec<Id>,
+    ) -> f64 {
         let cheapest_below = prices.price[..level].iter().copied().fold(f64::INFINITY, f64::min);
         let mut total = 0.0;
         for index in run {
@@ -133,7 +145,11 @@ impl Tree {
                 continue;
             }
             let mark = chosen.len();
-            let parts = if reward > cheapest_below { self.worth(level - 1, children, prices, chosen) } else { 0.0 };
+            let parts = if reward > cheapest_below {
+                self.worth(level - 1, children, prices, chosen)
+            } else {
+                0.0
+            };
             if state == State::Free && own > parts {
                 chosen.truncate(mark);
                 chosen.push((level, index));
@@ -153,7 +169,8 @@ impl Tree {
         let (top, roots) = self.roots();
         let (mut open, mut scratch) = (vec![roots], Vec::new());
         for level in (0..=top).rev() {
-            let wanted = counts[level].saturating_sub(chosen.iter().filter(|id| id.0 == level).count());
+            let wanted =
+                counts[level].saturating_sub(chosen.iter().filter(|id| id.0 == level).count());
             let mut gains: Vec<(f64, u32)> = Vec::new();
             // Once enough candidates are known, a block lighter than their gains cannot win.
             let mut floor = if wanted == 0 { f64::INFINITY } else { f64::NEG_INFINITY };
@@ -170,7 +187,11 @@ impl Tree {
                         continue;
                     }
                     scratch.clear();
-                    let parts = if level > 0 { self.worth(level - 1, children, prices, &mut scratch) } else { 0.0 };
+                    let parts = if level > 0 {
+                        self.worth(level - 1, children, prices, &mut scratch)
+                    } else {
+                        0.0
+                    };
                     // Of equal gains, the heavier block leaves less for the levels below to do.
                     gains.push((own - parts * (1.0 - 1e-9), index));
                     if gains.len() >= 2 * wanted + 64 {

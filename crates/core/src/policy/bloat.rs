@@ -1,0 +1,82 @@
+//! Finds the memory in large pages that the program does not use, and stops it growing.
+//!
+//! Page tables cannot tell which parts of a large page were touched. Pages that still hold only
+//! zeros are the best sign, so the caller reads the blocks that are due and reports their waste.
+
+use super::{Advice, Area, Block, Space};
+use crate::{Address, Bytes, Range};
+use std::time::Duration;
+
+impl Space {
+    /// Whether the kernel gives this mapping large pages at its faults.
+    fn is_eager(area: &Area, always: bool) -> bool {
+        area.own_choice.is_none() && (always || area.advice.is_some())
+    }
+
+    /// The blocks whose content is due for a look: those that hold debt, and those where the
+    /// kernel made large pages unasked (`always`) or on pagefit's advice.
+    pub fn due_for_a_look(&self, always: bool, now: Duration) -> Vec<Address> {
+        let mut due: Vec<&Block> = Vec::new();
+        for area in &self.areas {
+            let unasked = |b: &Block| {
+                let settled = b.looks > 0 && b.waste == Bytes::ZERO && b.growth == Bytes::ZERO;
+                let small =
+                    !b.huge && area.advice == Some(Advice::Small) && b.resident < self.pages.huge;
+                Self::is_eager(area, always) && !b.ours && !settled && !small
+            };
+            let blocks = self.blocks_in(area.range).iter().filter(|b| b.next_look <= now);
+            due.extend(blocks.filter(|b| b.debt > self.pages.base * 8 || unasked(b)));
+        }
+        due.sort_by_key(|b| b.looks);
+        due.into_iter().map(|b| b.at).collect()
+    }
+
+    /// Takes the amount of a block's resident memory that holds only zeros.
+    pub fn observe_waste(&mut self, at: Address, waste: Bytes, now: Duration) {
+        let block = self.block_mut(at);
+        (block.waste, block.debt) = (waste, block.debt.min(waste));
+        block.next_look = now + Duration::from_millis(250 << block.looks.min(8));
+        block.looks += 1;
+    }
+
+    /// A block of nothing but zeros was probably cleared by the program, so it proves nothing.
+    fn is_sparse(block: &Block) -> bool {
+        block.waste < block.resident && block.waste * 4 >= block.resident
+    }
+
+    /// The mappings that should get no more large pages at their faults.
+    pub fn bloating(&self, always: bool, budget: Bytes) -> Vec<Range> {
+        let bloats = |area: &&Area| {
+            let sparse =
+                || self.blocks_in(area.range).iter().filter(|b| !b.ours && Self::is_sparse(b));
+            // A fill in order leaves one part-used block at each end.
+            sparse().count() > 2 && sparse().map(|b| b.waste).sum::<Bytes>() * 4 > budget
+        };
+        let open = self
+            .areas
+            .iter()
+            .filter(|a| Self::is_eager(a, always) && a.advice != Some(Advice::Small));
+        open.filter(bloats).map(|a| a.range).collect()
+    }
+
+    /// The huge pages to split so that the unused memory fits the budget, most wasteful first.
+    /// `excess` is how far pagefit's own additions are over it.
+    pub fn choose_splits(&self, excess: Bytes) -> Vec<Address> {
+        let size = self.pages.huge;
+        let mut owing: Vec<&Block> =
+            self.blocks.iter().filter(|b| b.ours && b.debt > Bytes::ZERO).collect();
+        owing.sort_by_key(|b| std::cmp::Reverse(b.debt));
+        let mut left = excess;
+        let repaid = owing.into_iter().take_while(|b| {
+            let needed = left > Bytes::ZERO;
+            left = left.saturating_sub(b.debt);
+            needed
+        });
+        // The second look spares a table that was only beginning to fill at the first.
+        let stopped = self.areas.iter().filter(|a| a.advice == Some(Advice::Small));
+        let unasked = stopped.flat_map(|a| self.blocks_in(a.range)).filter(|b| {
+            !b.ours && b.resident == size && b.setbacks == 0 && b.looks > 1 && Self::is_sparse(b)
+        });
+        repaid.chain(unasked).map(|b| b.at).collect()
+    }
+}

@@ -1,0 +1,48 @@
+//! What to do to a running process, decided from what has been seen of it.
+//!
+//! The caller reads the process, tells a [`Space`] what it saw, and carries out what the space
+//! then asks for. Times are measured from any fixed moment.
+
+mod bloat;
+mod frontier;
+mod promote;
+mod space;
+
+pub use frontier::{Fill, Frontier, Step};
+pub use promote::Allowance;
+pub use space::{Advice, Area, Block, Origin, Residency, Space};
+
+use serde::Serialize;
+
+/// Why memory stayed in small pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    Cold,
+    Sparse,
+    HugeBudget,
+    Shared,
+    OptedOut,
+    Fragmented,
+    MemoryLimit,
+    Busy,
+    Refused,
+    Unmapped,
+}
+
+impl Reason {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Cold => "too few misses to repay a huge page",
+            Self::Sparse => "sparse, so huge pages would exceed --budget",
+            Self::HugeBudget => "--huge-budget is used up",
+            Self::Shared => "shared with a forked process",
+            Self::OptedOut => "the program opted out of huge pages",
+            Self::Fragmented => "no huge page was free; memory is fragmented",
+            Self::MemoryLimit => "the cgroup or the machine is near its memory limit",
+            Self::Busy => "the pages were pinned or in use by the kernel",
+            Self::Refused => "the kernel refused to collapse it",
+            Self::Unmapped => "not mapped as private anonymous memory",
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Which blocks repay a huge page.
+
+use super::{Advice, Area, Block, Reason, Space};
+use crate::{Address, Bytes, Range};
+use std::time::Duration;
+
+/// The seconds that it takes to collapse one byte: 0.75 s per GiB.
+const COLLAPSE_COST: f64 = 0.75 / (1u64 << 30) as f64;
+/// The share of a stall that a huge page removes. Random reads over 1 GiB show 0.3 to 0.5.
+const GAIN: f64 = 0.4;
+/// A process is expected to run this long yet, plus twice its age.
+const HORIZON: f64 = 20.0;
+/// Samples are too few to judge a block alone, so this many neighbours share theirs.
+const POOL: usize = 32;
+/// A block with this many samples is hot in its own right.
+const OWN: f64 = 2.5;
+
+/// What the budgets leave.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    /// The whole of `--budget`, and the part of it that is unspent.
+    pub budget: Bytes,
+    pub added: Bytes,
+    /// What is left of `--huge-budget`, if there is one.
+    pub huge: Option<Bytes>,
+}
+
+impl Allowance {
+    /// Charges one huge page of `size` that adds `added`, or says which budget forbids it.
+    pub fn spend(&mut self, size: Bytes, added: Bytes) -> Result<(), Reason> {
+        if added > self.added {
+            return Err(Reason::Sparse);
+        } else if self.huge.is_some_and(|left| left < size) {
+            return Err(Reason::HugeBudget);
+        }
+        self.added = self.added.saturating_sub(added);
+        self.huge = self.huge.map(|left| left.saturating_sub(size));
+        Ok(())
+    }
+}
+
+struct Candidate {
+    index: usize,
+    /// Stalled seconds a second.
+    rate: f64,
+    added: Bytes,
+}
+
+impl Space {
+    /// The stall rate at which a collapse repays itself.
+    fn break_even(&self, now: Duration) -> f64 {
+        let horizon = HORIZON + 2.0 * (now - self.born).as_secs_f64();
+        COLLAPSE_COST * self.pages.huge.0 as f64 / (GAIN * horizon)
+    }
+
+    fn is_planned(&self, area: &Area, block: &Block) -> bool {
+        let middle = Range::at(block.at + self.pages.huge.scale(0.5), Bytes(1));
+        !middle.overlapping(&area.planned, |r| *r).is_empty()
+    }
+
+    /// The memory that collapsing a block is expected to add. Where a plan says that the mapping
+    /// fills, a block that is seen filling adds nothing in the end.
+    pub fn expected_addition(&self, at: Address, resident: Bytes) -> Bytes {
+        let on_course = self.area_at(at).zip(self.block(at)).is_some_and(|(area, block)| {
+            let still_filling = block.growth > Bytes::ZERO && block.growth < block.resident;
+            area.fills && still_filling && resident >= self.pages.huge.scale(1.0 / 32.0)
+        });
+        if on_course { Bytes::ZERO } else { self.pages.huge.saturating_sub(resident) }
+    }
+
+    /// The blocks in small pages that are hot enough. Marks the others as cold.
+    fn candidates(&mut self, scarce: bool, now: Duration) -> Vec<Candidate> {
+        // The first few samples would otherwise look like a high rate.
+        let (least, watched) = (self.break_even(now), self.watched.max(0.25));
+        let (mut found, mut cold) = (Vec::new(), Vec::new());
+        for area in self.areas.iter().filter(|a| a.own_choice != Some(Advice::Small)) {
+            let span = self.span(area.range);
+            let blocks = &self.blocks[span.clone()];
+            let resident: Bytes = blocks.iter().map(|b| b.resident).sum();
+            // Capped, so that one hot block does not make its neighbours look hot.
+            let shared = |b: &Block| b.stall * (OWN / b.count).min(1.0);
+            let mut sums = vec![0.0];
+            blocks.iter().for_each(|b| sums.push(sums[sums.len() - 1] + shared(b)));
+            for (i, block) in blocks.iter().enumerate().filter(|(_, b)| !b.huge && b.retry <= now) {
+                let (from, to) = (i.saturating_sub(POOL / 2), blocks.len().min(i + POOL / 2));
+                let pooled = (sums[to] - sums[from]) / POOL as f64;
+                let own = if block.count >= OWN { block.stall } else { 0.0 };
+                let spread = area.stall * block.resident.share_of(resident);
+                let added = self.expected_addition(block.at, block.resident);
+                let trusted = added + block.resident < self.pages.huge;
+                let planned = self.is_planned(area, block) || (trusted && !scarce);
+                // Scarce pages go by the block's own record, unless the mapping has only a whole one.
+                let stall = match scarce {
+                    true if area.stall > sums[blocks.len()] => own + spread,
+                    true => own,
+                    false => own.max(pooled) + spread,
+                };
+                let rate = stall / watched
+                    + if planned && (!scarce || block.count > 0.0) { least } else { 0.0 };
+                if rate >= least {
+                    found.push(Candidate { index: span.start + i, rate, added });
+                } else {
+                    cold.push(span.start + i);
+                }
+            }
+        }
+        cold.into_iter().for_each(|i| self.blocks[i].reason = Some(Reason::Cold));
+        found
+    }
+
+    /// The blocks to collapse now, best first. Every other block is marked with its reason.
+    pub fn choose(&mut self, mut allowance: Allowance, now: Duration) -> Vec<Address> {
+        let (size, scarce) = (self.pages.huge, allowance.huge.is_some());
+        let mut candidates = self.candidates(scarce, now);
+        let value = |c: &Candidate| c.rate / (c.added + size.scale(1.0 / 64.0)).0 as f64;
+        candidates.sort_by(|a, b| value(b).total_cmp(&value(a)));
+        let mut chosen = Vec::new();
+        for Candidate { index, added, .. } in candidates {
+            let block = &mut self.blocks[index];
+            // Emptier blocks leave a quarter of the budget to memory that is about to be used,
+            // and wait until they stop filling, since each page touched makes them cheaper.
+            let reserve = if added > size.scale(1.0 / 16.0) {
+                allowance.budget.scale(0.25)
+            } else {
+                Bytes::ZERO
+            };
+            let filling =
+                reserve > Bytes::ZERO && block.growth > Bytes::ZERO && added * 64 > allowance.added;
+            let fits = if filling || added + reserve > allowance.added {
+                Err(Reason::Sparse)
+            } else {
+                allowance.spend(size, added)
+            };
+            match fits {
+                Ok(()) => chosen.push(block.at),
+                Err(reason) => block.reason = Some(reason),
+            }
+        }
+        chosen
+    }
+
+    /// Every block that holds memory in small pages: what huge pages everywhere would take.
+    pub fn choose_all(&self, now: Duration) -> Vec<Address> {
+        self.blocks.iter().filter(|b| !b.huge && b.retry <= now).map(|b| b.at).collect()
+    }
+
+    /// Huge pages to give up for blocks that `--huge-budget` kept out and that are far hotter.
+    pub fn choose_evictions(&self) -> Vec<Address> {
+        let by_count = |a: &&Block, b: &&Block| a.count.total_cmp(&b.count);
+        let kept_out = |b: &&Block| !b.huge && b.reason == Some(Reason::HugeBudget);
+        let mut waiting: Vec<&Block> = self.blocks.iter().filter(kept_out).collect();
+        let mut holding: Vec<&Block> = self.blocks.iter().filter(|b| b.ours).collect();
+        waiting.sort_by(by_count);
+        holding.sort_by(by_count);
+        // The margin is wide enough that chance does not swap blocks of equal heat.
+        let pairs = holding.iter().zip(waiting.iter().rev());
+        pairs
+            .take_while(|(old, new)| new.count > 3.0 * old.count + 8.0)
+            .map(|(old, _)| old.at)
+            .collect()
+    }
+
+    /// Whether samples could still change a decision.
+    pub fn wants_samples(&self) -> bool {
+        self.blocks.iter().any(|b| !b.huge) || self.blocks.is_empty()
+    }
+}

@@ -1,0 +1,279 @@
+//! What is known of one address space: its mappings, their blocks, and the heat of each.
+
+use super::Reason;
+use crate::plan::Plan;
+use crate::profile::{Kind, Name, Sample};
+use crate::{Address, Bytes, PageSizes, Range};
+use std::time::Duration;
+
+/// Samples lose half their weight in this time, so that a new phase takes over.
+const HALF_LIFE: Duration = Duration::from_secs(4);
+
+/// Where a private anonymous mapping came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Heap,
+    File { path: String, offset: Bytes },
+    Anonymous,
+}
+
+/// Sticky advice that pagefit gave a mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Advice {
+    Large,
+    Small,
+}
+
+/// A mapping with room for at least one huge page.
+#[derive(Clone, Debug)]
+pub struct Area {
+    /// Stays the same while the mapping grows and shrinks.
+    pub id: u32,
+    pub name: Name,
+    pub range: Range,
+    pub advice: Option<Advice>,
+    /// Set once the program is known to have made its own choice of pages here.
+    pub own_choice: Option<Advice>,
+    /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
+    pub(super) planned: Vec<Range>,
+    pub(super) fills: bool,
+    /// Stalled seconds that fell somewhere in the mapping.
+    pub(super) stall: f64,
+}
+
+/// What a scan found in one huge-page-sized block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Residency {
+    pub at: Address,
+    pub resident: Bytes,
+    /// None on kernels that do not tell.
+    pub huge: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    pub at: Address,
+    pub resident: Bytes,
+    pub huge: bool,
+    /// Whether pagefit made it huge.
+    pub ours: bool,
+    /// Memory in it that pagefit added and the program is not known to use.
+    pub debt: Bytes,
+    pub reason: Option<Reason>,
+    /// What it gained between the last two scans.
+    pub(super) growth: Bytes,
+    pub(super) changed: Duration,
+    /// Decayed count of samples, and the seconds that they stand for.
+    pub(super) count: f64,
+    pub(super) stall: f64,
+    pub(super) setbacks: u32,
+    pub(super) retry: Duration,
+    /// Zero-filled memory at the last look, the number of looks, and when the next is due.
+    pub(super) waste: Bytes,
+    pub(super) looks: u32,
+    pub(super) next_look: Duration,
+}
+
+impl Block {
+    /// Each setback doubles the wait, so a block that keeps coming apart costs ever less.
+    pub(super) fn set_back(&mut self, now: Duration) {
+        self.retry = now + Duration::from_millis(250 << self.setbacks.min(10));
+        self.setbacks += 1;
+    }
+}
+
+pub struct Space {
+    pub(super) pages: PageSizes,
+    pub(super) areas: Vec<Area>,
+    pub(super) blocks: Vec<Block>,
+    pub(super) born: Duration,
+    /// The decayed time over which the samples were gathered.
+    pub(super) watched: f64,
+    cooled: Option<Duration>,
+    strays: Vec<Address>,
+    next_id: u32,
+    next_order: u32,
+}
+
+impl Space {
+    pub fn new(pages: PageSizes, now: Duration) -> Self {
+        let (areas, blocks, strays) = (Vec::new(), Vec::new(), Vec::new());
+        Self {
+            pages,
+            areas,
+            blocks,
+            born: now,
+            watched: 0.0,
+            cooled: None,
+            strays,
+            next_id: 0,
+            next_order: 0,
+        }
+    }
+
+    pub fn areas(&self) -> &[Area] {
+        &self.areas
+    }
+
+    pub fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    pub fn blocks_in(&self, range: Range) -> &[Block] {
+        &self.blocks[self.span(range)]
+    }
+
+    pub(super) fn span(&self, range: Range) -> std::ops::Range<usize> {
+        let first = |at: Address| self.blocks.partition_point(|b| b.at < at);
+        first(range.start)..first(range.end)
+    }
+
+    fn area_index(&self, at: Address) -> Option<usize> {
+        let i = self.areas.partition_point(|a| a.range.end <= at);
+        self.areas.get(i).filter(|a| a.range.contains(at)).map(|_| i)
+    }
+
+    pub fn area_at(&self, at: Address) -> Option<&Area> {
+        self.area_index(at).map(|i| &self.areas[i])
+    }
+
+    pub fn area_at_mut(&mut self, at: Address) -> Option<&mut Area> {
+        self.area_index(at).map(|i| &mut self.areas[i])
+    }
+
+    pub fn block(&self, at: Address) -> Option<&Block> {
+        self.blocks.binary_search_by_key(&at, |b| b.at).ok().map(|i| &self.blocks[i])
+    }
+
+    pub(super) fn block_mut(&mut self, at: Address) -> &mut Block {
+        let i = self.blocks.binary_search_by_key(&at, |b| b.at).unwrap_or_else(|i| {
+            self.blocks.insert(i, Block { at, ..Block::default() });
+            i
+        });
+        &mut self.blocks[i]
+    }
+
+    /// The blocks worth a look where a mapping is too vast to scan whole.
+    pub fn leads(&self) -> Vec<Range> {
+        let known = self.blocks.iter().map(|b| b.at).chain(self.strays.iter().copied());
+        Range::merge(known.map(|at| Range::at(at - self.pages.huge, self.pages.huge * 3)))
+    }
+
+    /// Takes the current mappings, in address order.
+    pub fn observe_mappings(&mut self, mappings: Vec<(Range, Origin)>) {
+        let old = std::mem::take(&mut self.areas);
+        for (range, origin) in mappings {
+            let overlapping = range.overlapping(&old, |a| a.range).iter();
+            let earlier = overlapping.max_by_key(|a| a.range.intersect(range).size());
+            let area = match earlier {
+                Some(area) if self.areas.last().is_none_or(|last| last.id != area.id) => {
+                    // A choice of pages belongs to the exact mapping: any change splits it off.
+                    let own_choice = area.own_choice.filter(|_| area.range == range);
+                    Area { range, own_choice, ..area.clone() }
+                }
+                _ => self.new_area(range, origin, earlier.and_then(|a| a.advice)),
+            };
+            self.areas.push(area);
+        }
+    }
+
+    fn new_area(&mut self, range: Range, origin: Origin, advice: Option<Advice>) -> Area {
+        let name = match origin {
+            Origin::Heap => Name::Heap,
+            Origin::File { path, offset } => Name::File { path, offset },
+            Origin::Anonymous => {
+                self.next_order += 1;
+                Name::Anonymous { order: self.next_order }
+            }
+        };
+        self.next_id += 1;
+        let (id, planned) = (self.next_id, Vec::new());
+        Area { id, name, range, advice, own_choice: None, planned, fills: false, stall: 0.0 }
+    }
+
+    /// Looks each mapping up in a saved plan. Returns how many were found.
+    pub fn follow(&mut self, plan: &Plan, program: &str) -> usize {
+        let mut found = 0;
+        for area in &mut self.areas {
+            let region = plan.find(program, &area.name, area.range.size());
+            area.planned = region.map(|r| r.hot_in(area.range)).unwrap_or_default();
+            area.fills = region.is_some_and(|r| r.fills);
+            found += usize::from(region.is_some());
+        }
+        found
+    }
+
+    /// Takes a scan of every block that holds memory, in address order.
+    pub fn observe_blocks(&mut self, scan: &[Residency], now: Duration) {
+        let mut old = std::mem::take(&mut self.blocks).into_iter().peekable();
+        for seen in scan {
+            while old.next_if(|b| b.at < seen.at).is_some() {}
+            let mut block = old.next_if(|b| b.at == seen.at).unwrap_or_default();
+            block.at = seen.at;
+            block.growth = seen.resident.saturating_sub(block.resident);
+            if block.resident != seen.resident {
+                (block.resident, block.changed) = (seen.resident, now);
+            }
+            let huge = seen.huge.unwrap_or(block.huge && seen.resident == self.pages.huge);
+            if block.huge && !huge {
+                block.set_back(now);
+                block.ours = false;
+            }
+            block.huge = huge;
+            block.debt = block.debt.saturating_sub(self.pages.huge.saturating_sub(seen.resident));
+            self.blocks.push(block);
+        }
+        self.strays.clear();
+    }
+
+    /// Takes the samples drawn since the last call.
+    pub fn observe_samples(&mut self, samples: &[Sample], now: Duration) {
+        let elapsed = now - self.cooled.replace(now).unwrap_or(now);
+        let kept = 0.5_f64.powf(elapsed.div_duration_f64(HALF_LIFE));
+        self.watched = self.watched * kept + elapsed.as_secs_f64();
+        self.areas.iter_mut().for_each(|area| area.stall *= kept);
+        for block in &mut self.blocks {
+            (block.count, block.stall) = (block.count * kept, block.stall * kept);
+        }
+        for sample in samples.iter().filter(|s| s.kind == Kind::Miss) {
+            let Some(area) = self.area_index(sample.address) else { continue };
+            let seconds = f64::from(sample.weight_ns.unwrap_or(0)) * 1e-9;
+            let at = sample.address.align_down(self.pages.huge);
+            match self.blocks.binary_search_by_key(&at, |b| b.at) {
+                _ if sample.inexact => self.areas[area].stall += seconds,
+                Ok(i) => {
+                    self.blocks[i].count += 1.0;
+                    self.blocks[i].stall += seconds;
+                }
+                Err(_) if self.strays.len() < 4096 => self.strays.push(at),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Records a new huge page, and the memory that it added.
+    pub fn promoted(&mut self, at: Address, added: Bytes, now: Duration) {
+        let size = self.pages.huge;
+        let block = self.block_mut(at);
+        (block.huge, block.ours, block.resident, block.reason) = (true, true, size, None);
+        (block.debt, block.looks) = (block.debt + added, 0);
+        block.next_look = now + Duration::from_millis(200);
+    }
+
+    /// Records that a block is in small pages, and should be left so for a while.
+    pub fn declined(&mut self, at: Address, reason: Reason, now: Duration) {
+        let block = self.block_mut(at);
+        (block.huge, block.ours, block.reason) = (false, false, Some(reason));
+        block.set_back(now);
+    }
+
+    /// The memory that pagefit added here.
+    pub fn debt(&self) -> Bytes {
+        self.blocks.iter().map(|b| b.debt).sum()
+    }
+
+    /// The memory in huge pages that pagefit made.
+    pub fn promoted_bytes(&self) -> Bytes {
+        self.pages.huge * self.blocks.iter().filter(|b| b.ours).count() as u64
+    }
+}

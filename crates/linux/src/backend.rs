@@ -1,0 +1,154 @@
+//! Changes page sizes on a stock kernel.
+
+use crate::remote::{Paused, RemoteError, Threads};
+use crate::{Capabilities, Pid, Process, check};
+use pagefit_core::policy::{Advice, Reason};
+use pagefit_core::{Address, Range};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+pub(crate) const COLLAPSE: i32 = 25;
+
+pub(crate) fn pidfd(pid: Pid) -> io::Result<OwnedFd> {
+    let pid = rustix::process::Pid::from_raw(pid.0).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
+}
+
+pub(crate) fn process_madvise(pidfd: &OwnedFd, range: Range, advice: i32) -> io::Result<()> {
+    let range = libc::iovec { iov_base: range.start.0 as _, iov_len: range.size().0 as usize };
+    // SAFETY: the kernel reads one `iovec`, and this advice changes no memory's content.
+    check(unsafe {
+        libc::syscall(libc::SYS_process_madvise, pidfd.as_raw_fd(), &range, 1_usize, advice, 0)
+    })
+    .map(drop)
+}
+
+/// Faults one page of another process in for writing, without writing to it: the kernel pins
+/// the destination before it finds that the source cannot be read. A block needs such a page
+/// before it can be collapsed. Returns whether the call is allowed.
+pub(crate) fn prefault(pid: Pid, at: Address) -> bool {
+    let source = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 1 };
+    let destination = libc::iovec { iov_base: at.0 as _, iov_len: 1 };
+    // SAFETY: nothing is mapped at address zero, so no byte is copied.
+    let result = check(unsafe { libc::process_vm_writev(pid.0, &source, 1, &destination, 1, 0) });
+    result.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}
+
+/// The ways into one process.
+pub struct Backend {
+    /// Kept for as long as `process_madvise` works, since that pauses nothing.
+    direct: Option<OwnedFd>,
+    can_trace: bool,
+    shared_filters: u64,
+    pub threads: Threads,
+    pub stubs: Option<Address>,
+}
+
+impl Backend {
+    /// `descendant` says that the process has inherited pagefit's own seccomp filters.
+    pub fn new(process: &Process, capabilities: &Capabilities, descendant: bool) -> Self {
+        let direct = capabilities.process_madvise.then(|| pidfd(process.pid()).ok()).flatten();
+        let mut threads = Threads::default();
+        threads.refresh(process);
+        Self {
+            direct: direct.filter(|_| process.is_current()),
+            can_trace: capabilities.ptrace,
+            shared_filters: if descendant { capabilities.seccomp_filters } else { 0 },
+            threads,
+            stubs: process.mappings().ok().and_then(|mappings| crate::remote::stub_area(&mappings)),
+        }
+    }
+
+    pub fn can_trace(&self) -> bool {
+        self.can_trace
+    }
+
+    /// Begins a few changes. A thread that has to be paused for them stays so until the end.
+    pub fn batch<'a>(&'a mut self, process: &'a Process) -> Batch<'a> {
+        Batch { backend: self, process, paused: None }
+    }
+}
+
+pub struct Batch<'a> {
+    backend: &'a mut Backend,
+    process: &'a Process,
+    paused: Option<Paused<'a>>,
+}
+
+impl<'a> Batch<'a> {
+    fn pause(&mut self) -> Result<Paused<'a>, RemoteError> {
+        if !self.backend.can_trace {
+            return Err(RemoteError::Denied);
+        }
+        let mut outcome = Err(RemoteError::NotNow);
+        for thread in self.backend.threads.callers(self.process) {
+            outcome = Paused::new(self.process, thread, self.backend.stubs)
+                .and_then(|mut paused| paused.divert(self.backend.shared_filters).map(|()| paused));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
+    fn madvise(&mut self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
+        if let Some(pidfd) =
+            self.backend.direct.as_ref().filter(|_| [COLLAPSE, libc::MADV_COLD].contains(&advice))
+        {
+            if !self.process.is_current() {
+                return Err(RemoteError::NotNow);
+            }
+            match process_madvise(pidfd, range, advice) {
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    self.backend.direct = None
+                }
+                answer => return Ok(answer),
+            }
+        }
+        let paused = match self.paused.take() {
+            Some(paused) => paused,
+            None => self.pause()?,
+        };
+        self.paused.insert(paused).madvise(range, advice)
+    }
+
+    /// Makes whole blocks huge. It leaves no mark on the mapping, so nothing outlives the pages.
+    pub fn collapse(&mut self, range: Range) -> Result<Result<(), Reason>, RemoteError> {
+        // The meanings are those of madvise_collapse_errno in mm/khugepaged.c.
+        Ok(self.madvise(range, COLLAPSE)?.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOMEM) => Reason::Fragmented,
+            Some(libc::EBUSY) => Reason::MemoryLimit,
+            Some(libc::EAGAIN) => Reason::Busy,
+            _ => Reason::Refused,
+        }))
+    }
+
+    /// Gives an untouched block the one page that it needs to be collapsed.
+    pub fn prefault(&mut self, at: Address) {
+        if self.process.is_current() {
+            prefault(self.process.pid(), at);
+        }
+    }
+
+    /// Splits the huge page that holds `page`, which is one base page. Advice on part of a huge
+    /// page splits it, and since Linux 6.12 that frees the parts that hold only zeros.
+    pub fn split(&mut self, page: Range) -> Result<bool, RemoteError> {
+        Ok(self.madvise(page, libc::MADV_COLD)?.is_ok())
+    }
+
+    /// Gives sticky advice. Pass a whole mapping: advice on a part splits it, which can bring the
+    /// process to `vm.max_map_count` and makes `mremap` fail.
+    pub fn advise(&mut self, mapping: Range, advice: Advice) -> Result<bool, RemoteError> {
+        if self.paused.is_none() {
+            self.paused = Some(self.pause()?);
+        }
+        // It may have grown since it was chosen.
+        let mappings = self.process.mappings()?;
+        let Some(now) = mappings.iter().find(|m| m.range.intersect(mapping) == mapping) else {
+            return Ok(false);
+        };
+        let advice =
+            if advice == Advice::Large { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+        Ok(self.madvise(now.range, advice)?.is_ok())
+    }
+}

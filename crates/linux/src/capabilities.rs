@@ -1,0 +1,175 @@
+//! What this kernel, and the sandbox around pagefit, allow. Features are tried, never inferred
+//! from a version.
+
+use crate::process::Folder;
+use crate::signals::{self, Status};
+use crate::thp::{self, Mode, Thp};
+use crate::{Pid, Process, backend, check};
+use pagefit_core::{Address, Range, Tlb};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use serde::Serialize;
+use std::{io, path::Path, ptr, time::Duration};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Capabilities {
+    pub thp: Thp,
+    pub tlb: Tlb,
+    /// `MADV_COLLAPSE`, from Linux 6.1.
+    pub collapse: bool,
+    /// The other advice that pagefit gives.
+    pub advise: bool,
+    pub perf: bool,
+    /// Whether pagefit can trace its own descendants.
+    pub ptrace: bool,
+    /// Whether `process_madvise` may be called. Another process's memory needs `CAP_SYS_NICE` too.
+    pub process_madvise: bool,
+    /// Whether a page can be faulted in from outside, which filling ahead needs.
+    pub prefault: bool,
+    /// `PAGEMAP_SCAN`, from Linux 6.7.
+    pub pagemap_scan: bool,
+    /// Whether splitting a huge page frees its unused parts, from Linux 6.12.
+    pub split_frees: bool,
+    pub seccomp_filters: u64,
+    pub perf_event_paranoid: Option<i32>,
+    pub yama_ptrace_scope: Option<i32>,
+}
+
+/// Tries something in a throw-away child, since a seccomp filter may kill for it. `attempt` may
+/// only make system calls: other threads may hold locks.
+fn works(attempt: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child makes only system calls before it exits.
+    let child = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+            libc::_exit(i32::from(!attempt()));
+        }
+        child
+    };
+    child > 0
+        && signals::wait(Some(Pid(child)), libc::WEXITED)
+            .is_ok_and(|s| s == Some((Pid(child), Status::Exited(0))))
+}
+
+fn madvise(range: Range, advice: i32) -> io::Result<()> {
+    // SAFETY: none of the advice used here changes the content of memory.
+    check(unsafe { libc::madvise(range.start.0 as _, range.size().0 as usize, advice) }).map(drop)
+}
+
+fn can_trace_a_child() -> bool {
+    // SAFETY: only system calls. The child waits to be killed, by us or by our death.
+    unsafe {
+        let (parent, child) = (libc::getpid(), libc::fork());
+        if child == 0 {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            while libc::getppid() == parent {
+                libc::pause();
+            }
+            libc::_exit(0);
+        }
+        let traced = child > 0
+            && libc::syscall(libc::SYS_ptrace, libc::PTRACE_SEIZE, child, 0_u64, 0_u64) == 0;
+        child > 0
+            && libc::kill(child, libc::SIGKILL) == 0
+            && libc::waitpid(child, ptr::null_mut(), 0) > 0
+            && traced
+    }
+}
+
+/// Makes a huge page with one byte in it, splits it, and sees whether the rest is freed.
+fn split_frees(own: &Process, thp: &Thp) -> Option<bool> {
+    let (pages, length) = (thp.pages, 2 * thp.pages.huge.0 as usize);
+    // SAFETY: a new mapping, written only inside its bounds and unmapped at the end.
+    unsafe {
+        let map = mmap_anonymous(
+            ptr::null_mut(),
+            length,
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE,
+        )
+        .ok()?;
+        let at = Address(map as u64).align_up(pages.huge);
+        (at.0 as *mut u8).write_volatile(1);
+        let split = madvise(Range::at(at, pages.huge), backend::COLLAPSE)
+            .and_then(|()| madvise(Range::at(at, pages.base), libc::MADV_COLD));
+        let freed =
+            split.and_then(|()| own.fill(at, pages)).is_ok_and(|fill| fill.own < pages.huge);
+        _ = munmap(map, length);
+        Some(freed)
+    }
+}
+
+impl Capabilities {
+    /// SIGCHLD must not be ignored.
+    pub fn probe(root: &Path) -> Self {
+        let thp = Thp::read(root, thp::base_page());
+        let setting = |name: &str| {
+            std::fs::read_to_string(root.join("proc/sys/kernel").join(name))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        };
+        let own = Folder::open(root, Pid::this()).and_then(Process::open).ok();
+        let status =
+            own.as_ref().and_then(|own| own.folder.text("status").ok()).unwrap_or_default();
+        // An empty range tests only whether the advice is known and allowed.
+        let known = |advice: i32| madvise(Range::default(), advice).is_ok();
+        let collapse = works(|| known(backend::COLLAPSE));
+        let advise = works(|| {
+            [libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE, libc::MADV_COLD].into_iter().all(known)
+        });
+        let first_page = Range::at(Address(0), thp.pages.base);
+        let cheap = collapse && advise && thp.pages.huge <= pagefit_core::Bytes::mib(2);
+        Self {
+            tlb: crate::cpu::tlb(),
+            collapse,
+            advise,
+            perf: works(|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),
+            ptrace: works(can_trace_a_child),
+            process_madvise: works(|| {
+                backend::pidfd(Pid::this())
+                    .and_then(|fd| backend::process_madvise(&fd, Range::default(), libc::MADV_COLD))
+                    .is_ok()
+            }),
+            prefault: works(|| backend::prefault(Pid::this(), Address(0))),
+            pagemap_scan: own
+                .as_ref()
+                .is_some_and(|own| own.resident_runs(first_page, |_, _| {}).is_ok()),
+            split_frees: cheap && own.as_ref().and_then(|own| split_frees(own, &thp)) == Some(true),
+            seccomp_filters: crate::number(&status, "Seccomp_filters").unwrap_or(0),
+            perf_event_paranoid: setting("perf_event_paranoid"),
+            yama_ptrace_scope: setting("yama/ptrace_scope"),
+            thp,
+        }
+    }
+
+    /// Whether pagefit makes huge pages here. The kernel would collapse even under `never`, but
+    /// that is the administrator's choice.
+    pub fn makes_huge_pages(&self) -> bool {
+        self.collapse && self.thp.huge != Some(Mode::Never)
+    }
+
+    /// Why nothing at all can be tuned here, and the fix.
+    pub fn obstacle(&self) -> Option<(&'static str, &'static str)> {
+        let by_advice = self.advise && (self.thp.needs_advice() || self.thp.is_always());
+        if self.makes_huge_pages() || by_advice {
+            None
+        } else if self.thp.huge == Some(Mode::Never) {
+            Some((
+                "transparent huge pages are set to never",
+                "echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
+            ))
+        } else if self.thp.huge.is_some() && !self.advise {
+            Some((
+                "a seccomp filter denies madvise",
+                "allow madvise in the container's seccomp profile",
+            ))
+        } else {
+            Some((
+                "this kernel cannot collapse huge pages",
+                "use Linux 6.1 or later, built with CONFIG_TRANSPARENT_HUGEPAGE",
+            ))
+        }
+    }
+}

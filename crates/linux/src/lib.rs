@@ -1,0 +1,33 @@
+//! The Linux interfaces that pagefit reads and drives.
+
+pub mod backend;
+pub mod capabilities;
+pub mod cpu;
+pub mod launch;
+pub mod limits;
+pub mod maps;
+pub mod pagemap;
+pub mod perf;
+pub mod process;
+pub mod remote;
+pub mod signals;
+pub mod thp;
+
+pub use capabilities::Capabilities;
+pub use process::{Pid, Process};
+
+/// Turns the -1 of a failed C call into its `errno`.
+pub(crate) fn check<T: From<i8> + PartialEq>(result: T) -> std::io::Result<T> {
+    if result == T::from(-1) { Err(std::io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// The value of a `Key: value` or `key value` line, as /proc and cgroups write them.
+pub(crate) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    let value = |line: &'a str| line.strip_prefix(key)?.strip_prefix([':', ' ']);
+    text.lines().find_map(value).map(str::trim)
+}
+
+/// The number that starts such a value.
+pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
+    field(text, key)?.split_whitespace().next()?.parse().ok()
+}

@@ -1,0 +1,164 @@
+//! A process's mappings, from `maps` or `smaps`.
+//!
+//! These are parsed here, as bytes, because a file's name need not be UTF-8 and the `procfs`
+//! crate gives up on the whole list when one is not.
+
+use pagefit_core::policy::{Advice, Origin};
+use pagefit_core::{Bytes, Range};
+use std::io::{self, BufRead};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Range,
+    pub permissions: [u8; 4],
+    pub offset: Bytes,
+    pub inode: u64,
+    /// A path, a name in brackets, or nothing.
+    pub name: String,
+    /// The rest comes from `smaps` only.
+    pub resident: Bytes,
+    pub huge: Bytes,
+    pub hugetlb: Bytes,
+    pub kernel_page: Bytes,
+    pub advice: Option<Advice>,
+}
+
+impl Mapping {
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.splitn(6, ' ');
+        let (start, end) = fields.next()?.split_once('-')?;
+        Some(Self {
+            range: Range::new(start.parse().ok()?, end.parse().ok()?),
+            permissions: fields.next()?.as_bytes().try_into().ok()?,
+            offset: Bytes(u64::from_str_radix(fields.next()?, 16).ok()?),
+            inode: fields.nth(1)?.parse().ok()?,
+            name: fields.next().unwrap_or("").trim_start().to_owned(),
+            ..Self::default()
+        })
+    }
+
+    fn add_detail(&mut self, line: &str) {
+        let Some((key, value)) = line.split_once(':') else { return };
+        let size = || Bytes::kib(crate::number(line, key).unwrap_or(0));
+        match key {
+            "Rss" => self.resident = size(),
+            "KernelPageSize" => self.kernel_page = size(),
+            "AnonHugePages" | "ShmemPmdMapped" | "FilePmdMapped" => self.huge += size(),
+            "Shared_Hugetlb" | "Private_Hugetlb" => self.hugetlb += size(),
+            "VmFlags" if value.contains(" nh") => self.advice = Some(Advice::Small),
+            "VmFlags" if value.contains(" hg") => self.advice = Some(Advice::Large),
+            _ => {}
+        }
+    }
+
+    pub fn is_private_data(&self) -> bool {
+        matches!(&self.permissions, [b'r', b'w', _, b'p'])
+    }
+
+    fn is_anonymous(&self) -> bool {
+        self.inode == 0
+            && (self.name.is_empty() || self.name == "[heap]" || self.name.starts_with("[anon:"))
+    }
+
+    /// Thread libraries put a small guard under each stack. One of glibc's arenas can lie above
+    /// another's small unused tail, but those are aligned to 64 MiB.
+    pub(crate) fn is_stack_above(&self, below: &Self) -> bool {
+        below.range.end == self.range.start
+            && &below.permissions == b"---p"
+            && below.range.size() <= Bytes::kib(64)
+            && self.range.size() <= Bytes::mib(256)
+            && self.range.start.align_down(Bytes::mib(64)) != self.range.start
+    }
+}
+
+/// Reads `maps` or `smaps`.
+pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
+    let mut mappings: Vec<Mapping> = Vec::new();
+    for line in reader.split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        match (Mapping::parse(&line), mappings.last_mut()) {
+            // The list is read in pieces, so a mapping that grew meanwhile may come twice.
+            (Some(mapping), _) => {
+                while mappings.pop_if(|last| last.range.end > mapping.range.start).is_some() {}
+                mappings.push(mapping);
+            }
+            (None, Some(last)) => last.add_detail(&line),
+            (None, None) => {}
+        }
+    }
+    Ok(mappings)
+}
+
+/// The mappings that pagefit may tune: private, anonymous, no stack, with room for a huge page.
+pub fn tunable(mappings: &[Mapping], huge: Bytes) -> Vec<(Range, Origin)> {
+    let nothing = Mapping::default();
+    let pairs = std::iter::once(&nothing).chain(mappings).zip(mappings);
+    let fits =
+        |m: &Mapping| m.is_private_data() && m.is_anonymous() && !m.range.inner(huge).is_empty();
+    let describe = |(below, mapping): (&Mapping, &Mapping)| {
+        let follows_data =
+            below.range.end == mapping.range.start && below.inode != 0 && below.is_private_data();
+        let origin = if mapping.name == "[heap]" {
+            Origin::Heap
+        } else if follows_data {
+            Origin::File { path: below.name.clone(), offset: below.offset }
+        } else {
+            Origin::Anonymous
+        };
+        (mapping.range, origin)
+    };
+    pairs.filter(|(below, m)| fits(m) && !m.is_stack_above(below)).map(describe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    const HUGE: Bytes = Bytes::mib(2);
+
+    #[test]
+    fn odd_names_and_device_numbers_are_read() {
+        let text = b"400000-401000 r-xp 00001000 103:1a2b3 77   /a b/\xff: x\\012y (deleted)\n";
+        let mappings = parse(&text[..]).unwrap();
+        assert_eq!(mappings[0].name, "/a b/\u{fffd}: x\\012y (deleted)");
+        assert_eq!((mappings[0].inode, mappings[0].offset), (77, Bytes(0x1000)));
+    }
+
+    #[test]
+    fn stacks_files_and_shared_memory_are_not_tunable() {
+        let text = "\
+00400000-00401000 rw-p 00003000 08:01 5 /bin/x
+00401000-00c00000 rw-p 00000000 00:00 0 
+01000000-02000000 rw-p 00000000 00:00 0 [heap]
+7f0000100000-7f0000101000 ---p 00000000 00:00 0 
+7f0000101000-7f0000901000 rw-p 00000000 00:00 0 
+7f0003fff000-7f0004000000 ---p 00000000 00:00 0 
+7f0004000000-7f0005000000 rw-p 00000000 00:00 0 
+7f1000000000-7f1001000000 rw-s 00000000 00:01 9 /dev/zero (deleted)
+7ff000000000-7ff001000000 rw-p 00000000 00:00 0 [stack]
+";
+        let found: Vec<_> = tunable(&parse(text.as_bytes()).unwrap(), HUGE)
+            .into_iter()
+            .map(|(r, o)| (r.start.0, o))
+            .collect();
+        let data = Origin::File { path: "/bin/x".into(), offset: Bytes(0x3000) };
+        assert_eq!(
+            found,
+            [(0x401000, data), (0x1000000, Origin::Heap), (0x7f0004000000, Origin::Anonymous)]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_name_leaves_the_next_mapping_whole(name in prop::collection::vec(11..=255u8, 0..60)) {
+            let text = [b"1000-2000 r--p 00000000 08:01 5 /", &name[..], b"\nRss: 4 kB\n2000-3000 rw-p 0 0:0 0\nVmFlags: rd nh\n"].concat();
+            let mappings = parse(&text[..]).unwrap();
+            prop_assert_eq!(mappings.len(), 2);
+            prop_assert_eq!((mappings[0].resident, mappings[1].advice), (Bytes::kib(4), Some(Advice::Small)));
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Which pages of a process are resident, huge, or its own.
+//!
+//! The formats are those of Documentation/admin-guide/mm/pagemap.rst.
+
+use crate::Process;
+use pagefit_core::policy::{Fill, Residency};
+use pagefit_core::{Address, Bytes, PageSizes, Range};
+use std::io;
+use std::os::{fd::AsRawFd, unix::fs::FileExt};
+
+const PRESENT: u64 = 1 << 63;
+const SWAPPED: u64 = 1 << 62;
+const EXCLUSIVE: u64 = 1 << 56;
+const FRAME: u64 = (1 << 55) - 1;
+
+/// `_IOWR('f', 16, struct pm_scan_arg)`, from Linux 6.7.
+const PAGEMAP_SCAN: u32 = 0xc060_6610;
+const PAGE_IS_PRESENT: u64 = 1 << 3;
+const PAGE_IS_PFNZERO: u64 = 1 << 5;
+const PAGE_IS_HUGE: u64 = 1 << 6;
+/// One scan call holds the process's mmap lock, so it returns after this many pages.
+const PAGES_PER_CALL: u64 = 32768;
+/// Without `PAGEMAP_SCAN` empty address space costs as much to read as full.
+const VAST: Bytes = Bytes::mib(16 << 10);
+
+#[repr(C)]
+#[derive(Default)]
+struct ScanArgs {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    vec: u64,
+    vec_len: u64,
+    max_pages: u64,
+    category_inverted: u64,
+    category_mask: u64,
+    category_anyof_mask: u64,
+    return_mask: u64,
+}
+
+impl Process {
+    /// Calls `visit` with each run of resident pages, and whether it is huge.
+    pub fn resident_runs(
+        &self,
+        range: Range,
+        mut visit: impl FnMut(Range, bool),
+    ) -> io::Result<()> {
+        let mut runs = [[0_u64; 3]; 512];
+        let mut start = range.start.0;
+        while start < range.end.0 {
+            let mut args = ScanArgs {
+                size: size_of::<ScanArgs>() as u64,
+                start,
+                end: range.end.0,
+                vec: runs.as_mut_ptr() as u64,
+                vec_len: runs.len() as u64,
+                max_pages: PAGES_PER_CALL,
+                category_inverted: PAGE_IS_PFNZERO,
+                category_mask: PAGE_IS_PRESENT | PAGE_IS_PFNZERO,
+                return_mask: PAGE_IS_HUGE,
+                ..ScanArgs::default()
+            };
+            // SAFETY: `args` has the kernel's layout, and `runs` has room for `vec_len` results.
+            let count = crate::check(unsafe {
+                libc::ioctl(self.pagemap.as_raw_fd(), PAGEMAP_SCAN as _, &mut args)
+            })?;
+            for &[from, to, categories] in &runs[..count as usize] {
+                visit(Range::new(Address(from), Address(to)), categories & PAGE_IS_HUGE != 0);
+            }
+            if args.walk_end <= start {
+                break;
+            }
+            start = args.walk_end;
+        }
+        Ok(())
+    }
+
+    fn entries(&self, range: Range, page: Bytes) -> io::Result<Vec<u64>> {
+        let mut raw = vec![0; (range.size() / page) as usize * 8];
+        self.pagemap.read_exact_at(&mut raw, range.start.0 / page.0 * 8)?;
+        Ok(raw.as_chunks().0.iter().map(|&entry| u64::from_ne_bytes(entry)).collect())
+    }
+
+    /// Appends what each whole block of `range` holds. On kernels before 6.7, a vast range is
+    /// read only where `leads` point.
+    pub fn scan(
+        &self,
+        range: Range,
+        pages: PageSizes,
+        leads: &dyn Fn() -> Vec<Range>,
+        found: &mut Vec<Residency>,
+    ) -> io::Result<()> {
+        let range = range.inner(pages.huge);
+        let scanned = self.resident_runs(range, |run, huge| {
+            for at in run.outer(pages.huge).steps(pages.huge) {
+                let resident = run.intersect(Range::at(at, pages.huge)).size();
+                match found.last_mut() {
+                    Some(last) if last.at == at => {
+                        last.resident = (last.resident + resident).min(pages.huge)
+                    }
+                    _ => found.push(Residency { at, resident, huge: Some(huge) }),
+                }
+            }
+        });
+        match scanned {
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTTY | libc::EINVAL)) => {
+                let parts = if range.size() > VAST { leads() } else { vec![range] };
+                parts
+                    .iter()
+                    .try_for_each(|part| self.scan_entries(part.intersect(range), pages, found))
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn scan_entries(
+        &self,
+        range: Range,
+        pages: PageSizes,
+        found: &mut Vec<Residency>,
+    ) -> io::Result<()> {
+        let piece = pages.huge.max(Bytes::mib(64));
+        for start in range.steps(piece) {
+            let part = Range::at(start, piece).intersect(range);
+            let entries = self.entries(part, pages.base)?;
+            for (at, block) in
+                part.steps(pages.huge).zip(entries.chunks((pages.huge / pages.base) as usize))
+            {
+                let resident =
+                    pages.base * block.iter().filter(|&e| e & PRESENT != 0).count() as u64;
+                found.extend((resident > Bytes::ZERO).then_some(Residency {
+                    at,
+                    resident,
+                    huge: None,
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads one block's pages.
+    pub fn fill(&self, at: Address, pages: PageSizes) -> io::Result<Fill> {
+        let entries = self.entries(Range::at(at, pages.huge), pages.base)?;
+        let is_own = |entry: &&u64| *entry & (PRESENT | EXCLUSIVE) == PRESENT | EXCLUSIVE;
+        let size = |count: usize| pages.base * count as u64;
+        Ok(Fill {
+            own: size(entries.iter().filter(is_own).count()),
+            borrowed: size(entries.iter().filter(|e| *e & PRESENT != 0 && !is_own(e)).count()),
+            swapped: size(entries.iter().filter(|e| *e & SWAPPED != 0).count()),
+            low: size(entries.iter().take_while(is_own).count()),
+            high: size(entries.iter().rev().take_while(is_own).count()),
+        })
+    }
+
+    /// Whether another process has any of this block's pages. Zero pages do not count, on
+    /// kernels that can tell them apart.
+    pub fn is_shared(&self, at: Address, fill: Fill, pages: PageSizes) -> bool {
+        let mut real = Bytes::ZERO;
+        fill.borrowed > Bytes::ZERO
+            && (self.resident_runs(Range::at(at, pages.huge), |run, _| real += run.size()).is_err()
+                || self.fill(at, pages).is_ok_and(|now| real > now.own))
+    }
+
+    /// Whether the page at `at` holds only zeros.
+    pub fn is_blank(&self, at: Address, page: Bytes) -> bool {
+        let mut content = vec![0; page.0 as usize];
+        self.read(at, &mut content) && content.iter().fold(0, |any, byte| any | byte) == 0
+    }
+
+    /// How much of a block's own memory holds only zeros. Absent pages are not read, since that
+    /// would fault them in.
+    pub fn waste(&self, at: Address, pages: PageSizes) -> io::Result<Bytes> {
+        let block = Range::at(at, pages.huge);
+        let entries = self.entries(block, pages.base)?;
+        let own: Vec<Address> = block
+            .steps(pages.base)
+            .zip(entries)
+            .filter(|(_, e)| e & EXCLUSIVE != 0)
+            .map(|(at, _)| at)
+            .collect();
+        let blank = |at: &&Address| self.is_blank(**at, pages.base);
+        // An odd step cannot fall in with a program's power-of-two stride.
+        if own.iter().rev().step_by(13).any(|at| blank(&at)) {
+            return Ok(pages.base * own.iter().filter(blank).count() as u64);
+        }
+        Ok(Bytes::ZERO)
+    }
+
+    /// The sizes of the physically contiguous runs in `range`. None unless the caller has
+    /// `CAP_SYS_ADMIN`, without which the kernel hides frame numbers.
+    pub fn contiguous_runs(
+        &self,
+        range: Range,
+        page: Bytes,
+        mut visit: impl FnMut(Bytes),
+    ) -> Option<()> {
+        let (mut run, mut next_frame) = (Bytes::ZERO, 0);
+        for start in range.steps(Bytes::mib(64)) {
+            for entry in
+                self.entries(Range::at(start, Bytes::mib(64)).intersect(range), page).ok()?
+            {
+                let frame = if entry & PRESENT != 0 {
+                    Some(entry & FRAME).filter(|&f| f != 0)?
+                } else {
+                    0
+                };
+                if frame != next_frame && run > Bytes::ZERO {
+                    visit(std::mem::take(&mut run));
+                }
+                if frame != 0 {
+                    (run, next_frame) = (run + page, frame + 1);
+                }
+            }
+        }
+        (run > Bytes::ZERO).then(|| visit(run));
+        Some(())
+    }
+}

@@ -1,0 +1,114 @@
+//! A software clock that samples one thread's user registers, as in perf_event_open(2).
+
+use crate::remote::Snapshot;
+use crate::{Pid, check};
+use pagefit_core::Address;
+use perf_event_open_sys::bindings as abi;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{io, ptr, time::Duration};
+
+/// For each register that perf returns, its number in instructions. The IP is 32.
+#[cfg(target_arch = "x86_64")]
+const LAYOUT: (u64, &[usize]) =
+    (0xff_01ff, &[0, 3, 1, 2, 6, 7, 5, 4, 32, 8, 9, 10, 11, 12, 13, 14, 15]);
+#[cfg(target_arch = "aarch64")]
+const LAYOUT: (u64, &[usize]) = (0x1_ffff_ffff, &{
+    let (mut numbers, mut i) = ([0; 33], 0);
+    while i < 33 {
+        (numbers[i], i) = (i, i + 1);
+    }
+    numbers
+});
+
+/// Holds over 100 ms of samples at 1 kHz.
+const RING: usize = 32 << 10;
+
+/// Opens the event. It allocates nothing, so a forked probe may call it.
+pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
+    let mut attr = abi::perf_event_attr::default();
+    (attr.type_, attr.config) = (abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
+    attr.size = abi::PERF_ATTR_SIZE_VER3;
+    attr.__bindgen_anon_1.sample_period = period.as_nanos() as u64;
+    (attr.sample_type, attr.sample_regs_user) = (abi::PERF_SAMPLE_REGS_USER.into(), LAYOUT.0);
+    attr.set_exclude_kernel(1);
+    attr.set_exclude_hv(1);
+    // SAFETY: `attr` is valid for the size that it states, and the new descriptor is ours.
+    unsafe {
+        let fd = libc::syscall(
+            libc::SYS_perf_event_open,
+            &attr,
+            thread.0,
+            -1,
+            -1,
+            u64::from(abi::PERF_FLAG_FD_CLOEXEC),
+        );
+        Ok(OwnedFd::from_raw_fd(check(fd)? as i32))
+    }
+}
+
+pub struct Clock {
+    fd: OwnedFd,
+    map: *mut abi::perf_event_mmap_page,
+    page: usize,
+}
+
+impl Clock {
+    pub fn open(thread: Pid, period: Duration) -> io::Result<Self> {
+        let (fd, page) = (open(thread, period)?, rustix::param::page_size());
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping, at an address of the kernel's choosing.
+        let map = unsafe {
+            mmap(ptr::null_mut(), page + RING.max(page), access, MapFlags::SHARED, &fd, 0)?
+        };
+        Ok(Self { fd, map: map.cast(), page })
+    }
+
+    pub fn set_period(&self, period: Duration) {
+        // SAFETY: the ioctl reads one `u64`.
+        unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::PERIOD as _, &(period.as_nanos() as u64)) };
+    }
+
+    /// Takes every sample that has arrived.
+    pub fn drain(&mut self, mut visit: impl FnMut(&Snapshot)) {
+        let size = RING.max(self.page);
+        // SAFETY: both fields are aligned, live as long as the mapping, and are used atomically.
+        let (head, tail) = unsafe {
+            (
+                AtomicU64::from_ptr(&raw mut (*self.map).data_head),
+                AtomicU64::from_ptr(&raw mut (*self.map).data_tail),
+            )
+        };
+        // SAFETY: the offset is aligned and wraps within the ring, and the kernel does not write
+        // between the tail and the head.
+        let word = |at: u64| unsafe {
+            self.map.byte_add(self.page + at as usize % size).cast::<u64>().read()
+        };
+        let (end, mut at) = (head.load(Ordering::Acquire), tail.load(Ordering::Relaxed));
+        while at < end {
+            let header = word(at);
+            if header as u32 == abi::PERF_RECORD_SAMPLE
+                && word(at + 8) == u64::from(abi::PERF_SAMPLE_REGS_ABI_64)
+            {
+                let mut snapshot = Snapshot::default();
+                for (offset, &number) in (at + 16..).step_by(8).zip(LAYOUT.1) {
+                    match snapshot.general.get_mut(number) {
+                        Some(register) => *register = word(offset),
+                        None => snapshot.ip = Address(word(offset)),
+                    }
+                }
+                visit(&snapshot);
+            }
+            at += (header >> 48).max(8);
+        }
+        tail.store(end, Ordering::Release);
+    }
+}
+
+impl Drop for Clock {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing borrows it.
+        _ = unsafe { munmap(self.map.cast(), self.page + RING.max(self.page)) };
+    }
+}

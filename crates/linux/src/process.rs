@@ -1,0 +1,213 @@
+//! One running program, read through /proc.
+//!
+//! A [`Process`] holds its /proc folder and its memory open. The first dies with the process and
+//! the second with its `exec`, so a reused pid or a new program is never taken for the old one.
+
+use crate::maps::{self, Mapping};
+use pagefit_core::{Address, Bytes};
+use rustix::fs::{Dir, Mode, OFlags, openat};
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
+use std::{fmt, fs::File, path::Path, time::Duration};
+
+/// A process or thread id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+pub struct Pid(pub i32);
+
+impl Pid {
+    pub fn this() -> Self {
+        Self(std::process::id() as i32)
+    }
+}
+
+impl fmt::Display for Pid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The parts of a `stat` file that pagefit uses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub name: String,
+    pub state: char,
+    pub parent: Pid,
+    pub cpu_time: Duration,
+}
+
+impl Stat {
+    pub fn parse(text: &str) -> Option<Self> {
+        // A name may hold anything, brackets and newlines too, so the last bracket ends it.
+        let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').take(13).collect();
+        let ticks = fields.get(11)?.parse::<u64>().ok()? + fields.get(12)?.parse::<u64>().ok()?;
+        Some(Self {
+            name: name.to_owned(),
+            state: fields[0].chars().next()?,
+            parent: Pid(fields[1].parse().ok()?),
+            cpu_time: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+        })
+    }
+}
+
+/// A process's folder in /proc. Unlike [`Process`] it needs no permission, and outlives `exec`.
+pub struct Folder {
+    pub pid: Pid,
+    dir: File,
+}
+
+impl Folder {
+    pub fn open(root: &Path, pid: Pid) -> io::Result<Self> {
+        Ok(Self { pid, dir: File::open(root.join("proc").join(pid.to_string()))? })
+    }
+
+    pub fn file(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        Ok(openat(&self.dir, name, flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub fn text(&self, name: &str) -> io::Result<String> {
+        let mut bytes = Vec::with_capacity(2048);
+        self.file(name, OFlags::RDONLY)?.take(u64::MAX).read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    pub fn stat(&self) -> Option<Stat> {
+        Stat::parse(&self.text("stat").ok()?)
+    }
+
+    pub fn thread_stat(&self, thread: Pid) -> Option<Stat> {
+        Stat::parse(&self.text(&format!("task/{thread}/stat")).ok()?)
+    }
+
+    pub fn threads(&self) -> Vec<Pid> {
+        let entries = self.file("task", OFlags::DIRECTORY).ok().and_then(|dir| Dir::new(dir).ok());
+        let names = entries.into_iter().flatten().map_while(Result::ok);
+        names.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok().map(Pid)).collect()
+    }
+
+    /// The resident anonymous memory. Reading it takes no lock.
+    pub fn anonymous(&self) -> io::Result<Bytes> {
+        let text = self.text("statm")?;
+        let mut pages = text.split(' ').skip(1).map(|n| n.parse::<u64>().unwrap_or(0));
+        let (resident, shared) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
+        Ok(crate::thp::base_page() * resident.saturating_sub(shared))
+    }
+
+    /// The most memory that it has had resident.
+    pub fn peak_resident(&self) -> Option<Bytes> {
+        crate::number(&self.text("status").ok()?, "VmHWM").map(Bytes::kib)
+    }
+
+    /// The path of its executable.
+    pub fn program(&self) -> Option<String> {
+        let link = rustix::fs::readlinkat(&self.dir, "exe", Vec::new()).ok()?;
+        Some(link.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
+    }
+
+    /// Its children, unless the kernel was built not to list them.
+    fn children(&self) -> Option<Vec<Pid>> {
+        let threads = self.threads();
+        let lists: Vec<String> =
+            threads.iter().filter_map(|t| self.text(&format!("task/{t}/children")).ok()).collect();
+        let pids = lists.iter().flat_map(|list| list.split(' ')).filter_map(|pid| pid.parse().ok());
+        (!lists.is_empty()).then(|| pids.map(Pid).collect())
+    }
+}
+
+/// Every process below `ancestor`.
+pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
+    let Ok(top) = Folder::open(root, ancestor) else { return Vec::new() };
+    let everyone: Option<Vec<(Pid, Pid)>> = top.children().is_none().then(|| {
+        let entries = std::fs::read_dir(root.join("proc")).into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
+        pids.filter_map(|pid| Some((Folder::open(root, pid).ok()?.stat()?.parent, pid))).collect()
+    });
+    let (mut found, mut next) = (vec![top], 0);
+    while let Some(parent) = found.get(next) {
+        let parent_pid = parent.pid;
+        let children = match &everyone {
+            Some(all) => all.iter().filter(|p| p.0 == parent_pid).map(|p| p.1).collect(),
+            None => parent.children().unwrap_or_default(),
+        };
+        // Asking the opened folder for its parent rules out a pid that was reused meanwhile.
+        let opened = children.into_iter().filter_map(|pid| Folder::open(root, pid).ok());
+        found.extend(opened.filter(|child| child.stat().is_some_and(|s| s.parent == parent_pid)));
+        next += 1;
+    }
+    found.split_off(1)
+}
+
+/// Changes whenever a process or a thread starts, which makes it a cheap cue to look for them.
+pub fn newest_pid(root: &Path) -> Option<Pid> {
+    let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
+    text.split_whitespace().last()?.parse().ok().map(Pid)
+}
+
+/// One program's address space.
+pub struct Process {
+    pub folder: Folder,
+    pub(crate) pagemap: File,
+    memory: Option<File>,
+}
+
+impl Process {
+    pub fn open(folder: Folder) -> io::Result<Self> {
+        let pagemap = folder.file("pagemap", OFlags::RDONLY)?;
+        // Under Yama only an ancestor may open this, but anyone with the same uid can `show`.
+        let memory = folder.file("mem", OFlags::RDONLY).ok();
+        Ok(Self { folder, pagemap, memory })
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.folder.pid
+    }
+
+    /// Whether the address space that was opened is still in use.
+    pub fn is_current(&self) -> bool {
+        self.pagemap.read_at(&mut [0; 8], 0).is_ok_and(|n| n == 8)
+    }
+
+    /// Fills `buffer` from its memory, or returns false.
+    pub fn read(&self, at: Address, buffer: &mut [u8]) -> bool {
+        self.memory.as_ref().is_some_and(|memory| memory.read_exact_at(buffer, at.0).is_ok())
+    }
+
+    pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        maps::parse(BufReader::new(self.folder.file("maps", OFlags::RDONLY)?))
+    }
+
+    /// Adds sizes and advice. This walks every page table, so it is never polled.
+    pub fn detailed_mappings(&self) -> io::Result<Vec<Mapping>> {
+        maps::parse(BufReader::new(self.folder.file("smaps", OFlags::RDONLY)?))
+    }
+
+    /// Whether it turned huge pages off for itself with `prctl`.
+    pub fn has_opted_out(&self) -> bool {
+        self.folder.text("status").is_ok_and(|text| crate::number(&text, "THP_enabled") == Some(0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(root: &Path, pid: i32, parent: i32, name: &str) {
+        let dir = root.join(format!("proc/{pid}"));
+        std::fs::create_dir_all(dir.join(format!("task/{pid}"))).unwrap();
+        let stat = format!("{pid} ({name}) S {parent} 1 1 0 -1 0 0 0 0 0 30 20 0 0\n");
+        std::fs::write(dir.join("stat"), stat).unwrap();
+    }
+
+    #[test]
+    fn descendants_are_found_without_children_files_and_despite_odd_names() {
+        let root = tempfile::tempdir().unwrap();
+        for (pid, parent, name) in
+            [(5, 1, "a"), (6, 5, "x) R 1 (\n"), (7, 6, ""), (8, 1, "b) S 5 ")]
+        {
+            add(root.path(), pid, parent, name);
+        }
+        let found = descendants(root.path(), Pid(5));
+        assert_eq!(found.iter().map(|f| f.pid.0).collect::<Vec<_>>(), [6, 7]);
+        assert_eq!(found[0].stat().unwrap().name, "x) R 1 (\n");
+    }
+}

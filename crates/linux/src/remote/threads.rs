@@ -1,0 +1,83 @@
+//! Chooses the threads that can be paused without their noticing.
+
+use super::arch;
+use crate::{Pid, Process};
+use std::collections::HashMap;
+
+/// Each look reads this many threads, so thousands of idle ones cost no more than a few.
+const PER_LOOK: usize = 32;
+
+#[derive(Default)]
+pub struct Threads {
+    all: Vec<Pid>,
+    /// Those that were running when last seen.
+    busy: Vec<Pid>,
+    cursor: usize,
+    /// How often each had blocked when last seen.
+    switches: HashMap<Pid, u64>,
+}
+
+impl Threads {
+    /// Reads the list of threads again.
+    pub fn refresh(&mut self, process: &Process) {
+        self.all = process.folder.threads();
+        self.all.sort_unstable();
+        self.switches.retain(|thread, _| self.all.binary_search(thread).is_ok());
+    }
+
+    pub fn exists(&self, thread: Pid) -> bool {
+        self.all.binary_search(&thread).is_ok()
+    }
+
+    /// The recently busy threads, and the next few of the others.
+    fn next_few(&mut self) -> Vec<Pid> {
+        let count = self.all.len();
+        let mut few: Vec<Pid> =
+            (0..count.min(PER_LOOK)).map(|i| self.all[(self.cursor + i) % count]).collect();
+        self.cursor = (self.cursor + PER_LOOK) % count.max(1);
+        few.retain(|thread| !self.busy.contains(thread));
+        self.busy.iter().copied().take(PER_LOOK).chain(few).collect()
+    }
+
+    /// Threads that are on a CPU or waiting for one.
+    pub fn running(&mut self, process: &Process) -> Vec<Pid> {
+        let mut few = self.next_few();
+        few.retain(|&thread| process.folder.thread_stat(thread).is_some_and(|s| s.state == 'R'));
+        self.busy.clone_from(&few);
+        few
+    }
+
+    /// Whether a running thread may be stopped. Where an interrupted call cannot be mended, it
+    /// must not have blocked since it was last asked about. Pagefit's own stops count as
+    /// blocking, so the first question after one is answered with no.
+    pub fn is_quiet(&mut self, process: &Process, thread: Pid) -> bool {
+        if arch::MENDS_CALLS {
+            return true;
+        }
+        let status = process.folder.text(&format!("task/{thread}/status")).unwrap_or_default();
+        let Some(now) = crate::number(&status, "voluntary_ctxt_switches") else { return false };
+        self.switches.insert(thread, now) == Some(now)
+    }
+
+    /// Threads that could make a call, best first. One that sleeps on a futex is best, since the
+    /// program goes on meanwhile. One in another wait is last, since its timeout may start over.
+    pub fn callers(&mut self, process: &Process) -> Vec<Pid> {
+        let mut ranked = Vec::new();
+        for thread in self.next_few() {
+            let call = process.folder.text(&format!("task/{thread}/syscall")).unwrap_or_default();
+            let call = call.split([' ', '\n']).next().unwrap_or("");
+            let rank = match call.parse::<i64>() {
+                Ok(libc::SYS_futex) => 0,
+                Err(_) if call == "running" && self.is_quiet(process, thread) => 1,
+                Ok(number) if arch::RESTARTABLE.contains(&number) => 2,
+                _ => continue,
+            };
+            ranked.push((rank, thread));
+        }
+        ranked.sort_unstable();
+        let awake = |&thread: &Pid| {
+            process.folder.thread_stat(thread).is_some_and(|s| "RS".contains(s.state))
+        };
+        ranked.into_iter().map(|(_, thread)| thread).filter(awake).take(3).collect()
+    }
+}

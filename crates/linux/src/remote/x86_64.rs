@@ -1,0 +1,250 @@
+//! Remote calls on x86-64.
+
+use super::{GET, RemoteError, SET, Snapshot, poke, register_set, words_of};
+use crate::{Pid, Process};
+use pagefit_core::{Address, Bytes};
+use rustix::fs::{FileType, OFlags};
+use std::io;
+
+/// Whether [`Registers::mend_interrupted_call`] hides a stop from a thread in a system call.
+pub const MENDS_CALLS: bool = true;
+
+/// Blocked calls that a stop does not disturb.
+pub const RESTARTABLE: &[i64] = &[
+    libc::SYS_read,
+    libc::SYS_poll,
+    libc::SYS_ppoll,
+    libc::SYS_select,
+    libc::SYS_pselect6,
+    libc::SYS_nanosleep,
+    libc::SYS_clock_nanosleep,
+    libc::SYS_restart_syscall,
+    libc::SYS_wait4,
+    libc::SYS_waitid,
+    libc::SYS_pause,
+    libc::SYS_rt_sigsuspend,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+    libc::SYS_rt_sigtimedwait,
+];
+
+/// Calls that a stop ends with `EINTR` before they have done anything: see signal(7).
+const INTERRUPTIBLE: &[i64] = &[
+    libc::SYS_epoll_wait,
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_rt_sigtimedwait,
+    libc::SYS_io_getevents,
+    libc::SYS_io_uring_enter,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_connect,
+    libc::SYS_read,
+    libc::SYS_readv,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+    libc::SYS_sendfile,
+    libc::SYS_splice,
+    libc::SYS_getrandom,
+];
+
+// Indices into the kernel's `user_regs_struct`.
+const R11: usize = 6;
+const R10: usize = 7;
+const RAX: usize = 10;
+const RCX: usize = 11;
+const RDX: usize = 12;
+const RSI: usize = 13;
+const RDI: usize = 14;
+const CALL: usize = 15;
+const RIP: usize = 16;
+const RSP: usize = 19;
+const IN_ENCODING_ORDER: [usize; 16] =
+    [RAX, RCX, RDX, 5, RSP, 4, RSI, RDI, 9, 8, R10, R11, 3, 2, 1, 0];
+
+const NO_CALL: u64 = u64::MAX;
+const ERESTARTSYS: i64 = -512;
+const ERESTARTNOHAND: i64 = -514;
+const ERESTART_RESTARTBLOCK: i64 = -516;
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+const RED_ZONE: u64 = 128;
+
+/// Code that moves the rest of a transfer that a stop cut short, and returns as if it had been
+/// one call, with its offset among the stubs. Threads run it after pagefit has let go, so it
+/// never changes: the arguments are on their stack, and the buffer's advance is the count.
+fn finisher(buffer: usize) -> (Bytes, Vec<u8>) {
+    let (offset, operand) = if buffer == RSI { (Bytes(96), 0xf0) } else { (Bytes(144), 0xf8) };
+    let code: [&[u8]; 8] = [
+        &SYSCALL,
+        &[0x48, 0x85, 0xc0, 0x79, 0x02, 0x31, 0xc0], // test rax, rax; jns +2; xor eax, eax
+        &[0x48, 0x01, operand],                      // add rax, buffer
+        &[0x5f, 0x5e, 0x5a, 0x59],                   // pop rdi; pop rsi; pop rdx; pop rcx
+        &[0x48, 0x29, operand],                      // sub rax, buffer
+        &[0x41, 0x53, 0x9d],                         // push r11; popf
+        &[0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0],    // lea rsp, [rsp + RED_ZONE]
+        &[0xff, 0xe1],                               // jmp rcx
+    ];
+    (offset, code.concat())
+}
+
+#[derive(Clone, Copy)]
+pub struct Registers([u64; 27]);
+
+impl Registers {
+    pub fn get(thread: Pid) -> Result<Self, RemoteError> {
+        let mut words = [0; 27];
+        let size = register_set(GET, thread, libc::NT_PRSTATUS as u32, &mut words)?;
+        if size == size_of_val(&words) { Ok(Self(words)) } else { Err(RemoteError::Unsupported) }
+    }
+
+    fn set(mut self, thread: Pid) -> io::Result<()> {
+        register_set(SET, thread, libc::NT_PRSTATUS as u32, &mut self.0).map(drop)
+    }
+
+    pub fn ip(&self) -> Address {
+        Address(self.0[RIP])
+    }
+
+    pub fn result(&self) -> i64 {
+        self.0[RAX] as i64
+    }
+
+    pub fn snapshot(&self) -> Option<Snapshot> {
+        let mut general = [0; 32];
+        general[..16].copy_from_slice(&IN_ENCODING_ORDER.map(|i| self.0[i]));
+        (self.0[CALL] == NO_CALL).then_some(Snapshot { ip: self.ip(), general })
+    }
+
+    /// The registers that hold the buffer and the length, if this call should have moved it all.
+    fn whole_transfer(&self, process: &Process) -> Option<(usize, usize)> {
+        let file = || {
+            rustix::fs::fstat(
+                process.folder.file(&format!("fd/{}", self.0[RDI] as i32), OFlags::PATH).ok()?,
+            )
+            .ok()
+        };
+        let kind = |stat: rustix::fs::Stat| FileType::from_raw_mode(stat.st_mode);
+        let whole = match self.0[CALL] as i64 {
+            libc::SYS_getrandom => return Some((RDI, RSI)),
+            libc::SYS_sendto => true,
+            libc::SYS_write => kind(file()?) != FileType::RegularFile,
+            libc::SYS_recvfrom => {
+                self.0[R10] as i32 == libc::MSG_WAITALL && is_stream(process, self.0[RDI])
+            }
+            // /dev/zero and /dev/urandom
+            libc::SYS_read => file().is_some_and(|s| {
+                kind(s) == FileType::CharacterDevice && libc::major(s.st_rdev) == 1
+            }),
+            _ => false,
+        };
+        whole.then_some((RSI, RDX))
+    }
+
+    /// Hides the stop from a thread that had just entered a system call.
+    pub fn mend_interrupted_call(
+        &mut self,
+        process: &Process,
+        thread: Pid,
+        stubs: Address,
+    ) -> io::Result<()> {
+        if self.result() == -i64::from(libc::EINTR)
+            && INTERRUPTIBLE.contains(&(self.0[CALL] as i64))
+        {
+            // The kernel now restarts the call, unless a signal handler has to run first.
+            self.0[RAX] = ERESTARTNOHAND as u64;
+            return self.set(thread);
+        }
+        let done = self.0[RAX];
+        let short = |&(_, length): &(usize, usize)| done < self.0[length];
+        let transfer = (self.result() > 0).then(|| self.whole_transfer(process)).flatten();
+        let Some((buffer, length)) = transfer.filter(short) else { return Ok(()) };
+        let (offset, code) = finisher(buffer);
+        let finish = stubs + offset;
+        let r = &mut self.0;
+        // A thread that is cut short again in the stub keeps its frame.
+        if r[RIP] != finish.0 + SYSCALL.len() as u64 {
+            poke(thread, finish, &words_of(&code))?;
+            let frame = [r[RDI], r[RSI], r[RDX], r[RIP]];
+            r[RSP] -= RED_ZONE + size_of_val(&frame) as u64;
+            poke(thread, Address(r[RSP]), &frame)?;
+        }
+        (r[buffer], r[length]) = (r[buffer] + done, r[length] - done);
+        (r[RIP], r[RAX], r[CALL]) = (finish.0, r[CALL], NO_CALL);
+        self.set(thread)
+    }
+}
+
+/// Whether a socket is a byte stream. A short datagram is whole, and must not be added to.
+fn is_stream(process: &Process, fd: u64) -> bool {
+    let mut protocol = [0; 32];
+    let path = format!("/proc/{}/fd/{}", process.pid(), fd as i32);
+    rustix::fs::getxattr(path, "system.sockprotoname", &mut protocol).is_ok()
+        && (protocol.starts_with(b"TCP") || protocol.starts_with(b"UNIX-STREAM"))
+}
+
+/// A stub that makes one system call and then puts the thread back. It holds the registers as
+/// immediates, because Go's stacks have no room to spare and a signal may use any that is free.
+pub struct Diversion {
+    stub: Address,
+    saved: Registers,
+}
+
+impl Diversion {
+    pub fn new(
+        _: &Process,
+        thread: Pid,
+        stub: Address,
+        saved: &Registers,
+    ) -> Result<Self, RemoteError> {
+        let mut resume = saved.0;
+        if resume[CALL] != NO_CALL {
+            match saved.result() {
+                ERESTARTNOHAND..=ERESTARTSYS => {
+                    (resume[RAX], resume[RIP]) = (resume[CALL], resume[RIP] - 2)
+                }
+                ERESTART_RESTARTBLOCK => {
+                    (resume[RAX], resume[RIP]) = (libc::SYS_restart_syscall as u64, resume[RIP] - 2)
+                }
+                _ => {}
+            }
+        }
+        let mut code = SYSCALL.to_vec();
+        // None of these instructions changes the flags.
+        let moves = [
+            (RAX, [0x48, 0xb8]),
+            (RCX, [0x48, 0xb9]),
+            (RDX, [0x48, 0xba]),
+            (RSI, [0x48, 0xbe]),
+            (RDI, [0x48, 0xbf]),
+            (R11, [0x49, 0xbb]),
+        ];
+        for (register, opcode) in moves {
+            code.extend(opcode.into_iter().chain(resume[register].to_le_bytes()));
+        }
+        // jmp [rip + 0]
+        code.extend([0xff, 0x25, 0, 0, 0, 0].into_iter().chain(resume[RIP].to_le_bytes()));
+        poke(thread, stub, &words_of(&code)).map_err(|_| RemoteError::Unsupported)?;
+        Ok(Self { stub, saved: *saved })
+    }
+
+    pub fn aim(&self, thread: Pid, arguments: [u64; 3]) -> io::Result<()> {
+        let mut r = self.saved.0;
+        [r[RDI], r[RSI], r[RDX]] = arguments;
+        (r[RIP], r[RAX], r[CALL]) = (self.stub.0, libc::SYS_madvise as u64, NO_CALL);
+        Registers(r).set(thread)
+    }
+
+    pub fn undo(self, thread: Pid) -> io::Result<()> {
+        self.saved.set(thread)
+    }
+}

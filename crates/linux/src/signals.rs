@@ -1,0 +1,132 @@
+//! Blocked signals and child status changes, taken one at a time.
+
+use crate::Pid;
+use std::{io, mem::zeroed, ptr, time::Duration};
+
+#[derive(Clone, Copy)]
+pub struct SignalSet(libc::sigset_t);
+
+/// A signal that was taken from the pending set.
+#[derive(Clone, Copy)]
+pub struct Signal {
+    pub number: i32,
+    pub sender: Pid,
+    /// What `sigqueue` sent with it.
+    pub value: Option<usize>,
+}
+
+impl SignalSet {
+    pub fn of(numbers: &[i32]) -> Self {
+        // SAFETY: all zeros is the empty set, and `sigaddset` only writes to it.
+        unsafe {
+            let mut set = zeroed();
+            numbers.iter().for_each(|&number| _ = libc::sigaddset(&mut set, number));
+            Self(set)
+        }
+    }
+
+    pub fn all() -> Self {
+        let mut set = Self::of(&[]);
+        // SAFETY: the set is ours to write.
+        unsafe { libc::sigfillset(&mut set.0) };
+        set
+    }
+
+    fn mask(&self, how: i32) -> Self {
+        let mut old = Self::of(&[]);
+        // SAFETY: both sets are valid.
+        unsafe { libc::pthread_sigmask(how, &self.0, &mut old.0) };
+        old
+    }
+
+    /// Blocks these signals in this thread, and returns the mask from before.
+    pub fn block(&self) -> Self {
+        self.mask(libc::SIG_BLOCK)
+    }
+
+    pub fn unblock(&self) {
+        self.mask(libc::SIG_UNBLOCK);
+    }
+
+    pub fn restore(&self) {
+        self.mask(libc::SIG_SETMASK);
+    }
+
+    /// Waits for one of these signals, which must be blocked.
+    pub fn take(&self, timeout: Duration) -> Option<Signal> {
+        let timeout = libc::timespec {
+            tv_sec: timeout.as_secs() as _,
+            tv_nsec: timeout.subsec_nanos().into(),
+        };
+        // SAFETY: the pointers are valid, and every field of a `siginfo_t` is a plain integer.
+        unsafe {
+            let mut info: libc::siginfo_t = zeroed();
+            let number = libc::sigtimedwait(&self.0, &mut info, &timeout);
+            let value =
+                (info.si_code == libc::SI_QUEUE).then(|| info.si_value().sival_ptr as usize);
+            (number > 0).then(|| Signal { number, sender: Pid(info.si_pid()), value })
+        }
+    }
+}
+
+/// Makes a signal ignored, or gives it its default action. Returns whether it was ignored.
+pub fn set_ignored(number: i32, ignored: bool) -> bool {
+    // SAFETY: no handler is installed.
+    unsafe {
+        libc::signal(number, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) == libc::SIG_IGN
+    }
+}
+
+pub fn send(to: Pid, number: i32, value: Option<usize>) {
+    // SAFETY: the value is passed on as an integer, and never read through.
+    unsafe {
+        match value {
+            Some(value) => libc::sigqueue(
+                to.0,
+                number,
+                libc::sigval { sival_ptr: ptr::without_provenance_mut(value) },
+            ),
+            None => libc::kill(to.0, number),
+        }
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Exited(i32),
+    Killed(i32),
+    Stopped(i32),
+    /// A ptrace stop: the signal, with the event in the next byte.
+    Trapped(i32),
+    Continued,
+}
+
+impl Status {
+    /// The number that a shell would give.
+    pub fn code(self) -> i32 {
+        match self {
+            Self::Exited(code) => code,
+            Self::Killed(signal) | Self::Stopped(signal) | Self::Trapped(signal) => 128 + signal,
+            Self::Continued => 0,
+        }
+    }
+}
+
+/// `waitid` on one child or tracee, or on any.
+pub fn wait(pid: Option<Pid>, options: i32) -> io::Result<Option<(Pid, Status)>> {
+    let (kind, id) = pid.map_or((libc::P_ALL, 0), |pid| (libc::P_PID, pid.0 as u32));
+    // SAFETY: `info` is valid, and its fields are plain integers that stay zero if unset.
+    let (pid, code, status) = unsafe {
+        let mut info: libc::siginfo_t = zeroed();
+        crate::check(libc::waitid(kind, id, &mut info, options | libc::__WALL))?;
+        (info.si_pid(), info.si_code, info.si_status())
+    };
+    let status = match code {
+        libc::CLD_EXITED => Status::Exited(status),
+        libc::CLD_KILLED | libc::CLD_DUMPED => Status::Killed(status),
+        libc::CLD_STOPPED => Status::Stopped(status),
+        libc::CLD_TRAPPED => Status::Trapped(status),
+        _ => Status::Continued,
+    };
+    Ok((pid != 0).then_some((Pid(pid), status)))
+}

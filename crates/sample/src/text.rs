@@ -1,0 +1,297 @@
+//! Miss lists, access counts and hints. The content tells which.
+
+use pagefit_core::planner::{Histogram, HistogramBuilder};
+use pagefit_core::{Address, Bytes, Range};
+use std::io::{self, BufRead};
+
+/// Page numbers in access counts are in these, and samples are counted by them.
+const PAGE: Bytes = Bytes::kib(4);
+const MAX_LINE: usize = 64 << 10;
+/// The planner's prices are exact up to here.
+const MAX_TOTAL: u64 = 1 << 52;
+const MAX_HINTED: Bytes = Bytes::mib(64 << 10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum TextError {
+    #[error("{0}")]
+    Read(#[from] io::Error),
+    #[error("line {line}: {cause}")]
+    Line { line: u64, cause: String },
+    #[error("line 1: the file holds no addresses; it is empty")]
+    Empty,
+    #[error("all {0} of its addresses are the kernel's or null")]
+    AllSkipped(u64),
+    #[error("its ranges add up to over {MAX_HINTED}, the most that can be planned from hints")]
+    TooWide,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Content {
+    Samples(Histogram),
+    /// Hottest first.
+    Hints(Vec<Range>),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Import {
+    pub content: Content,
+    /// The entries that no process can map: kernel addresses, and null.
+    pub skipped: u64,
+}
+
+impl Content {
+    /// The content as counts. Each page of a hint counts once for every hint from it to the last.
+    pub fn into_histogram(self) -> Result<Histogram, TextError> {
+        let hints = match self {
+            Self::Samples(samples) => return Ok(samples),
+            Self::Hints(hints) => hints,
+        };
+        if hints.iter().map(|r| r.size()).sum::<Bytes>() > MAX_HINTED {
+            return Err(TextError::TooWide);
+        }
+        let mut builder = HistogramBuilder::new(PAGE);
+        for (i, range) in hints.iter().enumerate() {
+            range.outer(PAGE).steps(PAGE).for_each(|at| builder.add(at, (hints.len() - i) as u64));
+        }
+        Ok(builder.finish())
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Entry {
+    Miss(Address),
+    Count(Address, u64),
+    Hint(Range),
+}
+
+impl Entry {
+    fn form(self) -> &'static str {
+        match self {
+            Self::Miss(_) => "a hex address",
+            Self::Count(..) => "0xPAGE -> HITS",
+            Self::Hint(_) => "0xSTART-0xEND",
+        }
+    }
+}
+
+/// Takes a hex number off the front.
+fn hex(text: &[u8]) -> Option<(u64, &[u8])> {
+    let text = text.strip_prefix(b"0x").or(text.strip_prefix(b"0X")).unwrap_or(text);
+    let (mut value, mut length) = (0_u64, 0);
+    while let Some(digit) = text.get(length).and_then(|&byte| char::from(byte).to_digit(16)) {
+        (value, length) = (value.checked_mul(16)? | u64::from(digit), length + 1);
+    }
+    (length > 0).then(|| (value, &text[length..]))
+}
+
+fn ends_a_column(rest: &[u8]) -> bool {
+    rest.first().is_none_or(|byte| b" \t,;\"#".contains(byte))
+}
+
+fn parse(line: &[u8]) -> Option<Entry> {
+    let (first, rest) = hex(line.strip_prefix(b"\"").unwrap_or(line))?;
+    if let Some(hits) = rest.trim_ascii_start().strip_prefix(b"->") {
+        let hits = hits.trim_ascii_start();
+        let (digits, rest) =
+            hits.split_at(hits.iter().take_while(|byte| byte.is_ascii_digit()).count());
+        let hits =
+            std::str::from_utf8(digits).ok()?.parse().ok().filter(|_| ends_a_column(rest))?;
+        return Some(Entry::Count(Address(first.checked_mul(PAGE.0)?), hits));
+    }
+    // In "0x1000 -5" the dash starts a further column, not a range.
+    let dash = rest.strip_prefix(b"-").or(rest
+        .strip_prefix(b" - ")
+        .filter(|end| end.starts_with(b"0x") || end.starts_with(b"0X")));
+    if let Some(end) = dash {
+        let (end, rest) = hex(end.trim_ascii_start())?;
+        return ends_a_column(rest)
+            .then_some(Entry::Hint(Range::new(Address(first), Address(end))));
+    }
+    ends_a_column(rest).then_some(Entry::Miss(Address(first)))
+}
+
+struct Reader {
+    samples: HistogramBuilder,
+    hints: Vec<Range>,
+    form: Option<&'static str>,
+    /// The first line, if it was no entry.
+    title: Option<(u64, String)>,
+    total: u64,
+    skipped: u64,
+}
+
+fn complaint(line: &[u8], form: Option<&str>) -> String {
+    let shown: String = String::from_utf8_lossy(line).chars().take(40).collect();
+    format!("{shown:?} is not {}", form.unwrap_or("a hex address, 0xPAGE -> HITS or 0xSTART-0xEND"))
+}
+
+impl Reader {
+    fn take(&mut self, line: &[u8], number: u64) -> Result<(), TextError> {
+        let fail = |cause: String| Err(TextError::Line { line: number, cause });
+        let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii();
+        if line.starts_with(b"#") || line.iter().all(|byte| b",; \t".contains(byte)) {
+            return Ok(());
+        }
+        let entry = parse(line);
+        if self.form.is_none()
+            && self.title.is_none()
+            && !line.starts_with(b"0x")
+            && !line.contains(&0)
+        {
+            // "Dec 2026" and "2026 misses" begin with hex digits too, but with too few.
+            let wordy =
+                matches!(entry, Some(Entry::Miss(at)) if at.0 <= 0xffff && line.contains(&b' '));
+            if entry.is_none() || wordy {
+                self.title = Some((number, complaint(line, None)));
+                return Ok(());
+            }
+        }
+        let Some(entry) = entry.filter(|e| e.form() == *self.form.get_or_insert(e.form())) else {
+            return if line.contains(&0) {
+                fail("this is binary data, not text".into())
+            } else {
+                fail(complaint(line, self.form))
+            };
+        };
+        let (at, count) = match entry {
+            Entry::Miss(at) => (at, 1),
+            Entry::Count(at, hits) => (at, hits),
+            Entry::Hint(range) if range.is_empty() => {
+                return fail(format!("{range} does not end above its start; it may be cut short"));
+            }
+            Entry::Hint(range) => (range.start, 1),
+        };
+        self.total = self.total.saturating_add(count);
+        match entry {
+            _ if self.total > MAX_TOTAL => {
+                return fail("the counts add up to more than 2^52".into());
+            }
+            _ if at.is_kernel() => self.skipped += 1,
+            Entry::Hint(range) => self.hints.push(Range::at(at.untagged(), range.size())),
+            Entry::Miss(Address(0)) => self.skipped += 1,
+            _ => self.samples.add(at.untagged(), count),
+        }
+        Ok(())
+    }
+}
+
+/// Reads any of the three formats, a line at a time.
+pub fn read(mut input: impl BufRead) -> Result<Import, TextError> {
+    let mut reader = Reader {
+        samples: HistogramBuilder::new(PAGE),
+        hints: Vec::new(),
+        form: None,
+        title: None,
+        total: 0,
+        skipped: 0,
+    };
+    // All that matters is ASCII, so UTF-16 only needs its mark and its zero bytes dropped.
+    let utf16 = matches!(input.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
+    input.consume(if utf16 { 2 } else { 0 });
+    let (mut line, mut number, mut after_return) = (Vec::new(), 1, false);
+    loop {
+        let chunk = input.fill_buf()?;
+        if chunk.is_empty() {
+            break;
+        }
+        for piece in chunk.split_inclusive(|&byte| byte == b'\n' || byte == b'\r') {
+            line.extend_from_slice(piece);
+            if utf16 {
+                line.retain(|&byte| byte != 0);
+            }
+            if line.len() > MAX_LINE {
+                return Err(TextError::Line {
+                    line: number,
+                    cause: "it is over 64 KiB long, so this is no list of addresses".into(),
+                });
+            } else if let Some(&end @ (b'\n' | b'\r')) = line.last() {
+                reader.take(&line, number)?;
+                number += u64::from(!(after_return && line == b"\n"));
+                after_return = end == b'\r';
+                line.clear();
+            }
+        }
+        let length = chunk.len();
+        input.consume(length);
+    }
+    reader.take(&line, number)?;
+    let (samples, skipped) = (reader.samples.finish(), reader.skipped);
+    match reader.title {
+        _ if !reader.hints.is_empty() => {
+            Ok(Import { content: Content::Hints(reader.hints), skipped })
+        }
+        _ if samples.total() > 0 => Ok(Import { content: Content::Samples(samples), skipped }),
+        _ if skipped > 0 => Err(TextError::AllSkipped(skipped)),
+        Some((line, cause)) if reader.form.is_none() => Err(TextError::Line { line, cause }),
+        _ => Err(TextError::Empty),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn error(text: &[u8]) -> String {
+        read(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn kernel_addresses_are_skipped_and_counted() {
+        let import =
+            read(&b"0x7f0000001000-0x7f0000003000\n0xff800008000000-0xff800008200000\n"[..])
+                .unwrap();
+        let kept = Range::at(Address(0x7f00_0000_1000), Bytes::kib(8));
+        assert_eq!(import, Import { content: Content::Hints(vec![kept]), skipped: 1 });
+    }
+
+    #[test]
+    fn access_counts_are_by_page_number() {
+        let samples =
+            read(&b"0x7f001 -> 5\n0x7f001 -> 2\n"[..]).unwrap().content.into_histogram().unwrap();
+        assert_eq!(samples.pages(), [(Address(0x7f00_1000), 7)]);
+    }
+
+    #[test]
+    fn errors_name_the_line_and_the_cause() {
+        assert!(error(b"\n\n").contains("empty"));
+        assert!(error(b"\x7fELF\0\0\n").starts_with("line 1: this is binary"));
+        assert!(error(b"0x1000\r\n\r\n0x20zz\r\n").starts_with("line 3: \"0x20zz\" is not a hex"));
+        assert!(error(b"0x1000-0x2000\n0x3000").starts_with("line 2: \"0x3000\" is not 0xSTART"));
+        assert!(error(b"0x1000-0x2000\n0x3000-0x4").contains("cut short"));
+        assert!(error(b"0x1 -> 4\n0x2 -> ").starts_with("line 2"));
+        assert!(error(b"0x10000000000000000\n").starts_with("line 1"));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_file_as_people_save_it_reads_as_the_clean_one(
+            pages in prop::collection::vec(0x100..1u64 << 35, 1..30),
+            form in 0..3,
+            title in prop::sample::select(vec!["", "address,latency\n", "Dec 2026 run\n", "2026-12-25\n", "# note\n"]),
+            end in prop::sample::select(vec!["\n", "\r\n", "\r", " \n\n", "\t12 0x5\n", ",7\n,\n"]),
+            (upper, bare, bom, utf16) in any::<(bool, bool, bool, bool)>(),
+        ) {
+            let line = |page: &u64| match form {
+                0 => format!("{:#x}\n", page << 12),
+                1 => format!("{page:#x} -> 3\n"),
+                _ => format!("{:#x}-{:#x}\n", page << 12, (page + 9) << 12),
+            };
+            let clean: String = pages.iter().map(line).collect();
+            let mut text = format!("{title}{}", clean.replace('\n', end).replace("0x", if bare { "" } else { "0x" }));
+            text = if upper { text.to_uppercase() } else { text };
+            text.insert_str(0, if bom || utf16 { "\u{feff}" } else { "" });
+            let bytes = if utf16 { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
+            prop_assert_eq!(read(io::BufReader::with_capacity(7, &bytes[..])).unwrap(), read(clean.as_bytes()).unwrap());
+        }
+
+        #[test]
+        fn any_text_is_read_or_refused_with_a_reason(text in "[0-9a-fx>, \n-]{0,80}") {
+            if let Err(error) = read(text.as_bytes()) {
+                prop_assert!(error.to_string().starts_with("line ") || matches!(error, TextError::AllSkipped(_)));
+            }
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! Samples a process without a PMU: a timer catches its threads while they wait for memory.
+
+use crate::decode::{self, Expr, Site, Value};
+use pagefit_core::profile::{Kind, Sample};
+use pagefit_core::{Address, Bytes, Range};
+use pagefit_linux::backend::Backend;
+use pagefit_linux::perf::Clock;
+use pagefit_linux::remote::{Paused, RemoteError, Snapshot};
+use pagefit_linux::{Capabilities, Pid, Process};
+use std::collections::HashMap;
+use std::time::Duration;
+
+const PERF_PERIOD: Duration = Duration::from_millis(1);
+const PTRACE_PERIOD: Duration = Duration::from_millis(3);
+/// How often the clocks' rings are emptied, and new busy threads are looked for.
+const DRAIN: Duration = Duration::from_millis(40);
+const MAX_CLOCKS: usize = 32;
+/// Sites are forgotten this often, because a JIT compiler reuses its addresses.
+const SITE_LIFE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Perf,
+    /// Brief stops, for where perf events are denied.
+    Ptrace,
+}
+
+impl Method {
+    pub fn best(capabilities: &Capabilities) -> Option<Self> {
+        capabilities.perf.then_some(Self::Perf).or(capabilities.ptrace.then_some(Self::Ptrace))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Perf => "timer",
+            Self::Ptrace => "timer (ptrace)",
+        }
+    }
+}
+
+/// The mappings of the process, each list in address order.
+#[derive(Default)]
+pub struct Layout {
+    /// Where samples are wanted.
+    pub tunable: Vec<Range>,
+    /// Where a pointer may be read back without side effects.
+    pub readable: Vec<Range>,
+}
+
+fn holds(ranges: &[Range], at: Address) -> bool {
+    !Range::at(at, Bytes(1)).overlapping(ranges, |r| *r).is_empty()
+}
+
+/// The recent addresses of one access in the code.
+#[derive(Clone, Copy, Default)]
+struct Trail {
+    last: Address,
+    rising: bool,
+    /// How often it kept its direction. Random addresses give a third, and a sweep nearly one.
+    steadiness: f32,
+}
+
+impl Trail {
+    /// A sweep misses the TLB once a page and the prefetcher hides it; a repeat does not miss.
+    fn classify(&mut self, at: Address) -> Kind {
+        let last = std::mem::replace(&mut self.last, at);
+        if last.0 >> 12 == at.0 >> 12 {
+            return Kind::Access;
+        }
+        let kept = std::mem::replace(&mut self.rising, at > last) == (at > last);
+        self.steadiness += (f32::from(u8::from(kept)) - self.steadiness) / 12.0;
+        if self.steadiness > 0.62 { Kind::Access } else { Kind::Miss }
+    }
+}
+
+/// Turns register snapshots into samples.
+#[derive(Default)]
+struct Interpreter {
+    sites: HashMap<Address, (Site, [Trail; 3])>,
+    /// How often a miss lay directly before the sampled instruction, and how often at it.
+    votes: (u64, u64),
+    turn: usize,
+}
+
+fn read_site(process: &Process, ip: Address) -> Site {
+    let (mut before, mut after) = ([0; 64], [0; 15]);
+    // The neighbouring page may not be mapped.
+    let offset = (ip.0 % 4096) as usize;
+    let before = [64, offset.min(64)]
+        .into_iter()
+        .find(|&n| process.read(ip - Bytes(n as u64), &mut before[..n]))
+        .map(|n| &before[..n]);
+    let after = [15, (4096 - offset).min(15)]
+        .into_iter()
+        .find(|&n| process.read(ip, &mut after[..n]))
+        .map(|n| &after[..n]);
+    let site = if cfg!(target_arch = "aarch64") { decode::arm64::site } else { decode::x86::site };
+    site(before.unwrap_or(&[]), after.unwrap_or(&[]), ip.0)
+}
+
+impl Interpreter {
+    fn interpret(
+        &mut self,
+        snapshot: &Snapshot,
+        process: &Process,
+        layout: &Layout,
+    ) -> Option<(Address, Kind, bool)> {
+        let (site, trails) = self
+            .sites
+            .entry(snapshot.ip)
+            .or_insert_with(|| (read_site(process, snapshot.ip), Default::default()));
+        let load = |at: u64| {
+            let (at, mut word) = (Address(at).untagged(), [0; 8]);
+            (holds(&layout.readable, at) && process.read(at, &mut word))
+                .then(|| u64::from_ne_bytes(word))
+        };
+        let mut follow = |expr: Option<&Expr>, trail: usize| {
+            let Value { known, exact } = expr?.evaluate(&snapshot.general, &load);
+            let at = Some(Address(known).untagged()).filter(|&at| holds(&layout.tunable, at))?;
+            Some((at, if exact { trails[trail].classify(at) } else { Kind::Miss }, !exact))
+        };
+        let mut found = [
+            follow(site.before.first(), 0),
+            follow(site.before.get(1), 1),
+            follow(site.at.as_ref(), 2),
+        ];
+        let misses = |f: &Option<(Address, Kind, bool)>| f.is_some_and(|f| f.1 == Kind::Miss);
+        self.votes.0 += u64::from(site.adjacent && found[..2].iter().any(misses));
+        self.votes.1 += u64::from(misses(&found[2]));
+        // A bucket and the entry that it points to both miss, so they take turns.
+        self.turn += 1;
+        if !misses(&found[0]) && misses(&found[1])
+            || misses(&found[1]) && self.turn.is_multiple_of(2)
+        {
+            found.swap(0, 1);
+        }
+        if self.votes.1 > 2 * self.votes.0 + 20 {
+            found.rotate_right(1);
+        }
+        found.into_iter().flatten().next()
+    }
+}
+
+pub struct Timer {
+    method: Method,
+    interpreter: Interpreter,
+    /// Each clock, with when it last gave a sample.
+    clocks: HashMap<Pid, (Clock, Duration)>,
+    /// The sampling period is multiplied by this.
+    slowdown: u32,
+    last: Duration,
+    forgot: Duration,
+    /// Why the last try gave nothing, if that will not pass.
+    pub failure: Option<RemoteError>,
+}
+
+impl Timer {
+    pub fn new(method: Method, now: Duration) -> Self {
+        Self {
+            method,
+            interpreter: Interpreter::default(),
+            clocks: HashMap::new(),
+            slowdown: 1,
+            last: now,
+            forgot: now,
+            failure: None,
+        }
+    }
+
+    pub fn method(&self) -> Method {
+        self.method
+    }
+
+    fn period(&self) -> Duration {
+        self.slowdown * if self.method == Method::Perf { PERF_PERIOD } else { PTRACE_PERIOD }
+    }
+
+    /// Samples `slowdown` times less often than the full rate.
+    pub fn set_slowdown(&mut self, slowdown: u32) {
+        if std::mem::replace(&mut self.slowdown, slowdown) != slowdown {
+            self.clocks.values().for_each(|(clock, _)| clock.set_period(self.period()));
+        }
+    }
+
+    /// When [`Self::poll`] next has work.
+    pub fn due(&self) -> Duration {
+        match self.method {
+            _ if self.failure.is_some() => self.last + Duration::from_secs(1),
+            Method::Perf if self.clocks.is_empty() => self.last + DRAIN / 4,
+            Method::Perf => self.last + DRAIN,
+            Method::Ptrace => self.last + self.period(),
+        }
+    }
+
+    /// Appends the samples drawn since the last call.
+    pub fn poll(
+        &mut self,
+        process: &Process,
+        backend: &mut Backend,
+        layout: &Layout,
+        now: Duration,
+        samples: &mut Vec<Sample>,
+    ) {
+        if now - self.forgot > SITE_LIFE {
+            self.interpreter.sites.clear();
+            self.forgot = now;
+        }
+        let (elapsed, period) = (now - std::mem::replace(&mut self.last, now), self.period());
+        let running = backend.threads.running(process);
+        let mut take = |snapshot: &Snapshot, weight: Duration| {
+            let weight_ns = Some(u32::try_from(weight.as_nanos()).unwrap_or(u32::MAX));
+            let found = self.interpreter.interpret(snapshot, process, layout);
+            samples.extend(found.map(|(address, kind, inexact)| Sample {
+                address,
+                time_us: now.as_micros() as u64,
+                kind,
+                weight_ns,
+                inexact,
+            }));
+        };
+        if self.method == Method::Ptrace {
+            // One thread a turn, chosen by the clock's noise, stands for all that are running.
+            let Some(&thread) = running.get(now.subsec_micros() as usize % running.len().max(1))
+            else {
+                return;
+            };
+            if backend.threads.is_quiet(process, thread) {
+                let snapshot =
+                    Paused::new(process, thread, backend.stubs).map(|paused| paused.snapshot());
+                self.failure = snapshot.err().filter(|&error| error != RemoteError::NotNow);
+                snapshot
+                    .into_iter()
+                    .flatten()
+                    .for_each(|s| take(&s, elapsed.min(4 * period) * running.len() as u32));
+            }
+            return;
+        }
+        for (clock, active) in self.clocks.values_mut() {
+            clock.drain(|snapshot| {
+                *active = now;
+                take(snapshot, period);
+            });
+        }
+        self.clocks.retain(|&thread, (_, active)| {
+            backend.threads.exists(thread) && now - *active < Duration::from_secs(3)
+        });
+        for thread in running {
+            if self.clocks.len() < MAX_CLOCKS && !self.clocks.contains_key(&thread) {
+                match Clock::open(thread, period) {
+                    Ok(clock) => _ = self.clocks.insert(thread, (clock, now)),
+                    // Out of locked memory or descriptors, or denied for this process alone.
+                    Err(_)
+                        if self.clocks.is_empty()
+                            && backend.can_trace()
+                            && process
+                                .folder
+                                .thread_stat(thread)
+                                .is_some_and(|s| s.state == 'R') =>
+                    {
+                        self.method = Method::Ptrace
+                    }
+                    Err(_) => {}
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn miss_share(addresses: impl Iterator<Item = u64>) -> f64 {
+        let mut trail = Trail::default();
+        addresses.take(1000).filter(|&at| trail.classify(Address(at)) == Kind::Miss).count() as f64
+            / 1000.0
+    }
+
+    #[test]
+    fn only_scattered_addresses_count_as_misses() {
+        let random = std::iter::successors(Some(1_u64), |x| {
+            Some(x.wrapping_mul(6364136223846793005).wrapping_add(1))
+        });
+        assert!(miss_share(random.map(|x| x >> 34)) > 0.95);
+        assert!(miss_share((0..).map(|i| (i % 50) << 22)) < 0.05);
+        assert!(miss_share((0..).map(|i| 0x10000 + i % 4096)) < 0.01);
+    }
+}
