@@ -10,6 +10,8 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use serde::Serialize;
 use std::{io, path::Path, ptr, time::Duration};
 
+const CAP_SYS_NICE: u32 = 23;
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Capabilities {
     pub thp: Thp,
@@ -23,6 +25,7 @@ pub struct Capabilities {
     pub ptrace: bool,
     /// Whether `process_madvise` may be called. Another process's memory needs `CAP_SYS_NICE` too.
     pub process_madvise: bool,
+    pub sys_nice: bool,
     /// Whether a page can be faulted in from outside, which filling ahead needs.
     pub prefault: bool,
     /// `PAGEMAP_SCAN`, from Linux 6.7.
@@ -132,6 +135,9 @@ impl Capabilities {
                     .and_then(|fd| backend::process_madvise(&fd, Range::default(), libc::MADV_COLD))
                     .is_ok()
             }),
+            sys_nice: crate::field(&status, "CapEff")
+                .and_then(|set| u64::from_str_radix(set, 16).ok())
+                .is_some_and(|set| set >> CAP_SYS_NICE & 1 == 1),
             prefault: works(|| backend::prefault(Pid::this(), Address(0))),
             pagemap_scan: own
                 .as_ref()

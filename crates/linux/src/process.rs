@@ -61,6 +61,10 @@ impl Folder {
         Ok(Self { pid, dir: File::open(root.join("proc").join(pid.to_string()))? })
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { pid: self.pid, dir: self.dir.try_clone()? })
+    }
+
     pub fn file(&self, name: &str, flags: OFlags) -> io::Result<File> {
         Ok(openat(&self.dir, name, flags | OFlags::CLOEXEC, Mode::empty())?.into())
     }
@@ -141,6 +145,14 @@ pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
 pub fn newest_pid(root: &Path) -> Option<Pid> {
     let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
     text.split_whitespace().last()?.parse().ok().map(Pid)
+}
+
+/// Each followed process holds descriptors open. Call this after the program has been started,
+/// so that it keeps its own limit.
+pub fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 /// One program's address space.

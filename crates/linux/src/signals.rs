@@ -130,3 +130,21 @@ pub fn wait(pid: Option<Pid>, options: i32) -> io::Result<Option<(Pid, Status)>>
     };
     Ok((pid != 0).then_some((Pid(pid), status)))
 }
+
+/// Waits for a child to end. Also returns the peak resident memory of the largest process that
+/// it was or waited for.
+pub fn wait_and_measure(
+    child: std::process::Child,
+) -> io::Result<(std::process::ExitStatus, pagefit_core::Bytes)> {
+    let mut status = 0;
+    // SAFETY: both pointers are valid, and all zeros is a valid `rusage`.
+    let usage = unsafe {
+        let mut usage: libc::rusage = zeroed();
+        crate::check(libc::wait4(child.id() as i32, &mut status, 0, &mut usage))?;
+        usage
+    };
+    Ok((
+        std::os::unix::process::ExitStatusExt::from_raw(status),
+        pagefit_core::Bytes::kib(usage.ru_maxrss as u64),
+    ))
+}

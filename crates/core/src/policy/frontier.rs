@@ -5,8 +5,8 @@
 //! block after them, the witness, stays small. When the fill arrives there in order, the credit
 //! is repaid and the window moves on. If it never does, the loss is one window.
 
-use super::{Advice, Allowance, Space};
-use crate::{Address, Bytes, Range};
+use super::{Advice, Space};
+use crate::{Address, Bytes};
 use std::time::Duration;
 
 /// The most memory that one window takes.
@@ -109,29 +109,30 @@ impl Space {
         found
     }
 
-    /// Repays the credit of a window that the fill has passed.
-    pub fn repay(&mut self, window: &[Address]) {
-        for at in window {
-            if let Ok(i) = self.blocks.binary_search_by_key(at, |b| b.at) {
-                self.blocks[i].debt = Bytes::ZERO;
-            }
-        }
+    /// Repays the credit of a window that the fill has passed, and returns its amount.
+    pub fn repay(&mut self, window: &[Address]) -> Bytes {
+        let found =
+            window.iter().filter_map(|at| self.blocks.binary_search_by_key(at, |b| b.at).ok());
+        let indices: Vec<usize> = found.collect();
+        indices.into_iter().map(|i| std::mem::take(&mut self.blocks[i].debt)).sum()
     }
 
     /// Moves a frontier on. Its window becomes the blocks to make huge, from the old witness.
     ///
     /// The window starts at one block and doubles, so the first collapse tests the mapping
     /// before any untouched block is faulted in. The mapping's last block stays a witness.
+    /// A plan can lift what is `unspent` of the budget, but not the `limit` of free memory.
     pub fn advance(
         &self,
         frontier: &mut Frontier,
         fill: Fill,
-        allowance: Allowance,
+        unspent: Bytes,
+        limit: Bytes,
         now: Duration,
     ) {
         let size = self.pages.huge;
         let Some(area) = self.area_at(frontier.witness) else { return };
-        let credit = if area.fills { WINDOW } else { (allowance.added + fill.own).min(WINDOW) };
+        let credit = if area.fills { WINDOW } else { (unspent + fill.own).min(WINDOW) }.min(limit);
         let most =
             (credit / size).min(2 * frontier.window.len() as u64).max(u64::from(credit >= size));
         let room = area.range.inner(size);
@@ -143,8 +144,8 @@ impl Space {
         (frontier.witness, frontier.moved) = (frontier.beyond(count, size), now);
     }
 
-    /// Whether a saved plan vouches for the memory that filling this range ahead adds.
-    pub fn is_vouched_for(&self, range: Range) -> bool {
-        self.area_at(range.start).is_some_and(|area| area.fills)
+    /// Whether a saved plan vouches for the memory that filling this block ahead adds.
+    pub fn is_vouched_for(&self, at: Address) -> bool {
+        self.area_at(at).is_some_and(|area| area.fills)
     }
 }

@@ -27,7 +27,7 @@ pub enum Reason {
     MemoryLimit,
     Busy,
     Refused,
-    Unmapped,
+    Unsuitable,
 }
 
 impl Reason {
@@ -42,7 +42,7 @@ impl Reason {
             Self::MemoryLimit => "the cgroup or the machine is near its memory limit",
             Self::Busy => "the pages were pinned or in use by the kernel",
             Self::Refused => "the kernel refused to collapse it",
-            Self::Unmapped => "not mapped as private anonymous memory",
+            Self::Unsuitable => "a file, shared memory or a stack",
         }
     }
 }

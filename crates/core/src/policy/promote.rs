@@ -15,12 +15,17 @@ const POOL: usize = 32;
 /// A block with this many samples is hot in its own right.
 const OWN: f64 = 2.5;
 
+/// Under `--huge-budget`, blocks have this many seconds to show their own heat.
+const SURVEY: f64 = 2.0;
+
 /// What the budgets leave.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowance {
     /// The whole of `--budget`, and the part of it that is unspent.
     pub budget: Bytes,
     pub added: Bytes,
+    /// How far it is overdrawn, which happens when the program shrinks.
+    pub excess: Bytes,
     /// What is left of `--huge-budget`, if there is one.
     pub huge: Option<Bytes>,
 }
@@ -92,7 +97,8 @@ impl Space {
                 // Scarce pages go by the block's own record, unless the mapping has only a whole one.
                 let stall = match scarce {
                     true if area.stall > sums[blocks.len()] => own + spread,
-                    true => own,
+                    true if watched < SURVEY => own,
+                    true => own.max(pooled / 2.0),
                     false => own.max(pooled) + spread,
                 };
                 let rate = stall / watched

@@ -35,7 +35,7 @@ pub struct Area {
     /// Set once the program is known to have made its own choice of pages here.
     pub own_choice: Option<Advice>,
     /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
-    pub(super) planned: Vec<Range>,
+    pub planned: Vec<Range>,
     pub(super) fills: bool,
     /// Stalled seconds that fell somewhere in the mapping.
     pub(super) stall: f64,
@@ -162,7 +162,8 @@ impl Space {
     /// Takes the current mappings, in address order.
     pub fn observe_mappings(&mut self, mappings: Vec<(Range, Origin)>) {
         let old = std::mem::take(&mut self.areas);
-        for (range, origin) in mappings {
+        // The kernel places mappings from the top down, so that is the order they appeared in.
+        for (range, origin) in mappings.into_iter().rev() {
             let overlapping = range.overlapping(&old, |a| a.range).iter();
             let earlier = overlapping.max_by_key(|a| a.range.intersect(range).size());
             let area = match earlier {
@@ -175,6 +176,7 @@ impl Space {
             };
             self.areas.push(area);
         }
+        self.areas.reverse();
     }
 
     fn new_area(&mut self, range: Range, origin: Origin, advice: Option<Advice>) -> Area {

@@ -1,0 +1,219 @@
+//! The command line.
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use pagefit_core::planner::MAX_SIZES;
+use pagefit_core::{Budget, Bytes, Percent, Tlb, parse_duration, tlb};
+use pagefit_linux::Pid;
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+/// Right-sized pages for any Linux program.
+#[derive(Parser)]
+#[command(name = "pagefit", version, after_help = "Start with: pagefit run -- ./program")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program with huge pages where they pay
+    Run(Run),
+    /// Time a program with default pages, with huge pages everywhere, and under pagefit
+    Bench(Bench),
+    /// Find where a program misses the TLB, and whether pagefit would help; changes nothing
+    Record(Record),
+    /// Choose page sizes from a profile, a miss list, access counts or hints
+    Plan(Plan),
+    /// Carry out a plan or a hints file on a running process
+    Apply(Apply),
+    /// List a process's translation sizes and contiguity, by mapping
+    Show(Show),
+    /// Say what this machine supports, and how to get the rest
+    Doctor(Output),
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Output {
+    /// Print the result as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Budgets {
+    /// The most resident memory that pagefit may add, as a size or a percentage [default: 2%]
+    #[arg(long, value_name = "SIZE")]
+    pub budget: Option<Budget>,
+    /// The most memory to put in large pages, as a size or a percentage [default: no cap]
+    #[arg(long, value_name = "SIZE")]
+    pub huge_budget: Option<Budget>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Start from a plan saved by `pagefit plan -o`
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    /// Also write the summary to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub summary: Option<PathBuf>,
+    /// Print no summary
+    #[arg(long, short)]
+    pub quiet: bool,
+    /// Print the summary as one JSON object, on standard error
+    #[arg(long, conflicts_with = "quiet")]
+    pub json: bool,
+    /// The yardstick of `pagefit bench`: huge pages everywhere, whatever they cost
+    #[arg(long, hide = true)]
+    pub everywhere: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// How many times to run each of the three
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(2..=10_000))]
+    pub runs: u32,
+    /// Give pagefit's runs this plan
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    #[command(flatten)]
+    pub output: Output,
+    /// The program and its arguments; it gets no input, and its output is dropped
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Source {
+    Auto,
+    Spe,
+    Pebs,
+    Ibs,
+    Timer,
+    Access,
+}
+
+#[derive(Args)]
+pub struct Record {
+    /// Where to save the profile
+    #[arg(short = 'o', long = "output", value_name = "PROFILE")]
+    pub path: PathBuf,
+    /// The sampler; this version has only the timer
+    #[arg(long, value_enum, default_value_t = Source::Auto)]
+    pub source: Source,
+    /// Record a running process and its children
+    #[arg(long, value_parser = pid, conflicts_with = "command")]
+    pub pid: Option<Pid>,
+    /// How long to record it [default: until it ends, or Ctrl-C]
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration, conflicts_with = "command")]
+    pub duration: Option<Duration>,
+    #[command(flatten)]
+    pub output: Output,
+    /// The program and its arguments
+    #[arg(required_unless_present = "pid", trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Hints,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    /// A profile, a miss list, access counts or hints; - reads standard input
+    pub profile: PathBuf,
+    /// The core to plan for, such as skylake, zen4 or neoverse-n1 [default: this one]
+    #[arg(long, value_name = "PRESET", value_parser = preset)]
+    pub tlb: Option<Tlb>,
+    /// The most translations to use; with --coverage, plan for the samples exactly as they are
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub entries: Option<u32>,
+    /// The share of the misses to cover
+    #[arg(long, value_name = "PERCENT", value_parser = coverage)]
+    pub coverage: Option<Percent>,
+    /// The translation sizes, such as 4K,64K,2M,32M [default: the preset's, or this machine's]
+    #[arg(long, value_parser = sizes)]
+    pub sizes: Option<Sizes>,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    /// Also say how much of another recording's misses the plan covers
+    #[arg(long, value_name = "PROFILE")]
+    pub check: Option<PathBuf>,
+    /// How to print the plan
+    #[arg(long, value_enum, default_value_t = Format::Table, conflicts_with = "json")]
+    pub format: Format,
+    #[command(flatten)]
+    pub output: Output,
+    /// Save the plan for `run --plan` and `apply`; with --format hints, save the hints
+    #[arg(short = 'o', long = "output", value_name = "PLAN")]
+    pub path: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    /// A saved plan, or a hints file
+    pub plan: PathBuf,
+    /// The process to change
+    #[arg(long, value_parser = pid)]
+    pub pid: Pid,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Show {
+    /// The process to look at
+    #[arg(value_parser = pid)]
+    pub pid: Pid,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+/// Ascending powers of two.
+#[derive(Clone)]
+pub struct Sizes(pub Vec<Bytes>);
+
+fn sizes(text: &str) -> Result<Sizes, String> {
+    let mut sizes: Vec<Bytes> =
+        text.split(',').map(str::parse).collect::<Result<_, _>>().map_err(|e| format!("{e}"))?;
+    sizes.sort_unstable();
+    sizes.dedup();
+    match sizes.iter().find(|s| !s.0.is_power_of_two() || !(12..=34).contains(&s.0.ilog2())) {
+        Some(size) => Err(format!("{size} is not a power of two from 4K to 16G")),
+        None if sizes.len() > MAX_SIZES => Err(format!("a plan can mix at most {MAX_SIZES} sizes")),
+        None => Ok(Sizes(sizes)),
+    }
+}
+
+fn coverage(text: &str) -> Result<Percent, String> {
+    let valid = |share: &Percent| *share > Percent::whole(0) && *share <= Percent::whole(100);
+    text.parse()
+        .ok()
+        .filter(valid)
+        .ok_or_else(|| "give a percentage above 0 and up to 100, such as 99.9".into())
+}
+
+fn preset(text: &str) -> Result<Tlb, String> {
+    let names = || tlb::PRESETS.iter().map(|preset| preset.name).collect::<Vec<_>>().join(", ");
+    Tlb::preset(text).ok_or_else(|| format!("the presets are {}", names()))
+}
+
+fn pid(text: &str) -> Result<Pid, String> {
+    text.parse()
+        .ok()
+        .filter(|&pid| pid > 0)
+        .map(Pid)
+        .ok_or_else(|| "give a process id, as ps shows it".into())
+}

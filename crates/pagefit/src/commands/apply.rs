@@ -1,0 +1,188 @@
+//! `pagefit apply`
+
+use crate::cli;
+use crate::files::{self, Input};
+use crate::output::{self, VERSION, failure};
+use crate::tuner::{Changer, root};
+use anyhow::Result;
+use pagefit_core::plan::{Plan, Translation};
+use pagefit_core::policy::{Advice, Allowance, Reason};
+use pagefit_core::{Address, Budget, Bytes, Range};
+use pagefit_linux::{Capabilities, Pid, remote};
+use pagefit_sample::text::{Content, Import};
+use serde::Serialize;
+use std::collections::{BTreeMap, HashSet};
+use std::time::{Duration, Instant};
+
+/// It gives up after this long without progress.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default, Serialize)]
+struct Report {
+    version: u32,
+    /// Read back from the kernel, over the ranges that were asked for.
+    huge: Bytes,
+    collapsed: Bytes,
+    added: Bytes,
+    left_small: BTreeMap<Reason, Bytes>,
+    /// Counts of ranges.
+    skipped_kernel: u64,
+    skipped_unmapped: u64,
+    skipped_small: u64,
+}
+
+/// The plan's ranges in this process, best first.
+fn locate(plan: &Plan, changer: &mut Changer, pid: Pid) -> Vec<Range> {
+    let is_still_there =
+        |range: Range| changer.space.areas().iter().any(|area| area.range.overlaps(range));
+    if plan.regions.is_empty()
+        || plan.regions.iter().any(|r| r.pid == pid.0 as u32 && is_still_there(r.range))
+    {
+        return plan.translations.iter().map(Translation::range).collect();
+    }
+    if changer.space.follow(plan, &changer.outcome.program) == 0 {
+        output::note("warning: the plan matches no mapping of this program");
+    }
+    changer.space.areas().iter().flat_map(|area| area.planned.clone()).collect()
+}
+
+/// The blocks that hold memory and lie wholly within the ranges, in the ranges' order.
+fn blocks(
+    ranges: &[Range],
+    changer: &Changer,
+    size: Bytes,
+    report: &mut Report,
+) -> Result<Vec<Address>> {
+    let (merged, mappings) = (Range::merge(ranges.iter().copied()), changer.process.mappings()?);
+    let (mut blocks, mut seen) = (Vec::new(), HashSet::new());
+    for &range in ranges {
+        // Small ranges count where together they make up a block.
+        let whole = range
+            .overlapping(&merged, |r| *r)
+            .first()
+            .map_or(range, |m| m.inner(size))
+            .intersect(range.outer(size));
+        if range.overlapping(&mappings, |m| m.range).is_empty() {
+            report.skipped_unmapped += 1;
+        } else if whole.is_empty() {
+            report.skipped_small += 1;
+        } else if whole.overlapping(changer.space.areas(), |a| a.range).is_empty() {
+            *report.left_small.entry(Reason::Unsuitable).or_default() += range.size();
+        }
+        blocks.extend(
+            changer.space.blocks_in(whole).iter().map(|b| b.at).filter(|&at| seen.insert(at)),
+        );
+    }
+    Ok(blocks)
+}
+
+fn collapse(blocks: &[Address], changer: &mut Changer, mut allowance: Allowance) {
+    let small: Vec<Address> = blocks
+        .iter()
+        .copied()
+        .filter(|&at| changer.space.block(at).is_some_and(|b| !b.huge))
+        .collect();
+    let (mut rest, mut progress) = (&small[..], Instant::now());
+    while !rest.is_empty() && progress.elapsed() < PATIENCE && changer.outcome.obstacle.is_none() {
+        let handled = changer.promote(rest, &mut allowance);
+        if handled > 0 {
+            (rest, progress) = (&rest[handled..], Instant::now());
+        }
+        let pause = changer.resting_until().saturating_sub(changer.now());
+        std::thread::sleep(pause.clamp(Duration::from_millis(2), PATIENCE));
+    }
+}
+
+pub fn apply(options: cli::Apply) -> Result<()> {
+    let (input, pid) = (files::load_plan_or_hints(&options.plan)?, options.pid);
+    remote::prepare();
+    let (process, capabilities) = (super::open(pid)?, Capabilities::probe(root()));
+    if !capabilities.makes_huge_pages() {
+        let (cause, fix) = capabilities.obstacle().unwrap_or((
+            "this kernel's huge page size is off or cannot be collapsed",
+            "see pagefit doctor",
+        ));
+        return Err(failure(format!("cannot change process {pid}: {cause}"), fix));
+    }
+    let gone = |_| failure(format!("process {pid} has ended"), "apply the plan while it runs");
+    let resident = process.folder.anonymous().map_err(gone)?;
+    let mut changer = Changer::new(process, &capabilities, false, Instant::now());
+    changer.scan().map_err(gone)?;
+
+    let mut report = Report { version: VERSION, ..Report::default() };
+    let cli::Budgets { mut budget, mut huge_budget } = options.budgets;
+    let ranges = match input {
+        Input::Saved(plan) => {
+            (budget, huge_budget) = (budget.or(plan.budget), huge_budget.or(plan.huge_budget));
+            locate(&plan, &mut changer, pid)
+        }
+        Input::Text(Import { content: Content::Hints(hints), skipped }) => {
+            report.skipped_kernel = skipped;
+            hints
+        }
+        Input::Text(_) => {
+            let what = format!(
+                "cannot read {}: line 1: these are samples, not a plan or hints",
+                options.plan.display()
+            );
+            return Err(failure(what, "plan from them first: pagefit plan FILE -o PLAN"));
+        }
+    };
+    let blocks = blocks(&ranges, &changer, capabilities.thp.pages.huge, &mut report)?;
+    let budget = budget.unwrap_or(Budget::DEFAULT).of(resident);
+    collapse(
+        &blocks,
+        &mut changer,
+        Allowance {
+            budget,
+            added: budget,
+            excess: Bytes::ZERO,
+            huge: huge_budget.map(|cap| cap.of(resident)),
+        },
+    );
+    if let Some(obstacle) = changer.outcome.obstacle_if_untouched() {
+        return Err(failure(
+            format!("cannot change process {pid}: {obstacle}"),
+            "run this with sudo, which needs no ptrace, or start the program with pagefit run",
+        ));
+    }
+
+    changer.scan().map_err(gone)?;
+    (report.collapsed, report.added) = (changer.outcome.collapsed, changer.space.debt());
+    for block in blocks.iter().filter_map(|&at| changer.space.block(at)) {
+        let opted_out =
+            changer.space.area_at(block.at).is_some_and(|a| a.own_choice == Some(Advice::Small));
+        let reason =
+            opted_out.then_some(Reason::OptedOut).or(block.reason).or(changer.outcome.held_back);
+        *if block.huge {
+            &mut report.huge
+        } else {
+            report.left_small.entry(reason.unwrap_or(Reason::Busy)).or_default()
+        } += block.resident;
+    }
+    if options.output.json {
+        return output::print(&output::json(&report)?);
+    }
+    let mut text = format!(
+        "process {pid}: {} on huge pages ({} new), {} added\n",
+        report.huge, report.collapsed, report.added
+    );
+    text.extend(
+        report
+            .left_small
+            .iter()
+            .map(|(reason, size)| format!("  {size} left in small pages: {}\n", reason.describe())),
+    );
+    let skipped = [
+        (report.skipped_kernel, "in the kernel"),
+        (report.skipped_unmapped, "not mapped"),
+        (report.skipped_small, "smaller than an aligned huge page"),
+    ];
+    text.extend(
+        skipped
+            .iter()
+            .filter(|s| s.0 > 0)
+            .map(|(count, why)| format!("  ranges skipped, {why}: {count}\n")),
+    );
+    output::print(&text)
+}

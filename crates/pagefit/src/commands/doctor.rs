@@ -1,0 +1,152 @@
+//! `pagefit doctor`
+
+use crate::cli;
+use crate::output::{self, VERSION};
+use crate::tuner::root;
+use anyhow::Result;
+use pagefit_linux::thp::Mode;
+use pagefit_linux::{Capabilities, remote};
+use serde::Serialize;
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+    fix: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    /// Whether `pagefit run` can tune programs here.
+    ready: bool,
+    checks: Vec<Check>,
+    capabilities: &'a Capabilities,
+}
+
+fn check(name: &'static str, ok: bool, good: &str, bad: &str, fix: &str) -> Check {
+    Check { name, ok, detail: if ok { good } else { bad }.into(), fix: (!ok).then(|| fix.into()) }
+}
+
+fn checks(c: &Capabilities) -> Vec<Check> {
+    let setting = format!(
+        "{} pages, {}",
+        c.thp.pages.huge,
+        c.thp.huge.map_or("setting not visible in sysfs", Mode::name)
+    );
+    let (cause, fix) = c.obstacle().unwrap_or_default();
+    let smaller: Vec<String> =
+        c.thp.smaller.iter().map(|(size, mode)| format!("{size} {}", mode.name())).collect();
+    let smaller =
+        if smaller.is_empty() { "none enabled (optional)".into() } else { smaller.join(", ") };
+    let (perf_cause, perf_fix) = match c.perf_event_paranoid {
+        Some(level @ 3..) => (
+            format!("kernel.perf_event_paranoid is {level}"),
+            "sudo sysctl kernel.perf_event_paranoid=2",
+        ),
+        _ if c.seccomp_filters > 0 => (
+            "a seccomp filter denies perf_event_open".into(),
+            "allow perf_event_open; in Docker, --cap-add PERFMON",
+        ),
+        _ => (
+            "denied, or not built into this kernel".into(),
+            "use a kernel with CONFIG_PERF_EVENTS, and check its security modules",
+        ),
+    };
+    let fallback = if c.ptrace { "; brief ptrace stops sample instead" } else { "" };
+    let (ptrace_cause, ptrace_fix) = match c.yama_ptrace_scope {
+        Some(level @ 2..) => (
+            format!("kernel.yama.ptrace_scope is {level}"),
+            "set kernel.yama.ptrace_scope to 1, or run as root",
+        ),
+        _ if c.seccomp_filters > 0 => (
+            "a seccomp filter denies ptrace".into(),
+            "allow ptrace; in Docker, --cap-add SYS_PTRACE",
+        ),
+        _ => (
+            "denied by a security module or a tracer".into(),
+            "allow ptrace of child processes, or run as root",
+        ),
+    };
+    let scope = if c.yama_ptrace_scope >= Some(1) {
+        "of children only, so apply needs root"
+    } else {
+        "allowed"
+    };
+    let tlb = format!(
+        "{}, {} entries: {} in base pages",
+        c.tlb.name,
+        c.tlb.entries,
+        c.thp.pages.base * c.tlb.entries.into()
+    );
+    vec![
+        check("huge pages", c.obstacle().is_none(), &setting, cause, fix),
+        check("mTHP sizes", true, &smaller, "", ""),
+        check(
+            "collapse",
+            c.collapse,
+            "MADV_COLLAPSE works",
+            "MADV_COLLAPSE is missing or denied",
+            "use Linux 6.1 or later, and allow madvise",
+        ),
+        check("ptrace", c.ptrace, scope, &ptrace_cause, ptrace_fix),
+        check(
+            "perf events",
+            c.perf,
+            "the timer sampler works",
+            &format!("{perf_cause}{fallback}"),
+            perf_fix,
+        ),
+        check(
+            "filling ahead",
+            c.prefault,
+            "works",
+            "process_vm_writev is denied, so first touches stay slow",
+            "allow process_vm_writev in the seccomp profile",
+        ),
+        check(
+            "fast scans",
+            c.pagemap_scan,
+            "PAGEMAP_SCAN works",
+            "large processes are scanned less often",
+            "use Linux 6.7 or later",
+        ),
+        check(
+            "giving back",
+            c.split_frees,
+            "a split huge page frees its unused parts",
+            "bloat can be stopped, but not undone",
+            "use Linux 6.12 or later",
+        ),
+        check("TLB", true, &tlb, "", ""),
+    ]
+}
+
+pub fn doctor(options: cli::Output) -> Result<()> {
+    remote::prepare();
+    let capabilities = Capabilities::probe(root());
+    let reachable = capabilities.ptrace
+        || capabilities.perf && capabilities.process_madvise && capabilities.sys_nice;
+    let ready = capabilities.obstacle().is_none() && reachable;
+    let report = Report {
+        version: VERSION,
+        ready,
+        checks: checks(&capabilities),
+        capabilities: &capabilities,
+    };
+    if options.json {
+        return output::print(&output::json(&report)?);
+    }
+    let mut text = String::new();
+    for Check { name, ok, detail, fix } in &report.checks {
+        text += &format!("{:<4}{name:<15}{detail}\n", if *ok { "ok" } else { "no" });
+        text.extend(fix.iter().map(|fix| format!("{:<19}fix: {fix}\n", "")));
+    }
+    text += if ready {
+        "\npagefit run can tune programs here.\n"
+    } else {
+        "\npagefit run will start programs here, but cannot tune them.\n"
+    };
+    output::print(&text)
+}

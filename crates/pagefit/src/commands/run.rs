@@ -1,0 +1,39 @@
+//! `pagefit run`
+
+use crate::files::{self, Destination};
+use crate::tuner::{Family, Goal, Summary, Tuner};
+use crate::{cli, output};
+use anyhow::Result;
+use pagefit_core::Budget;
+use pagefit_linux::launch::{self, Verdict};
+
+pub fn run(options: cli::Run) -> Result<()> {
+    let plan = options.plan.as_deref().map(files::load_plan).transpose()?;
+    let destination = options.summary.as_deref().map(Destination::new).transpose()?;
+    if destination
+        .as_ref()
+        .zip(options.plan.as_deref())
+        .is_some_and(|(summary, plan)| summary.is(plan))
+    {
+        return Err(output::failure("--summary would overwrite the plan", "give it another name"));
+    }
+    let budget =
+        options.budgets.budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT);
+    let huge_budget = options.budgets.huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget));
+    let goal =
+        if options.everywhere { Goal::Everywhere } else { Goal::Fit { budget, huge_budget, plan } };
+
+    let job = launch::start(&options.command, Verdict::Program, &[2]).unwrap_or_else(|error| {
+        output::note(&format!("error: {error}"));
+        std::process::exit(error.code())
+    });
+    let mut tuner = Tuner::new(goal, Family::Launched);
+    let status = tuner.follow(&job);
+    let summary = Summary::new(tuner.finish(), status, options.plan.is_some());
+    if options.json {
+        output::note(output::json(&summary)?.trim_end());
+    } else if !options.quiet {
+        output::note(&summary.to_string());
+    }
+    destination.map_or(Ok(()), |destination| destination.save_json(&summary))
+}

@@ -1,0 +1,156 @@
+//! `pagefit show`
+
+use crate::cli;
+use crate::output::{self, VERSION, failure};
+use crate::tuner::root;
+use anyhow::Result;
+use pagefit_core::policy::Advice;
+use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_linux::maps::Mapping;
+use pagefit_linux::thp::{self, Thp};
+use pagefit_linux::{Pid, Process};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+/// The table lists at most this many mappings, of at least this size.
+const LISTED: (usize, Bytes) = (40, Bytes::mib(1));
+
+#[derive(Default, Serialize)]
+struct Contiguity {
+    runs: u64,
+    largest: Bytes,
+}
+
+#[derive(Serialize)]
+struct Row {
+    start: Address,
+    end: Address,
+    name: String,
+    resident: Bytes,
+    /// Resident bytes by translation size.
+    sizes: BTreeMap<u64, Bytes>,
+    advice: Option<&'static str>,
+    /// Physically contiguous runs. Only root may see them.
+    contiguity: Option<Contiguity>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: u32,
+    pid: Pid,
+    program: String,
+    resident: Bytes,
+    huge: Bytes,
+    mappings: Vec<Row>,
+}
+
+fn contiguity(process: &Process, range: Range, pages: PageSizes) -> Option<Contiguity> {
+    let mut parts: Vec<Range> = Vec::new();
+    if range.size() <= Bytes::mib(16 << 10) {
+        parts.push(range);
+    } else {
+        process.resident_runs(range, |run, _| parts.push(run)).ok()?;
+    }
+    let mut found = Contiguity::default();
+    for part in Range::merge(parts) {
+        process.contiguous_runs(part, pages.base, |run| {
+            (found.runs, found.largest) = (found.runs + 1, found.largest.max(run))
+        })?;
+    }
+    Some(found)
+}
+
+fn row(process: &Process, mapping: Mapping, pages: PageSizes) -> Row {
+    let sizes = [
+        (pages.base, mapping.resident.saturating_sub(mapping.huge)),
+        (pages.huge, mapping.huge),
+        (mapping.kernel_page, mapping.hugetlb),
+    ];
+    Row {
+        start: mapping.range.start,
+        end: mapping.range.end,
+        resident: mapping.resident + mapping.hugetlb,
+        sizes: sizes
+            .into_iter()
+            .filter(|s| s.1 > Bytes::ZERO)
+            .map(|(size, bytes)| (size.0, bytes))
+            .collect(),
+        advice: mapping.advice.map(|advice| if advice == Advice::Large { "huge" } else { "small" }),
+        contiguity: contiguity(process, mapping.range, pages),
+        name: mapping.name,
+    }
+}
+
+fn table(report: &Report) -> String {
+    let mut listed: Vec<&Row> =
+        report.mappings.iter().filter(|row| row.resident >= LISTED.1).collect();
+    listed.sort_by_key(|row| std::cmp::Reverse(row.resident));
+    listed.truncate(LISTED.0);
+    let cells = |row: &&Row| {
+        let sizes: Vec<String> = row
+            .sizes
+            .iter()
+            .rev()
+            .map(|(&size, bytes)| {
+                format!("{:.0}% {}", 100.0 * bytes.share_of(row.resident), Bytes(size))
+            })
+            .collect();
+        let contiguity = row
+            .contiguity
+            .as_ref()
+            .map_or("-".into(), |c| format!("{}, up to {}", c.runs, c.largest));
+        let name = if row.name.is_empty() { "anonymous" } else { &row.name };
+        let advice = row.advice.map(|advice| format!(" (advised {advice})")).unwrap_or_default();
+        vec![
+            Range::new(row.start, row.end).to_string(),
+            row.resident.to_string(),
+            sizes.join(", "),
+            contiguity,
+            format!("{name}{advice}"),
+        ]
+    };
+    let mut text = format!(
+        "{} ({}): {} resident, {} in huge pages\n",
+        output::text(&report.program),
+        report.pid,
+        report.resident,
+        report.huge
+    );
+    if !listed.is_empty() {
+        text += &output::table(
+            &["range", ">resident", "pages", "contiguous runs", "mapping"],
+            listed.iter().map(cells),
+        );
+    }
+    if listed.len() < report.mappings.len() {
+        text += &format!(
+            "{} smaller mappings are listed by --json\n",
+            report.mappings.len() - listed.len()
+        );
+    }
+    if listed.iter().any(|row| row.contiguity.is_none()) {
+        text += "contiguity needs root, since the kernel hides frame numbers from others\n";
+    }
+    text
+}
+
+pub fn show(options: cli::Show) -> Result<()> {
+    let (process, pages) = (super::open(options.pid)?, Thp::read(root(), thp::base_page()).pages);
+    let mut mappings = process.detailed_mappings().unwrap_or_default();
+    if mappings.is_empty() {
+        return Err(failure(
+            format!("process {} has no memory: it has ended, or is a kernel thread", options.pid),
+            "give the pid of a running program",
+        ));
+    }
+    mappings.retain(|m| m.resident + m.hugetlb > Bytes::ZERO);
+    let report = Report {
+        version: VERSION,
+        pid: options.pid,
+        program: process.folder.program().unwrap_or_default(),
+        resident: mappings.iter().map(|m| m.resident + m.hugetlb).sum(),
+        huge: mappings.iter().map(|m| m.huge + m.hugetlb).sum(),
+        mappings: mappings.into_iter().map(|mapping| row(&process, mapping, pages)).collect(),
+    };
+    output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
+}

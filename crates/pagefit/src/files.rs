@@ -1,0 +1,173 @@
+//! Reads the files that users give, and saves files whole or not at all.
+
+use crate::output::failure;
+use anyhow::Result;
+use pagefit_core::plan::Plan;
+use pagefit_core::profile::Profile;
+use pagefit_core::{Bytes, StoredError};
+use pagefit_sample::text::{self, Import};
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+const MAX_JSON: Bytes = Bytes::mib(1024);
+
+/// A file's content: what the caller saves as JSON, or one of the text formats.
+pub enum Input<T> {
+    Saved(T),
+    Text(Import),
+}
+
+fn load<T>(
+    path: &Path,
+    decode: fn(&[u8]) -> Result<T, StoredError>,
+    fix: &str,
+) -> Result<Input<T>> {
+    let unusable = |cause: &dyn std::fmt::Display, fix: &str| {
+        failure(format!("cannot read {}: {cause}", path.display()), fix)
+    };
+    let unreadable = |error: io::Error| unusable(&error, "check the path and its permissions");
+    let source: Box<dyn Read> = if path == Path::new("-") {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(path).map_err(unreadable)?)
+    };
+    let mut reader = BufReader::with_capacity(64 << 10, source);
+    let head = reader.fill_buf().map_err(unreadable)?;
+    if head.starts_with(b"PERFILE2") {
+        return Err(unusable(
+            &"byte 0: this is perf.data, which this version does not read",
+            "make a miss list with: perf script -F addr",
+        ));
+    } else if !head
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(head)
+        .trim_ascii_start()
+        .starts_with(b"{")
+    {
+        return text::read(reader).map(Input::Text).map_err(|error| unusable(&error, fix));
+    }
+    let mut json = Vec::new();
+    let stated = fs::metadata(path).map_or(0, |m| m.len());
+    if stated > MAX_JSON.0
+        || reader.take(MAX_JSON.0 + 1).read_to_end(&mut json).map_err(unreadable)? as u64
+            > MAX_JSON.0
+    {
+        return Err(unusable(
+            &format!("it is over {MAX_JSON}, the limit for profiles and plans"),
+            "record for a shorter time",
+        ));
+    }
+    decode(&json).map(Input::Saved).map_err(|error| match error {
+        StoredError::Version { found, known } if found > known => {
+            unusable(&error, "use the newer pagefit that wrote it")
+        }
+        _ => unusable(&error, fix),
+    })
+}
+
+pub fn load_samples(path: &Path) -> Result<Input<Profile>> {
+    load(
+        path,
+        Profile::from_json,
+        "give a profile from `pagefit record`, a miss list, access counts or hints",
+    )
+}
+
+pub const PLAN_FIX: &str =
+    "make a plan with: pagefit record -o PROFILE -- CMD, then pagefit plan PROFILE -o PLAN";
+
+pub fn load_plan_or_hints(path: &Path) -> Result<Input<Plan>> {
+    load(path, Plan::from_json, PLAN_FIX)
+}
+
+/// Loads a plan for a new run, in which bare addresses would mean nothing.
+pub fn load_plan(path: &Path) -> Result<Plan> {
+    match load_plan_or_hints(path)? {
+        Input::Saved(plan) => Ok(plan),
+        Input::Text(_) => Err(failure(
+            format!(
+                "cannot read {}: line 1: this is a list of addresses, not a plan",
+                path.display()
+            ),
+            PLAN_FIX,
+        )),
+    }
+}
+
+/// A file to write later, checked now so that a long run does not end in a wrong path.
+pub struct Destination {
+    path: PathBuf,
+    /// A pipe, a device or one of our own streams, which renaming would replace.
+    stream: Option<File>,
+}
+
+impl Destination {
+    pub fn new(path: &Path) -> Result<Self> {
+        let mut destination = Self { path: path.to_owned(), stream: None };
+        let is_stream = path.starts_with("/dev/fd")
+            || path.starts_with("/proc")
+            || path.parent() == Some(Path::new("/dev"));
+        let checked = match fs::metadata(path) {
+            Ok(found) if !found.is_file() || is_stream => {
+                File::options().append(true).open(path).map(|file| destination.stream = Some(file))
+            }
+            Err(_) if path.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+                Err(io::ErrorKind::NotFound.into())
+            }
+            _ => {
+                // Writing through a symbolic link keeps the link.
+                destination.path = fs::canonicalize(path).unwrap_or(destination.path);
+                destination.temporary().map(drop)
+            }
+        };
+        checked.map_err(|error| destination.failure(&error))?;
+        Ok(destination)
+    }
+
+    /// Whether saving would replace `other`.
+    pub fn is(&self, other: &Path) -> bool {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|m| (m.dev(), m.ino()));
+        self.stream.is_none()
+            && identity(other).is_some()
+            && identity(other) == identity(&self.path)
+    }
+
+    fn temporary(&self) -> io::Result<tempfile::NamedTempFile> {
+        let folder =
+            self.path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let permissions =
+            fs::metadata(&self.path).map_or(Permissions::from_mode(0o666), |m| m.permissions());
+        tempfile::Builder::new().prefix(".pagefit").permissions(permissions).tempfile_in(folder)
+    }
+
+    fn failure(&self, error: &io::Error) -> anyhow::Error {
+        let what = format!("cannot write {}: {}", self.path.display(), error.kind());
+        failure(what, "name a file in a folder that exists, has room, and that you may write to")
+    }
+
+    pub fn save(&self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let write = |file: &File| {
+            let mut writer = BufWriter::new(file);
+            content(&mut writer)?;
+            writer.flush()
+        };
+        let saved = match &self.stream {
+            Some(stream) => write(stream),
+            None => self.temporary().and_then(|temporary| {
+                write(temporary.as_file())?;
+                temporary.as_file().sync_all()?;
+                temporary.persist(&self.path).map(drop).map_err(|error| error.error)
+            }),
+        };
+        saved.map_err(|error| self.failure(&error))
+    }
+
+    pub fn save_json(&self, value: &impl serde::Serialize) -> Result<()> {
+        self.save(|out| {
+            serde_json::to_writer(&mut *out, value)?;
+            out.write_all(b"\n")
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! The `pagefit` command.
+//!
+//! Rust's usual start-up ignores SIGPIPE and reopens closed standard streams, and a program under
+//! `pagefit run` would inherit both. So this is a C `main`.
+#![cfg_attr(not(test), no_main)]
+
+mod cli;
+mod commands;
+mod files;
+mod output;
+mod statistics;
+mod tuner;
+
+use clap::Parser;
+use cli::{Cli, Command};
+use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+
+/// `run` keeps the lower statuses for the program, as `env` does.
+const RUN_FAILED: i32 = 125;
+
+/// # Safety
+/// `argv` points to `argc` C strings.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+#[cfg_attr(test, allow(dead_code))]
+unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
+    // SAFETY: the C runtime passes `argc` valid strings.
+    let argument = |i: c_int| unsafe { CStr::from_ptr(*argv.offset(i as isize)) };
+    pagefit_linux::launch::hold_closed_streams();
+    dispatch((0..argc).map(|i| OsStr::from_bytes(argument(i).to_bytes()).to_owned()).collect())
+}
+
+fn dispatch(arguments: Vec<OsString>) -> i32 {
+    let command = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            _ = error.print();
+            return error.exit_code();
+        }
+    };
+    let failed = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
+    let result = match command {
+        Command::Doctor(options) => commands::doctor::doctor(options),
+        Command::Run(options) => commands::run::run(options),
+        Command::Record(options) => commands::record::record(options),
+        Command::Plan(options) => commands::plan::plan(options),
+        Command::Apply(options) => commands::apply::apply(options),
+        Command::Show(options) => commands::show::show(options),
+        Command::Bench(options) => commands::bench::bench(options),
+    };
+    result.map_or_else(
+        |error| {
+            output::note(&format!("error: {error:#}"));
+            failed
+        },
+        |()| 0,
+    )
+}

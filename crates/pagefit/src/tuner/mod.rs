@@ -1,0 +1,251 @@
+//! The control loop: follows a family of processes, and gives each large one a [`Target`].
+
+mod actions;
+mod pace;
+mod recorder;
+mod summary;
+mod target;
+
+pub use actions::Changer;
+pub use summary::{Outcome, Summary};
+
+use pace::Pace;
+use pagefit_core::plan::Plan;
+use pagefit_core::policy::Allowance;
+use pagefit_core::profile::Region;
+use pagefit_core::{Budget, Bytes};
+use pagefit_linux::launch::Job;
+use pagefit_linux::process::{self, Folder};
+use pagefit_linux::signals::{SignalSet, Status};
+use pagefit_linux::{Capabilities, Pid, Process};
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use target::Target;
+
+/// The TLB reaches about this far with base pages, so a smaller process has nothing to gain.
+const WORTH_WATCHING: Bytes = Bytes::mib(8);
+/// A new process is left alone this long, since it may be between `vfork` and `exec`.
+const SETTLE: Duration = Duration::from_millis(10);
+const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
+const LONGEST_SLEEP: Duration = Duration::from_millis(25);
+/// The summary keeps the largest this many processes.
+const MAX_OUTCOMES: usize = 256;
+
+pub enum Goal {
+    Fit {
+        budget: Budget,
+        huge_budget: Option<Budget>,
+        plan: Option<Plan>,
+    },
+    /// Huge pages wherever there is memory.
+    Everywhere,
+    /// Sample, and change nothing.
+    Record,
+}
+
+/// Whom the tuner follows.
+pub enum Family {
+    /// This process's own descendants.
+    Launched,
+    /// A running process and its descendants.
+    Of(Folder),
+}
+
+struct Member {
+    folder: Folder,
+    anonymous: Bytes,
+    /// When to try next to make it a target.
+    next_try: Duration,
+    target: Option<Target>,
+    denied: Option<Outcome>,
+}
+
+pub struct Tuner {
+    goal: Goal,
+    family: Family,
+    /// Probed when first needed, so that a short program never waits for it.
+    capabilities: LazyCell<Capabilities>,
+    start: Instant,
+    members: BTreeMap<Pid, Member>,
+    census: Pace,
+    newest_pid: Option<Pid>,
+    /// When some member's memory last changed.
+    stirred: Duration,
+    peak_resident: Bytes,
+    outcomes: Vec<Outcome>,
+    regions: Vec<Region>,
+}
+
+/// All that a tuner learned.
+pub struct Findings {
+    pub capabilities: LazyCell<Capabilities>,
+    pub elapsed: Duration,
+    pub peak_resident: Bytes,
+    /// Largest first.
+    pub outcomes: Vec<Outcome>,
+    pub regions: Vec<Region>,
+}
+
+pub fn root() -> &'static Path {
+    Path::new("/")
+}
+
+impl Tuner {
+    pub fn new(goal: Goal, family: Family) -> Self {
+        process::raise_descriptor_limit();
+        Self {
+            goal,
+            family,
+            capabilities: LazyCell::new(|| Capabilities::probe(root())),
+            start: Instant::now(),
+            members: BTreeMap::new(),
+            census: Pace::default(),
+            newest_pid: None,
+            stirred: Duration::ZERO,
+            peak_resident: Bytes::ZERO,
+            outcomes: Vec::new(),
+            regions: Vec::new(),
+        }
+    }
+
+    /// Works until the job's program has ended.
+    pub fn follow(&mut self, job: &Job) -> Status {
+        loop {
+            if let Some(status) = job.poll() {
+                return status;
+            }
+            SignalSet::of(&[libc::SIGCHLD]).take(self.tick());
+        }
+    }
+
+    /// Whether any member is still there.
+    pub fn has_members(&self) -> bool {
+        self.members.values().any(|m| m.folder.stat().is_some_and(|s| s.state != 'Z'))
+    }
+
+    /// Does what is due, and returns how long to sleep.
+    pub fn tick(&mut self) -> Duration {
+        let now = self.start.elapsed();
+        self.take_census(now);
+        self.weigh_members(now);
+        let mut wake = now + ((now - self.stirred) / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+        let mut allowance = self.allowance();
+        for member in self.members.values_mut() {
+            if let Some(target) = &mut member.target {
+                wake = wake.min(target.step(
+                    &self.goal,
+                    &self.capabilities,
+                    member.anonymous,
+                    &mut allowance,
+                ));
+            }
+        }
+        // Many members make a tick slow, and then it is not run back to back.
+        let floor = SHORTEST_SLEEP.max(Duration::from_micros(100) * self.members.len() as u32);
+        wake.saturating_sub(self.start.elapsed()).max(floor)
+    }
+
+    /// Looks for new processes and threads, if the machine has started any.
+    fn take_census(&mut self, now: Duration) {
+        if !self.census.is_due(now) {
+            return;
+        }
+        let newest = process::newest_pid(root());
+        if newest.is_none() || newest != self.newest_pid || self.members.is_empty() {
+            self.newest_pid = newest;
+            let found = match &self.family {
+                Family::Launched => process::descendants(root(), Pid::this()),
+                Family::Of(top) if top.stat().is_none() => Vec::new(),
+                Family::Of(top) => process::descendants(root(), top.pid)
+                    .into_iter()
+                    .chain(top.try_clone())
+                    .collect(),
+            };
+            for folder in found.into_iter().filter(|folder| folder.pid != Pid::this()) {
+                let (pid, next_try) = (folder.pid, now + SETTLE);
+                let new =
+                    Member { folder, anonymous: Bytes::ZERO, next_try, target: None, denied: None };
+                self.members
+                    .entry(pid)
+                    .or_insert(new)
+                    .target
+                    .iter_mut()
+                    .for_each(Target::refresh_threads);
+            }
+        }
+        self.census.done(now, self.start.elapsed(), Duration::from_millis(10), 50);
+    }
+
+    /// Reads each member's size, and starts or ends its target.
+    fn weigh_members(&mut self, now: Duration) {
+        for (pid, mut member) in std::mem::take(&mut self.members) {
+            let size = member.folder.anonymous();
+            if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
+                self.retire(&mut member);
+                member.next_try = now + SETTLE;
+            }
+            let Ok(size) = size else { continue };
+            if std::mem::replace(&mut member.anonymous, size) != size {
+                self.stirred = now;
+            }
+            if member.target.is_none() && size >= WORTH_WATCHING && now >= member.next_try {
+                member.next_try = now + Duration::from_secs(1);
+                match member.folder.try_clone().and_then(Process::open) {
+                    Ok(process) => {
+                        let descendant = matches!(self.family, Family::Launched);
+                        member.target =
+                            Some(Target::new(process, &self.capabilities, descendant, self.start));
+                    }
+                    Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                        member.denied = Some(Outcome::denied(&member.folder, size));
+                    }
+                    Err(_) => {}
+                }
+            }
+            self.members.insert(pid, member);
+        }
+        self.peak_resident =
+            self.peak_resident.max(self.members.values().map(|m| m.anonymous).sum());
+    }
+
+    fn retire(&mut self, member: &mut Member) {
+        self.outcomes.extend(member.denied.take());
+        if let Some((outcome, regions)) = member.target.take().map(Target::finish) {
+            self.outcomes.push(outcome);
+            self.regions.extend(regions);
+        }
+        self.outcomes.sort_by_key(|outcome| std::cmp::Reverse(outcome.resident));
+        self.outcomes.truncate(MAX_OUTCOMES);
+    }
+
+    /// What the budgets leave, over the whole family.
+    fn allowance(&self) -> Allowance {
+        let (budget, huge_budget) = match self.goal {
+            Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
+            _ => (Budget::Fixed(Bytes::MAX), None),
+        };
+        let targets =
+            || self.members.values().filter_map(|m| Some((m.anonymous, m.target.as_ref()?)));
+        let debt: Bytes = targets().map(|(_, target)| target.debt).sum();
+        let promoted = targets().map(|(_, target)| target.promoted).sum();
+        let own = targets().map(|(size, _)| size).sum::<Bytes>().saturating_sub(debt);
+        let budget = budget.of(own);
+        let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(promoted));
+        Allowance {
+            budget,
+            added: budget.saturating_sub(debt),
+            excess: debt.saturating_sub(budget),
+            huge,
+        }
+    }
+
+    pub fn finish(mut self) -> Findings {
+        for mut member in std::mem::take(&mut self.members).into_values() {
+            self.retire(&mut member);
+        }
+        let Self { capabilities, peak_resident, outcomes, regions, .. } = self;
+        Findings { capabilities, elapsed: self.start.elapsed(), peak_resident, outcomes, regions }
+    }
+}

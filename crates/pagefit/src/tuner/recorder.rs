@@ -1,0 +1,61 @@
+//! Gathers the regions of a profile as mappings come and go.
+
+use super::Outcome;
+use pagefit_core::PageSizes;
+use pagefit_core::policy::Space;
+use pagefit_core::profile::{Region, Sample};
+use std::collections::BTreeMap;
+
+/// Beyond this many, regions that are gone and drew no sample are forgotten.
+const MAX_REGIONS: usize = 2048;
+
+#[derive(Default)]
+pub struct Recorder {
+    /// By area id.
+    regions: BTreeMap<u32, Region>,
+}
+
+impl Recorder {
+    /// Keeps each mapping as it was at its fullest.
+    pub fn observe(&mut self, space: &Space, process: &Outcome, pages: PageSizes) {
+        for area in space.areas() {
+            let blocks = space.blocks_in(area.range);
+            let mut region = Region {
+                program: process.program.clone(),
+                pid: process.pid.0 as u32,
+                name: area.name.clone(),
+                range: area.range,
+                blocks: blocks.iter().map(|b| (b.at, b.resident)).collect(),
+                huge: pages.huge * blocks.iter().filter(|b| b.huge).count() as u64,
+                samples: Vec::new(),
+            };
+            match self.regions.get_mut(&area.id) {
+                Some(known) if known.resident() > region.resident() => {}
+                Some(known) => {
+                    region.samples = std::mem::take(&mut known.samples);
+                    *known = region;
+                }
+                None => _ = self.regions.insert(area.id, region),
+            }
+        }
+        if self.regions.len() > MAX_REGIONS + space.areas().len() {
+            let is_live =
+                |id: u32, r: &Region| space.area_at(r.range.start).is_some_and(|a| a.id == id);
+            self.regions.retain(|&id, region| !region.samples.is_empty() || is_live(id, region));
+        }
+    }
+
+    pub fn add(&mut self, space: &Space, samples: &[Sample]) {
+        for sample in samples {
+            if let Some(region) =
+                space.area_at(sample.address).and_then(|area| self.regions.get_mut(&area.id))
+            {
+                region.samples.push(*sample);
+            }
+        }
+    }
+
+    pub fn finish(self) -> Vec<Region> {
+        self.regions.into_values().filter(|region| !region.blocks.is_empty()).collect()
+    }
+}
