@@ -1,0 +1,93 @@
+"""The programs that the benchmark runs, and the ways of running them."""
+
+from dataclasses import dataclass
+
+PYTHON = "/usr/bin/python3"
+TUNABLE = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
+PAGEFIT = "./pagefit run --quiet --summary summary.json"
+
+# What goes before a workload's command.
+VARIANTS = {
+    "default": "",
+    "everywhere": f"env LD_PRELOAD=$PWD/everywhere.so {TUNABLE}",
+    "glibc": f"env {TUNABLE}",
+    "mimalloc": "env LD_PRELOAD=libmimalloc.so.2 MIMALLOC_LARGE_OS_PAGES=1",
+    "jemalloc": "env LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=thp:always,metadata_thp:always",
+    "online": f"{PAGEFIT} --",
+    "plan": f"{PAGEFIT} --plan $WORKLOAD.plan --",
+    "no-perf": f"./deny perf_event_open errno {PAGEFIT} --",
+    "quarter": f"{PAGEFIT} --huge-budget 25% --",
+    "by-address": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=address",
+    "by-density": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=density",
+}
+PEERS = ("default", "everywhere", "glibc", "jemalloc")
+FULL = (*PEERS, "online", "plan", "no-perf")
+BRIEF = (*PEERS, "online")
+
+# File name: the arguments of `generate`.
+INPUTS = {
+    "large.svm": "svm 460000",
+    "small.svm": "svm 100000",
+    "large.dna": "dna 25000000",
+    "small.dna": "dna 6000000",
+    "large.txt": "text 16000000",
+    "small.txt": "text 5000000",
+    "problem.cnf": "sat 200000",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    # real, bloat, hot-sparse, skewed or control
+    kind: str
+    command: str
+    variants: tuple[str, ...] = BRIEF
+    # The same program on a smaller input, from which its plan is made.
+    training: str = ""
+    # Controls are short and their target is narrow, so they run more often.
+    repeats: int = 1
+
+
+def scaled(name: str, template: str, large: str, small: str) -> Workload:
+    return Workload(name, "real", template.format(large), FULL, template.format(small))
+
+
+H2_QUERY = """
+    create table t(k bigint primary key, v bigint) as select x, x * 3 from system_range(1, 700000);
+    select sum(t.v) from system_range(1, 1000000) r
+        left join t on t.k = mod(r.x * 2654435761, 700000)"""
+H2 = "java -Xmx2g -XX:+UseSerialGC -cp /usr/share/java/h2.jar org.h2.tools.Shell -url jdbc:h2:mem:b"
+SQLITE_QUERY = """
+    with recursive n(i) as (select 1 union all select i + 1 from n where i < 2000000)
+    select sum(i * i % 7) from n"""
+
+WORKLOADS = [
+    scaled("liblinear", "liblinear-train -s 1 -e 0.00001 -c 10 -v 3 {}", "large.svm", "small.svm"),
+    scaled(
+        "jellyfish",
+        "jellyfish count -m 25 -t 1 -L 2 -o /dev/null {}",
+        "-s 100M large.dna",
+        "-s 25M small.dna",
+    ),
+    scaled("redis", "./redis.sh read {}", "5000000 8000000", "1200000 2000000"),
+    scaled("zstd", "zstd -q -c --ultra -22 --single-thread {}", "large.txt", "small.txt"),
+    scaled("cpython", PYTHON + " dictionary.py {}", "5000000 12000000", "1200000 3000000"),
+    Workload("cadical", "real", "cadical -q -n -c 1000 problem.cnf"),
+    Workload("duckdb", "real", f"{PYTHON} join.py 8000000 20000000"),
+    Workload("h2", "real", f"{H2} -sql '{H2_QUERY}'"),
+    Workload("xz", "bloat", "xz -T1 -c --lzma2=preset=9,dict=192MiB small.txt"),
+    Workload("redis-churn", "bloat", "./redis.sh churn 10000 3"),
+    Workload("sparse", "bloat", "./pattern sparse 1024 60"),
+    Workload("hot-sparse", "hot-sparse", "./pattern hot-sparse 2048 200"),
+    Workload(
+        "skewed",
+        "skewed",
+        "./pattern skewed 1024 300",
+        ("default", "everywhere", "quarter", "by-address", "by-density"),
+    ),
+    Workload("gzip", "control", "gzip -c large.txt", ("default", "online"), repeats=5),
+    Workload(
+        "sqlite", "control", f"sqlite3 :memory: '{SQLITE_QUERY}'", ("default", "online"), repeats=5
+    ),
+]
