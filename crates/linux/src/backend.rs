@@ -65,7 +65,17 @@ impl Backend {
 
     /// Begins a few changes. A thread that has to be paused for them stays so until the end.
     pub fn batch<'a>(&'a mut self, process: &'a Process) -> Batch<'a> {
-        Batch { backend: self, process, paused: None }
+        Batch { backend: self, process, paused: None, in_step: false }
+    }
+
+    /// Begins changes to memory that a running thread is faulting in. That thread makes them if
+    /// it can, since the kernel will not collapse a block in which pages keep arriving.
+    pub fn batch_in_step<'a>(&'a mut self, process: &'a Process) -> Batch<'a> {
+        let mut batch = Batch { backend: self, process, paused: None, in_step: true };
+        if batch.backend.direct.is_some() {
+            batch.paused = batch.pause().ok();
+        }
+        batch
     }
 }
 
@@ -73,6 +83,7 @@ pub struct Batch<'a> {
     backend: &'a mut Backend,
     process: &'a Process,
     paused: Option<Paused<'a>>,
+    in_step: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -81,7 +92,7 @@ impl<'a> Batch<'a> {
             return Err(RemoteError::Denied);
         }
         let mut outcome = Err(RemoteError::NotNow);
-        for thread in self.backend.threads.callers(self.process) {
+        for thread in self.backend.threads.callers(self.process, self.in_step) {
             outcome = Paused::new(self.process, thread, self.backend.stubs)
                 .and_then(|mut paused| paused.divert(self.backend.shared_filters).map(|()| paused));
             if outcome.is_ok() {
@@ -92,8 +103,11 @@ impl<'a> Batch<'a> {
     }
 
     fn madvise(&mut self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
-        if let Some(pidfd) =
-            self.backend.direct.as_ref().filter(|_| [COLLAPSE, libc::MADV_COLD].contains(&advice))
+        if let Some(pidfd) = self
+            .backend
+            .direct
+            .as_ref()
+            .filter(|_| self.paused.is_none() && [COLLAPSE, libc::MADV_COLD].contains(&advice))
         {
             if !self.process.is_current() {
                 return Err(RemoteError::NotNow);

@@ -130,6 +130,7 @@ fn exit_now(code: i32) -> ! {
 pub fn start(command: &[OsString], verdict: Verdict, keep: &[i32]) -> Result<Job, LaunchError> {
     let ignores_children = signals::set_ignored(libc::SIGCHLD, false);
     let launch = Launch { command, mask: SignalSet::all().block(), ignores_children };
+    crate::process::check_namespace(Path::new("/")).map_err(|e| launch.untuned(&e))?;
     let supervisor = Folder::open(Path::new("/"), Pid::this()).map_err(|e| launch.untuned(&e))?;
     let (mut near, far) = UnixStream::pair().map_err(|e| launch.untuned(&e))?;
     _ = proc::set_child_subreaper(Some(proc::getpid()));

@@ -147,6 +147,20 @@ pub fn newest_pid(root: &Path) -> Option<Pid> {
     text.split_whitespace().last()?.parse().ok().map(Pid)
 }
 
+/// Fails unless /proc numbers processes as system calls do. Where it belongs to another pid
+/// namespace, a pid read from it would name some other process.
+pub fn check_namespace(root: &Path) -> io::Result<()> {
+    let status = std::fs::read(root.join("proc/self/status"));
+    let status =
+        status.map_err(|_| io::Error::other("/proc is not mounted for this pid namespace"))?;
+    match crate::field(&String::from_utf8_lossy(&status), "NSpid") {
+        Some(pids) if pids.contains('\t') => {
+            Err(io::Error::other("/proc belongs to another pid namespace"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Each followed process holds descriptors open. Call this after the program has been started,
 /// so that it keeps its own limit.
 pub fn raise_descriptor_limit() {

@@ -52,12 +52,18 @@ fn holds(ranges: &[Range], at: Address) -> bool {
 }
 
 /// The recent addresses of one access in the code.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Trail {
     last: Address,
     rising: bool,
     /// How often it kept its direction. Random addresses give a third, and a sweep nearly one.
     steadiness: f32,
+}
+
+impl Default for Trail {
+    fn default() -> Self {
+        Self { last: Address(0), rising: true, steadiness: 0.45 }
+    }
 }
 
 impl Trail {

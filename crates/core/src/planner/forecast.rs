@@ -73,9 +73,11 @@ impl HotSet {
             lay(&ranges, all, sizes, price, &mut tiles);
             tiles
         };
-        // The price of an entry, in bytes, rises until the tiles fit.
+        // The price of an entry, in bytes, rises until the tiles fit. Other memory competes for
+        // the TLB, so it is never under two pages.
         let mut tiles = attempt(sizes[sizes.len() - 1].0 as f64 * 2.0);
-        let (mut low, mut high) = (0.0, f64::from(sizes[sizes.len() - 1].0.ilog2() + 1));
+        let twice = |size: Bytes| f64::from(size.0.ilog2() + 1);
+        let (mut low, mut high) = (twice(sizes[0]), twice(sizes[sizes.len() - 1]));
         for _ in 0..if tiles.len() < entries { 8 } else { 0 } {
             let middle = (low + high) / 2.0;
             match attempt(f64::exp2(middle)) {

@@ -8,8 +8,8 @@ use std::time::Duration;
 const COLLAPSE_COST: f64 = 0.75 / (1u64 << 30) as f64;
 /// The share of a stall that a huge page removes. Random reads over 1 GiB show 0.3 to 0.5.
 const GAIN: f64 = 0.4;
-/// A process is expected to run this long yet, plus twice its age.
-const HORIZON: f64 = 20.0;
+/// A process is expected to run this long yet, plus six times its age.
+const HORIZON: f64 = 2.0;
 /// Samples are too few to judge a block alone, so this many neighbours share theirs.
 const POOL: usize = 32;
 /// A block with this many samples is hot in its own right.
@@ -54,7 +54,7 @@ struct Candidate {
 impl Space {
     /// The stall rate at which a collapse repays itself.
     fn break_even(&self, now: Duration) -> f64 {
-        let horizon = HORIZON + 2.0 * (now - self.born).as_secs_f64();
+        let horizon = HORIZON + 6.0 * (now - self.born).as_secs_f64();
         COLLAPSE_COST * self.pages.huge.0 as f64 / (GAIN * horizon)
     }
 
@@ -84,11 +84,15 @@ impl Space {
             let resident: Bytes = blocks.iter().map(|b| b.resident).sum();
             // Capped, so that one hot block does not make its neighbours look hot.
             let shared = |b: &Block| b.stall * (OWN / b.count).min(1.0);
-            let mut sums = vec![0.0];
-            blocks.iter().for_each(|b| sums.push(sums[sums.len() - 1] + shared(b)));
+            let (mut sums, mut counts) = (vec![0.0], vec![0.0]);
+            for (i, block) in blocks.iter().enumerate() {
+                sums.push(sums[i] + shared(block));
+                counts.push(counts[i] + block.count);
+            }
             for (i, block) in blocks.iter().enumerate().filter(|(_, b)| !b.huge && b.retry <= now) {
                 let (from, to) = (i.saturating_sub(POOL / 2), blocks.len().min(i + POOL / 2));
-                let pooled = (sums[to] - sums[from]) / POOL as f64;
+                let seen = counts[to] - counts[from] >= OWN;
+                let pooled = if seen { (sums[to] - sums[from]) / POOL as f64 } else { 0.0 };
                 let own = if block.count >= OWN { block.stall } else { 0.0 };
                 let spread = area.stall * block.resident.share_of(resident);
                 let added = self.expected_addition(block.at, block.resident);
@@ -166,8 +170,8 @@ impl Space {
             .collect()
     }
 
-    /// Whether samples could still change a decision.
-    pub fn wants_samples(&self) -> bool {
-        self.blocks.iter().any(|b| !b.huge) || self.blocks.is_empty()
+    /// The memory of the blocks about which samples could still change a decision.
+    pub fn undecided(&self) -> Bytes {
+        self.pages.huge * self.blocks.iter().filter(|b| !b.huge).count() as u64
     }
 }

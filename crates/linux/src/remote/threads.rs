@@ -60,16 +60,17 @@ impl Threads {
     }
 
     /// Threads that could make a call, best first. One that sleeps on a futex is best, since the
-    /// program goes on meanwhile. One in another wait is last, since its timeout may start over.
-    pub fn callers(&mut self, process: &Process) -> Vec<Pid> {
+    /// program goes on meanwhile, unless the caller wants it held. One in another wait is last,
+    /// since its timeout may start over.
+    pub fn callers(&mut self, process: &Process, prefer_running: bool) -> Vec<Pid> {
         let mut ranked = Vec::new();
         for thread in self.next_few() {
             let call = process.folder.text(&format!("task/{thread}/syscall")).unwrap_or_default();
             let call = call.split([' ', '\n']).next().unwrap_or("");
             let rank = match call.parse::<i64>() {
-                Ok(libc::SYS_futex) => 0,
+                Ok(libc::SYS_futex) => 2 * u8::from(prefer_running),
                 Err(_) if call == "running" && self.is_quiet(process, thread) => 1,
-                Ok(number) if arch::RESTARTABLE.contains(&number) => 2,
+                Ok(number) if arch::RESTARTABLE.contains(&number) => 3,
                 _ => continue,
             };
             ranked.push((rank, thread));

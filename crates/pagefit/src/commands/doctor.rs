@@ -124,6 +124,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
 }
 
 pub fn doctor(options: cli::Output) -> Result<()> {
+    super::check_proc()?;
     remote::prepare();
     let capabilities = Capabilities::probe(root());
     let reachable = capabilities.ptrace

@@ -14,8 +14,14 @@ use pagefit_linux::process::Folder;
 use pagefit_linux::{Pid, Process};
 use std::io::ErrorKind;
 
+fn check_proc() -> Result<()> {
+    pagefit_linux::process::check_namespace(crate::tuner::root())
+        .map_err(|error| failure(error, "mount -t proc proc /proc"))
+}
+
 /// Opens a process that the user named.
 fn open(pid: Pid) -> Result<Process> {
+    check_proc()?;
     Folder::open(crate::tuner::root(), pid).and_then(Process::open).map_err(|error| {
         match error.kind() {
             ErrorKind::PermissionDenied => failure(

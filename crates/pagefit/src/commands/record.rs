@@ -109,6 +109,7 @@ pub fn record(options: cli::Record) -> Result<()> {
         ));
     }
     let destination = Destination::new(&options.path)?;
+    super::check_proc()?;
     let mut job = None;
     let findings = if let Some(pid) = options.pid {
         remote::prepare();

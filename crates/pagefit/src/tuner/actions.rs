@@ -281,7 +281,7 @@ impl Changer {
         else {
             return true;
         };
-        let mut batch = self.backend.batch(&self.process);
+        let mut batch = self.backend.batch_in_step(&self.process);
         frontier.window[1..].iter().for_each(|&at| batch.prefault(at));
         let result = batch.collapse(Range::new(low, high + size));
         drop(batch);

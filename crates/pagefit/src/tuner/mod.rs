@@ -30,6 +30,8 @@ const WORTH_WATCHING: Bytes = Bytes::mib(8);
 const SETTLE: Duration = Duration::from_millis(10);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(25);
+/// The tuner sleeps for as long as the programs take to grow by this much.
+const GROWTH_PER_TICK: Bytes = Bytes::kib(256);
 /// The summary keeps the largest this many processes.
 const MAX_OUTCOMES: usize = 256;
 
@@ -71,8 +73,9 @@ pub struct Tuner {
     members: BTreeMap<Pid, Member>,
     census: Pace,
     newest_pid: Option<Pid>,
-    /// When some member's memory last changed.
-    stirred: Duration,
+    /// When the members were last weighed, and how long to sleep before the next time.
+    weighed: Duration,
+    sleep: Duration,
     peak_resident: Bytes,
     outcomes: Vec<Outcome>,
     regions: Vec<Region>,
@@ -103,7 +106,8 @@ impl Tuner {
             members: BTreeMap::new(),
             census: Pace::default(),
             newest_pid: None,
-            stirred: Duration::ZERO,
+            weighed: Duration::ZERO,
+            sleep: SHORTEST_SLEEP,
             peak_resident: Bytes::ZERO,
             outcomes: Vec::new(),
             regions: Vec::new(),
@@ -129,8 +133,11 @@ impl Tuner {
     pub fn tick(&mut self) -> Duration {
         let now = self.start.elapsed();
         self.take_census(now);
-        self.weigh_members(now);
-        let mut wake = now + ((now - self.stirred) / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+        let growth = self.weigh_members(now);
+        let elapsed = now - std::mem::replace(&mut self.weighed, now);
+        let until_grown = elapsed.mul_f64(GROWTH_PER_TICK.share_of(growth + Bytes::kib(1)));
+        self.sleep = until_grown.min(self.sleep * 9 / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+        let mut wake = now + self.sleep;
         let mut allowance = self.allowance();
         for member in self.members.values_mut() {
             if let Some(target) = &mut member.target {
@@ -178,8 +185,9 @@ impl Tuner {
         self.census.done(now, self.start.elapsed(), Duration::from_millis(10), 50);
     }
 
-    /// Reads each member's size, and starts or ends its target.
-    fn weigh_members(&mut self, now: Duration) {
+    /// Reads each member's size, and starts or ends its target. Returns how much they grew.
+    fn weigh_members(&mut self, now: Duration) -> Bytes {
+        let mut growth = Bytes::ZERO;
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
@@ -187,9 +195,7 @@ impl Tuner {
                 member.next_try = now + SETTLE;
             }
             let Ok(size) = size else { continue };
-            if std::mem::replace(&mut member.anonymous, size) != size {
-                self.stirred = now;
-            }
+            growth += size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
             if member.target.is_none() && size >= WORTH_WATCHING && now >= member.next_try {
                 member.next_try = now + Duration::from_secs(1);
                 match member.folder.try_clone().and_then(Process::open) {
@@ -208,6 +214,7 @@ impl Tuner {
         }
         self.peak_resident =
             self.peak_resident.max(self.members.values().map(|m| m.anonymous).sum());
+        growth
     }
 
     fn retire(&mut self, member: &mut Member) {

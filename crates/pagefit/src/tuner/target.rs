@@ -15,6 +15,8 @@ const DECIDE: Duration = Duration::from_millis(40);
 /// Sampling halves its rate after this long without a gain, down to `SLOWEST`.
 const PATIENCE: Duration = Duration::from_millis(700);
 const SLOWEST: u32 = 16;
+/// With less memory than this to decide on, fewer samples will do.
+const FULL_RATE: Bytes = Bytes::mib(256);
 
 pub struct Target {
     changer: Changer,
@@ -190,10 +192,14 @@ impl Target {
             _ if !capabilities.makes_huge_pages() => Vec::new(),
             Goal::Everywhere => space.choose_all(began),
             Goal::Fit { .. } => {
-                if space.wants_samples() {
-                    slowdown = SLOWEST
-                        .min(1 << (began - self.gained).div_duration_f64(PATIENCE).min(8.0) as u32);
-                }
+                let idle = 1 << (began - self.gained).div_duration_f64(PATIENCE).min(8.0) as u32;
+                // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
+                let few = if allowance.huge.is_some() {
+                    1
+                } else {
+                    FULL_RATE / (space.undecided() + Bytes(1))
+                };
+                slowdown = few.max(idle).min(SLOWEST.into()) as u32;
                 space.choose(*allowance, began)
             }
         };

@@ -1,0 +1,71 @@
+# Each target installs what it needs. See docs/development.md.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so partial.so)
+SCRIPTS := .ci/run $(wildcard tools/* bench/scripts/*.sh)
+VENV := build/venv
+ROUNDS ?= 5
+
+.PHONY: build demo lint check test test-full bench bench-planner clean
+.NOTPARALLEL:
+
+build:
+	@command -v cargo >/dev/null && command -v cc >/dev/null || tools/install
+	cargo build --release --locked
+
+demo: build build/programs/generate
+	@tools/install liblinear-tools
+	@tools/demo
+
+lint: $(VENV)/installed
+	@tools/install shellcheck
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck $(SCRIPTS)
+	$(VENV)/bin/ruff check --quiet bench
+	$(VENV)/bin/ruff format --check --quiet bench
+	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench
+	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
+
+check: lint
+	@tools/install musl-tools golang-go
+	cargo test --locked
+
+test: check
+	tools/install-test
+
+test-full: test
+	@tools/install qemu-system-x86 qemu-system-arm cpio gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+	tools/guest-tests amd64 6.1
+	tools/guest-tests amd64 6.12
+	tools/guest-tests arm64 6.12
+
+bench: build $(PROGRAMS) build/python/duckdb
+	@tools/install liblinear-tools jellyfish redis-server zstd xz-utils cadical libh2-java \
+		default-jre-headless sqlite3 libjemalloc2 libmimalloc-dev time
+	rm -f build/trials.jsonl
+	python3 bench/run.py build/trials.jsonl --rounds $(ROUNDS)
+	python3 bench/report.py build/trials.jsonl
+
+bench-planner: build
+	cargo bench --locked -p pagefit-core
+
+$(VENV)/installed:
+	@tools/install python3-venv
+	/usr/bin/python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet ruff==0.17.8 mypy==2.5.0
+	touch $@
+
+build/python/duckdb: | $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --target build/python duckdb==2.0.1
+
+build/programs/%: bench/programs/%.c
+	@mkdir -p $(@D)
+	$(CC) -O2 -Wall -o $@ $<
+
+build/programs/%.so: bench/programs/%.c
+	@mkdir -p $(@D)
+	$(CC) -O2 -Wall -shared -fPIC -o $@ $<
+
+clean:
+	rm -rf build target

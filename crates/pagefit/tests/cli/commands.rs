@@ -1,0 +1,100 @@
+//! `apply`, `show`, `doctor`, `bench`, and `record --pid`.
+
+use crate::support::{Stage, tunable};
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Stdio};
+
+const MIB: u64 = 1 << 20;
+
+/// A process asleep in `read` with 64 MiB, and that range as a hint.
+fn holder(stage: &Stage) -> (Child, String) {
+    let mut child = stage
+        .command("exec memory hold")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let range = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    (child, range)
+}
+
+#[test]
+fn hints_are_applied_within_budget_and_show_sees_them() {
+    let stage = tunable!("memory");
+    let (mut child, range) = holder(&stage);
+    let pid = child.id();
+    std::fs::write(
+        stage.path("hints"),
+        format!("0xff800008000000-0xff800008200000\n{range}\n0x200000-0x400000\n"),
+    )
+    .unwrap();
+    assert_eq!(stage.json(&format!("pagefit show {pid} --json"))["huge"], 0);
+
+    let capped = stage.json(&format!("pagefit apply hints --pid {pid} --huge-budget 16M --json"));
+    assert_eq!(
+        (&capped["huge"], &capped["left_small"]["huge-budget"]),
+        (&(16 * MIB).into(), &(48 * MIB).into())
+    );
+    assert_eq!((&capped["skipped_kernel"], &capped["skipped_unmapped"]), (&1.into(), &1.into()));
+
+    assert!(
+        stage.ok(&format!("pagefit apply hints --pid {pid}")).0.contains("64 MiB on huge pages")
+    );
+    assert_eq!(stage.json(&format!("pagefit show {pid} --json"))["huge"], 64 * MIB);
+    assert!(stage.ok(&format!("pagefit show {pid}")).0.contains("100% 2 MiB"));
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_saved_plan_applies_to_another_run() {
+    let stage = tunable!("memory");
+    stage.ok("pagefit record -o p -- memory planned 32 hot && pagefit plan p -o plan");
+    let (mut child, _) = holder(&stage);
+    assert_eq!(
+        stage.json(&format!("pagefit apply plan --pid {} --json", child.id()))["huge"],
+        64 * MIB
+    );
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_running_process_is_recorded_for_the_time_given() {
+    let stage = tunable!("memory");
+    let answer = stage.json("memory planned 64 hot & sleep 0.3; pagefit record -o p --json --pid $! --for 700ms; wait $!");
+    assert_eq!(answer["would_help"], true);
+    assert!(answer["seconds"].as_f64().unwrap() >= 0.7);
+}
+
+#[test]
+fn a_missing_process_is_an_error() {
+    let stage = Stage::with(&[]);
+    for command in ["show 99999999", "record -o p --pid 99999999", "apply h --pid 99999999"] {
+        assert!(
+            stage
+                .fails(&format!("echo 0x1000-0x2000 > h; pagefit {command}"), 1)
+                .contains("99999999")
+        );
+    }
+}
+
+#[test]
+fn doctor_names_the_missing_permission() {
+    let stage = Stage::with(&["deny"]);
+    let report = stage.ok("deny ptrace,perf_event_open kill pagefit doctor").0;
+    assert!(
+        report.contains("no  ptrace")
+            && report.contains("no  perf events")
+            && report.contains("cannot tune"),
+        "{report}"
+    );
+}
+
+#[test]
+fn bench_interleaves_three_variants_and_sees_bloat() {
+    let stage = tunable!("pattern");
+    let report = stage.json("pagefit bench --runs 2 --json -- pattern sparse 256 20");
+    let peak = |i: usize| report["variants"][i]["peak_resident"]["mean"].as_f64().unwrap();
+    assert!(peak(1) > 8.0 * peak(0) && peak(2) < 1.05 * peak(0), "{report}");
+    assert_eq!(report["variants"][2]["runs"].as_array().unwrap().len(), 2);
+    assert!(stage.fails("pagefit bench -- sh -c 'echo broken >&2; exit 3'", 1).contains("broken"));
+}

@@ -1,0 +1,9 @@
+//! Tests of the built command on real processes. Where they run as root, they drop to an
+//! ordinary user, since root takes a simpler path.
+
+mod commands;
+mod conduct;
+mod files;
+mod sampling;
+mod support;
+mod tuning;

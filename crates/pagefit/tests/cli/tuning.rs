@@ -1,0 +1,115 @@
+//! What `run` makes huge, and what it leaves. The programs check their own memory.
+
+use crate::support::{Stage, is_root, skip, tunable};
+
+macro_rules! scenarios {
+    ($($name:ident: $script:literal, $says:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            tunable!("memory", "deny").says($script, $says);
+        }
+    )*};
+}
+
+scenarios! {
+    hot_memory_gets_huge_pages_and_cold_does_not: "pagefit run -- memory hot", "too few misses";
+    it_tunes_where_perf_is_denied: "deny perf_event_open errno pagefit run --json -- memory hot", "timer (ptrace)";
+    it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory hot", "on huge pages";
+    a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
+    scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
+    children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
+    a_fill_in_order_is_met_by_huge_pages: "pagefit run -- memory fill", "on huge pages";
+    filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";
+    sparse_arena_stays_within_budget: "pagefit run -- memory sparse", "would exceed --budget";
+    freed_memory_stays_free: "pagefit run -- memory freed", "on huge pages";
+    nothing_shared_is_collapsed_until_the_child_ends: "pagefit run -- memory shared", "on huge pages";
+    stacks_are_left_alone_among_thousands_of_threads: "pagefit run -- memory threads", "on huge pages";
+    a_range_that_opted_out_stays_out: "pagefit run -- memory opt-out-range", "opted out";
+    a_process_that_opted_out_stays_out: "pagefit run -- memory opt-out", "opted out";
+    no_mapping_is_split_in_a_vast_process: "pagefit run -- memory vast", "on huge pages";
+    a_programs_own_filter_is_not_provoked: "pagefit run -- deny madvise kill memory untouched", "filters its own";
+    an_inherited_filter_on_madvise_is_not_provoked: "deny madvise kill pagefit run -- memory untouched", "denies madvise";
+    without_ptrace_the_program_still_runs: "deny ptrace kill pagefit run -- memory untouched", "ptrace is";
+    without_any_sampler_the_program_still_runs: "deny ptrace,perf_event_open errno pagefit run -- memory untouched", "ptrace is";
+    a_debugged_program_is_skipped: "pagefit run -- memory debugged", "a debugger is attached";
+    an_undumpable_program_is_skipped: "pagefit run -- memory undumpable", "undumpable";
+}
+
+#[test]
+fn static_musl_and_go_programs_are_tuned() {
+    let stage = tunable!();
+    stage.build(&["cc", "-O2", "-static", "-o", "static"], "memory.c");
+    stage.build(&["musl-gcc", "-O2", "-o", "musl"], "memory.c");
+    stage.build(&["go", "build", "-o", "table"], "table.go");
+    stage.ok("pagefit run -- static hot && pagefit run -- musl hot && pagefit run -- table");
+}
+
+#[test]
+fn a_plan_from_a_smaller_run_needs_no_samples() {
+    let stage = tunable!("memory");
+    stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
+    stage.says("pagefit run --plan plan -- memory planned 192", "192 MiB of");
+    stage.says("cp memory other; pagefit run --plan plan -- other hot", "matched no mapping");
+}
+
+#[test]
+fn root_needs_no_ptrace() {
+    let stage = tunable!("memory", "deny");
+    let status = || {
+        stage.command_as_caller("deny ptrace errno pagefit run -q -- memory hot").status().unwrap()
+    };
+    let able =
+        || is_root() && stage.ok("grep CapBnd /proc/self/status").0.trim().ends_with("ffffff");
+    assert!(!able() && skip("it needs root with CAP_SYS_NICE") || status().success());
+}
+
+#[test]
+fn a_setuid_program_keeps_its_privilege() {
+    let stage = Stage::with(&[]);
+    if !is_root() && skip("only root can make a setuid program") {
+        return;
+    }
+    assert!(
+        stage.command_as_caller("cp /usr/bin/id . && chmod u+s id").status().unwrap().success()
+    );
+    assert_eq!(stage.ok("pagefit run -q -- ./id -u"), stage.ok("./id -u"));
+}
+
+/// Runs in namespaces of its own, where made-up /sys files change nothing for anyone else.
+fn in_container(setup: &str, script: &str, says: &str) {
+    let stage = tunable!("memory");
+    if !stage.output("unshare -rmpf --mount-proc true").status.success()
+        && skip("user namespaces are off")
+    {
+        return;
+    }
+    stage.says(&format!("unshare -rm sh -ec '{setup}; {script}'"), says);
+}
+
+#[test]
+fn it_tunes_in_a_container_without_sysfs() {
+    in_container(
+        "mount -t tmpfs none /sys",
+        "unshare -pf --mount-proc pagefit run -- memory hot",
+        "64 MiB of",
+    );
+}
+
+#[test]
+fn another_namespaces_proc_is_not_trusted() {
+    in_container("true", "unshare -pf pagefit run -- memory untouched", "another pid namespace");
+}
+
+#[test]
+fn thp_on_never_is_respected() {
+    let setup = "d=/sys/kernel/mm/transparent_hugepage; mount -t tmpfs none $d; echo \"[never]\" > $d/enabled";
+    in_container(setup, "pagefit run -- memory untouched", "set to never");
+}
+
+#[test]
+fn nothing_is_added_near_a_cgroup_limit() {
+    let setup = "d=/sys/fs/cgroup; mount -t tmpfs none $d; mkdir $d/memory
+        echo 1000000000 | tee $d/memory.max $d/memory/memory.limit_in_bytes
+        echo 990000000 | tee $d/memory.current $d/memory/memory.usage_in_bytes";
+    in_container(setup, "pagefit run -- memory untouched", "memory limit");
+}

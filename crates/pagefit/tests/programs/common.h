@@ -1,0 +1,123 @@
+/* What the test programs share. Each exits 0 if it saw what it should, and else says why not. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MIB (1UL << 20)
+#define BLOCK (2 * MIB)
+#define PAGE 4096UL
+/* Only a failing test waits this long. */
+#define DEADLINE 40
+
+#define expect(condition) ((condition) ? (void)0 : fail(#condition, __LINE__))
+
+struct scenario {
+	const char *name;
+	void (*run)(char **arguments);
+};
+
+static inline void fail(const char *condition, int line)
+{
+	fprintf(stderr, "line %d: expected %s (errno %d)\n", line, condition, errno);
+	exit(1);
+}
+
+static inline double seconds(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+/* A mapping of its own, which starts on a block and merges with no neighbour. */
+static inline char *reserve(size_t size)
+{
+	char *p = mmap(NULL, size + 3 * BLOCK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	expect(p != MAP_FAILED);
+	p = (char *)(((uintptr_t)p + 2 * BLOCK) & -BLOCK);
+	expect(!mprotect(p, size, PROT_READ | PROT_WRITE));
+	return p;
+}
+
+/* Fills in an order that no frontier follows, so that only samples can lead to huge pages. */
+static inline char *scattered(size_t size)
+{
+	char *p = reserve(size);
+
+	for (size_t i = 0; i < size / PAGE; i++)
+		p[i * 7919 % (size / PAGE) * PAGE] = 1;
+	return p;
+}
+
+static inline void read_randomly(const char *p, size_t size, long reads)
+{
+	static __thread uint64_t state = 1;
+	uint64_t x = state;
+
+	while (reads--) {
+		x = x * 6364136223846793005 + 1 + *(volatile char *)(p + (x >> 32) % size);
+		state = x;
+	}
+}
+
+/* Sums a field of smaps over the mappings that overlap a range. "hg" and "nh" count flags. */
+static inline size_t smaps(const void *p, size_t size, const char *field)
+{
+	FILE *file = fopen("/proc/self/smaps", "r");
+	unsigned long start, end, sum = 0;
+	char line[512];
+	int inside = 0;
+
+	while (fgets(line, sizeof(line), file)) {
+		if (sscanf(line, "%lx-%lx ", &start, &end) == 2)
+			inside = start < (uintptr_t)p + size && end > (uintptr_t)p;
+		else if (inside && !strncmp(line, "VmFlags", 7))
+			sum += !!strstr(line, field);
+		else if (inside && !strncmp(line, field, strlen(field)))
+			sum += strtoul(line + strlen(field), NULL, 10) << 10;
+	}
+	fclose(file);
+	return sum;
+}
+
+static inline size_t huge(const void *p, size_t size)
+{
+	return smaps(p, size, "AnonHugePages:");
+}
+
+static inline void read_until_huge(const char *p, size_t size, size_t wanted)
+{
+	for (double end = seconds() + DEADLINE; huge(p, size) < wanted;) {
+		expect(seconds() < end);
+		read_randomly(p, size, 500000);
+	}
+}
+
+static inline void read_for(const char *p, size_t size, double duration)
+{
+	for (double end = seconds() + duration; seconds() < end;)
+		read_randomly(p, size, 100000);
+}
+
+static inline int run_scenario(const struct scenario *scenarios, char **argv)
+{
+	for (; argv[1] && scenarios->name; scenarios++) {
+		if (!strcmp(scenarios->name, argv[1])) {
+			scenarios->run(argv + 2);
+			return 0;
+		}
+	}
+	fputs("no such scenario\n", stderr);
+	return 2;
+}

@@ -1,0 +1,172 @@
+/* Programs that check that pagefit changes nothing they can observe. */
+#include "common.h"
+#include <fcntl.h>
+#include <pty.h>
+#include <sys/epoll.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+
+#define SIZE (32 * MIB)
+
+static volatile sig_atomic_t caught;
+
+static void count(int signal)
+{
+	caught++;
+}
+
+static void *drain(void *fd)
+{
+	static char buffer[65536];
+
+	while (read((intptr_t)fd, buffer, sizeof(buffer)) > 0)
+		continue;
+	return NULL;
+}
+
+/* Makes the calls that a stop would end early or cut short, over and over. */
+static void calls(char **unused)
+{
+	int poller = epoll_create1(0), zero = open("/dev/zero", O_RDONLY), pipes[2], sockets[2];
+	char *p = scattered(SIZE), *buffer = reserve(MIB);
+	struct timespec brief = { .tv_nsec = 20000 };
+	struct epoll_event event;
+	pthread_t thread;
+	sigset_t none;
+
+	expect(!pipe(pipes) && !socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
+	pthread_create(&thread, NULL, drain, (void *)(intptr_t)pipes[0]);
+	pthread_create(&thread, NULL, drain, (void *)(intptr_t)sockets[0]);
+	sigemptyset(&none);
+	for (double end = seconds() + 4; seconds() < end;) {
+		read_randomly(p, SIZE, 2000);
+		expect(write(pipes[1], buffer, MIB) == MIB && send(sockets[1], buffer, MIB, 0) == MIB);
+		expect(read(zero, buffer, MIB) == MIB && getrandom(buffer, MIB / 8, 0) == MIB / 8);
+		for (int i = 0; i < 10; i++)
+			expect(sigtimedwait(&none, NULL, &brief) == -1 && errno == EAGAIN);
+		expect(epoll_wait(poller, &event, 1, 1) == 0 && !nanosleep(&brief, NULL));
+	}
+}
+
+static void *sleep_in_read(void *fd)
+{
+	char byte;
+
+	expect(read((intptr_t)fd, &byte, 1) == 1);
+	return NULL;
+}
+
+/*
+ * Keeps the tuner making calls, with live integer and floating-point state and signals in
+ * flight. It prints a checksum, and must end with no advice on its memory.
+ */
+static void churn(char **arguments)
+{
+	int rounds = atoi(arguments[0]), threaded = !!arguments[1], pipes[2];
+	uint64_t sum = 0, sent = 0;
+	pthread_t thread;
+	double drift = 0;
+	char *p;
+
+	signal(SIGRTMIN, count);
+	expect(!pipe(pipes));
+	scattered(10 * MIB);
+	if (threaded)
+		pthread_create(&thread, NULL, sleep_in_read, (void *)(intptr_t)pipes[0]);
+	for (int round = 0; round < rounds; round++) {
+		p = reserve(SIZE);
+		for (size_t i = 0; i < SIZE / 8; i += 16) {
+			((uint64_t *)p)[i] = sum = sum * 31 + i + ((uint64_t *)p)[i / 2 & -16];
+			drift = drift * 0.999 + (sum >> 60);
+			if (i % 8192 == 0)
+				sent += !raise(SIGRTMIN);
+		}
+		expect(!smaps(p, SIZE, " hg"));
+		madvise(p, SIZE, MADV_DONTNEED);
+	}
+	expect(write(pipes[1], "", 1) == 1 && (!threaded || !pthread_join(thread, NULL)));
+	expect(caught == sent);
+	printf("%lx %a\n", sum, drift);
+}
+
+static void *exec_again(void *rounds)
+{
+	char next[16];
+
+	snprintf(next, sizeof(next), "%d", atoi(rounds) - 1);
+	memset(reserve(2 * SIZE), 1, SIZE + atoi(rounds) * MIB / 2);
+	execl("/proc/self/exe", "conduct", "execs", next, NULL);
+	exit(1);
+}
+
+/* Calls exec from a second thread, in the middle of being tuned. */
+static void execs(char **arguments)
+{
+	pthread_t thread;
+
+	if (!atoi(arguments[0]))
+		return;
+	pthread_create(&thread, NULL, exec_again, arguments[0]);
+	pthread_join(thread, NULL);
+}
+
+/* Says that it is ready, and then how many of a signal arrived. */
+static void listener(char **arguments)
+{
+	signal(atoi(arguments[0]), count);
+	puts("ready");
+	fflush(stdout);
+	for (double end = seconds() + DEADLINE; !caught && seconds() < end;)
+		usleep(1000);
+	for (double end = seconds() + 0.3; seconds() < end;)
+		usleep(1000);
+	printf("caught %d\n", caught);
+}
+
+static void await(int terminal, const char *text)
+{
+	char seen[256] = "";
+
+	for (size_t n = 0; !strstr(seen, text); n++)
+		expect(n + 1 < sizeof(seen) && read(terminal, seen + n, 1) == 1);
+}
+
+/* Runs a job as a shell would, and types Ctrl-Z, fg and Ctrl-C at it. */
+static void terminal(char **command)
+{
+	int keys, status;
+	pid_t job;
+
+	alarm(DEADLINE);
+	if (forkpty(&keys, NULL, NULL, NULL)) {
+		await(keys, "ready");
+		expect(write(keys, "\032", 1) == 1);
+		await(keys, "resumed");
+		expect(write(keys, "\003", 1) == 1);
+		await(keys, "caught 1");
+		expect(wait(&status) > 0 && status == 0);
+		return;
+	}
+	job = fork();
+	if (!job) {
+		signal(SIGTTOU, SIG_IGN);
+		expect(!setpgid(0, 0) && !tcsetpgrp(0, getpid()));
+		signal(SIGTTOU, SIG_DFL);
+		execvp(command[0], command);
+	}
+	expect(waitpid(job, &status, WUNTRACED) == job);
+	expect(WIFSTOPPED(status) && WSTOPSIG(status) == SIGTSTP && !kill(-job, SIGCONT));
+	puts("resumed");
+	expect(waitpid(job, &status, WUNTRACED) == job && status == 0);
+}
+
+int main(int argc, char **argv)
+{
+	static const struct scenario scenarios[] = {
+		{ "calls", calls }, { "churn", churn }, { "execs", execs },
+		{ "listener", listener }, { "terminal", terminal }, { NULL },
+	};
+
+	return run_scenario(scenarios, argv);
+}

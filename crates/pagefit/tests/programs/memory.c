@@ -1,0 +1,284 @@
+/* Programs that check what became of their memory under pagefit. */
+#include "common.h"
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
+#include <sys/resource.h>
+
+#define SIZE (64 * MIB)
+
+static size_t peak(void)
+{
+	struct rusage usage;
+
+	getrusage(RUSAGE_SELF, &usage);
+	return usage.ru_maxrss << 10;
+}
+
+/* Lets the tuner find the process. */
+static void settle(void)
+{
+	scattered(10 * MIB);
+	usleep(getenv("SLOW") ? 1500000 : 150000);
+}
+
+/* Fills in order, slowly enough for a tuner on a busy machine. */
+static void fill_slowly(char *p, size_t size)
+{
+	for (size_t at = 0; at < size; at += BLOCK / 2) {
+		memset(p + at, 1, BLOCK / 2);
+		for (double end = seconds() + (getenv("SLOW") ? 0.02 : 0.002); seconds() < end;)
+			continue;
+	}
+}
+
+static void hot(char **unused)
+{
+	char *cold = scattered(SIZE), *p = scattered(SIZE);
+
+	read_until_huge(p, SIZE, SIZE);
+	expect(!huge(cold, SIZE));
+}
+
+/* For runs that cannot be tuned, or must not be. */
+static void untouched(char **unused)
+{
+	char *p = scattered(SIZE);
+
+	read_for(p, SIZE, 1.5);
+	expect(!huge(p, SIZE));
+}
+
+static void phases(char **unused)
+{
+	char *first = scattered(SIZE), *second = scattered(SIZE);
+
+	read_until_huge(first, SIZE, SIZE);
+	read_for(first, SIZE, 3);
+	expect(!huge(second, SIZE));
+	read_until_huge(second, SIZE, SIZE);
+}
+
+/* Run with --huge-budget 32M: the pages must go to the hot half, and then move with it. */
+static void scarce(char **unused)
+{
+	char *first = scattered(SIZE / 2), *second = scattered(SIZE / 2);
+
+	read_until_huge(second, SIZE / 2, SIZE / 2);
+	expect(!huge(first, SIZE / 2));
+	read_until_huge(first, SIZE / 2, SIZE / 2 - BLOCK);
+	expect(huge(first, SIZE / 2) + huge(second, SIZE / 2) <= SIZE / 2);
+}
+
+/* Never reads its memory, so only filling ahead can make it huge. */
+static void fill(char **unused)
+{
+	char *p = reserve(4 * SIZE);
+
+	settle();
+	fill_slowly(p, 4 * SIZE);
+	expect(huge(p, 4 * SIZE) >= SIZE);
+}
+
+/* Dense runs between holes, which tempt a tuner to fill ahead into them. */
+static void runs(char **unused)
+{
+	char *p = reserve(16 * SIZE);
+	size_t before;
+
+	settle();
+	before = peak();
+	for (size_t at = 0; at < 16 * SIZE; at += SIZE / 2)
+		fill_slowly(p + at, SIZE / 4 - at % (5 * BLOCK));
+	expect(huge(p, 16 * SIZE));
+	/* The runs average 12 MiB. */
+	expect(peak() - before < 32 * 12.2 * MIB * 1.02);
+}
+
+static void sparse(char **unused)
+{
+	char *p = reserve(8 * SIZE), *dense = scattered(SIZE);
+	uint64_t x = 1;
+
+	for (double end = seconds() + 2; seconds() < end;)
+		for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
+			p[(x >> 32) % (8 * SIZE / (16 * PAGE)) * 16 * PAGE]++;
+	read_until_huge(dense, SIZE, SIZE);
+	expect(smaps(p, 8 * SIZE, "Rss:") <= SIZE / 2 + (SIZE + SIZE / 2) / 50);
+}
+
+static void freed(char **unused)
+{
+	char *p = scattered(SIZE);
+	uint64_t x = 1;
+
+	read_until_huge(p, SIZE, SIZE);
+	for (size_t at = 0; at < SIZE; at += 2 * PAGE)
+		madvise(p + at, PAGE, MADV_DONTNEED);
+	for (double end = seconds() + 2; seconds() < end;)
+		for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
+			p[(x >> 32) % SIZE | PAGE]++;
+	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 * 1.02 && !smaps(p, SIZE, " hg"));
+}
+
+static void shared(char **unused)
+{
+	char *p = scattered(SIZE);
+	pid_t child = fork();
+
+	if (!child)
+		pause();
+	read_for(p, SIZE, 1.5);
+	expect(!huge(p, SIZE));
+	kill(child, SIGKILL);
+	wait(NULL);
+	read_until_huge(p, SIZE, SIZE);
+}
+
+static void *idle(void *unused)
+{
+	pause();
+	return NULL;
+}
+
+static void *use_stack(void *unused)
+{
+	char *p = scattered(SIZE), array[24 * MIB];
+
+	memset(array, 1, sizeof(array));
+	read_for(array, sizeof(array), 1);
+	read_until_huge(p, SIZE, SIZE);
+	expect(!huge(array, sizeof(array)));
+	return NULL;
+}
+
+static void threads(char **unused)
+{
+	pthread_attr_t attributes;
+	pthread_t thread;
+
+	for (int i = 0; i < 2000; i++)
+		expect(!pthread_create(&thread, NULL, idle, NULL));
+	pthread_attr_init(&attributes);
+	pthread_attr_setstacksize(&attributes, 32 * MIB);
+	expect(!pthread_create(&thread, &attributes, use_stack, NULL));
+	pthread_join(thread, NULL);
+}
+
+static void opt_out_range(char **unused)
+{
+	char *declined = scattered(SIZE), *p = scattered(SIZE);
+
+	madvise(declined, SIZE, MADV_NOHUGEPAGE);
+	read_for(declined, SIZE, 1);
+	read_until_huge(p, SIZE, SIZE);
+	expect(!huge(declined, SIZE) && smaps(declined, SIZE, " nh"));
+}
+
+static void opt_out(char **unused)
+{
+	prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+	untouched(unused);
+}
+
+static void undumpable(char **unused)
+{
+	char *p;
+
+	prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
+	p = scattered(SIZE);
+	read_for(p, SIZE, 0.5);
+}
+
+static void debugged(char **unused)
+{
+	int status;
+
+	if (!fork()) {
+		expect(!ptrace(PTRACE_TRACEME, 0, 0, 0));
+		untouched(unused);
+		exit(0);
+	}
+	expect(wait(&status) > 0 && status == 0);
+}
+
+/* Half of one mapping is hot, among 60,000 others and four terabytes of address space. */
+static void vast(char **unused)
+{
+	char *many = reserve(60000 * PAGE), *p = scattered(2 * SIZE);
+
+	reserve(4UL << 40)[0] = 1;
+	for (size_t i = 0; i < 60000; i += 2)
+		expect(!mprotect(many + i * PAGE, PAGE, PROT_READ));
+	read_until_huge(p, SIZE, SIZE);
+	/* This fails if the mapping has been split. */
+	expect(mremap(p, 2 * SIZE, 4 * SIZE, MREMAP_MAYMOVE) != MAP_FAILED);
+}
+
+/* Holds memory for `apply` and `show`, and prints where, until its input closes. */
+static void hold(char **unused)
+{
+	char *p = scattered(SIZE), byte;
+
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+	printf("%p-%p\n", p, p + SIZE);
+	fflush(stdout);
+	expect(read(0, &byte, 1) == 0);
+	for (size_t at = 0; at < SIZE; at += PAGE)
+		expect(p[at] == 1);
+}
+
+/* A table that is hot if asked, and that waits for huge pages without reading it if not. */
+static void planned(char **arguments)
+{
+	size_t size = atoi(arguments[0]) * MIB;
+	char *p = scattered(size);
+
+	if (arguments[1])
+		return read_for(p, size, 1.5);
+	for (double end = seconds() + DEADLINE; huge(p, size) < size; usleep(10000))
+		expect(seconds() < end);
+}
+
+/* For THP "always": the kernel alone would make all of this resident. */
+static void bloat(char **unused)
+{
+	char *p = reserve(8 * SIZE), *dense = reserve(SIZE);
+
+	settle();
+	fill_slowly(dense, SIZE);
+	for (size_t at = 0; at < 8 * SIZE; at += 64 * PAGE) {
+		p[at] = 1;
+		usleep(1000);
+	}
+	expect(peak() < 4 * SIZE && huge(dense, SIZE) == SIZE);
+	for (double end = seconds() + DEADLINE; !unused[0] && smaps(p, 8 * SIZE, "Rss:") > SIZE / 4;)
+		expect(seconds() < end && !usleep(10000));
+}
+
+/* For kernels with only an mTHP size enabled: advice must cut the faults. */
+static void mthp(char **unused)
+{
+	char *p = reserve(2 * SIZE);
+	struct rusage before, after;
+
+	settle();
+	getrusage(RUSAGE_SELF, &before);
+	fill_slowly(p, 2 * SIZE);
+	getrusage(RUSAGE_SELF, &after);
+	expect(after.ru_minflt - before.ru_minflt < SIZE / PAGE && !huge(p, 2 * SIZE));
+}
+
+int main(int argc, char **argv)
+{
+	static const struct scenario scenarios[] = {
+		{ "hot", hot }, { "untouched", untouched }, { "phases", phases },
+		{ "scarce", scarce }, { "fill", fill }, { "runs", runs }, { "sparse", sparse },
+		{ "freed", freed }, { "shared", shared }, { "threads", threads },
+		{ "opt-out-range", opt_out_range }, { "opt-out", opt_out },
+		{ "undumpable", undumpable }, { "debugged", debugged }, { "vast", vast },
+		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
+		{ NULL },
+	};
+
+	return run_scenario(scenarios, argv);
+}
