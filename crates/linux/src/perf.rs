@@ -1,6 +1,6 @@
 //! A software clock that samples one thread's user registers, as in perf_event_open(2).
 
-use crate::remote::Snapshot;
+use crate::remote::{RESUME_FLAG, Snapshot};
 use crate::{Pid, check};
 use pagefit_core::Address;
 use perf_event_open_sys::bindings as abi;
@@ -9,10 +9,10 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, ptr, time::Duration};
 
-/// For each register that perf returns, its number in instructions. The IP is 32.
+/// For each register that perf returns, its number in instructions. The IP is 32, the flags 33.
 #[cfg(target_arch = "x86_64")]
 const LAYOUT: (u64, &[usize]) =
-    (0xff_01ff, &[0, 3, 1, 2, 6, 7, 5, 4, 32, 8, 9, 10, 11, 12, 13, 14, 15]);
+    (0xff_03ff, &[0, 3, 1, 2, 6, 7, 5, 4, 32, 33, 8, 9, 10, 11, 12, 13, 14, 15]);
 #[cfg(target_arch = "aarch64")]
 const LAYOUT: (u64, &[usize]) = (0x1_ffff_ffff, &{
     let (mut numbers, mut i) = ([0; 33], 0);
@@ -95,7 +95,8 @@ impl Clock {
                 for (offset, &number) in (at + 16..).step_by(8).zip(LAYOUT.1) {
                     match snapshot.general.get_mut(number) {
                         Some(register) => *register = word(offset),
-                        None => snapshot.ip = Address(word(offset)),
+                        None if number == 32 => snapshot.ip = Address(word(offset)),
+                        None => snapshot.faulted = word(offset) & RESUME_FLAG != 0,
                     }
                 }
                 visit(&snapshot);

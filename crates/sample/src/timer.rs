@@ -111,6 +111,9 @@ impl Interpreter {
         process: &Process,
         layout: &Layout,
     ) -> Option<(Address, Kind, bool)> {
+        if snapshot.faulted {
+            return None;
+        }
         let (site, trails) = self
             .sites
             .entry(snapshot.ip)

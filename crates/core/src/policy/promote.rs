@@ -156,18 +156,23 @@ impl Space {
 
     /// Huge pages to give up for blocks that `--huge-budget` kept out and that are far hotter.
     pub fn choose_evictions(&self) -> Vec<Address> {
-        let by_count = |a: &&Block, b: &&Block| a.count.total_cmp(&b.count);
-        let kept_out = |b: &&Block| !b.huge && b.reason == Some(Reason::HugeBudget);
-        let mut waiting: Vec<&Block> = self.blocks.iter().filter(kept_out).collect();
-        let mut holding: Vec<&Block> = self.blocks.iter().filter(|b| b.ours).collect();
-        waiting.sort_by(by_count);
-        holding.sort_by(by_count);
+        let (mut waiting, mut holding) = (Vec::new(), Vec::new());
+        for area in &self.areas {
+            let blocks = self.blocks_in(area.range);
+            for block in blocks {
+                let heat = (block.count + area.count / blocks.len() as f64, block.at);
+                if block.ours {
+                    holding.push(heat);
+                } else if !block.huge && block.reason == Some(Reason::HugeBudget) {
+                    waiting.push(heat);
+                }
+            }
+        }
+        waiting.sort_by(|a, b| b.0.total_cmp(&a.0));
+        holding.sort_by(|a, b| a.0.total_cmp(&b.0));
         // The margin is wide enough that chance does not swap blocks of equal heat.
-        let pairs = holding.iter().zip(waiting.iter().rev());
-        pairs
-            .take_while(|(old, new)| new.count > 3.0 * old.count + 8.0)
-            .map(|(old, _)| old.at)
-            .collect()
+        let swaps = holding.iter().zip(&waiting).take_while(|(old, new)| new.0 > 3.0 * old.0 + 8.0);
+        swaps.map(|(old, _)| old.1).collect()
     }
 
     /// The memory of the blocks about which samples could still change a decision.

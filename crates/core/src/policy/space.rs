@@ -37,7 +37,8 @@ pub struct Area {
     /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
     pub planned: Vec<Range>,
     pub(super) fills: bool,
-    /// Stalled seconds that fell somewhere in the mapping.
+    /// Decayed count of the samples that fell somewhere in it, and the seconds they stand for.
+    pub(super) count: f64,
     pub(super) stall: f64,
 }
 
@@ -62,7 +63,7 @@ pub struct Block {
     pub reason: Option<Reason>,
     /// What it gained between the last two scans.
     pub(super) growth: Bytes,
-    pub(super) changed: Duration,
+
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
@@ -190,7 +191,17 @@ impl Space {
         };
         self.next_id += 1;
         let (id, planned) = (self.next_id, Vec::new());
-        Area { id, name, range, advice, own_choice: None, planned, fills: false, stall: 0.0 }
+        Area {
+            id,
+            name,
+            range,
+            advice,
+            own_choice: None,
+            planned,
+            fills: false,
+            count: 0.0,
+            stall: 0.0,
+        }
     }
 
     /// Looks each mapping up in a saved plan. Returns how many were found.
@@ -213,9 +224,11 @@ impl Space {
             let mut block = old.next_if(|b| b.at == seen.at).unwrap_or_default();
             block.at = seen.at;
             block.growth = seen.resident.saturating_sub(block.resident);
-            if block.resident != seen.resident {
-                (block.resident, block.changed) = (seen.resident, now);
+            if block.growth * 8 >= self.pages.huge {
+                // Its samples were of first touches, which will not come again.
+                (block.count, block.stall) = (0.0, 0.0);
             }
+            block.resident = seen.resident;
             let huge = seen.huge.unwrap_or(block.huge && seen.resident == self.pages.huge);
             if block.huge && !huge {
                 block.set_back(now);
@@ -233,7 +246,9 @@ impl Space {
         let elapsed = now - self.cooled.replace(now).unwrap_or(now);
         let kept = 0.5_f64.powf(elapsed.div_duration_f64(HALF_LIFE));
         self.watched = self.watched * kept + elapsed.as_secs_f64();
-        self.areas.iter_mut().for_each(|area| area.stall *= kept);
+        self.areas
+            .iter_mut()
+            .for_each(|area| (area.count, area.stall) = (area.count * kept, area.stall * kept));
         for block in &mut self.blocks {
             (block.count, block.stall) = (block.count * kept, block.stall * kept);
         }
@@ -242,7 +257,10 @@ impl Space {
             let seconds = f64::from(sample.weight_ns.unwrap_or(0)) * 1e-9;
             let at = sample.address.align_down(self.pages.huge);
             match self.blocks.binary_search_by_key(&at, |b| b.at) {
-                _ if sample.inexact => self.areas[area].stall += seconds,
+                _ if sample.inexact => {
+                    self.areas[area].count += 1.0;
+                    self.areas[area].stall += seconds;
+                }
                 Ok(i) => {
                     self.blocks[i].count += 1.0;
                     self.blocks[i].stall += seconds;

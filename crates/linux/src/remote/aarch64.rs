@@ -64,7 +64,7 @@ impl Registers {
     }
 
     pub fn snapshot(&self) -> Option<Snapshot> {
-        Some(Snapshot { ip: self.ip(), general: *self.0.first_chunk()? })
+        Some(Snapshot { ip: self.ip(), general: *self.0.first_chunk()?, faulted: false })
     }
 
     pub fn mend_interrupted_call(&mut self, _: &Process, _: Pid, _: Address) -> io::Result<()> {

@@ -54,7 +54,12 @@ impl From<io::Error> for RemoteError {
 pub struct Snapshot {
     pub ip: Address,
     pub general: [u64; 32],
+    /// Whether it is returning from a page fault, which is no TLB stall. Only x86 tells.
+    pub faulted: bool,
 }
+
+/// x86 sets this flag in the state that it saves for a fault.
+pub(crate) const RESUME_FLAG: u64 = 1 << 16;
 
 /// Makes a request that takes no pointer into this process.
 fn request(what: u32, thread: Pid, address: u64, data: u64) -> io::Result<()> {

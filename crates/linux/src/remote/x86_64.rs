@@ -68,6 +68,7 @@ const RSI: usize = 13;
 const RDI: usize = 14;
 const CALL: usize = 15;
 const RIP: usize = 16;
+const FLAGS: usize = 18;
 const RSP: usize = 19;
 const IN_ENCODING_ORDER: [usize; 16] =
     [RAX, RCX, RDX, 5, RSP, 4, RSI, RDI, 9, 8, R10, R11, 3, 2, 1, 0];
@@ -122,7 +123,11 @@ impl Registers {
     pub fn snapshot(&self) -> Option<Snapshot> {
         let mut general = [0; 32];
         general[..16].copy_from_slice(&IN_ENCODING_ORDER.map(|i| self.0[i]));
-        (self.0[CALL] == NO_CALL).then_some(Snapshot { ip: self.ip(), general })
+        (self.0[CALL] == NO_CALL).then_some(Snapshot {
+            ip: self.ip(),
+            general,
+            faulted: self.0[FLAGS] & super::RESUME_FLAG != 0,
+        })
     }
 
     /// The registers that hold the buffer and the length, if this call should have moved it all.

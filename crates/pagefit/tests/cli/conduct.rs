@@ -23,7 +23,7 @@ fn streams_environment_descriptors_and_signal_state_are_the_programs_own() {
         "@ sh -c 'echo out; echo error >&2; exit 7'",
         "@ yes | head -1; echo ${PIPESTATUS[0]}",
         "@ sh -c '(sleep 0.2; echo orphan) &'",
-        "mkfifo f$$; @ sh -c 'exec >&-; cat f*' | { cat; : > f$$; }; rm f*",
+        "mkfifo f$$; @ sh -c 'exec >&-; read x <f$0' $$ | { cat; echo >f$$; }; rm f*",
     ] {
         assert_eq!(
             stage.output(&script.replace('@', "pagefit run -q --")),

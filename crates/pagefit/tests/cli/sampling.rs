@@ -1,38 +1,49 @@
 //! The timer sampler against programs whose hot ranges are known.
 
 use crate::support::{Stage, tunable};
-use pagefit_core::Range;
+use pagefit_core::planner::Histogram;
 use pagefit_core::profile::Profile;
+use pagefit_core::{Bytes, Range};
 use pagefit_sample::text::{Content, read};
 
-/// The share of the misses that fell in the ranges that the program calls hot.
-fn precision(stage: &Stage, filter: &str, command: &str) -> f64 {
+/// Records a program that names its hot ranges. Returns its misses, and those ranges.
+fn record(stage: &Stage, filter: &str, command: &str) -> (Histogram, Vec<Range>) {
     stage.ok(&format!("PATTERN_RANGES=hot {filter} pagefit record -o profile -- {command}"));
-    let Content::Hints(hot) = read(&std::fs::read(stage.path("hot")).unwrap()[..]).unwrap().content
-    else {
-        panic!()
-    };
-    let profile = Profile::from_json(&std::fs::read(stage.path("profile")).unwrap()).unwrap();
+    let file = |name: &str| std::fs::read(stage.path(name)).unwrap();
+    let Content::Hints(hot) = read(&file("hot")[..]).unwrap().content else { panic!() };
+    let profile = Profile::from_json(&file("profile")).unwrap();
     assert!(profile.miss_count() > 100, "{command}: {} misses", profile.miss_count());
     let misses = profile.regions.iter().flat_map(|region| region.misses(profile.pages.huge));
-    misses.filter(|&at| hot.iter().any(|range: &Range| range.contains(at))).count() as f64
-        / profile.miss_count() as f64
+    (Histogram::of(misses, profile.pages.base), hot)
+}
+
+const SAMPLERS: [&str; 2] = ["", "deny perf_event_open errno"];
+
+#[test]
+fn misses_fall_on_random_reads_and_pointer_chasing_but_not_on_sweeps() {
+    let stage = tunable!("pattern", "deny");
+    for filter in SAMPLERS {
+        // The shell makes the program a child.
+        for command in ["pattern stream 512 60", "sh -c 'pattern chase 512 15; true'"] {
+            let (misses, hot) = record(&stage, filter, command);
+            let share = misses.within(hot[0]) as f64 / misses.total() as f64;
+            eprintln!("{filter} {command}: {share:.3}");
+            assert!(share >= 0.9, "{filter} {command}: {share}");
+        }
+    }
 }
 
 #[test]
-fn misses_fall_on_the_hot_ranges_by_perf_and_by_ptrace() {
+fn the_most_sampled_blocks_are_the_hot_ones() {
     let stage = tunable!("pattern", "deny");
-    for filter in ["", "deny perf_event_open errno"] {
-        // A twentieth of the skewed reads are cold. The shell makes the program a child.
-        for (command, least) in [
-            ("pattern stream 512 60", 0.9),
-            ("sh -c 'pattern chase 512 15; true'", 0.9),
-            ("pattern skewed 512 60", 0.85),
-        ] {
-            let share = precision(&stage, filter, command);
-            eprintln!("{filter} {command}: {share:.3}");
-            assert!(share >= least, "{filter} {command}: {share}");
-        }
+    for filter in SAMPLERS {
+        let (misses, hot) = record(&stage, filter, "pattern skewed 256 150");
+        let mut blocks: Vec<_> = misses.blocks(Bytes::mib(2)).collect();
+        blocks.sort_by_key(|block| std::cmp::Reverse(block.1));
+        let right =
+            blocks.iter().take(hot.len()).filter(|b| hot.iter().any(|r| r.contains(b.0))).count();
+        eprintln!("{filter}: {right} of {}", hot.len());
+        assert!(right * 10 >= hot.len() * 9, "{filter}: {right} of {}", hot.len());
     }
 }
 

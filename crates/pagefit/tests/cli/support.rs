@@ -94,7 +94,7 @@ impl Stage {
     }
 
     pub fn output(&self, script: &str) -> Output {
-        self.command(script).output().unwrap()
+        self.command("exec timeout -k 1 90 bash -c \"$0\"").arg(script).output().unwrap()
     }
 
     /// Runs a script that must succeed, and returns its standard output and error.
