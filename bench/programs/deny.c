@@ -23,7 +23,7 @@ static const struct {
 	{ "process_madvise", SYS_process_madvise },
 	{ "process_vm_readv", SYS_process_vm_readv },
 	{ "process_vm_writev", SYS_process_vm_writev },
-	{ "pidfd_open", SYS_pidfd_open },
+	{ "restart_syscall", SYS_restart_syscall },
 };
 
 int main(int argc, char **argv)

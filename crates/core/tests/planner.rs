@@ -140,7 +140,7 @@ fn draw(ranges: &[(u64, u64, u64)], count: usize, mut state: u64) -> Histogram {
 
 #[test]
 fn a_few_thousand_samples_outline_the_tables_and_the_claim_holds() {
-    let shapes: [(&[(u64, u64, u64)], f64); 4] = [
+    let shapes: [(&[_], f64); 4] = [
         (&[(0, 2 << 20, 1000)], 98.0),
         (&[(0, 16 << 20, 1000)], 97.0),
         (&[(0, 256 << 10, 600), (4096, 1 << 20, 300), (9000, 200, 100)], 97.0),
@@ -159,6 +159,15 @@ fn a_few_thousand_samples_outline_the_tables_and_the_claim_holds() {
             assert!(plan.bytes.0 <= hot + hot / 8, "{tlb} {ranges:?}: {}", plan.bytes);
         }
     }
+}
+
+#[test]
+fn a_forecast_stops_at_the_coverage_asked_for() {
+    let table = [(0, 1 << 20, 1000)];
+    let request = Request { coverage: Some(Percent::whole(50)), ..Request::for_tlb(Tlb::GENERIC) };
+    let plan = plan_addresses(&draw(&table, 5000, 1), &request);
+    let unseen = covered(&plan.translations, &draw(&table, 10_000, 2));
+    assert!((4500..5500).contains(&unseen), "{unseen}");
 }
 
 #[test]

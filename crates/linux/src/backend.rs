@@ -1,6 +1,6 @@
 //! Changes page sizes on a stock kernel.
 
-use crate::remote::{Paused, RemoteError, Threads};
+use crate::remote::{Access, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
 use pagefit_core::policy::{Advice, Reason};
 use pagefit_core::{Address, Range};
@@ -39,9 +39,8 @@ pub struct Backend {
     /// Kept for as long as `process_madvise` works, since that pauses nothing.
     direct: Option<OwnedFd>,
     can_trace: bool,
-    shared_filters: u64,
     pub threads: Threads,
-    pub stubs: Option<Address>,
+    pub access: Access,
 }
 
 impl Backend {
@@ -53,9 +52,14 @@ impl Backend {
         Self {
             direct: direct.filter(|_| process.is_current()),
             can_trace: capabilities.ptrace,
-            shared_filters: if descendant { capabilities.seccomp_filters } else { 0 },
             threads,
-            stubs: process.mappings().ok().and_then(|mappings| crate::remote::stub_area(&mappings)),
+            access: Access {
+                stubs: process
+                    .mappings()
+                    .ok()
+                    .and_then(|mappings| crate::remote::stub_area(&mappings)),
+                shared_filters: if descendant { capabilities.seccomp_filters } else { 0 },
+            },
         }
     }
 
@@ -93,8 +97,8 @@ impl<'a> Batch<'a> {
         }
         let mut outcome = Err(RemoteError::NotNow);
         for thread in self.backend.threads.callers(self.process, self.in_step) {
-            outcome = Paused::new(self.process, thread, self.backend.stubs)
-                .and_then(|mut paused| paused.divert(self.backend.shared_filters).map(|()| paused));
+            outcome = Paused::new(self.process, thread, self.backend.access)
+                .and_then(|mut paused| paused.divert(self.backend.access).map(|()| paused));
             if outcome.is_ok() {
                 break;
             }

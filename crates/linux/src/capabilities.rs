@@ -62,6 +62,8 @@ fn madvise(range: Range, advice: i32) -> io::Result<()> {
 fn can_trace_a_child() -> bool {
     // SAFETY: only system calls. The child waits to be killed, by us or by our death.
     unsafe {
+        // A thread that was stopped in a sleep resumes through this call.
+        libc::syscall(libc::SYS_restart_syscall);
         let (parent, child) = (libc::getpid(), libc::fork());
         if child == 0 {
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
@@ -135,9 +137,7 @@ impl Capabilities {
                     .and_then(|fd| backend::process_madvise(&fd, Range::default(), libc::MADV_COLD))
                     .is_ok()
             }),
-            sys_nice: crate::field(&status, "CapEff")
-                .and_then(|set| u64::from_str_radix(set, 16).ok())
-                .is_some_and(|set| set >> CAP_SYS_NICE & 1 == 1),
+            sys_nice: crate::mask(&status, "CapEff") >> CAP_SYS_NICE & 1 == 1,
             prefault: works(|| backend::prefault(Pid::this(), Address(0))),
             pagemap_scan: own
                 .as_ref()

@@ -42,6 +42,9 @@ pub struct LaunchError {
 impl LaunchError {
     fn fix(&self) -> &'static str {
         match self.cause.kind() {
+            io::ErrorKind::NotFound if self.program.as_bytes().contains(&b'/') => {
+                "check the path, and a script's #! line"
+            }
             io::ErrorKind::NotFound => {
                 "check the name and PATH; a program in this folder needs ./ before it"
             }

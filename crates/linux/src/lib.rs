@@ -31,3 +31,8 @@ pub(crate) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()
 }
+
+/// A value that is a set of bits, in hex.
+pub(crate) fn mask(text: &str, key: &str) -> u64 {
+    field(text, key).and_then(|bits| u64::from_str_radix(bits, 16).ok()).unwrap_or(0)
+}

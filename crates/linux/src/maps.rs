@@ -19,6 +19,7 @@ pub struct Mapping {
     pub resident: Bytes,
     pub huge: Bytes,
     pub hugetlb: Bytes,
+    pub lazily_freed: Bytes,
     pub kernel_page: Bytes,
     pub advice: Option<Advice>,
 }
@@ -42,6 +43,7 @@ impl Mapping {
         let size = || Bytes::kib(crate::number(line, key).unwrap_or(0));
         match key {
             "Rss" => self.resident = size(),
+            "LazyFree" => self.lazily_freed = size(),
             "KernelPageSize" => self.kernel_page = size(),
             "AnonHugePages" | "ShmemPmdMapped" | "FilePmdMapped" => self.huge += size(),
             "Shared_Hugetlb" | "Private_Hugetlb" => self.hugetlb += size(),

@@ -170,10 +170,14 @@ impl Process {
     }
 
     /// How much of a block's own memory holds only zeros. Absent pages are not read, since that
-    /// would fault them in.
-    pub fn waste(&self, at: Address, pages: PageSizes) -> io::Result<Bytes> {
+    /// would fault them in. None while some of it is shared, swapped or unreadable.
+    pub fn waste(&self, at: Address, pages: PageSizes) -> Option<Bytes> {
+        let fill = self.fill(at, pages).ok()?;
+        if fill.swapped > Bytes::ZERO || self.is_shared(at, fill, pages) || !self.can_read() {
+            return None;
+        }
         let block = Range::at(at, pages.huge);
-        let entries = self.entries(block, pages.base)?;
+        let entries = self.entries(block, pages.base).ok()?;
         let own: Vec<Address> = block
             .steps(pages.base)
             .zip(entries)
@@ -183,9 +187,9 @@ impl Process {
         let blank = |at: &&Address| self.is_blank(**at, pages.base);
         // An odd step cannot fall in with a program's power-of-two stride.
         if own.iter().rev().step_by(13).any(|at| blank(&at)) {
-            return Ok(pages.base * own.iter().filter(blank).count() as u64);
+            return Some(pages.base * own.iter().filter(blank).count() as u64);
         }
-        Ok(Bytes::ZERO)
+        Some(Bytes::ZERO)
     }
 
     /// The sizes of the physically contiguous runs in `range`. None unless the caller has

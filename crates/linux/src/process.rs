@@ -147,6 +147,12 @@ pub fn newest_pid(root: &Path) -> Option<Pid> {
     text.split_whitespace().last()?.parse().ok().map(Pid)
 }
 
+/// Changes whenever any process calls `MADV_FREE`: a cheap cue to find out whether ours did.
+pub fn lazy_frees(root: &Path) -> u64 {
+    let text = std::fs::read_to_string(root.join("proc/vmstat")).unwrap_or_default();
+    crate::number(&text, "pglazyfree").unwrap_or(0)
+}
+
 /// Fails unless /proc numbers processes as system calls do. Where it belongs to another pid
 /// namespace, a pid read from it would name some other process.
 pub fn check_namespace(root: &Path) -> io::Result<()> {
@@ -191,6 +197,10 @@ impl Process {
     /// Whether the address space that was opened is still in use.
     pub fn is_current(&self) -> bool {
         self.pagemap.read_at(&mut [0; 8], 0).is_ok_and(|n| n == 8)
+    }
+
+    pub(crate) fn can_read(&self) -> bool {
+        self.memory.is_some()
     }
 
     /// Fills `buffer` from its memory, or returns false.

@@ -8,6 +8,7 @@ use pagefit_core::{Bytes, StoredError};
 use pagefit_sample::text::{self, Import};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -109,7 +110,19 @@ impl Destination {
         let is_stream = path.starts_with("/dev/fd")
             || path.starts_with("/proc")
             || path.parent() == Some(Path::new("/dev"));
+        // Opening these again would give a second position in the file, and overwrite others' output.
+        let own = match path.to_str() {
+            Some("-" | "/dev/stdout") => Some(io::stdout().as_fd().try_clone_to_owned()),
+            Some("/dev/stderr") => Some(io::stderr().as_fd().try_clone_to_owned()),
+            _ => None,
+        };
+        if let Some(Ok(own)) = own {
+            return Ok(Self { stream: Some(own.into()), ..destination });
+        }
         let checked = match fs::metadata(path) {
+            Ok(found) if found.permissions().readonly() => {
+                Err(io::ErrorKind::PermissionDenied.into())
+            }
             Ok(found) if !found.is_file() || is_stream => {
                 File::options().append(true).open(path).map(|file| destination.stream = Some(file))
             }
@@ -126,12 +139,17 @@ impl Destination {
         Ok(destination)
     }
 
-    /// Whether saving would replace `other`.
-    pub fn is(&self, other: &Path) -> bool {
+    /// Fails if saving would replace one of these.
+    pub fn spares<'a>(self, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
         let identity = |path: &Path| fs::metadata(path).ok().map(|m| (m.dev(), m.ino()));
-        self.stream.is_none()
-            && identity(other).is_some()
-            && identity(other) == identity(&self.path)
+        let own = identity(&self.path).filter(|_| self.stream.is_none());
+        match inputs.into_iter().find(|input| own.is_some() && identity(input) == own) {
+            Some(input) => Err(failure(
+                format!("saving would overwrite {}, which this command uses", input.display()),
+                "choose another name",
+            )),
+            None => Ok(self),
+        }
     }
 
     fn temporary(&self) -> io::Result<tempfile::NamedTempFile> {
@@ -143,7 +161,8 @@ impl Destination {
     }
 
     fn failure(&self, error: &io::Error) -> anyhow::Error {
-        let what = format!("cannot write {}: {}", self.path.display(), error.kind());
+        let what = format!("cannot write {}: {}", self.path.display(), error.kind())
+            .replace("entity not found", "no such folder");
         failure(what, "name a file in a folder that exists, has room, and that you may write to")
     }
 

@@ -19,7 +19,9 @@ pub enum TextError {
     Line { line: u64, cause: String },
     #[error("line 1: the file holds no addresses; it is empty")]
     Empty,
-    #[error("all {0} of its addresses are the kernel's or null")]
+    #[error("every count in it is zero")]
+    NoHits,
+    #[error("all {0} of its addresses are the kernel's or null (access counts take page numbers)")]
     AllSkipped(u64),
     #[error("its ranges add up to over {MAX_HINTED}, the most that can be planned from hints")]
     TooWide,
@@ -94,8 +96,14 @@ fn parse(line: &[u8]) -> Option<Entry> {
         let hits = hits.trim_ascii_start();
         let (digits, rest) =
             hits.split_at(hits.iter().take_while(|byte| byte.is_ascii_digit()).count());
-        let hits =
-            std::str::from_utf8(digits).ok()?.parse().ok().filter(|_| ends_a_column(rest))?;
+        // "1,200" is not one hit and a further column.
+        let grouped = digits.len() <= 3
+            && matches!(rest, [b',' | b' ', a, b, c, more @ ..] if [a, b, c].iter().all(|d| d.is_ascii_digit()) && ends_a_column(more));
+        let hits = std::str::from_utf8(digits)
+            .ok()?
+            .parse()
+            .ok()
+            .filter(|_| ends_a_column(rest) && !grouped)?;
         return Some(Entry::Count(Address(first.checked_mul(PAGE.0)?), hits));
     }
     // In "0x1000 -5" the dash starts a further column, not a range.
@@ -107,7 +115,15 @@ fn parse(line: &[u8]) -> Option<Entry> {
         return ends_a_column(rest)
             .then_some(Entry::Hint(Range::new(Address(first), Address(end))));
     }
-    ends_a_column(rest).then_some(Entry::Miss(Address(first)))
+    // Neither a short word such as "dd" nor a long decimal number is taken for hex.
+    let word = &line[..line.len() - rest.len()];
+    let is_word = word.len() < 4 && first > 0 && !word.starts_with(b"0") && !rest.is_empty();
+    let is_decimal = (14..=15).contains(&word.len())
+        && !word.starts_with(b"0")
+        && word.iter().all(u8::is_ascii_digit);
+    let is_count = rest.trim_ascii_start().starts_with(b"=>");
+    (ends_a_column(rest) && !is_word && !is_decimal && !is_count)
+        .then_some(Entry::Miss(Address(first)))
 }
 
 struct Reader {
@@ -168,7 +184,8 @@ impl Reader {
             }
             _ if at.is_kernel() => self.skipped += 1,
             Entry::Hint(range) => self.hints.push(Range::at(at.untagged(), range.size())),
-            Entry::Miss(Address(0)) => self.skipped += 1,
+            // This is how perf prints a sample that has no address.
+            _ if line == b"0" => self.skipped += 1,
             _ => self.samples.add(at.untagged(), count),
         }
         Ok(())
@@ -223,6 +240,7 @@ pub fn read(mut input: impl BufRead) -> Result<Import, TextError> {
         _ if samples.total() > 0 => Ok(Import { content: Content::Samples(samples), skipped }),
         _ if skipped > 0 => Err(TextError::AllSkipped(skipped)),
         Some((line, cause)) if reader.form.is_none() => Err(TextError::Line { line, cause }),
+        _ if reader.form.is_some() => Err(TextError::NoHits),
         _ => Err(TextError::Empty),
     }
 }
@@ -259,6 +277,9 @@ mod tests {
         assert!(error(b"0x1000\r\n\r\n0x20zz\r\n").starts_with("line 3: \"0x20zz\" is not a hex"));
         assert!(error(b"0x1000-0x2000\n0x3000").starts_with("line 2: \"0x3000\" is not 0xSTART"));
         assert!(error(b"0x1000-0x2000\n0x3000-0x4").contains("cut short"));
+        for text in ["0x1 -> 1,200", "0x1 => 812", "139637976727552", "dd 1234 5.1: 7f3a10204000"] {
+            assert!(error(text.as_bytes()).starts_with("line 1"), "{text}");
+        }
         assert!(error(b"0x1 -> 4\n0x2 -> ").starts_with("line 2"));
         assert!(error(b"0x10000000000000000\n").starts_with("line 1"));
     }

@@ -235,7 +235,7 @@ impl Timer {
             };
             if backend.threads.is_quiet(process, thread) {
                 let snapshot =
-                    Paused::new(process, thread, backend.stubs).map(|paused| paused.snapshot());
+                    Paused::new(process, thread, backend.access).map(|paused| paused.snapshot());
                 self.failure = snapshot.err().filter(|&error| error != RemoteError::NotNow);
                 snapshot
                     .into_iter()

@@ -101,13 +101,31 @@ pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
 }
 
 fn assemble(samples: &Histogram, request: &Request, memory: Memory) -> Plan {
-    let translations = choose(samples, request, memory);
+    let mut translations = choose(samples, request, memory);
     let percent = |covered: u64, of: &Histogram| 100.0 * covered as f64 / of.total().max(1) as f64;
-    let held_back = || {
-        let (kept, held) = samples.hold_back();
-        let covered = choose(&kept, request, memory).iter().map(|t| held.within(t.range())).sum();
-        (held.total() >= 20).then(|| percent(covered, &held))
-    };
+    let (kept, held) = if request.is_exact() { Default::default() } else { samples.hold_back() };
+    let mut expected_coverage = None;
+    if held.total() >= 20 {
+        // The held-back samples also say how much of the plan the wanted coverage takes.
+        let trial = choose(&kept, request, memory);
+        let wanted = request
+            .coverage
+            .filter(|&share| share < Percent::whole(100))
+            .map_or(u64::MAX, |share| share.of(held.total()));
+        let mut covered = 0;
+        let needed = trial
+            .iter()
+            .take_while(|t| {
+                let short = covered < wanted;
+                covered += if short { held.within(t.range()) } else { 0 };
+                short
+            })
+            .count();
+        if needed < trial.len() {
+            translations.truncate((translations.len() * needed).div_ceil(trial.len()));
+        }
+        expected_coverage = Some(percent(covered, &held));
+    }
     Plan {
         format: plan::FORMAT.into(),
         version: plan::VERSION,
@@ -116,7 +134,7 @@ fn assemble(samples: &Histogram, request: &Request, memory: Memory) -> Plan {
         sizes: request.sizes.clone(),
         samples: samples.total(),
         coverage: percent(translations.iter().map(|t| t.samples).sum(), samples),
-        expected_coverage: if request.is_exact() { None } else { held_back() },
+        expected_coverage,
         bytes: translations.iter().map(|t| t.size).sum(),
         budget: request.budget,
         huge_budget: request.huge_budget,

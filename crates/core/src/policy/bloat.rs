@@ -25,18 +25,24 @@ impl Space {
                 Self::is_eager(area, always) && !b.ours && !settled && !small
             };
             let blocks = self.blocks_in(area.range).iter().filter(|b| b.next_look <= now);
-            due.extend(blocks.filter(|b| b.debt > self.pages.base * 8 || unasked(b)));
+            due.extend(blocks.filter(|b| b.debt > self.pages.base * 8 || b.suspect || unasked(b)));
         }
         due.sort_by_key(|b| b.looks);
         due.into_iter().map(|b| b.at).collect()
     }
 
-    /// Takes the amount of a block's resident memory that holds only zeros.
-    pub fn observe_waste(&mut self, at: Address, waste: Bytes, now: Duration) {
+    /// Takes the amount of a block's resident memory that holds only zeros, if it could be read.
+    pub fn observe_waste(&mut self, at: Address, waste: Option<Bytes>, now: Duration) {
+        let stray = self.stray_debt;
         let block = self.block_mut(at);
-        (block.waste, block.debt) = (waste, block.debt.min(waste));
+        let mut found = Bytes::ZERO;
+        if let Some(waste) = waste {
+            found = if std::mem::take(&mut block.suspect) { waste.min(stray) } else { found };
+            (block.waste, block.debt) = (waste, (block.debt + found).min(waste));
+        }
         block.next_look = now + Duration::from_millis(250 << block.looks.min(8));
         block.looks += 1;
+        self.stray_debt = stray.saturating_sub(found);
     }
 
     /// A block of nothing but zeros was probably cleared by the program, so it proves nothing.

@@ -34,6 +34,8 @@ pub struct Area {
     pub advice: Option<Advice>,
     /// Set once the program is known to have made its own choice of pages here.
     pub own_choice: Option<Advice>,
+    /// Whether it holds memory given up with `MADV_FREE`, which a collapse would take back.
+    pub lazily_freed: bool,
     /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
     pub planned: Vec<Range>,
     pub(super) fills: bool,
@@ -67,6 +69,8 @@ pub struct Block {
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
+    /// Whether it may hold the debt of a block that vanished.
+    pub(super) suspect: bool,
     pub(super) setbacks: u32,
     pub(super) retry: Duration,
     /// Zero-filled memory at the last look, the number of looks, and when the next is due.
@@ -90,6 +94,8 @@ pub struct Space {
     pub(super) born: Duration,
     /// The decayed time over which the samples were gathered.
     pub(super) watched: f64,
+    /// The debt of vanished blocks, until the suspects have been looked at.
+    pub(super) stray_debt: Bytes,
     cooled: Option<Duration>,
     strays: Vec<Address>,
     next_id: u32,
@@ -105,6 +111,7 @@ impl Space {
             blocks,
             born: now,
             watched: 0.0,
+            stray_debt: Bytes::ZERO,
             cooled: None,
             strays,
             next_id: 0,
@@ -197,6 +204,7 @@ impl Space {
             range,
             advice,
             own_choice: None,
+            lazily_freed: false,
             planned,
             fills: false,
             count: 0.0,
@@ -218,25 +226,36 @@ impl Space {
 
     /// Takes a scan of every block that holds memory, in address order.
     pub fn observe_blocks(&mut self, scan: &[Residency], now: Duration) {
+        let is_gone = |b: &&Block| scan.binary_search_by_key(&b.at, |seen| seen.at).is_err();
+        // Blocks that vanish may have been moved by `mremap`, and then turn up whole elsewhere.
+        let moved = self.blocks.iter().filter(is_gone).any(|b| b.ours);
+        self.stray_debt += self.blocks.iter().filter(is_gone).map(|b| b.debt).sum();
         let mut old = std::mem::take(&mut self.blocks).into_iter().peekable();
         for seen in scan {
             while old.next_if(|b| b.at < seen.at).is_some() {}
-            let mut block = old.next_if(|b| b.at == seen.at).unwrap_or_default();
-            block.at = seen.at;
+            let whole = seen.resident == self.pages.huge;
+            let mut block = old.next_if(|b| b.at == seen.at).unwrap_or_else(|| Block {
+                at: seen.at,
+                ours: moved && seen.huge == Some(true),
+                suspect: whole && self.stray_debt > Bytes::ZERO,
+                ..Block::default()
+            });
             block.growth = seen.resident.saturating_sub(block.resident);
             if block.growth * 8 >= self.pages.huge {
                 // Its samples were of first touches, which will not come again.
                 (block.count, block.stall) = (0.0, 0.0);
             }
-            block.resident = seen.resident;
-            let huge = seen.huge.unwrap_or(block.huge && seen.resident == self.pages.huge);
+            block.debt = block.debt.saturating_sub(block.resident.saturating_sub(seen.resident));
+            let huge = seen.huge.unwrap_or(block.huge && whole);
             if block.huge && !huge {
                 block.set_back(now);
                 block.ours = false;
             }
-            block.huge = huge;
-            block.debt = block.debt.saturating_sub(self.pages.huge.saturating_sub(seen.resident));
+            (block.resident, block.huge) = (seen.resident, huge);
             self.blocks.push(block);
+        }
+        if !self.blocks.iter().any(|b| b.suspect) {
+            self.stray_debt = Bytes::ZERO;
         }
         self.strays.clear();
     }
@@ -289,7 +308,7 @@ impl Space {
 
     /// The memory that pagefit added here.
     pub fn debt(&self) -> Bytes {
-        self.blocks.iter().map(|b| b.debt).sum()
+        self.stray_debt + self.blocks.iter().map(|b| b.debt).sum()
     }
 
     /// The memory in huge pages that pagefit made.

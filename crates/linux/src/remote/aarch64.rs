@@ -12,15 +12,14 @@ use std::io;
 /// stop cut short cannot be repeated. Only threads that are making none are stopped.
 pub const MENDS_CALLS: bool = false;
 
-/// Blocked calls that a stop does not disturb.
-pub const RESTARTABLE: &[i64] = &[
-    libc::SYS_ppoll,
-    libc::SYS_pselect6,
-    libc::SYS_wait4,
-    libc::SYS_waitid,
-    libc::SYS_rt_sigsuspend,
-    libc::SYS_clock_nanosleep,
-];
+/// Whether a thread that is blocked in this call can be stopped without its noticing. The call
+/// starts afresh, so it must have no relative timeout, and no signal may be meant to end it.
+pub fn is_restartable(call: i64, arguments: &[u64]) -> bool {
+    let absolute =
+        |operation: u64| operation as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT_BITSET;
+    call == libc::SYS_futex
+        && matches!(arguments, &[_, operation, _, timeout, ..] if timeout == 0 || absolute(operation))
+}
 
 const SP: usize = 31;
 const PC: usize = 32;

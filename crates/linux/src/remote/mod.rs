@@ -94,11 +94,6 @@ fn poke(thread: Pid, at: Address, words: &[u64]) -> io::Result<()> {
         .try_for_each(|(at, &word)| request(libc::PTRACE_POKETEXT as _, thread, at, word))
 }
 
-fn words_of(bytes: &[u8]) -> Vec<u64> {
-    let word = |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-    bytes.chunks(8).map(word).collect()
-}
-
 /// Lets a thread go from `stop`, with the signal that it was about to take, if any.
 pub(crate) fn detach(thread: Pid, stop: i32) {
     let signal = if stop < 0x80 { stop } else { 0 };
@@ -108,6 +103,23 @@ pub(crate) fn detach(thread: Pid, stop: i32) {
 /// Where the stubs go in a process with these mappings.
 pub fn stub_area(mappings: &[Mapping]) -> Option<Address> {
     mappings.iter().rfind(|m| m.name == "[vdso]").map(|m| m.range.end - STUB_AREA)
+}
+
+/// What pausing a process's threads depends on.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub stubs: Option<Address>,
+    /// How many seccomp filters it is known to share with pagefit, which has tried them.
+    pub shared_filters: u64,
+}
+
+/// A stop can itself cause a call, to restart or finish one, so this is asked before any.
+fn check_filters(status: &str, shared: u64) -> Result<(), RemoteError> {
+    match crate::number(status, "Seccomp") {
+        None | Some(0) => Ok(()),
+        Some(2) if crate::number(status, "Seccomp_filters") == Some(shared) => Ok(()),
+        Some(_) => Err(RemoteError::Filtered),
+    }
 }
 
 /// A paused thread. Dropping it lets the thread go on as it was.
@@ -122,13 +134,10 @@ pub struct Paused<'a> {
 
 impl<'a> Paused<'a> {
     /// Pauses a thread. SIGCHLD must be blocked and not ignored: see [`prepare`].
-    pub fn new(
-        process: &'a Process,
-        thread: Pid,
-        stubs: Option<Address>,
-    ) -> Result<Self, RemoteError> {
-        let stubs = stubs.ok_or(RemoteError::Unsupported)?;
+    pub fn new(process: &'a Process, thread: Pid, access: Access) -> Result<Self, RemoteError> {
+        let stubs = access.stubs.ok_or(RemoteError::Unsupported)?;
         let status = || process.folder.text(&format!("task/{thread}/status"));
+        check_filters(&status()?, access.shared_filters)?;
         let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXIT;
         if !process.is_current() {
             return Err(RemoteError::NotNow);
@@ -170,16 +179,11 @@ impl<'a> Paused<'a> {
                 Err(_) if self.thread != self.process.pid() => self.thread = self.process.pid(),
                 Ok(Some((_, Status::Exited(_) | Status::Killed(_)))) | Err(_) => break,
                 Ok(_) => {
-                    // A leader that exits before its other threads is never reported.
+                    // A leader that exits first, or that another thread's `exec` replaces, is
+                    // never reported.
                     let quiet =
                         SignalSet::of(&[libc::SIGCHLD]).take(Duration::from_millis(20)).is_none();
-                    if quiet
-                        && self
-                            .process
-                            .folder
-                            .thread_stat(self.thread)
-                            .is_some_and(|s| s.state == 'Z')
-                    {
+                    if quiet && self.is_lost() {
                         break;
                     }
                 }
@@ -191,6 +195,14 @@ impl<'a> Paused<'a> {
         }
         self.diverted = None;
         Err(RemoteError::NotNow)
+    }
+
+    fn is_lost(&self) -> bool {
+        let status = self.process.folder.text(&format!("task/{}/status", self.thread));
+        status.is_ok_and(|s| {
+            crate::number(&s, "TracerPid") == Some(0)
+                || crate::field(&s, "State").is_some_and(|state| state.starts_with('Z'))
+        })
     }
 
     /// The registers, unless the thread was in a system call.
@@ -216,19 +228,14 @@ impl<'a> Paused<'a> {
         section().is_some_and(|section| section.contains(ip))
     }
 
-    /// Readies the thread for calls. `shared_filters` is how many seccomp filters it is known to
-    /// have inherited along with pagefit, which has tried them.
-    pub fn divert(&mut self, shared_filters: u64) -> Result<(), RemoteError> {
+    /// Readies the thread for calls.
+    pub fn divert(&mut self, access: Access) -> Result<(), RemoteError> {
         let saved = self.saved.as_ref().ok_or(RemoteError::NotNow)?;
         let status = self.process.folder.text(&format!("task/{}/status", self.thread))?;
-        let filtered = match crate::number(&status, "Seccomp") {
-            None | Some(0) => false,
-            Some(2) => crate::number(&status, "Seccomp_filters") != Some(shared_filters),
-            Some(_) => true,
-        };
+        check_filters(&status, access.shared_filters)?;
         let dispatched = query::<4>(PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG, self.thread)
             .is_ok_and(|c| c[0] != 0);
-        if filtered || dispatched {
+        if dispatched {
             return Err(RemoteError::Filtered);
         } else if self.is_in_critical_section(saved.ip()) {
             return Err(RemoteError::NotNow);

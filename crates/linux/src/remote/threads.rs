@@ -2,7 +2,8 @@
 
 use super::arch;
 use crate::{Pid, Process};
-use std::collections::HashMap;
+use pagefit_core::Address;
+use std::{collections::HashMap, time::Duration};
 
 /// Each look reads this many threads, so thousands of idle ones cost no more than a few.
 const PER_LOOK: usize = 32;
@@ -59,19 +60,30 @@ impl Threads {
         self.switches.insert(thread, now) == Some(now)
     }
 
+    fn stays_quiet(&mut self, process: &Process, thread: Pid) -> bool {
+        self.is_quiet(process, thread) || {
+            std::thread::sleep(Duration::from_millis(1));
+            self.is_quiet(process, thread)
+        }
+    }
+
     /// Threads that could make a call, best first. One that sleeps on a futex is best, since the
     /// program goes on meanwhile, unless the caller wants it held. One in another wait is last,
-    /// since its timeout may start over.
+    /// since it is likely to be waiting for work.
     pub fn callers(&mut self, process: &Process, prefer_running: bool) -> Vec<Pid> {
         let mut ranked = Vec::new();
         for thread in self.next_few() {
             let call = process.folder.text(&format!("task/{thread}/syscall")).unwrap_or_default();
-            let call = call.split([' ', '\n']).next().unwrap_or("");
+            let mut words = call.split_whitespace();
+            let call = words.next().unwrap_or("");
+            let arguments: Vec<u64> =
+                words.filter_map(|word| Some(word.parse::<Address>().ok()?.0)).collect();
             let rank = match call.parse::<i64>() {
+                Ok(number) if !arch::is_restartable(number, &arguments) => continue,
                 Ok(libc::SYS_futex) => 2 * u8::from(prefer_running),
-                Err(_) if call == "running" && self.is_quiet(process, thread) => 1,
-                Ok(number) if arch::RESTARTABLE.contains(&number) => 3,
-                _ => continue,
+                Ok(_) => 3,
+                Err(_) if call == "running" && self.stays_quiet(process, thread) => 1,
+                Err(_) => continue,
             };
             ranked.push((rank, thread));
         }

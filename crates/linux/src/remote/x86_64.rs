@@ -1,6 +1,6 @@
 //! Remote calls on x86-64.
 
-use super::{GET, RemoteError, SET, Snapshot, poke, register_set, words_of};
+use super::{GET, RemoteError, SET, Snapshot, poke, register_set};
 use crate::{Pid, Process};
 use pagefit_core::{Address, Bytes};
 use rustix::fs::{FileType, OFlags};
@@ -9,26 +9,34 @@ use std::io;
 /// Whether [`Registers::mend_interrupted_call`] hides a stop from a thread in a system call.
 pub const MENDS_CALLS: bool = true;
 
-/// Blocked calls that a stop does not disturb.
-pub const RESTARTABLE: &[i64] = &[
-    libc::SYS_read,
-    libc::SYS_poll,
-    libc::SYS_ppoll,
-    libc::SYS_select,
-    libc::SYS_pselect6,
-    libc::SYS_nanosleep,
-    libc::SYS_clock_nanosleep,
-    libc::SYS_restart_syscall,
-    libc::SYS_wait4,
-    libc::SYS_waitid,
-    libc::SYS_pause,
-    libc::SYS_rt_sigsuspend,
-    libc::SYS_accept,
-    libc::SYS_accept4,
-    libc::SYS_epoll_wait,
-    libc::SYS_epoll_pwait,
-    libc::SYS_rt_sigtimedwait,
-];
+/// Whether a thread that is blocked in this call can be stopped without its noticing.
+pub fn is_restartable(call: i64, arguments: &[u64]) -> bool {
+    match call {
+        // These would start their timeouts over.
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => {
+            arguments.get(3).is_some_and(|&ms| (ms as i32) < 0)
+        }
+        libc::SYS_rt_sigtimedwait => arguments.get(2) == Some(&0),
+        _ => [
+            libc::SYS_futex,
+            libc::SYS_read,
+            libc::SYS_poll,
+            libc::SYS_ppoll,
+            libc::SYS_select,
+            libc::SYS_pselect6,
+            libc::SYS_nanosleep,
+            libc::SYS_clock_nanosleep,
+            libc::SYS_restart_syscall,
+            libc::SYS_wait4,
+            libc::SYS_waitid,
+            libc::SYS_pause,
+            libc::SYS_rt_sigsuspend,
+            libc::SYS_accept,
+            libc::SYS_accept4,
+        ]
+        .contains(&call),
+    }
+}
 
 /// Calls that a stop ends with `EINTR` before they have done anything: see signal(7).
 const INTERRUPTIBLE: &[i64] = &[
@@ -146,9 +154,11 @@ impl Registers {
             libc::SYS_recvfrom => {
                 self.0[R10] as i32 == libc::MSG_WAITALL && is_stream(process, self.0[RDI])
             }
-            // /dev/zero and /dev/urandom
+            // /dev/zero, full, random and urandom
             libc::SYS_read => file().is_some_and(|s| {
-                kind(s) == FileType::CharacterDevice && libc::major(s.st_rdev) == 1
+                kind(s) == FileType::CharacterDevice
+                    && libc::major(s.st_rdev) == 1
+                    && [5, 7, 8, 9].contains(&libc::minor(s.st_rdev))
             }),
             _ => false,
         };
@@ -172,7 +182,11 @@ impl Registers {
         let done = self.0[RAX];
         let short = |&(_, length): &(usize, usize)| done < self.0[length];
         let transfer = (self.result() > 0).then(|| self.whole_transfer(process)).flatten();
-        let Some((buffer, length)) = transfer.filter(short) else { return Ok(()) };
+        let Some((buffer, length)) =
+            transfer.filter(|t| short(t) && !has_signal_to_handle(process, thread))
+        else {
+            return Ok(());
+        };
         let (offset, code) = finisher(buffer);
         let finish = stubs + offset;
         let r = &mut self.0;
@@ -187,6 +201,18 @@ impl Registers {
         (r[RIP], r[RAX], r[CALL]) = (finish.0, r[CALL], NO_CALL);
         self.set(thread)
     }
+}
+
+fn words_of(bytes: &[u8]) -> Vec<u64> {
+    let word = |chunk: &[u8]| chunk.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+    bytes.chunks(8).map(word).collect()
+}
+
+/// Whether a handler is about to run, and so would have cut the call short anyway.
+fn has_signal_to_handle(process: &Process, thread: Pid) -> bool {
+    let status = process.folder.text(&format!("task/{thread}/status")).unwrap_or_default();
+    let set = |key: &str| crate::mask(&status, key);
+    (set("SigPnd") | set("ShdPnd")) & set("SigCgt") & !set("SigBlk") != 0
 }
 
 /// Whether a socket is a byte stream. A short datagram is whole, and must not be added to.

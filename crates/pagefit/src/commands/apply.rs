@@ -38,7 +38,7 @@ fn locate(plan: &Plan, changer: &mut Changer, pid: Pid) -> Vec<Range> {
     if plan.regions.is_empty()
         || plan.regions.iter().any(|r| r.pid == pid.0 as u32 && is_still_there(r.range))
     {
-        return plan.translations.iter().map(Translation::range).collect();
+        return plan.large().map(Translation::range).collect();
     }
     if changer.space.follow(plan, &changer.outcome.program) == 0 {
         output::note("warning: the plan matches no mapping of this program");
@@ -129,6 +129,8 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         }
     };
     let blocks = blocks(&ranges, &changer, capabilities.thp.pages.huge, &mut report)?;
+    let already = capabilities.thp.pages.huge
+        * changer.space.blocks().iter().filter(|b| b.huge).count() as u64;
     let budget = budget.unwrap_or(Budget::DEFAULT).of(resident);
     collapse(
         &blocks,
@@ -137,7 +139,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
             budget,
             added: budget,
             excess: Bytes::ZERO,
-            huge: huge_budget.map(|cap| cap.of(resident)),
+            huge: huge_budget.map(|cap| cap.of(resident).saturating_sub(already)),
         },
     );
     if let Some(obstacle) = changer.outcome.obstacle_if_untouched() {

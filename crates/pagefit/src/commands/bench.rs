@@ -56,26 +56,33 @@ struct Report {
     variants: Vec<Row>,
 }
 
+/// Every variant starts the program through `env`, so that they differ in nothing else.
 fn command(variant: Variant, options: &cli::Bench) -> Result<Command> {
-    if variant == Variant::Default {
-        let mut command = Command::new(&options.command[0]);
-        command.args(&options.command[1..]);
-        return Ok(command);
-    }
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(["run", "--json"]);
-    if variant == Variant::HugeEverywhere {
-        // This has glibc grow its heap by whole huge pages, which nothing outside can do.
-        let others = std::env::var("GLIBC_TUNABLES").map(|set| set + ":").unwrap_or_default();
-        command.arg("--everywhere").env("GLIBC_TUNABLES", others + "glibc.malloc.hugetlb=1");
+    let mut command = Command::new(if variant == Variant::Default {
+        "env".into()
     } else {
-        command.args(options.plan.iter().flat_map(|plan| ["--plan".as_ref(), plan.as_os_str()]));
-        command.args(options.budgets.budget.map(|b| format!("--budget={}", String::from(b))));
-        command.args(
-            options.budgets.huge_budget.map(|b| format!("--huge-budget={}", String::from(b))),
-        );
+        std::env::current_exe()?
+    });
+    match variant {
+        Variant::Default => {}
+        Variant::HugeEverywhere => {
+            // This has glibc grow its heap by whole huge pages, which nothing outside can do.
+            let others = std::env::var("GLIBC_TUNABLES").map(|set| set + ":").unwrap_or_default();
+            command.args(["run", "--json", "--everywhere", "--", "env"]);
+            command.arg(format!("GLIBC_TUNABLES={others}glibc.malloc.hugetlb=1"));
+        }
+        Variant::Pagefit => {
+            command.args(["run", "--json"]);
+            command
+                .args(options.plan.iter().flat_map(|plan| ["--plan".as_ref(), plan.as_os_str()]));
+            command.args(options.budgets.budget.map(|b| format!("--budget={}", String::from(b))));
+            command.args(
+                options.budgets.huge_budget.map(|b| format!("--huge-budget={}", String::from(b))),
+            );
+            command.args(["--", "env"]);
+        }
     }
-    command.arg("--").args(&options.command);
+    command.args(&options.command);
     Ok(command)
 }
 

@@ -112,17 +112,17 @@ fn table(Report { plan, checked_coverage, .. }: &Report) -> String {
     text.extend(
         checked_coverage.map(|share| format!("\ncovers {share:.1}% of the other recording")),
     );
+    if plan.translations.len() > plan.entries as usize {
+        text += "\nthat is more than the TLB holds, but each large page still shortens a miss; --entries caps them";
+    }
     text + "\n"
 }
 
 pub fn plan(options: cli::Plan) -> Result<()> {
     let (request, name) = (request(&options), options.profile.display());
-    let destination = options.path.as_deref().map(Destination::new).transpose()?;
-    if destination.as_ref().is_some_and(|d| {
-        d.is(&options.profile) || options.check.as_deref().is_some_and(|c| d.is(c))
-    }) {
-        return Err(failure("-o would overwrite the samples", "give the plan another name"));
-    }
+    let inputs = [options.profile.as_path()].into_iter().chain(options.check.as_deref());
+    let destination =
+        options.path.as_deref().map(|path| Destination::new(path)?.spares(inputs)).transpose()?;
     let (plan, skipped) = match files::load_samples(&options.profile)? {
         Input::Saved(profile) => (planner::plan_profile(&profile, &request), 0),
         Input::Text(import) => {
@@ -141,8 +141,14 @@ pub fn plan(options: cli::Plan) -> Result<()> {
     let covered: u64 = plan.translations.iter().map(|t| t.samples).sum();
     if plan.samples == 0 {
         output::note(&format!("warning: {name} holds no misses, so no range gets large pages"));
-    } else if let Some(wanted) = request.coverage.filter(|wanted| covered < wanted.of(plan.samples))
-    {
+    } else if plan.translations.is_empty() {
+        output::note(
+            "warning: no range is worth a translation within the budgets, so the plan is empty",
+        );
+    } else if let Some(wanted) = request.coverage.filter(|wanted| {
+        covered < wanted.of(plan.samples)
+            && plan.expected_coverage.is_none_or(|share| share < 100.0 * wanted.fraction())
+    }) {
         let limit = match (request.entries, request.budget.or(request.huge_budget)) {
             (Some(entries), None) => format!("{entries} entries"),
             _ => "the entries and budgets".into(),

@@ -48,7 +48,11 @@ fn answer(profile: &Profile, tlb: Tlb) -> Answer {
     let percent = |seconds: f64| (100.0 * seconds / profile.cpu_seconds.max(0.01)).min(100.0);
     let (stalled, tlb_reach) = (percent(small), profile.pages.base * tlb.entries.into());
     let (would_help, reason) = if profile.regions.is_empty() {
-        (false, "it holds too little anonymous memory to miss the TLB".to_owned())
+        (
+            false,
+            "too little of its memory can be tuned; shared, file and opted-out memory cannot"
+                .to_owned(),
+        )
     } else if stalled < WORTHWHILE && percent(all) >= WORTHWHILE {
         (false, "the memory that it waits for is in huge pages already".to_owned())
     } else if stalled < WORTHWHILE {
@@ -108,7 +112,8 @@ pub fn record(options: cli::Record) -> Result<()> {
             "use --source timer, which needs no PMU",
         ));
     }
-    let destination = Destination::new(&options.path)?;
+    let destination = Destination::new(&options.path)?
+        .spares(options.command.iter().map(std::path::Path::new))?;
     super::check_proc()?;
     let mut job = None;
     let findings = if let Some(pid) = options.pid {
@@ -119,7 +124,10 @@ pub fn record(options: cli::Record) -> Result<()> {
         let mut tuner = Tuner::new(Goal::Record, Family::Launched);
         let status = tuner.follow(job);
         if status != Status::Exited(0) {
-            output::note(&format!("warning: the program ended with status {}", status.code()));
+            output::note(&format!(
+                "warning: the program ended with status {}, so this may not be a whole run",
+                status.code()
+            ));
         }
         tuner.finish()
     };

@@ -6,22 +6,24 @@ use crate::{cli, output};
 use anyhow::Result;
 use pagefit_core::Budget;
 use pagefit_linux::launch::{self, Verdict};
+use std::path::Path;
 
 pub fn run(options: cli::Run) -> Result<()> {
     let plan = options.plan.as_deref().map(files::load_plan).transpose()?;
-    let destination = options.summary.as_deref().map(Destination::new).transpose()?;
-    if destination
-        .as_ref()
-        .zip(options.plan.as_deref())
-        .is_some_and(|(summary, plan)| summary.is(plan))
-    {
-        return Err(output::failure("--summary would overwrite the plan", "give it another name"));
-    }
+    let inputs = options.command.iter().map(Path::new).chain(options.plan.as_deref());
+    let destination = options
+        .summary
+        .as_deref()
+        .map(|path| Destination::new(path)?.spares(inputs))
+        .transpose()?;
     let budget =
         options.budgets.budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT);
     let huge_budget = options.budgets.huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget));
-    let goal =
-        if options.everywhere { Goal::Everywhere } else { Goal::Fit { budget, huge_budget, plan } };
+    let goal = if options.everywhere {
+        Goal::Everywhere
+    } else {
+        Goal::Fit { budget, huge_budget, plan: plan.map(Box::new) }
+    };
 
     let job = launch::start(&options.command, Verdict::Program, &[2]).unwrap_or_else(|error| {
         output::note(&format!("error: {error}"));

@@ -7,7 +7,7 @@ use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::{Backend, Batch};
 use pagefit_linux::maps::{self, Mapping};
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process, limits};
+use pagefit_linux::{Capabilities, Process, limits, process};
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -31,21 +31,28 @@ pub struct Changer {
     troubles: u32,
     /// When `smaps` may be read again, and how often it has been.
     smaps: (Pace, u32),
+    /// The machine's count of lazy frees when it was.
+    lazy_frees: Option<u64>,
 }
 
 /// Collapses blocks, lifting for the moment any advice by which pagefit stopped bloat there.
 fn collapse(
     batch: &mut Batch,
-    space: &Space,
+    space: &mut Space,
     range: Range,
 ) -> Result<Result<(), Reason>, RemoteError> {
-    let Some(area) = space.area_at(range.start).filter(|area| area.advice == Some(Advice::Small))
+    let Some(area) =
+        space.area_at_mut(range.start).filter(|area| area.advice == Some(Advice::Small))
     else {
         return batch.collapse(range);
     };
     batch.advise(area.range, Advice::Large)?;
+    // If the rest fails, the next look for bloat finds the mapping open and stops it again.
+    area.advice = Some(Advice::Large);
     let result = batch.collapse(range);
-    batch.advise(area.range, Advice::Small)?;
+    if batch.advise(area.range, Advice::Small)? {
+        area.advice = Some(Advice::Small);
+    }
     result
 }
 
@@ -68,6 +75,7 @@ impl Changer {
             rest: Pace::default(),
             troubles: 0,
             smaps: (Pace::default(), 0),
+            lazy_frees: None,
         }
     }
 
@@ -125,7 +133,8 @@ impl Changer {
         }
     }
 
-    /// Learns which mappings carry the program's own advice. That takes `smaps`, so it is read
+    /// Learns which mappings carry the program's own advice or lazily freed memory. That takes
+    /// `smaps`, so it is read
     /// only when the answer matters, and ever more rarely. Returns whether it was.
     pub fn learn_choices(&mut self) -> bool {
         let began = self.now();
@@ -134,10 +143,11 @@ impl Changer {
         }
         let wholly = self.process.has_opted_out().then_some(Advice::Small);
         for mapping in self.process.detailed_mappings().unwrap_or_default() {
-            if let Some(area) =
-                self.space.area_at_mut(mapping.range.start).filter(|a| a.advice.is_none())
-            {
-                area.own_choice = wholly.or(mapping.advice);
+            if let Some(area) = self.space.area_at_mut(mapping.range.start) {
+                // Other advice than ours means a new mapping, or a choice made since.
+                area.advice = area.advice.filter(|&ours| Some(ours) == mapping.advice);
+                area.own_choice = wholly.or(mapping.advice.filter(|_| area.advice.is_none()));
+                area.lazily_freed = mapping.lazily_freed.share_of(mapping.resident) > 0.02;
             }
         }
         self.smaps.0.done(
@@ -164,10 +174,18 @@ impl Changer {
 
     /// Collapses blocks in order for one batch. Returns how many it dealt with.
     pub fn promote(&mut self, blocks: &[Address], allowance: &mut Allowance) -> usize {
-        let (began, size) = (self.now(), self.pages.huge);
-        if blocks.is_empty() || !self.rest.is_due(began) {
+        if blocks.is_empty() || !self.rest.is_due(self.now()) {
             return 0;
         }
+        if self.smaps.0.is_due(self.now()) {
+            let count = Some(process::lazy_frees(root()));
+            if std::mem::replace(&mut self.lazy_frees, count) != count
+                || self.space.areas().iter().any(|a| a.lazily_freed)
+            {
+                self.learn_choices();
+            }
+        }
+        let (began, size) = (self.now(), self.pages.huge);
         let mut room = self.headroom();
         let (mut handled, mut failure) = (0, Ok(None));
         let mut batch = self.backend.batch(&self.process);
@@ -176,6 +194,8 @@ impl Changer {
             let (added, mut after) = (self.space.expected_addition(at, fill.own), *allowance);
             let verdict = if self.process.is_shared(at, fill, self.pages) {
                 Err(Reason::Shared)
+            } else if self.space.area_at(at).is_some_and(|area| area.lazily_freed) {
+                Err(Reason::LazilyFreed)
             } else if fill.swapped > Bytes::ZERO {
                 Err(Reason::Cold)
             } else if room < size * 2 {
@@ -185,7 +205,7 @@ impl Changer {
             };
             match verdict.map_or_else(
                 |reason| Ok(Err(reason)),
-                |()| collapse(&mut batch, &self.space, Range::at(at, size)),
+                |()| collapse(&mut batch, &mut self.space, Range::at(at, size)),
             ) {
                 Ok(Ok(())) => {
                     self.space.promoted(at, added, self.start.elapsed());
@@ -281,9 +301,15 @@ impl Changer {
         else {
             return true;
         };
+        let span = Range::new(low, high + size);
+        // The last scan may be stale, and a page must never be faulted into another mapping.
+        let mappings = self.process.mappings().unwrap_or_default();
+        if !maps::tunable(&mappings, size).iter().any(|(range, _)| range.intersect(span) == span) {
+            return false;
+        }
         let mut batch = self.backend.batch_in_step(&self.process);
         frontier.window[1..].iter().for_each(|&at| batch.prefault(at));
-        let result = batch.collapse(Range::new(low, high + size));
+        let result = batch.collapse(span);
         drop(batch);
         for &at in &frontier.window {
             if result == Ok(Ok(()))
@@ -336,6 +362,15 @@ impl Changer {
         }
     }
 
+    /// Advises as many as one batch allows.
+    fn advise_all(&mut self, mappings: &[Range], advice: Advice) {
+        let end = self.start + self.now() + BATCH;
+        mappings
+            .iter()
+            .take_while(|_| Instant::now() < end)
+            .for_each(|&mapping| self.advise(mapping, advice));
+    }
+
     /// Advises huge pages for every large mapping. Small ones are left to merge, and collapsed.
     pub fn advise_everywhere(&mut self) {
         let open = self
@@ -343,25 +378,20 @@ impl Changer {
             .areas()
             .iter()
             .filter(|a| a.advice.is_none() && a.range.size() >= self.pages.huge * 8);
-        for range in open.map(|area| area.range).collect::<Vec<_>>() {
-            self.advise(range, Advice::Large);
-        }
+        self.advise_all(&open.map(|area| area.range).collect::<Vec<_>>(), Advice::Large);
     }
 
     /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
     pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) {
         let (began, always) = (self.now(), capabilities.thp.is_always());
         for at in self.space.due_for_a_look(always, began) {
-            let Ok(waste) = self.process.waste(at, self.pages) else { return };
-            self.space.observe_waste(at, waste, began);
+            self.space.observe_waste(at, self.process.waste(at, self.pages), began);
             if self.now() > began + BATCH / 2 {
                 break;
             }
         }
         if !self.space.bloating(always, allowance.budget).is_empty() && self.learn_choices() {
-            for mapping in self.space.bloating(always, allowance.budget) {
-                self.advise(mapping, Advice::Small);
-            }
+            self.advise_all(&self.space.bloating(always, allowance.budget), Advice::Small);
         }
         let wasteful = if capabilities.split_frees {
             self.space.choose_splits(allowance.excess)

@@ -39,7 +39,7 @@ pub enum Goal {
     Fit {
         budget: Budget,
         huge_budget: Option<Budget>,
-        plan: Option<Plan>,
+        plan: Option<Box<Plan>>,
     },
     /// Huge pages wherever there is memory.
     Everywhere,
@@ -58,6 +58,8 @@ pub enum Family {
 struct Member {
     folder: Folder,
     anonymous: Bytes,
+    /// Its least size since it was first seen. A forked child shares that much with its parent.
+    inherited: Bytes,
     /// When to try next to make it a target.
     next_try: Duration,
     target: Option<Target>,
@@ -172,8 +174,14 @@ impl Tuner {
             };
             for folder in found.into_iter().filter(|folder| folder.pid != Pid::this()) {
                 let (pid, next_try) = (folder.pid, now + SETTLE);
-                let new =
-                    Member { folder, anonymous: Bytes::ZERO, next_try, target: None, denied: None };
+                let new = Member {
+                    folder,
+                    anonymous: Bytes::ZERO,
+                    inherited: Bytes::MAX,
+                    next_try,
+                    target: None,
+                    denied: None,
+                };
                 self.members
                     .entry(pid)
                     .or_insert(new)
@@ -195,6 +203,7 @@ impl Tuner {
                 member.next_try = now + SETTLE;
             }
             let Ok(size) = size else { continue };
+            member.inherited = member.inherited.min(size);
             growth += size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
             if member.target.is_none() && size >= WORTH_WATCHING && now >= member.next_try {
                 member.next_try = now + Duration::from_secs(1);
@@ -212,9 +221,14 @@ impl Tuner {
             }
             self.members.insert(pid, member);
         }
-        self.peak_resident =
-            self.peak_resident.max(self.members.values().map(|m| m.anonymous).sum());
+        self.peak_resident = self.peak_resident.max(self.resident());
         growth
+    }
+
+    /// The family's anonymous memory, counting once what forks share.
+    fn resident(&self) -> Bytes {
+        let gained = self.members.values().map(|m| m.anonymous.saturating_sub(m.inherited)).sum();
+        self.members.values().map(|m| m.anonymous).fold(gained, Bytes::max)
     }
 
     fn retire(&mut self, member: &mut Member) {
@@ -233,11 +247,10 @@ impl Tuner {
             Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
             _ => (Budget::Fixed(Bytes::MAX), None),
         };
-        let targets =
-            || self.members.values().filter_map(|m| Some((m.anonymous, m.target.as_ref()?)));
-        let debt: Bytes = targets().map(|(_, target)| target.debt).sum();
-        let promoted = targets().map(|(_, target)| target.promoted).sum();
-        let own = targets().map(|(size, _)| size).sum::<Bytes>().saturating_sub(debt);
+        let targets = || self.members.values().filter_map(|m| m.target.as_ref());
+        let debt: Bytes = targets().map(|target| target.debt).sum();
+        let promoted = targets().map(|target| target.promoted).sum();
+        let own = self.resident().saturating_sub(debt);
         let budget = budget.of(own);
         let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(promoted));
         Allowance {

@@ -2,7 +2,7 @@
 
 use super::Outcome;
 use pagefit_core::PageSizes;
-use pagefit_core::policy::Space;
+use pagefit_core::policy::{Advice, Space};
 use pagefit_core::profile::{Region, Sample};
 use std::collections::BTreeMap;
 
@@ -16,9 +16,13 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Keeps each mapping as it was at its fullest.
+    /// Keeps each mapping as it was at its fullest, unless the program opted it out.
     pub fn observe(&mut self, space: &Space, process: &Outcome, pages: PageSizes) {
         for area in space.areas() {
+            if area.own_choice == Some(Advice::Small) {
+                self.regions.remove(&area.id);
+                continue;
+            }
             let blocks = space.blocks_in(area.range);
             let mut region = Region {
                 program: process.program.clone(),

@@ -15,6 +15,8 @@ const DECIDE: Duration = Duration::from_millis(40);
 /// Sampling halves its rate after this long without a gain, down to `SLOWEST`.
 const PATIENCE: Duration = Duration::from_millis(700);
 const SLOWEST: u32 = 16;
+/// Each window of filling ahead reads the mappings, which beyond this many costs what it saves.
+const MAX_MAPPINGS_TO_FILL: usize = 2000;
 /// With less memory than this to decide on, fewer samples will do.
 const FULL_RATE: Bytes = Bytes::mib(256);
 
@@ -28,6 +30,8 @@ pub struct Target {
     samples: Vec<Sample>,
     frontiers: Vec<Frontier>,
     recorder: Recorder,
+    /// How many areas there were when a recording last looked for opt-outs.
+    checked_areas: usize,
     /// The size at the last step and at the last scan.
     size: Bytes,
     scanned_size: Bytes,
@@ -58,6 +62,7 @@ impl Target {
             samples: Vec::new(),
             frontiers: Vec::new(),
             recorder: Recorder::default(),
+            checked_areas: 0,
             size: Bytes::ZERO,
             scanned_size: Bytes::ZERO,
             scan: Pace::default(),
@@ -149,7 +154,7 @@ impl Target {
                         outcome.planned_mappings.max(space.follow(plan, &outcome.program));
                 }
                 // Scarce huge pages are for memory that is known to be hot.
-                if huge_budget.is_none() {
+                if huge_budget.is_none() && self.layout.readable.len() <= MAX_MAPPINGS_TO_FILL {
                     self.frontiers.retain(|f| began - f.moved.min(began) < Duration::from_secs(30));
                     self.changer.find_frontiers(capabilities, &mut self.frontiers);
                 }
@@ -187,6 +192,12 @@ impl Target {
                 // A long recording thins out, so that its size grows with the root of its length.
                 slowdown = 1 + (outcome.samples / 100_000) as u32;
                 self.recorder.add(space, &self.samples);
+                if !self.samples.is_empty() && self.checked_areas != space.areas().len() {
+                    let areas = space.areas().len();
+                    if self.changer.learn_choices() {
+                        self.checked_areas = areas;
+                    }
+                }
                 Vec::new()
             }
             _ if !capabilities.makes_huge_pages() => Vec::new(),

@@ -83,6 +83,12 @@ fn no_call_is_interrupted_or_cut_short() {
 }
 
 #[test]
+fn a_filtered_program_is_never_stopped() {
+    tunable!("conduct", "deny")
+        .says("pagefit run -- deny restart_syscall kill conduct naps", "filters its own");
+}
+
+#[test]
 fn exec_from_a_thread_in_the_middle_of_tuning_is_harmless() {
     tunable!("conduct", "deny")
         .ok("deny perf_event_open errno pagefit run --budget 64M -- conduct execs 40");

@@ -71,5 +71,7 @@ fn a_failure_never_costs_an_existing_file() {
     stage.fails("pagefit plan kept -o ./kept", 1);
     stage.fails("pagefit plan missing -o kept", 1);
     stage.fails("pagefit record -o kept -- no-such-program", 1);
+    stage.fails("pagefit record -o kept -- cat kept", 1);
+    stage.fails("chmod -w kept; pagefit plan profile -o kept", 1);
     stage.ok("cmp profile kept && ! ls .pagefit*");
 }

@@ -53,6 +53,7 @@ fn record_changes_nothing_and_tells_a_gain_from_none() {
     assert_eq!(stage.json("pagefit record --json -o p -- memory untouched")["would_help"], true);
     for command in [
         "true",
+        "memory opt-out",
         "sh -c 'pattern uniform 2 300 >/dev/null'",
         "sh -c 'pattern sparse 512 60 >/dev/null'",
     ] {

@@ -21,6 +21,9 @@ scenarios! {
     a_fill_in_order_is_met_by_huge_pages: "pagefit run -- memory fill", "on huge pages";
     filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";
     sparse_arena_stays_within_budget: "pagefit run -- memory sparse", "would exceed --budget";
+    added_memory_is_remembered_across_mremap_fork_and_free: "pagefit run --budget 16M -- memory forgetful", "on huge pages";
+    forked_children_do_not_multiply_the_budget: "pagefit run -- memory family", "smaller processes";
+    lazily_freed_memory_is_not_taken_back: "pagefit run -- memory lazy", "MADV_FREE";
     freed_memory_stays_free: "pagefit run -- memory freed", "on huge pages";
     nothing_shared_is_collapsed_until_the_child_ends: "pagefit run -- memory shared", "on huge pages";
     stacks_are_left_alone_among_thousands_of_threads: "pagefit run -- memory threads", "on huge pages";

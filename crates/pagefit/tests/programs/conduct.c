@@ -49,6 +49,17 @@ static void calls(char **unused)
 	}
 }
 
+/* Fills in bursts between sleeps, so that the tuner often finds it asleep. */
+static void naps(char **unused)
+{
+	char *p = reserve(16 * SIZE);
+
+	for (size_t at = 0; at < 16 * SIZE; at += 5 * MIB / 4) {
+		memset(p + at, 1, at + 2 * MIB < 16 * SIZE ? 5 * MIB / 4 : 1);
+		expect(!usleep(3000));
+	}
+}
+
 static void *sleep_in_read(void *fd)
 {
 	char byte;
@@ -165,7 +176,7 @@ int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
 		{ "calls", calls }, { "churn", churn }, { "execs", execs },
-		{ "listener", listener }, { "terminal", terminal }, { NULL },
+		{ "naps", naps }, { "listener", listener }, { "terminal", terminal }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);

@@ -120,6 +120,71 @@ static void freed(char **unused)
 	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 * 1.02 && !smaps(p, SIZE, " hg"));
 }
 
+/* Run with --budget 16M: no event may let the tuner forget what it has added, and add more. */
+static void forgetful(char **unused)
+{
+	char *p = reserve(2 * SIZE);
+	uint64_t x = 1;
+
+	for (size_t at = 0; at < 2 * SIZE; at += 2 * PAGE)
+		p[at + PAGE] = 1;
+	for (int event = 0; event < 4; event++) {
+		for (double end = seconds() + 1.2; seconds() < end;)
+			for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
+				p[(x >> 32) % (2 * SIZE) | PAGE] |= 1;
+		expect(smaps(p, 2 * SIZE, "Rss:") <= SIZE + 16 * MIB && (event || huge(p, 2 * SIZE)));
+		if (event == 0) {
+			p = mremap(p, 2 * SIZE, 2 * SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, reserve(2 * SIZE));
+		} else if (event == 1) {
+			if (!fork())
+				_exit(usleep(1500000));
+			wait(NULL);
+		} else {
+			for (size_t at = 0; at < 2 * SIZE; at += BLOCK)
+				madvise(p + at, 32 * PAGE, MADV_DONTNEED);
+		}
+	}
+}
+
+/* Idle children share the parent's memory, and must not multiply its budget. */
+static void family(char **unused)
+{
+	char *dense = scattered(SIZE), *p;
+	uint64_t x = 1;
+
+	for (int i = 0; i < 20; i++)
+		if (!fork())
+			_exit(sleep(2) + dense[0]);
+	p = reserve(SIZE);
+	for (double end = seconds() + 1.5; seconds() < end;)
+		for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
+			p[(x >> 32) % SIZE | PAGE] = 1;
+	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 + 2 * MIB);
+}
+
+static void lazy(char **unused)
+{
+	char *p = scattered(SIZE);
+
+	madvise(p + SIZE / 2, SIZE / 2, MADV_FREE);
+	read_for(p, SIZE, 1.5);
+	expect(smaps(p, SIZE, "LazyFree:") > SIZE / 2 - MIB);
+}
+
+/* QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load. */
+static void chase(char **unused)
+{
+	char *p = reserve(SIZE), *at = p;
+
+	for (size_t i = 0, pages = SIZE / PAGE; i < pages; i++)
+		*(char **)(p + i * 7919 % pages * PAGE) = p + (i + 1) * 7919 % pages * PAGE;
+	for (double end = seconds() + DEADLINE; huge(p, SIZE) < SIZE;) {
+		expect(seconds() < end);
+		for (int i = 0; i < 1000000; i++)
+			at = *(char *volatile *)at;
+	}
+}
+
 static void shared(char **unused)
 {
 	char *p = scattered(SIZE);
@@ -277,7 +342,8 @@ int main(int argc, char **argv)
 		{ "opt-out-range", opt_out_range }, { "opt-out", opt_out },
 		{ "undumpable", undumpable }, { "debugged", debugged }, { "vast", vast },
 		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
-		{ NULL },
+		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
+		{ "chase", chase }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);
