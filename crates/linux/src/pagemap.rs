@@ -170,10 +170,14 @@ impl Process {
     }
 
     /// How much of a block's own memory holds only zeros. Absent pages are not read, since that
-    /// would fault them in. None while some of it is shared, swapped or unreadable.
+    /// would fault them in. None if it is gone, or some of it is shared, swapped or unreadable.
     pub fn waste(&self, at: Address, pages: PageSizes) -> Option<Bytes> {
         let fill = self.fill(at, pages).ok()?;
-        if fill.swapped > Bytes::ZERO || self.is_shared(at, fill, pages) || !self.can_read() {
+        if fill.own == Bytes::ZERO
+            || fill.swapped > Bytes::ZERO
+            || self.is_shared(at, fill, pages)
+            || !self.can_read()
+        {
             return None;
         }
         let block = Range::at(at, pages.huge);

@@ -122,7 +122,13 @@ fn assemble(samples: &Histogram, request: &Request, memory: Memory) -> Plan {
             })
             .count();
         if needed < trial.len() {
-            translations.truncate((translations.len() * needed).div_ceil(trial.len()));
+            let bytes = |part: &[Translation]| part.iter().map(|t| t.size).sum::<Bytes>();
+            let mut room =
+                bytes(&translations).scale(bytes(&trial[..needed]).share_of(bytes(&trial)));
+            translations.retain(|t| {
+                let left = room.saturating_sub(t.size);
+                std::mem::replace(&mut room, left) > Bytes::ZERO
+            });
         }
         expected_coverage = Some(percent(covered, &held));
     }

@@ -229,7 +229,8 @@ impl Space {
         let is_gone = |b: &&Block| scan.binary_search_by_key(&b.at, |seen| seen.at).is_err();
         // Blocks that vanish may have been moved by `mremap`, and then turn up whole elsewhere.
         let moved = self.blocks.iter().filter(is_gone).any(|b| b.ours);
-        self.stray_debt += self.blocks.iter().filter(is_gone).map(|b| b.debt).sum();
+        let lost: Bytes = self.blocks.iter().filter(is_gone).map(|b| b.debt).sum();
+        self.stray_debt += lost;
         let mut old = std::mem::take(&mut self.blocks).into_iter().peekable();
         for seen in scan {
             while old.next_if(|b| b.at < seen.at).is_some() {}
@@ -254,8 +255,9 @@ impl Space {
             (block.resident, block.huge) = (seen.resident, huge);
             self.blocks.push(block);
         }
+        // A move during this scan shows only in the next.
         if !self.blocks.iter().any(|b| b.suspect) {
-            self.stray_debt = Bytes::ZERO;
+            self.stray_debt = lost;
         }
         self.strays.clear();
     }

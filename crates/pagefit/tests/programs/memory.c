@@ -21,13 +21,18 @@ static void settle(void)
 	usleep(getenv("SLOW") ? 1500000 : 150000);
 }
 
+static void compute(double duration)
+{
+	for (double end = seconds() + duration; seconds() < end;)
+		continue;
+}
+
 /* Fills in order, slowly enough for a tuner on a busy machine. */
 static void fill_slowly(char *p, size_t size)
 {
 	for (size_t at = 0; at < size; at += BLOCK / 2) {
 		memset(p + at, 1, BLOCK / 2);
-		for (double end = seconds() + (getenv("SLOW") ? 0.02 : 0.002); seconds() < end;)
-			continue;
+		compute(getenv("SLOW") ? 0.02 : 0.002);
 	}
 }
 
@@ -304,8 +309,11 @@ static void planned(char **arguments)
 		expect(seconds() < end);
 }
 
-/* For THP "always": the kernel alone would make all of this resident. */
-static void bloat(char **unused)
+/*
+ * For THP "always": the kernel alone would make all of this resident.
+ * An argument says that the kernel cannot give memory back.
+ */
+static void bloat(char **kept)
 {
 	char *p = reserve(8 * SIZE), *dense = reserve(SIZE);
 
@@ -313,11 +321,13 @@ static void bloat(char **unused)
 	fill_slowly(dense, SIZE);
 	for (size_t at = 0; at < 8 * SIZE; at += 64 * PAGE) {
 		p[at] = 1;
-		usleep(1000);
+		compute(0.002);
 	}
 	expect(peak() < 4 * SIZE && huge(dense, SIZE) == SIZE);
-	for (double end = seconds() + DEADLINE; !unused[0] && smaps(p, 8 * SIZE, "Rss:") > SIZE / 4;)
-		expect(seconds() < end && !usleep(10000));
+	if (kept[0])
+		return;
+	for (double end = seconds() + DEADLINE; smaps(p, 8 * SIZE, "Rss:") > SIZE / 4; compute(0.05))
+		expect(seconds() < end);
 }
 
 /* For kernels with only an mTHP size enabled: advice must cut the faults. */
