@@ -42,7 +42,7 @@ test-full: test
 
 bench: build $(PROGRAMS) build/python/duckdb
 	@tools/install liblinear-tools jellyfish redis-server zstd xz-utils cadical libh2-java \
-		default-jre-headless sqlite3 libjemalloc2 libmimalloc-dev time
+		default-jre-headless sqlite3 libjemalloc2 time
 	rm -f build/trials.jsonl
 	python3 bench/run.py build/trials.jsonl --rounds $(ROUNDS)
 	python3 bench/report.py build/trials.jsonl

@@ -77,14 +77,20 @@ def measure(workload: Workload, variant: str, round_: int, folder: Path) -> Tria
         huge=sorted(near_peak)[len(near_peak) // 2],
         # The second line of H2's answer holds its own timing.
         checksum=zlib.crc32(b"".join(x for x in output.splitlines() if b" ms)" not in x)),
-        tuner_kib=json.loads(summary.read_text())["tuner_resident"] >> 10 if summary.exists() else 0,
+        tuner_kib=json.loads(summary.read_text())["tuner_resident"] >> 10
+        if summary.exists()
+        else 0,
     )
 
 
 def make_plan(workload: Workload, folder: Path) -> None:
+    """Plans from the smaller input, and checks the plan's claim against a second recording."""
     name = workload.name
-    shell(f"./pagefit record -o {name}.profile -- {workload.training}", folder)
-    shell(f"./pagefit plan {name}.profile -o {name}.plan", folder)
+    for profile in ("first", "second"):
+        shell(f"./pagefit record -o {profile} -- {workload.training}", folder)
+    plan = json.loads(shell(f"./pagefit plan first --check second --json -o {name}.plan", folder))
+    claimed, seen = plan["expected_coverage"], plan["checked_coverage"]
+    print(f"{name:12}plan claims {claimed:.1f}%; a separate run shows {seen:.1f}%", flush=True)
 
 
 def main() -> None:
@@ -113,7 +119,9 @@ def main() -> None:
                 with options.log.open("a") as log:
                     log.write(json.dumps(trial) + "\n")
                 figures = f"{trial['seconds']:6.2f} s {trial['peak_kib'] >> 10:5} MiB"
-                print(f"{workload.name:12}{variant:11}{figures} {trial['huge']:5.0%} huge", flush=True)
+                print(
+                    f"{workload.name:12}{variant:11}{figures} {trial['huge']:5.0%} huge", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ VARIANTS = {
     "default": "",
     "everywhere": f"env LD_PRELOAD=$PWD/everywhere.so {TUNABLE}",
     "glibc": f"env {TUNABLE}",
-    "mimalloc": "env LD_PRELOAD=libmimalloc.so.2 MIMALLOC_LARGE_OS_PAGES=1",
     "jemalloc": "env LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=thp:always,metadata_thp:always",
     "online": f"{PAGEFIT} --",
     "plan": f"{PAGEFIT} --plan $WORKLOAD.plan --",

@@ -40,6 +40,10 @@ struct ScanArgs {
     return_mask: u64,
 }
 
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |any, byte| any | byte) == 0
+}
+
 impl Process {
     /// Calls `visit` with each run of resident pages, and whether it is huge.
     pub fn resident_runs(
@@ -166,7 +170,7 @@ impl Process {
     /// Whether the page at `at` holds only zeros.
     pub fn is_blank(&self, at: Address, page: Bytes) -> bool {
         let mut content = vec![0; page.0 as usize];
-        self.read(at, &mut content) && content.iter().fold(0, |any, byte| any | byte) == 0
+        self.read(at, &mut content) && is_zero(&content)
     }
 
     /// How much of a block's own memory holds only zeros. Absent pages are not read, since that
@@ -190,10 +194,16 @@ impl Process {
             .collect();
         let blank = |at: &&Address| self.is_blank(**at, pages.base);
         // An odd step cannot fall in with a program's power-of-two stride.
-        if own.iter().rev().step_by(13).any(|at| blank(&at)) {
-            return Some(pages.base * own.iter().filter(blank).count() as u64);
+        if !own.iter().rev().step_by(13).any(|at| blank(&at)) {
+            return Some(Bytes::ZERO);
         }
-        Some(Bytes::ZERO)
+        let (mut content, page, mut count) = (Vec::new(), pages.base.0 as usize, 0);
+        for run in own.chunk_by(|a, b| *a + pages.base == *b).flat_map(|run| run.chunks(64)) {
+            content.resize(run.len() * page, 0);
+            self.read(run[0], &mut content).then_some(())?;
+            count += content.chunks(page).filter(|page| is_zero(page)).count();
+        }
+        Some(pages.base * count as u64)
     }
 
     /// The sizes of the physically contiguous runs in `range`. None unless the caller has

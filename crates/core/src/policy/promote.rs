@@ -15,8 +15,8 @@ const POOL: usize = 32;
 /// A block with this many samples is hot in its own right.
 const OWN: f64 = 2.5;
 
-/// Under `--huge-budget`, blocks have this many seconds to show their own heat.
-const SURVEY: f64 = 2.0;
+/// Under `--huge-budget`, blocks have this long to show their own heat.
+const SURVEY: Duration = Duration::from_secs(3);
 
 /// What the budgets leave.
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +101,7 @@ impl Space {
                 // Scarce pages go by the block's own record, unless the mapping has only a whole one.
                 let stall = match scarce {
                     true if area.stall > sums[blocks.len()] => own + spread,
-                    true if watched < SURVEY => own,
+                    true if now < self.last_grown() + SURVEY => own,
                     true => own.max(pooled / 2.0),
                     false => own.max(pooled) + spread,
                 };

@@ -92,6 +92,8 @@ pub struct Space {
     pub(super) areas: Vec<Area>,
     pub(super) blocks: Vec<Block>,
     pub(super) born: Duration,
+    /// When it last passed a quarter more than its size the time before, and that size.
+    grown: (Duration, Bytes),
     /// The decayed time over which the samples were gathered.
     pub(super) watched: f64,
     /// The debt of vanished blocks, until the suspects have been looked at.
@@ -110,6 +112,7 @@ impl Space {
             areas,
             blocks,
             born: now,
+            grown: (now, Bytes::ZERO),
             watched: 0.0,
             stray_debt: Bytes::ZERO,
             cooled: None,
@@ -260,6 +263,17 @@ impl Space {
             self.stray_debt = lost;
         }
         self.strays.clear();
+        let resident: Bytes = scan.iter().map(|seen| seen.resident).sum();
+        self.grown = if resident > self.grown.1.scale(1.25) {
+            (now, resident)
+        } else {
+            (self.grown.0, self.grown.1.min(resident))
+        };
+    }
+
+    /// When it last grew by much. What it does with new memory is still to be seen.
+    pub fn last_grown(&self) -> Duration {
+        self.grown.0
     }
 
     /// Takes the samples drawn since the last call.

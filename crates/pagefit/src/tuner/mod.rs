@@ -251,7 +251,8 @@ impl Tuner {
         let debt: Bytes = targets().map(|target| target.debt).sum();
         let promoted = targets().map(|target| target.promoted).sum();
         let own = self.resident().saturating_sub(debt);
-        let budget = budget.of(own);
+        // A tenth of a percentage stays unspent, since a peak is never known exactly.
+        let budget = budget.of(own.scale(0.9));
         let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(promoted));
         Allowance {
             budget,

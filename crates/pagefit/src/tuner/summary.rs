@@ -27,6 +27,8 @@ pub struct Sticky {
 pub struct Outcome {
     pub pid: Pid,
     pub program: String,
+    /// As `ps` shows it, which differs where the program is a script or was reached by a link.
+    pub name: String,
     /// The peak of its anonymous memory. The next three are from near that peak.
     pub resident: Bytes,
     pub huge: Bytes,
@@ -55,6 +57,7 @@ impl Outcome {
     pub fn new(folder: &Folder) -> Self {
         Self {
             pid: folder.pid,
+            name: folder.stat().map(|stat| stat.name).unwrap_or_default(),
             program: folder.program().or_else(|| Some(folder.stat()?.name)).unwrap_or_default(),
             resident: Bytes::ZERO,
             huge: Bytes::ZERO,
@@ -114,7 +117,11 @@ impl Outcome {
 
 impl Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pagefit: {} ({}): ", text(file_name(&self.program)), self.pid)?;
+        // The kernel cuts a name to 15 bytes.
+        let name = Some(file_name(&self.program))
+            .filter(|file| file.starts_with(&self.name))
+            .unwrap_or(&self.name);
+        write!(f, "pagefit: {} ({}): ", text(name), self.pid)?;
         if let Some(obstacle) = self.obstacle.as_ref().filter(|_| self.huge == Bytes::ZERO) {
             return write!(f, "not tuned: {obstacle}");
         }
@@ -178,6 +185,9 @@ impl Summary {
                 && processes.iter().any(|p| p.obstacle.is_some() || p.huge == Bytes::ZERO)
             {
                 notes.push("ptrace is denied here\n  fix: see pagefit doctor".into());
+            }
+            if findings.capabilities.thp.is_always() && !findings.capabilities.pagemap_scan {
+                notes.push("before Linux 6.7, the huge pages that the kernel made by itself are not counted".into());
             }
             if with_plan && processes.iter().all(|p| p.planned_mappings == 0) {
                 notes.push(

@@ -203,7 +203,10 @@ impl Target {
             _ if !capabilities.makes_huge_pages() => Vec::new(),
             Goal::Everywhere => space.choose_all(began),
             Goal::Fit { .. } => {
-                let idle = 1 << (began - self.gained).div_duration_f64(PATIENCE).min(8.0) as u32;
+                let idle = 1
+                    << (began - self.gained.max(space.last_grown()))
+                        .div_duration_f64(PATIENCE)
+                        .min(8.0) as u32;
                 // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
                 let few = if allowance.huge.is_some() {
                     1
