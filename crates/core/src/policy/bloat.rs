@@ -25,9 +25,14 @@ impl Space {
                 Self::is_eager(area, always) && !b.ours && !settled && !small
             };
             let blocks = self.blocks_in(area.range).iter().filter(|b| b.next_look <= now);
-            due.extend(blocks.filter(|b| b.debt > self.pages.base * 8 || b.suspect || unasked(b)));
+            due.extend(
+                blocks.filter(|b| {
+                    b.debt + b.vouched > self.pages.base * 8 || b.suspect || unasked(b)
+                }),
+            );
         }
-        due.sort_by_key(|b| b.looks);
+        // What is growing now comes first, since only that can still be stopped.
+        due.sort_by_key(|b| (b.looks, b.growth == Bytes::ZERO));
         due.into_iter().map(|b| b.at).collect()
     }
 
@@ -35,13 +40,21 @@ impl Space {
     pub fn observe_waste(&mut self, at: Address, waste: Option<Bytes>, now: Duration) {
         let stray = self.stray_debt;
         let block = self.block_mut(at);
-        let mut found = Bytes::ZERO;
+        let (mut found, mut broken) = (Bytes::ZERO, false);
         if let Some(waste) = waste {
             found = if std::mem::take(&mut block.suspect) { waste.min(stray) } else { found };
             (block.waste, block.debt) = (waste, (block.debt + found).min(waste));
+            block.vouched = block.vouched.min(waste);
+            // By the fourth look, two seconds on, a block that fills is no longer sparse.
+            if block.looks >= 3 {
+                let vouched = std::mem::take(&mut block.vouched);
+                broken = vouched > Bytes::ZERO && Self::is_sparse(block);
+                block.debt += if broken { vouched } else { Bytes::ZERO };
+            }
         }
         block.next_look = now + Duration::from_millis(250 << block.looks.min(8));
         block.looks += 1;
+        self.plan_was_wrong |= broken;
         self.stray_debt = stray.saturating_sub(found);
     }
 

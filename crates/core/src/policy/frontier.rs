@@ -114,6 +114,7 @@ impl Space {
         let found =
             window.iter().filter_map(|at| self.blocks.binary_search_by_key(at, |b| b.at).ok());
         let indices: Vec<usize> = found.collect();
+        indices.iter().for_each(|&i| self.blocks[i].vouched = Bytes::ZERO);
         indices.into_iter().map(|i| std::mem::take(&mut self.blocks[i].debt)).sum()
     }
 

@@ -69,6 +69,8 @@ pub struct Block {
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
+    /// Memory that pagefit added on a plan's word, and has not yet seen used.
+    pub(super) vouched: Bytes,
     /// Whether it may hold the debt of a block that vanished.
     pub(super) suspect: bool,
     pub(super) setbacks: u32,
@@ -98,6 +100,8 @@ pub struct Space {
     pub(super) watched: f64,
     /// The debt of vanished blocks, until the suspects have been looked at.
     pub(super) stray_debt: Bytes,
+    /// Set once a mapping fails to fill as the plan said it would.
+    pub(super) plan_was_wrong: bool,
     cooled: Option<Duration>,
     strays: Vec<Address>,
     next_id: u32,
@@ -115,6 +119,7 @@ impl Space {
             grown: (now, Bytes::ZERO),
             watched: 0.0,
             stray_debt: Bytes::ZERO,
+            plan_was_wrong: false,
             cooled: None,
             strays,
             next_id: 0,
@@ -221,7 +226,7 @@ impl Space {
         for area in &mut self.areas {
             let region = plan.find(program, &area.name, area.range.size());
             area.planned = region.map(|r| r.hot_in(area.range)).unwrap_or_default();
-            area.fills = region.is_some_and(|r| r.fills);
+            area.fills = !self.plan_was_wrong && region.is_some_and(|r| r.fills);
             found += usize::from(region.is_some());
         }
         found
@@ -306,11 +311,13 @@ impl Space {
         }
     }
 
-    /// Records a new huge page, and the memory that it added.
-    pub fn promoted(&mut self, at: Address, added: Bytes, now: Duration) {
+    /// Records a new huge page. Of the memory that was not in `used` before, the budget was
+    /// charged with `added`, and a plan vouches for the rest.
+    pub fn promoted(&mut self, at: Address, used: Bytes, added: Bytes, now: Duration) {
         let size = self.pages.huge;
         let block = self.block_mut(at);
         (block.huge, block.ours, block.resident, block.reason) = (true, true, size, None);
+        block.vouched = size.saturating_sub(used + added);
         (block.debt, block.looks) = (block.debt + added, 0);
         block.next_look = now + Duration::from_millis(200);
     }

@@ -1,12 +1,12 @@
 //! The control loop: follows a family of processes, and gives each large one a [`Target`].
 
-mod actions;
+mod changer;
 mod pace;
 mod recorder;
 mod summary;
 mod target;
 
-pub use actions::Changer;
+pub use changer::Changer;
 pub use summary::{Outcome, Summary};
 
 use pace::Pace;

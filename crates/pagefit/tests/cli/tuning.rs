@@ -56,6 +56,18 @@ fn a_plan_from_a_smaller_run_needs_no_samples() {
 }
 
 #[test]
+fn memory_added_on_a_wrong_plans_word_is_given_back() {
+    let stage = tunable!("memory");
+    if stage.json("pagefit doctor --json")["capabilities"]["split_frees"] == false
+        && skip("it needs Linux 6.12")
+    {
+        return;
+    }
+    stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
+    stage.ok("pagefit run --plan plan -- memory misplanned");
+}
+
+#[test]
 fn root_needs_no_ptrace() {
     let stage = tunable!("memory", "deny");
     let status = || {

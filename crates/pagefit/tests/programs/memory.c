@@ -176,18 +176,20 @@ static void lazy(char **unused)
 	expect(smaps(p, SIZE, "LazyFree:") > SIZE / 2 - MIB);
 }
 
-/* QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load. */
-static void chase(char **unused)
+/*
+ * QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load.
+ * An argument says that it must stay in small pages.
+ */
+static void chase(char **small)
 {
 	char *p = reserve(SIZE), *at = p;
 
 	for (size_t i = 0, pages = SIZE / PAGE; i < pages; i++)
 		*(char **)(p + i * 7919 % pages * PAGE) = p + (i + 1) * 7919 % pages * PAGE;
-	for (double end = seconds() + DEADLINE; huge(p, SIZE) < SIZE;) {
-		expect(seconds() < end);
+	for (double end = seconds() + (small[0] ? 6 : DEADLINE); huge(p, SIZE) < SIZE && seconds() < end;)
 		for (int i = 0; i < 1000000; i++)
 			at = *(char *volatile *)at;
-	}
+	expect(huge(p, SIZE) == (small[0] ? 0 : SIZE));
 }
 
 static void shared(char **unused)
@@ -297,6 +299,20 @@ static void hold(char **unused)
 		expect(p[at] == 1);
 }
 
+/* Run with a plan which says that it fills: it stops at an eighth, and must get the rest back. */
+static void misplanned(char **unused)
+{
+	char *p = reserve(2 * SIZE);
+	size_t pages = 2 * SIZE / PAGE;
+
+	settle();
+	for (size_t i = 0; i < pages / 8; i++, compute(0.0002))
+		p[i * 7919 % pages * PAGE] = 1;
+	expect(huge(p, 2 * SIZE));
+	for (double end = seconds() + DEADLINE; smaps(p, 2 * SIZE, "Rss:") > SIZE / 4 + BLOCK;)
+		expect(seconds() < end && !usleep(50000));
+}
+
 /* A table that is hot if asked, and that waits for huge pages without reading it if not. */
 static void planned(char **arguments)
 {
@@ -353,7 +369,7 @@ int main(int argc, char **argv)
 		{ "undumpable", undumpable }, { "debugged", debugged }, { "vast", vast },
 		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
-		{ "chase", chase }, { NULL },
+		{ "chase", chase }, { "misplanned", misplanned }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);

@@ -1,8 +1,11 @@
 //! Carries the policy's choices out on one process, checking each against fresh facts first.
 
+mod advice;
+mod filling;
+
 use super::pace::Pace;
 use super::{Outcome, root};
-use pagefit_core::policy::{Advice, Allowance, Frontier, Reason, Space, Step};
+use pagefit_core::policy::{Advice, Allowance, Reason, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::{Backend, Batch};
 use pagefit_linux::maps::{self, Mapping};
@@ -15,7 +18,6 @@ use std::time::{Duration, Instant};
 const BATCH: Duration = Duration::from_millis(8);
 /// A call that takes this long has waited for compaction.
 const SLOW: Duration = Duration::from_millis(100);
-const MAX_FRONTIERS: usize = 16;
 
 pub struct Changer {
     pub process: Process,
@@ -208,7 +210,7 @@ impl Changer {
                 |()| collapse(&mut batch, &mut self.space, Range::at(at, size)),
             ) {
                 Ok(Ok(())) => {
-                    self.space.promoted(at, added, self.start.elapsed());
+                    self.space.promoted(at, fill.own, added, self.start.elapsed());
                     (*allowance, room) =
                         (after, room.saturating_sub(size.saturating_sub(fill.own)));
                     self.outcome.collapsed += size;
@@ -238,178 +240,5 @@ impl Changer {
     /// Whether collapses are on hold, and until when.
     pub fn resting_until(&self) -> Duration {
         self.rest.next
-    }
-
-    fn shows_trace(&self, block: Address) -> bool {
-        [0.3, 0.8].iter().any(|&part| {
-            let page = (block + self.pages.huge.scale(part)).align_down(self.pages.base);
-            !self.process.is_blank(page, self.pages.base)
-        })
-    }
-
-    /// Adds the fills that the last scan revealed. Where only mTHP sizes are to be had, a
-    /// mapping that fills in order is advised instead, since no call makes those afterwards.
-    pub fn find_frontiers(&mut self, capabilities: &Capabilities, known: &mut Vec<Frontier>) {
-        for mut frontier in self.space.frontiers(self.now()) {
-            let Some(area) = self.space.area_at(frontier.witness) else { continue };
-            if capabilities.thp.needs_advice() {
-                let range = area.range;
-                if area.advice.is_none()
-                    && self.learn_choices()
-                    && self.space.area_at(range.start).is_some_and(|a| a.own_choice.is_none())
-                {
-                    self.advise(range, Advice::Large);
-                }
-            } else if capabilities.makes_huge_pages()
-                && capabilities.prefault
-                && known.len() < MAX_FRONTIERS
-                && known.iter().all(|f| f.witness != frontier.witness)
-            {
-                frontier.leaves_trace = self.shows_trace(frontier.behind(self.pages.huge));
-                known.push(frontier);
-            }
-        }
-    }
-
-    /// Moves a frontier on if the fill has arrived. Returns whether it is worth keeping.
-    pub fn follow(&mut self, frontier: &mut Frontier, allowance: &mut Allowance) -> bool {
-        let (began, size) = (self.now(), self.pages.huge);
-        let fill = loop {
-            let Ok(fill) = self.process.fill(frontier.witness, self.pages) else { return false };
-            match frontier.step(fill, &self.space) {
-                Step::Overtaken => {}
-                Step::Arrived => break fill,
-                Step::Wait => return true,
-                Step::Abandon => return false,
-            }
-        };
-        let skipped =
-            frontier.leaves_trace && !frontier.window.iter().all(|&at| self.shows_trace(at));
-        if skipped || self.process.is_shared(frontier.witness, fill, self.pages) {
-            return false;
-        }
-        let repaid = self.space.repay(&frontier.window);
-        allowance.added += repaid.saturating_sub(allowance.excess);
-        allowance.excess = allowance.excess.saturating_sub(repaid);
-        if !self.rest.is_due(began) {
-            return true;
-        }
-        let (witness, room) = (frontier.witness, self.headroom());
-        self.space.advance(frontier, fill, allowance.added, room.scale(0.5), began);
-        let (Some(&low), Some(&high)) =
-            (frontier.window.iter().min(), frontier.window.iter().max())
-        else {
-            return true;
-        };
-        let span = Range::new(low, high + size);
-        // The last scan may be stale, and a page must never be faulted into another mapping.
-        let mappings = self.process.mappings().unwrap_or_default();
-        if !maps::tunable(&mappings, size).iter().any(|(range, _)| range.intersect(span) == span) {
-            return false;
-        }
-        let mut batch = self.backend.batch_in_step(&self.process);
-        frontier.window[1..].iter().for_each(|&at| batch.prefault(at));
-        let result = batch.collapse(span);
-        drop(batch);
-        for &at in &frontier.window {
-            if result == Ok(Ok(()))
-                || self
-                    .process
-                    .fill(at, self.pages)
-                    .is_ok_and(|now| now.own == size && at != witness)
-            {
-                let used = if at == witness { fill.own } else { Bytes::ZERO };
-                let added = if self.space.is_vouched_for(at) {
-                    Bytes::ZERO
-                } else {
-                    size.saturating_sub(used)
-                };
-                self.space.promoted(at, added, self.now());
-                allowance.added = allowance.added.saturating_sub(added);
-                self.outcome.filled_ahead += size;
-            }
-        }
-        match result {
-            Ok(Ok(()))
-                if self.now() - began
-                    > SLOW + Duration::from_millis(5) * frontier.window.len() as u32 =>
-            {
-                self.back_off(began)
-            }
-            // The fill itself can be in the way of one block. The next is unaffected.
-            Ok(Ok(()) | Err(Reason::Busy)) => self.troubles = 0,
-            Ok(Err(reason)) => self.failed(witness, reason, began),
-            Err(error) => self.obstructed(error),
-        }
-        matches!(result, Ok(Ok(()) | Err(Reason::Busy)))
-    }
-
-    fn advise(&mut self, mapping: Range, advice: Advice) {
-        if !self.rest.is_due(self.now()) {
-            return;
-        }
-        let result = self.backend.batch(&self.process).advise(mapping, advice);
-        match result {
-            Ok(true) => {
-                self.space
-                    .area_at_mut(mapping.start)
-                    .into_iter()
-                    .for_each(|area| area.advice = Some(advice));
-                self.outcome.note_advice(mapping, advice);
-            }
-            Ok(false) => {}
-            Err(error) => self.obstructed(error),
-        }
-    }
-
-    /// Advises as many as one batch allows.
-    fn advise_all(&mut self, mappings: &[Range], advice: Advice) {
-        let end = self.start + self.now() + BATCH;
-        mappings
-            .iter()
-            .take_while(|_| Instant::now() < end)
-            .for_each(|&mapping| self.advise(mapping, advice));
-    }
-
-    /// Advises huge pages for every large mapping. Small ones are left to merge, and collapsed.
-    pub fn advise_everywhere(&mut self) {
-        let open = self
-            .space
-            .areas()
-            .iter()
-            .filter(|a| a.advice.is_none() && a.range.size() >= self.pages.huge * 8);
-        self.advise_all(&open.map(|area| area.range).collect::<Vec<_>>(), Advice::Large);
-    }
-
-    /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
-    pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) {
-        let (began, always) = (self.now(), capabilities.thp.is_always());
-        for at in self.space.due_for_a_look(always, began) {
-            self.space.observe_waste(at, self.process.waste(at, self.pages), began);
-            if self.now() > began + BATCH / 2 {
-                break;
-            }
-        }
-        if !self.space.bloating(always, allowance.budget).is_empty() && self.learn_choices() {
-            self.advise_all(&self.space.bloating(always, allowance.budget), Advice::Small);
-        }
-        let wasteful = if capabilities.split_frees {
-            self.space.choose_splits(allowance.excess)
-        } else {
-            Vec::new()
-        };
-        let evicted = if capabilities.advise { self.space.choose_evictions() } else { Vec::new() };
-        let reasons = wasteful
-            .iter()
-            .map(|&at| (at, Reason::Sparse))
-            .chain(evicted.iter().map(|&at| (at, Reason::Cold)));
-        let (began, mut batch) = (self.now(), self.backend.batch(&self.process));
-        for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + BATCH) {
-            if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.base)).is_err() {
-                break;
-            }
-            self.space.declined(at, reason, began);
-            self.outcome.split += self.pages.huge;
-        }
     }
 }

@@ -1,0 +1,78 @@
+//! Gives sticky advice, and takes huge pages back.
+
+use super::{BATCH, Changer};
+use pagefit_core::Range;
+use pagefit_core::policy::{Advice, Allowance, Reason};
+use pagefit_linux::Capabilities;
+use std::time::Instant;
+
+impl Changer {
+    pub(super) fn advise(&mut self, mapping: Range, advice: Advice) {
+        if !self.rest.is_due(self.now()) {
+            return;
+        }
+        let result = self.backend.batch(&self.process).advise(mapping, advice);
+        match result {
+            Ok(true) => {
+                self.space
+                    .area_at_mut(mapping.start)
+                    .into_iter()
+                    .for_each(|area| area.advice = Some(advice));
+                self.outcome.note_advice(mapping, advice);
+            }
+            Ok(false) => {}
+            Err(error) => self.obstructed(error),
+        }
+    }
+
+    /// Advises as many as one batch allows.
+    fn advise_all(&mut self, mappings: &[Range], advice: Advice) {
+        let end = self.start + self.now() + BATCH;
+        mappings
+            .iter()
+            .take_while(|_| Instant::now() < end)
+            .for_each(|&mapping| self.advise(mapping, advice));
+    }
+
+    /// Advises huge pages for every large mapping. Small ones are left to merge, and collapsed.
+    pub fn advise_everywhere(&mut self) {
+        let open = self
+            .space
+            .areas()
+            .iter()
+            .filter(|a| a.advice.is_none() && a.range.size() >= self.pages.huge * 8);
+        self.advise_all(&open.map(|area| area.range).collect::<Vec<_>>(), Advice::Large);
+    }
+
+    /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
+    pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) {
+        let (began, always) = (self.now(), capabilities.thp.is_always());
+        for at in self.space.due_for_a_look(always, began) {
+            self.space.observe_waste(at, self.process.waste(at, self.pages), began);
+            if self.now() > began + BATCH / 2 {
+                break;
+            }
+        }
+        if !self.space.bloating(always, allowance.budget).is_empty() && self.learn_choices() {
+            self.advise_all(&self.space.bloating(always, allowance.budget), Advice::Small);
+        }
+        let wasteful = if capabilities.split_frees {
+            self.space.choose_splits(allowance.excess)
+        } else {
+            Vec::new()
+        };
+        let evicted = if capabilities.advise { self.space.choose_evictions() } else { Vec::new() };
+        let reasons = wasteful
+            .iter()
+            .map(|&at| (at, Reason::Sparse))
+            .chain(evicted.iter().map(|&at| (at, Reason::Cold)));
+        let (began, mut batch) = (self.now(), self.backend.batch(&self.process));
+        for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + BATCH) {
+            if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.base)).is_err() {
+                break;
+            }
+            self.space.declined(at, reason, began);
+            self.outcome.split += self.pages.huge;
+        }
+    }
+}
