@@ -68,6 +68,32 @@ static void *sleep_in_read(void *fd)
 	return NULL;
 }
 
+#ifdef __x86_64__
+#define PINNED(x86, arm) asm(x86)
+#else
+#define PINNED(x86, arm) asm(arm)
+#endif
+#define STRETCH (64 * 1024)
+
+/* Fills memory while every register that a system call takes or spoils holds live state. */
+static __attribute__((noinline)) uint64_t mix(uint64_t *p, uint64_t seed, double *drift)
+{
+	register uint64_t a PINNED("rax", "x0") = seed, b PINNED("rcx", "x1") = 1;
+	register uint64_t c PINNED("rdx", "x2") = 2, d PINNED("rsi", "x8") = 3;
+	register uint64_t e PINNED("rdi", "x16") = 4, f PINNED("r11", "x17") = 5;
+	double sum = *drift;
+
+	for (size_t i = 0; i < STRETCH / 8; i += 16) {
+		a += f + i, b ^= a, c += b, d ^= c, e += d, f ^= e;
+		asm volatile("" : "+r"(a), "+r"(b), "+r"(c), "+r"(d), "+r"(e), "+r"(f));
+		*(volatile uint64_t *)(p + i) = i;
+		asm volatile("" : "+r"(a), "+r"(b), "+r"(c), "+r"(d), "+r"(e), "+r"(f));
+		sum = sum * 0.999 + (a >> 60);
+	}
+	*drift = sum;
+	return a + b + c + d + e + f;
+}
+
 /*
  * Keeps the tuner making calls, with live integer and floating-point state and signals in
  * flight. It prints a checksum, and must end with no advice on its memory.
@@ -87,11 +113,9 @@ static void churn(char **arguments)
 		pthread_create(&thread, NULL, sleep_in_read, (void *)(intptr_t)pipes[0]);
 	for (int round = 0; round < rounds; round++) {
 		p = reserve(SIZE);
-		for (size_t i = 0; i < SIZE / 8; i += 16) {
-			((uint64_t *)p)[i] = sum = sum * 31 + i + ((uint64_t *)p)[i / 2 & -16];
-			drift = drift * 0.999 + (sum >> 60);
-			if (i % 8192 == 0)
-				sent += !raise(SIGRTMIN);
+		for (size_t at = 0; at < SIZE; at += STRETCH) {
+			sum = mix((uint64_t *)(p + at), sum, &drift);
+			sent += !raise(SIGRTMIN);
 		}
 		expect(!smaps(p, SIZE, " hg"));
 		madvise(p, SIZE, MADV_DONTNEED);
