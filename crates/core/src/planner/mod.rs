@@ -74,6 +74,23 @@ pub fn plan_addresses(samples: &Histogram, request: &Request) -> Plan {
 
 /// Plans from a recorded profile, and names the memory so that the plan fits later runs.
 pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
+    let mut plan = plan_by_name(profile, request);
+    if plan.expected_coverage.is_some() && plan.large().next().is_some() {
+        // Another run is matched by name and not by address, so the claim is tested that way.
+        let part = |held: bool| {
+            let mut part = profile.clone();
+            for region in &mut part.regions {
+                let mut turns = (0..5).cycle();
+                region.samples.retain(|_| (turns.next() == Some(2)) == held);
+            }
+            part
+        };
+        plan.expected_coverage = plan_by_name(&part(false), request).coverage_of(&part(true));
+    }
+    plan
+}
+
+fn plan_by_name(profile: &Profile, request: &Request) -> Plan {
     let huge = profile.pages.huge;
     let samples =
         Histogram::of(profile.regions.iter().flat_map(|r| r.misses(huge)), profile.pages.base);

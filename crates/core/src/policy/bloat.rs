@@ -83,7 +83,7 @@ impl Space {
     pub fn choose_splits(&self, excess: Bytes) -> Vec<Address> {
         let size = self.pages.huge;
         let mut owing: Vec<&Block> =
-            self.blocks.iter().filter(|b| b.ours && b.debt > Bytes::ZERO).collect();
+            self.blocks.iter().filter(|b| b.ours && b.debt > Bytes::ZERO && b.looks > 0).collect();
         owing.sort_by_key(|b| std::cmp::Reverse(b.debt));
         let mut left = excess;
         let repaid = owing.into_iter().take_while(|b| {

@@ -12,6 +12,9 @@ use std::time::Duration;
 /// The most memory that one window takes.
 const WINDOW: Bytes = Bytes::mib(64);
 
+/// A window that takes longer than this to pass is large enough.
+const BRISK: Duration = Duration::from_millis(100);
+
 /// The pages of one block, read just now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fill {
@@ -134,8 +137,10 @@ impl Space {
         let size = self.pages.huge;
         let Some(area) = self.area_at(frontier.witness) else { return };
         let credit = if area.fills { WINDOW } else { (unspent + fill.own).min(WINDOW) }.min(limit);
-        let most =
-            (credit / size).min(2 * frontier.window.len() as u64).max(u64::from(credit >= size));
+        let growth = if now < frontier.moved + BRISK { 2 } else { 1 };
+        let most = (credit / size)
+            .min(growth * frontier.window.len() as u64)
+            .max(u64::from(credit >= size));
         let room = area.range.inner(size);
         let is_free = |at: Address| {
             room.contains(at) && self.block(at).is_none_or(|b| b.resident == Bytes::ZERO)

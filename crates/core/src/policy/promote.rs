@@ -26,6 +26,8 @@ pub struct Allowance {
     pub added: Bytes,
     /// How far it is overdrawn, which happens when the program shrinks.
     pub excess: Bytes,
+    /// How far the program is below its own peak. Filling ahead may borrow this for a moment.
+    pub slack: Bytes,
     /// What is left of `--huge-budget`, if there is one.
     pub huge: Option<Bytes>,
 }

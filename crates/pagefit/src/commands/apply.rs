@@ -139,6 +139,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
             budget,
             added: budget,
             excess: Bytes::ZERO,
+            slack: Bytes::ZERO,
             huge: huge_budget.map(|cap| cap.of(resident).saturating_sub(already)),
         },
     );

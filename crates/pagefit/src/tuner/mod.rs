@@ -250,6 +250,7 @@ impl Tuner {
         let targets = || self.members.values().filter_map(|m| m.target.as_ref());
         let debt: Bytes = targets().map(|target| target.debt).sum();
         let promoted = targets().map(|target| target.promoted).sum();
+        let can_repay = targets().next().is_some() && self.capabilities.split_frees;
         let own = self.resident().saturating_sub(debt);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let budget = budget.of(own.scale(0.9));
@@ -258,6 +259,11 @@ impl Tuner {
             budget,
             added: budget.saturating_sub(debt),
             excess: debt.saturating_sub(budget),
+            slack: if can_repay {
+                self.peak_resident.saturating_sub(self.resident() + budget)
+            } else {
+                Bytes::ZERO
+            },
             huge,
         }
     }

@@ -1,10 +1,10 @@
 //! Gathers the regions of a profile as mappings come and go.
 
 use super::Outcome;
-use pagefit_core::PageSizes;
 use pagefit_core::policy::{Advice, Space};
 use pagefit_core::profile::{Region, Sample};
-use std::collections::BTreeMap;
+use pagefit_core::{PageSizes, Range};
+use std::collections::{BTreeMap, HashSet};
 
 /// Beyond this many, regions that are gone and drew no sample are forgotten.
 const MAX_REGIONS: usize = 2048;
@@ -16,7 +16,8 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Keeps each mapping as it was at its fullest, unless the program opted it out.
+    /// Keeps all that each mapping ever spanned, with each block at its fullest, unless the
+    /// program opted it out.
     pub fn observe(&mut self, space: &Space, process: &Outcome, pages: PageSizes) {
         for area in space.areas() {
             if area.own_choice == Some(Advice::Small) {
@@ -24,7 +25,7 @@ impl Recorder {
                 continue;
             }
             let blocks = space.blocks_in(area.range);
-            let mut region = Region {
+            let region = Region {
                 program: process.program.clone(),
                 pid: process.pid.0 as u32,
                 name: area.name.clone(),
@@ -34,18 +35,22 @@ impl Recorder {
                 samples: Vec::new(),
             };
             match self.regions.get_mut(&area.id) {
-                Some(known) if known.resident() > region.resident() => {}
                 Some(known) => {
-                    region.samples = std::mem::take(&mut known.samples);
-                    *known = region;
+                    known.range = Range::new(
+                        known.range.start.min(region.range.start),
+                        known.range.end.max(region.range.end),
+                    );
+                    known.huge = known.huge.max(region.huge);
+                    known.blocks.extend(region.blocks);
+                    known.blocks.sort_by_key(|&(at, resident)| (at, std::cmp::Reverse(resident)));
+                    known.blocks.dedup_by_key(|block| block.0);
                 }
                 None => _ = self.regions.insert(area.id, region),
             }
         }
         if self.regions.len() > MAX_REGIONS + space.areas().len() {
-            let is_live =
-                |id: u32, r: &Region| space.area_at(r.range.start).is_some_and(|a| a.id == id);
-            self.regions.retain(|&id, region| !region.samples.is_empty() || is_live(id, region));
+            let live: HashSet<u32> = space.areas().iter().map(|area| area.id).collect();
+            self.regions.retain(|id, region| !region.samples.is_empty() || live.contains(id));
         }
     }
 

@@ -64,7 +64,13 @@ impl Changer {
             return true;
         }
         let (witness, room) = (frontier.witness, self.headroom());
-        self.space.advance(frontier, fill, allowance.added, room.scale(0.5), began);
+        self.space.advance(
+            frontier,
+            fill,
+            allowance.added + allowance.slack,
+            room.scale(0.5),
+            began,
+        );
         let (Some(&low), Some(&high)) =
             (frontier.window.iter().min(), frontier.window.iter().max())
         else {
@@ -95,6 +101,7 @@ impl Changer {
                 };
                 self.space.promoted(at, used, added, self.now());
                 allowance.added = allowance.added.saturating_sub(added);
+                allowance.slack = allowance.slack.saturating_sub(size);
                 self.outcome.filled_ahead += size;
             }
         }
