@@ -49,19 +49,26 @@ def saved(rounds: list[Round], variant: str) -> float:
 
 
 def share(rounds: list[Round], variant: str) -> float:
-    """The share of the head-room. A loss counts as 1%, so that a geometric mean exists."""
-    return max(saved(rounds, variant) / max(saved(rounds, "everywhere"), 0.01), 0.01)
+    """The share of the head-room. A loss is negative."""
+    return saved(rounds, variant) / max(saved(rounds, "everywhere"), 0.01)
+
+
+def overall(shares: list[float]) -> float:
+    """The geometric mean. A loss has none, so then it is the worst share."""
+    return geometric_mean(shares) if min(shares) > 0 else min(shares)
 
 
 def mean_share(programs: list[list[Round]], variant: str) -> str:
     """The geometric mean over programs. Its interval resamples each program's rounds."""
     programs = [[r for r in rounds if variant in r] for rounds in programs]
+    mean = overall([share(rounds, variant) for rounds in programs])
+    if min(map(len, programs)) < 3:
+        return f"{mean:.0%} (too few rounds for an interval)"
     draw = random.Random(1)
     resampled = sorted(
-        geometric_mean(share(draw.choices(rounds, k=len(rounds)), variant) for rounds in programs)
+        overall([share(draw.choices(rounds, k=len(rounds)), variant) for rounds in programs])
         for _ in range(2000)
     )
-    mean = geometric_mean(share(rounds, variant) for rounds in programs)
     return f"{mean:.0%} ({resampled[50]:.0%} to {resampled[-50]:.0%})"
 
 
@@ -123,6 +130,8 @@ def main(log: Path) -> None:
         return bool(rounds) and saved(rounds, "everywhere") >= 0.1
 
     judged = [w.name for w in WORKLOADS if w.training and has_head_room(w.name)]
+    if len(judged) < 4:
+        print(f"Only {len(judged)} programs have 10% of head-room here. The targets need four.")
     for names in (judged, [w.name for w in WORKLOADS if w.kind == "skewed" and w.name in results]):
         if names:
             print_shares(results, names)

@@ -18,6 +18,7 @@ VARIANTS = {
     "quarter": f"{PAGEFIT} --huge-budget 25% --",
     "by-address": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=address",
     "by-density": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=density",
+    "oracle": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=oracle PATTERN_RANGES=hot.txt",
 }
 PEERS = ("default", "everywhere", "glibc", "jemalloc")
 FULL = (*PEERS, "online", "plan", "no-perf")
@@ -83,7 +84,7 @@ WORKLOADS = [
         "skewed",
         "skewed",
         "./pattern skewed 1024 300",
-        ("default", "everywhere", "quarter", "by-address", "by-density"),
+        ("default", "everywhere", "quarter", "by-address", "by-density", "oracle"),
     ),
     Workload("gzip", "control", "gzip -c large.txt", ("default", "online"), repeats=5),
     Workload(

@@ -2,6 +2,7 @@
  * Preloaded library that spends a quarter of the footprint on huge pages without knowing where
  * the misses are. PARTIAL_BY=address takes the lowest blocks, and PARTIAL_BY=density the fullest,
  * in arbitrary order among equals. It acts once, when the process stops growing.
+ * PARTIAL_BY=oracle is the ceiling for any choice: it is told the hot blocks, in PATTERN_RANGES.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -41,6 +42,25 @@ static unsigned long absent_pages(unsigned long start)
 	return absent;
 }
 
+static int is_hot(unsigned long start)
+{
+	FILE *ranges = fopen(getenv("PATTERN_RANGES"), "re");
+	unsigned long from, to;
+	int hot = 0;
+
+	while (fscanf(ranges, "%lx-%lx", &from, &to) == 2)
+		hot |= from <= start && start < to;
+	fclose(ranges);
+	return hot;
+}
+
+static unsigned long rank(const char *order, unsigned long start, unsigned long absent)
+{
+	if (!strcmp(order, "oracle"))
+		return !is_hot(start);
+	return strcmp(order, "address") ? absent << 32 | random() : start;
+}
+
 static void *choose(void *order)
 {
 	struct rusage usage = { 0 };
@@ -66,7 +86,7 @@ static void *choose(void *order)
 			if (absent == PAGES || count == MAX_BLOCKS)
 				continue;
 			blocks[count].start = at;
-			blocks[count++].rank = strcmp(order, "address") ? absent << 32 | random() : at;
+			blocks[count++].rank = rank(order, at, absent);
 		}
 	}
 	qsort(blocks, count, sizeof(*blocks), by_rank);
