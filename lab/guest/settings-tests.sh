@@ -1,0 +1,74 @@
+#!/bin/busybox sh
+# shellcheck shell=dash
+# pagefit under the settings that only a guest may change. Run it as root, with a user named user.
+echo 1 >/proc/sys/kernel/yama/ptrace_scope
+echo 3 >/proc/sys/kernel/perf_event_paranoid
+thp=/sys/kernel/mm/transparent_hugepage coalesce=/sys/kernel/mm/coalesce failed=
+
+# check NAME WORDS SCRIPT: as an ordinary user, SCRIPT must succeed and say WORDS.
+check() {
+	if busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
+		echo "ok      $(uname -mr): $1"
+	else
+		echo "FAILED  $(uname -mr): $1"
+		sed 's/^/  /' /log
+		failed=yes
+	fi
+}
+
+echo madvise >$thp/enabled
+if [ -d $coalesce ]; then
+	echo prctl | tee $coalesce/fold $coalesce/place >/dev/null
+	check 'doctor finds the pagefit kernel' 'translations under pagefit run' 'pagefit doctor'
+	check 'nothing folds unasked' '100% 4 KiB' 'footprint -c "pagefit show \$PPID" ascending 16'
+	check 'run asks for 64 KiB, and show shows it' '% 64 KiB' \
+		'pagefit run --huge-budget 0 -- footprint -c "pagefit show \$PPID" ascending 16'
+	check 'run collapses into 32 MiB translations' '% 32 MiB' \
+		'pagefit run -- footprint -c "pagefit show \$PPID" ascending 256'
+	check 'the summary says that they were on' 'translations were on' 'pagefit run -- true'
+	echo never >$coalesce/place
+	check 'doctor says how to switch it on' 'fix: echo prctl' 'pagefit doctor'
+	echo prctl >$coalesce/place
+fi
+check 'doctor names the perf setting' 'perf_event_paranoid is 3' 'pagefit doctor'
+check 'a fill is met by huge pages, under Yama' 'on huge' 'pagefit run -- sh -c "memory fill; exit"'
+check 'ptrace samples find the hot memory' 'on huge' 'pagefit run -- memory chase'
+echo 2 >/proc/sys/kernel/perf_event_paranoid
+check 'perf samples find the hot memory' '"timer"' 'pagefit run --json -- memory chase'
+# shellcheck disable=SC2016 # the user's shell expands these
+check 'a killed tuner leaves the result right' 'survived' '
+	right=$(conduct churn 4)
+	for i in $(seq 15); do
+		pagefit run -q --budget 16M -- conduct churn 4 >result &
+		until p=$(pidof conduct); do :; done
+		usleep $((i * 40000))
+		while grep -qs "TracerPid:.0" /proc/$p/status; do :; done
+		killall -9 pagefit-tuner && echo survived
+		wait $! && [ "$(cat result)" = "$right" ] || exit 1
+	done'
+
+echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+mkdir /sys/fs/cgroup/tight
+echo 76M >/sys/fs/cgroup/tight/memory.max
+echo $$ >/sys/fs/cgroup/tight/cgroup.procs
+check 'nothing is added near a cgroup limit' 'memory limit' 'pagefit run -- memory chase small'
+echo $$ >/sys/fs/cgroup/cgroup.procs
+
+echo always >$thp/enabled
+# The pagefit kernel would give these small mappings no huge pages.
+[ ! -d $coalesce ] || echo 0 >$coalesce/tlb_entries
+check 'THP always bloats a program that runs alone' 'expected peak' '! memory bloat'
+if pagefit doctor | grep -q '^ok  giving back'; then
+	check 'bloat is stopped and given back' 'stop bloat' 'pagefit run -- memory bloat'
+else
+	check 'bloat is stopped' 'stop bloat' 'pagefit run -- memory bloat kept'
+fi
+
+echo never >$thp/enabled
+check 'THP never is respected' 'set to never' 'pagefit run -- memory untouched'
+if [ -e $thp/hugepages-64kB/enabled ]; then
+	echo madvise >$thp/hugepages-64kB/enabled
+	check 'an mTHP size is used' 'advised to take' 'pagefit run -- memory mthp'
+fi
+
+[ -z "$failed" ]

@@ -1,0 +1,1 @@
+"""The host side of the lab: it builds kernels and guests, boots them and checks them."""

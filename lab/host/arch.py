@@ -1,0 +1,44 @@
+"""What differs between the guests' architectures."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Arch:
+    name: str
+    debian: str
+    # As GCC, Rust and QEMU call it.
+    cpu: str
+    image: str
+    console: str
+    machine: tuple[str, ...]
+    # The suffix of QEMU's virtio devices.
+    bus: str
+    packages: tuple[str, ...]
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.cpu}-linux-gnu-"
+
+
+ARM64 = Arch(
+    "arm64",
+    "arm64",
+    "aarch64",
+    "arch/arm64/boot/Image",
+    "ttyAMA0",
+    ("-M", "virt,virtualization=on,gic-version=3", "-cpu", "max,pauth-impdef=on"),
+    "device",
+    ("qemu-system-arm", "gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"),
+)
+X86_64 = Arch(
+    "x86_64",
+    "amd64",
+    "x86_64",
+    "arch/x86/boot/bzImage",
+    "ttyS0",
+    ("-M", "pc", "-cpu", "max,la57=off"),
+    "pci",
+    ("qemu-system-x86",),
+)
+ARCHES = {arch.name: arch for arch in (ARM64, X86_64)}

@@ -1,0 +1,75 @@
+"""Pauses a running guest to check its page tables, now and then and whenever it asks."""
+
+import json
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .pagetables import Group, PageTables, census, judge
+
+# A group that looks half changed gets this many seconds, in turn, to be finished.
+GRACES = (0.05, 0.25, 1.0)
+# The checks that nobody asked for take at most about this share of the time.
+DUTY = 0.1
+
+
+class Monitor:
+    """QEMU's machine protocol. Its methods raise OSError once QEMU has gone."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.lines = connection, connection.makefile()
+        self.execute("qmp_capabilities")
+
+    def execute(self, command: str) -> None:
+        self.connection.sendall(json.dumps({"execute": command}).encode())
+        if not any("return" in json.loads(line) for line in self.lines):
+            raise ConnectionResetError
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.execute("stop")
+        yield
+        self.execute("cont")
+
+
+class Checker:
+    def __init__(self, monitor: Monitor, tables: PageTables) -> None:
+        self.monitor, self.tables = monitor, tables
+        self.violations: set[str] = set()
+        self.checks = 0
+        self.marked_groups = 0
+        self.due = 0.0
+
+    def look(self) -> set[tuple[Group, str]]:
+        """Records what is plainly wrong, and returns what may be a change in progress."""
+        began = time.monotonic()
+        with self.monitor.paused():
+            marked = [group for group in self.tables.all_groups() if group.is_marked()]
+        self.due = time.monotonic() + max((time.monotonic() - began) / DUTY, 0.3)
+        self.checks += 1
+        self.marked_groups += len(marked)
+        doubts = set()
+        for group in marked:
+            match judge(group):
+                case (problem, True):
+                    doubts.add((group, problem))
+                case (problem, False):
+                    self.violations.add(group.describe(problem))
+        return doubts
+
+    def check(self) -> None:
+        doubts = self.look()
+        for grace in GRACES:
+            if doubts:
+                time.sleep(grace)
+                doubts &= self.look()
+        self.violations.update(group.describe(problem) for group, problem in doubts)
+
+    def answer(self, request: str) -> str:
+        """The guest sends `check`, or an owner such as `process 12` for its census."""
+        if request == "check":
+            self.check()
+            return "violated" if self.violations else "ok"
+        with self.monitor.paused():
+            return json.dumps(census(self.tables.all_groups(request)))

@@ -1,0 +1,70 @@
+"""The guests' root file system: Debian's own packages, unpacked and never run on the host."""
+
+import getpass
+import shutil
+from pathlib import Path
+
+from .arch import Arch
+from .cache import cached, install, run, say
+
+SYSTEM = "base-files bash dash coreutils grep sed mawk tar busybox util-linux mount libc-bin"
+PROGRAMS = "python3 liblinear-tools redis-server jellyfish sqlite3 xz-utils zstd numactl"
+# The kernel's selftests link against these.
+LIBRARIES = "libnuma-dev libcap-dev"
+# What maintainer scripts would have made.
+LINKS = {
+    "bin": "usr/bin",
+    "sbin": "usr/sbin",
+    "lib": "usr/lib",
+    "lib64": "usr/lib64",
+    "usr/bin/awk": "mawk",
+}
+
+
+def download(arch: Arch, packages: list[str], folder: Path, dependencies: bool = True) -> None:
+    """A private set of package lists reaches another architecture, and needs no root."""
+    for name in ("lists/partial", "archives/partial"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    settings = {
+        "Dir::State::Lists": folder / "lists",
+        "Dir::State::status": "/dev/null",
+        "Dir::Cache": folder,
+        "Debug::NoLocking": 1,
+        "APT::Architecture": arch.debian,
+        "APT::Architectures": arch.debian,
+        "APT::Sandbox::User": getpass.getuser(),
+    }
+    apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
+    run(*apt, "update")
+    how = ["install", "--download-only", "--no-install-recommends"]
+    run(*apt, *(how if dependencies else ["download"]), *packages, cwd=folder / "archives")
+
+
+def unpack(package: Path, tree: Path) -> None:
+    script = 'dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$2"'
+    run("sh", "-ec", script, "sh", package, tree)
+
+
+def rootfs(arch: Arch) -> Path:
+    """A folder with `disk`, an ext4 image, and `tree`, its content."""
+    packages = f"{SYSTEM} {PROGRAMS} {LIBRARIES}".split()
+
+    def build(folder: Path) -> None:
+        say(f"fetching Debian's {arch.debian} packages for the guest")
+        install("e2fsprogs")
+        tree = folder / "tree"
+        for name in ("bin", "sbin", "lib", "lib64"):
+            (tree / "usr" / name).mkdir(parents=True)
+        for name, target in LINKS.items():
+            (tree / name).symlink_to(target)
+        download(arch, packages, folder / "apt")
+        for package in sorted(folder.glob("apt/archives/*.deb")):
+            unpack(package, tree)
+        shutil.rmtree(folder / "apt")
+        for library in tree.glob("usr/lib/*/blas/libblas.so.3"):
+            (library.parents[1] / library.name).symlink_to("blas/libblas.so.3")
+        (tree / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n")
+        (tree / "etc/group").write_text("root:x:0:\nuser:x:1000:\n")
+        run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", tree, folder / "disk", "8G")
+
+    return cached(f"rootfs-{arch.name}", [Path(__file__), Path("/etc/debian_version")], build)
