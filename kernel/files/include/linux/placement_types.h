@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#ifndef _LINUX_PLACEMENT_TYPES_H
+#define _LINUX_PLACEMENT_TYPES_H
+
+#define PLACEMENT_RECENT_BITS	5
+
+/* Part of struct zone, and guarded by its lock. */
+struct placement_zone {
+	/* Free pages left over from runs of small pages. */
+	unsigned long small_spares;
+	/* Where the search for a run of huge pages goes on. */
+	unsigned long cursor;
+	/* Runs whose first page may not be in a page table yet. */
+	struct placement_recent {
+		unsigned long key;
+		unsigned long pfn;
+	} recent[1 << PLACEMENT_RECENT_BITS];
+};
+
+#endif /* _LINUX_PLACEMENT_TYPES_H */

@@ -1,0 +1,64 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#undef TRACE_SYSTEM
+#define TRACE_SYSTEM coalesce
+
+#if !defined(_TRACE_COALESCE_H) || defined(TRACE_HEADER_MULTI_READ)
+#define _TRACE_COALESCE_H
+
+#include <linux/tracepoint.h>
+
+TRACE_EVENT(coalesce_fold,
+
+	TP_PROTO(struct mm_struct *mm, unsigned long addr, unsigned long pfn,
+		 unsigned int order, bool folded),
+
+	TP_ARGS(mm, addr, pfn, order, folded),
+
+	TP_STRUCT__entry(
+		__field(struct mm_struct *, mm)
+		__field(unsigned long, addr)
+		__field(unsigned long, pfn)
+		__field(unsigned int, order)
+		__field(bool, folded)
+	),
+
+	TP_fast_assign(
+		__entry->mm = mm;
+		__entry->addr = addr;
+		__entry->pfn = pfn;
+		__entry->order = order;
+		__entry->folded = folded;
+	),
+
+	TP_printk("mm=%p addr=%#lx pfn=%#lx order=%u folded=%d", __entry->mm,
+		  __entry->addr, __entry->pfn, __entry->order, __entry->folded)
+);
+
+TRACE_EVENT(coalesce_place,
+
+	TP_PROTO(unsigned long addr, unsigned int order, unsigned long wanted,
+		 struct page *page),
+
+	TP_ARGS(addr, order, wanted, page),
+
+	TP_STRUCT__entry(
+		__field(unsigned long, addr)
+		__field(unsigned int, order)
+		__field(unsigned long, wanted)
+		__field(unsigned long, pfn)
+	),
+
+	TP_fast_assign(
+		__entry->addr = addr;
+		__entry->order = order;
+		__entry->wanted = wanted;
+		__entry->pfn = page ? page_to_pfn(page) : -1UL;
+	),
+
+	TP_printk("addr=%#lx order=%u wanted=%#lx pfn=%#lx", __entry->addr,
+		  __entry->order, __entry->wanted, __entry->pfn)
+);
+
+#endif /* _TRACE_COALESCE_H */
+
+#include <trace/define_trace.h>

@@ -1,0 +1,342 @@
+// SPDX-License-Identifier: GPL-2.0
+/*
+ * Takes the frame that a fault wishes for out of the buddy allocator.
+ *
+ * A run's other frames stay free, as spares. Left to itself the allocator would
+ * hand out just those first, since they are its smallest blocks. So spares go to
+ * the tails of their lists, and for a while an ordinary allocation passes over
+ * them if the zone has another block. They still count as free for watermarks
+ * and compaction, and no allocation fails or reclaims because of them.
+ *
+ * A spare block has PageSpare set and the time that it became one in page->index.
+ */
+
+#include <linux/hash.h>
+#include <linux/jiffies.h>
+#include <linux/memory_hotplug.h>
+#include <linux/placement.h>
+#include <linux/vmstat.h>
+
+#include <trace/events/coalesce.h>
+
+#include "../internal.h"
+
+#define HUGE_RUN_PAGES	(COALESCE_NR * HPAGE_PMD_NR)
+
+/* A fault looks at no more than 8 GiB for a new run of huge pages. */
+#define MAX_PROBES	256
+
+unsigned int placement_hold_secs __read_mostly = 10;
+
+static bool is_held(struct page *block)
+{
+	return PageSpare(block) && jiffies - READ_ONCE(block->index) <
+				   READ_ONCE(placement_hold_secs) * HZ;
+}
+
+/* The smallest order from @order up whose list starts with an unheld block. */
+static struct page *first_unheld(struct zone *zone, unsigned int order, int type)
+{
+	for (; order < NR_PAGE_ORDERS; order++) {
+		struct list_head *list = &zone->free_area[order].free_list[type];
+		struct page *block;
+
+		block = list_first_entry_or_null(list, struct page, buddy_list);
+		if (block && !is_held(block))
+			return block;
+	}
+	return NULL;
+}
+
+bool __placement_holds(struct zone *zone, struct page *page,
+		       unsigned int order, int type)
+{
+	return is_held(page) && first_unheld(zone, order + 1, type);
+}
+
+static __always_inline void add_spare(struct zone *zone, struct page *block,
+				      unsigned int order)
+{
+	free_block_insert(zone, block, order, true);
+	__SetPageSpare(block);
+	block->index = jiffies;
+	if (order < COALESCE_ORDER)
+		zone->placement.small_spares += BIT(order);
+}
+
+/*
+ * The free movable block that holds @page. Other types stay out of reach:
+ * isolated, CMA and high-atomic blocks have rules of their own, and movable
+ * pages must not scatter among the unmovable ones.
+ */
+static __always_inline struct page *free_block_of(struct page *page,
+						  unsigned long pfn,
+						  unsigned int order)
+{
+	for (; order < NR_PAGE_ORDERS; order++) {
+		struct page *block = page - (pfn & (BIT(order) - 1));
+
+		if (!PageBuddy(block))
+			continue;
+		if (buddy_order(block) < order ||
+		    get_pageblock_migratetype(block) != MIGRATE_MOVABLE)
+			break;
+		return block;
+	}
+	return NULL;
+}
+
+/* Splits @block down to @page. What lies in the page's run becomes spare. */
+static __always_inline struct page *carve(struct zone *zone, struct page *block,
+					  struct page *page, unsigned int order)
+{
+	unsigned int size = buddy_order(block);
+
+	free_block_remove(zone, block, size);
+	while (size-- > order) {
+		struct page *rest = block + BIT(size);
+
+		if (page >= rest)
+			swap(block, rest);
+		if (size < order + COALESCE_ORDER)
+			add_spare(zone, rest, size);
+		else
+			free_block_insert(zone, rest, size, false);
+	}
+	__mod_zone_page_state(zone, NR_FREE_PAGES, -(1L << order));
+	return page;
+}
+
+/*
+ * Sparse memory leaves most of each run unused, and would break up every large
+ * block. So small spares may take up a quarter of the free memory and no more.
+ */
+static struct page *open_small_run(struct zone *zone, unsigned int index)
+{
+	struct page *block;
+
+	if (zone->placement.small_spares * 4 > zone_page_state(zone, NR_FREE_PAGES))
+		return NULL;
+
+	block = first_unheld(zone, COALESCE_ORDER, MIGRATE_MOVABLE);
+	return block ? carve(zone, block, block + index, 0) : NULL;
+}
+
+/* The answer is exact under the zone's lock, and a guess without it. */
+static bool is_free_huge_run(struct zone *zone, unsigned long pfn)
+{
+	unsigned long end = pfn + HUGE_RUN_PAGES;
+
+	for (; pfn < end; pfn += MAX_ORDER_NR_PAGES) {
+		struct page *block = pfn_to_online_page(pfn);
+
+		if (!block || page_zone(block) != zone || !PageBuddy(block) ||
+		    buddy_order_unsafe(block) != MAX_PAGE_ORDER ||
+		    get_pageblock_migratetype(block) != MIGRATE_MOVABLE ||
+		    is_held(block))
+			return false;
+	}
+	return true;
+}
+
+/*
+ * A run of huge pages is larger than any block, so no list holds them. This is a
+ * next-fit search without the lock. Returns the first frame, or 0 for none.
+ */
+static unsigned long find_huge_run(struct zone *zone)
+{
+	unsigned long start = ALIGN(zone->zone_start_pfn + 1, HUGE_RUN_PAGES);
+	unsigned long end = ALIGN_DOWN(zone_end_pfn(zone), HUGE_RUN_PAGES);
+	unsigned long pfn = READ_ONCE(zone->placement.cursor);
+	unsigned long probes, found = 0;
+
+	/* A stale count costs one search, or one run. */
+	if (start >= end || data_race(zone->free_area[MAX_PAGE_ORDER].nr_free) <
+			    HUGE_RUN_PAGES / MAX_ORDER_NR_PAGES)
+		return 0;
+
+	probes = min_t(unsigned long, (end - start) / HUGE_RUN_PAGES, MAX_PROBES);
+	for (; probes && !found; probes--, pfn += HUGE_RUN_PAGES) {
+		if (pfn < start || pfn >= end)
+			pfn = start;
+		if (is_free_huge_run(zone, pfn))
+			found = pfn;
+	}
+	WRITE_ONCE(zone->placement.cursor, pfn);
+	return found;
+}
+
+static struct page *open_huge_run(struct zone *zone, unsigned long run,
+				  unsigned int index)
+{
+	unsigned long pfn, wanted = run + index * HPAGE_PMD_NR;
+
+	if (!run || !is_free_huge_run(zone, run))
+		return NULL;
+
+	for (pfn = run; pfn < run + HUGE_RUN_PAGES; pfn += MAX_ORDER_NR_PAGES) {
+		free_block_remove(zone, pfn_to_page(pfn), MAX_PAGE_ORDER);
+		add_spare(zone, pfn_to_page(pfn), MAX_PAGE_ORDER);
+	}
+	return carve(zone, pfn_to_page(ALIGN_DOWN(wanted, MAX_ORDER_NR_PAGES)),
+		     pfn_to_page(wanted), HPAGE_PMD_ORDER);
+}
+
+/*
+ * Threads that fault in one empty group at the same time find no anchor, since
+ * a page is cleared before it is mapped. The zone remembers the runs that were
+ * opened last, so that the later threads join the first one's. A stale record
+ * is harmless: it counts only while the frame is still held as a spare.
+ */
+static struct page *join_recent_run(struct zone *zone, unsigned long pfn,
+				    unsigned int order)
+{
+	struct page *page = pfn_to_online_page(pfn), *block;
+
+	if (!page || page_zone(page) != zone)
+		return NULL;
+	block = free_block_of(page, pfn, order);
+	return block && is_held(block) ? carve(zone, block, page, order) : NULL;
+}
+
+static noinline struct page *start_run(struct zone *zone,
+				       struct placement *wish)
+{
+	unsigned int order = wish->order;
+	unsigned long slot = wish->addr >> (PAGE_SHIFT + order);
+	unsigned int index = slot % COALESCE_NR;
+	unsigned long key = ((unsigned long)wish->mm << 16) + slot - index + order;
+	unsigned long flags, run = order ? find_huge_run(zone) : 0;
+	struct placement_recent *recent;
+	struct page *page = NULL;
+
+	recent = &zone->placement.recent[hash_long(key, PLACEMENT_RECENT_BITS)];
+
+	spin_lock_irqsave(&zone->lock, flags);
+	__count_vm_event(COALESCE_ZONE_LOCK);
+	if (recent->key == key)
+		page = join_recent_run(zone, recent->pfn + (index << order), order);
+	if (!page)
+		page = order ? open_huge_run(zone, run, index) :
+			       open_small_run(zone, index);
+	if (page) {
+		recent->key = key;
+		recent->pfn = page_to_pfn(page) - (index << order);
+	}
+	spin_unlock_irqrestore(&zone->lock, flags);
+	return page;
+}
+
+static __always_inline struct page *take_frame(struct zone *zone,
+					       struct page *page,
+					       struct placement *wish)
+{
+	struct page *block;
+	unsigned long flags;
+
+	spin_lock_irqsave(&zone->lock, flags);
+	__count_vm_event(COALESCE_ZONE_LOCK);
+	block = free_block_of(page, wish->pfn, wish->order);
+	page = block ? carve(zone, block, page, wish->order) : NULL;
+	spin_unlock_irqrestore(&zone->lock, flags);
+	return page;
+}
+
+/*
+ * A frame that the process has just freed is on a per-CPU list, where it looks
+ * busy. That is common at the top of a heap that shrinks and grows.
+ */
+static noinline struct page *take_after_drain(struct zone *zone,
+					      struct page *page,
+					      struct placement *wish)
+{
+	if (!wish->intact || page_count(page))
+		return NULL;
+
+	migrate_disable();
+	drain_local_pages(zone);
+	migrate_enable();
+	count_vm_event(COALESCE_DRAIN);
+	return take_frame(zone, page, wish);
+}
+
+static __always_inline struct page *continue_run(struct zone *zone,
+						 struct placement *wish)
+{
+	struct page *page;
+
+	if (!zone_spans_pfn(zone, wish->pfn))
+		return NULL;
+
+	/*
+	 * A run lies within one memory section, and its anchor was mapped, but it
+	 * may since have been freed and the section taken away.
+	 */
+	page = pfn_to_online_page(wish->pfn);
+	if (!page || page_zone(page) != zone)
+		return NULL;
+
+	return take_frame(zone, page, wish) ?: take_after_drain(zone, page, wish);
+}
+
+static __always_inline struct page *take_from(struct zone *zone,
+					      struct placement *wish)
+{
+	/* The watermark counted CMA's free pages. Leave it to __rmqueue(). */
+	if (IS_ENABLED(CONFIG_CMA) && zone_page_state(zone, NR_FREE_CMA_PAGES) >
+				      zone_page_state(zone, NR_FREE_PAGES) / 2)
+		return NULL;
+
+	return wish->pfn == PLACEMENT_NEW_RUN ? start_run(zone, wish) :
+						continue_run(zone, wish);
+}
+
+/*
+ * A run goes on wherever in the node it began. A new one spills into a lower
+ * zone only if it is huge, since a zone runs out of those long before it is
+ * full, and never out of ZONE_MOVABLE into the memory that the kernel needs.
+ */
+static noinline struct page *take_from_lower(struct zone *zone,
+					     struct placement *wish,
+					     int highest_zoneidx)
+{
+	struct page *page = NULL;
+
+	if (wish->pfn == PLACEMENT_NEW_RUN &&
+	    (!wish->order || zone_idx(zone) == ZONE_MOVABLE))
+		return NULL;
+
+	while (!page && zone_idx(zone)) {
+		zone--;
+		if (managed_zone(zone) &&
+		    zone_watermark_ok(zone, wish->order, high_wmark_pages(zone),
+				      highest_zoneidx, 0))
+			page = take_from(zone, wish);
+	}
+	return page;
+}
+
+/**
+ * placement_take() - take the wished-for frame off the free lists
+ * @wish: what the fault wants
+ * @zone: the zone that the allocator chose, and found above its watermark
+ * @highest_zoneidx: the highest zone that the allocation may use
+ *
+ * The frame comes from @zone's node or not at all, so memory policies and
+ * cpusets decide exactly as they would without placement.
+ *
+ * Return: the page, or NULL if an ordinary one must do.
+ */
+struct page *placement_take(struct placement *wish, struct zone *zone,
+			    int highest_zoneidx)
+{
+	struct page *page = take_from(zone, wish) ?:
+			    take_from_lower(zone, wish, highest_zoneidx);
+
+	if (wish->order)
+		count_vm_event(page ? COALESCE_PLACE_PMD : COALESCE_PLACE_PMD_FAILED);
+	else
+		count_vm_event(page ? COALESCE_PLACE_PTE : COALESCE_PLACE_PTE_FAILED);
+	trace_coalesce_place(wish->addr, wish->order, wish->pfn, page);
+	return page;
+}

@@ -1,0 +1,32 @@
+"""checkpatch on the exported series, and sparse on its new C files."""
+
+import tempfile
+from pathlib import Path
+
+from . import source
+from .arch import ARM64
+from .cache import ROOT, LabError, as_command, files_in, install, locked, run
+from .kernels import make, prepare
+
+# Whoever posts the series signs it off and names its maintainer. The macros that ignore their
+# arguments are the empty forms of optional hooks.
+IGNORED = "FILE_PATH_CHANGES,MACRO_ARG_UNUSED"
+CHECKPATCH = ("--no-tree", "--no-signoff", "--terse", f"--ignore={IGNORED}")
+
+
+def lint(folder: Path) -> None:
+    install("sparse", "perl")
+    with tempfile.TemporaryDirectory(dir=folder) as mails:
+        run(ROOT / "kernel/export", mails)
+        run(source.pristine() / "scripts/checkpatch.pl", *CHECKPATCH, *files_in(Path(mails)))
+    own = [str(path.relative_to(source.FILES)) for path in files_in(source.FILES)]
+    with locked("build"):
+        tree, objects = prepare(ARM64, "debug")
+        targets = [name.removesuffix(".c") + ".o" for name in own if name.endswith(".c")]
+        report = make(ARM64, tree, objects, "C=2", *targets)
+    if found := [line for line in report.splitlines() if any(name in line for name in own)]:
+        raise LabError("\n".join(found))
+
+
+if __name__ == "__main__":
+    as_command(lint, "python3 -m host.lint SCRATCH_FOLDER")

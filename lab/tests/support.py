@@ -1,0 +1,26 @@
+import os
+import subprocess
+import unittest
+
+from host.cache import ROOT
+from host.guest import Machine, boot
+
+FULL = bool(os.environ.get("FULL"))
+only_in_full = unittest.skipUnless(FULL, "too slow for make test; make test-full runs it")
+
+
+def debug_guest(script, timeout=900, **settings):
+    return boot(Machine(kernel="debug", timeout=timeout, **settings), ["sh", "-ec", script])
+
+
+def lab_run(*words):
+    return subprocess.run([ROOT / "lab/run", *words], capture_output=True, check=False)
+
+
+class GuestTest(unittest.TestCase):
+    def succeeded(self, outcome):
+        """Returns the output."""
+        self.assertFalse(outcome.trouble(), outcome.trouble())
+        text = outcome.stdout.decode(errors="replace")
+        self.assertEqual(outcome.status, 0, text + outcome.stderr.decode(errors="replace"))
+        return text

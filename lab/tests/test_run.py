@@ -1,0 +1,45 @@
+"""lab/run's contract, and pagefit in its guests."""
+
+import tempfile
+from pathlib import Path
+
+from host.arch import X86_64
+
+from .support import GuestTest, debug_guest, lab_run
+
+
+class Contract(GuestTest):
+    def test_streams_status_arguments_and_copies_arrive(self):
+        odd = "a 'b' \"c\" $d;\n*"
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "in put").write_bytes(b"\0\xff\r\n")
+            script = 'cat "in put"; printf %s "$1" >/dev/stderr; sleep 600 & exit 7'
+            options = ["--kernel", "debug", "--copy", f"{folder}/in put"]
+            done = lab_run(*options, "--", "sh", "-c", script, "sh", odd)
+        self.assertEqual((done.returncode, done.stdout), (7, b"\0\xff\r\n"))
+        self.assertTrue(done.stderr.endswith(odd.encode()), done.stderr)
+
+    def test_a_kernel_warning_fails_a_command_that_succeeds(self):
+        done = lab_run("--kernel", "debug", "--", "mutate", "flush", "64K")
+        self.assertEqual(done.returncode, 125)
+        self.assertIn(b"the kernel warned", done.stderr)
+
+    def test_a_guest_that_dies_is_no_success(self):
+        done = lab_run("--kernel", "debug", "--", "reboot", "-f")
+        self.assertEqual(done.returncode, 125)
+        self.assertIn(b"stopped before the command ended", done.stderr)
+
+    def test_wrong_calls_are_refused(self):
+        for option in (["--memory", "2"], ["--memory", "1M"], ["--copy", "/no/such/file"]):
+            done = lab_run(*option, "--", "true")
+            self.assertEqual(done.returncode, 2)
+            self.assertIn(option[0].encode(), done.stderr.splitlines()[-1])
+
+
+class Settings(GuestTest):
+    def test_pagefit_on_arm64(self):
+        self.assertIn("32 MiB translations", self.succeeded(debug_guest("settings-tests 2>&1")))
+
+    def test_pagefit_on_x86_64(self):
+        text = self.succeeded(debug_guest("settings-tests 2>&1", arch=X86_64))
+        self.assertIn("x86_64: THP never is respected", text)

@@ -1,0 +1,99 @@
+"""The series, on the debug kernel."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from host import release, selftests, source
+from host.cache import ROOT, files_in, locked, run
+from host.guest import Machine, boot
+
+from .support import FULL, GuestTest, debug_guest, only_in_full
+
+BUSY = {"nodes": 2, "swap": 1 << 30}
+
+
+class Series(GuestTest):
+    def passes(self, script, **settings):
+        outcome = debug_guest(script, **BUSY | settings)
+        text = self.succeeded(outcome)
+        self.assertGreater(outcome.marked_groups, 0)
+        return text
+
+    def test_groups_of_small_pages(self):
+        self.passes("fold-tests 64K")
+
+    def test_groups_of_huge_pages(self):
+        self.passes("fold-tests 32M")
+
+    def test_placement_and_switches(self):
+        self.passes("place-tests")
+
+    def test_stress(self):
+        seconds = int(os.environ.get("STRESS_SECONDS", 1800 if FULL else 30))
+        print(self.passes(f"stress {seconds} 1", timeout=seconds + 300))
+
+    @only_in_full
+    def test_a_core_without_hardware_access_and_dirty_bits(self):
+        self.passes("fold-tests 64K; stress 60 2", qemu_arguments=("-cpu", "cortex-a72"))
+
+    @only_in_full
+    def test_the_stock_kernel_passes_the_walker_with_mthp(self):
+        outcome = boot(Machine(kernel="stock"), ["mutate", "none", "mthp"])
+        self.succeeded(outcome)
+        self.assertGreater(outcome.marked_groups, 0)
+
+    def test_the_export_applies_and_gives_the_built_tree(self):
+        with tempfile.TemporaryDirectory() as name, locked("build"):
+            mails, tree = Path(name, "mails"), Path(name, "tree")
+            run(ROOT / "kernel/export", mails)
+            release.start_repository(tree)
+            release.git(tree, "am", *files_in(mails))
+            built, names = source.patched(), release.git(tree, "ls-files").split()
+            self.assertIn("mm/coalesce/fold.c", names)
+            for file in names:
+                self.assertEqual((tree / file).read_bytes(), (built / file).read_bytes(), file)
+
+
+class Fragmenter(GuestTest):
+    def indices(self, options):
+        """After fragmenting, and after the kernel has then compacted all it can."""
+        after = "echo 1 >/proc/sys/vm/compact_memory; cat /proc/buddyinfo"
+        outcome = debug_guest(f"fragment -n 800 {options} sh -c '{after}'", memory=1 << 30)
+        counts = [int(n) for n in self.succeeded(outcome).split()[4:]]
+        pages = [count << order for order, count in enumerate(counts)]
+        reached = float(re.search(rb"index ([\d.]+)%", outcome.stderr)[1])
+        return reached, 100 * sum(pages[:9]) / sum(pages)
+
+    def test_compaction_undoes_movable_fragments(self):
+        reached, compacted = self.indices("99")
+        self.assertAlmostEqual(reached, 99, delta=1)
+        self.assertLess(compacted, 20)
+
+    def test_unmovable_fragments_stay(self):
+        for index in self.indices("-u 50"):
+            self.assertAlmostEqual(index, 50, delta=3)
+
+
+class Selftests(GuestTest):
+    def check(self, kernel, suites):
+        outcome, results = selftests.run_suites(kernel, suites)
+        self.succeeded(outcome)
+        least = dict(re.findall(r"^(\S+) +(\d+)$", selftests.REQUIRED.read_text(), re.MULTILINE))
+        for suite in suites:
+            self.assertGreaterEqual(
+                results[suite.program]["passed"], int(least[suite.program]), suite.program
+            )
+        folds = sum(result.pop("folds") for result in results.values())
+        self.assertEqual(folds > 0, kernel != "stock")
+        return results
+
+    def test_the_quick_suites_pass(self):
+        results = self.check("debug", [suite for suite in selftests.SUITES if suite.quick])
+        for name, result in results.items():
+            self.assertEqual((result["status"], result["failed"]), (0, 0), name)
+
+    @only_in_full
+    def test_every_suite_ends_as_on_the_stock_kernel(self):
+        self.assertEqual(self.check("debug", selftests.SUITES), self.check("stock", selftests.SUITES))
