@@ -21,7 +21,8 @@ const fn tlb(name: &'static str, entries: u32, sizes: &'static [Bytes]) -> Tlb {
     Tlb { name, entries, sizes }
 }
 
-/// Beside each preset stands the document in which its figure can be checked.
+/// Beside each preset stands the document in which its figure can be checked. Only those of the
+/// N1, Broadwell and Skylake have been, against the papers named.
 pub const PRESETS: &[Tlb] = &[
     tlb("neoverse-n1", 1280, ARM_4K), // Arm's N1 reference manual; Elastic Translations
     tlb("neoverse-v1", 2048, ARM_4K), // unconfirmed

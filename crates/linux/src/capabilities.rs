@@ -1,6 +1,7 @@
 //! What this kernel, and the sandbox around pagefit, allow. Features are tried, never inferred
 //! from a version.
 
+use crate::coalesce::Coalescing;
 use crate::process::Folder;
 use crate::signals::{self, Status};
 use crate::thp::{self, Mode, Thp};
@@ -16,6 +17,8 @@ const CAP_SYS_NICE: u32 = 23;
 pub struct Capabilities {
     pub thp: Thp,
     pub tlb: Tlb,
+    /// The pagefit kernel's switches.
+    pub coalescing: Option<Coalescing>,
     /// `MADV_COLLAPSE`, from Linux 6.1.
     pub collapse: bool,
     /// The other advice that pagefit gives.
@@ -39,7 +42,7 @@ pub struct Capabilities {
 
 /// Tries something in a throw-away child, since a seccomp filter may kill for it. `attempt` may
 /// only make system calls: other threads may hold locks.
-fn works(attempt: impl FnOnce() -> bool) -> bool {
+pub(crate) fn works(attempt: impl FnOnce() -> bool) -> bool {
     // SAFETY: the child makes only system calls before it exits.
     let child = unsafe {
         let child = libc::fork();
@@ -128,6 +131,7 @@ impl Capabilities {
         let cheap = collapse && advise && thp.pages.huge <= pagefit_core::Bytes::mib(2);
         Self {
             tlb: crate::cpu::tlb(),
+            coalescing: Coalescing::read(root),
             collapse,
             advise,
             perf: works(|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),

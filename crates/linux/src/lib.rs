@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod capabilities;
+pub mod coalesce;
 pub mod cpu;
 pub mod launch;
 pub mod limits;

@@ -18,6 +18,9 @@ pub struct Mapping {
     /// The rest comes from `smaps` only.
     pub resident: Bytes,
     pub huge: Bytes,
+    /// The parts of the small and of the huge pages that the pagefit kernel shows as folded.
+    pub folded_small: Bytes,
+    pub folded_huge: Bytes,
     pub hugetlb: Bytes,
     pub lazily_freed: Bytes,
     pub kernel_page: Bytes,
@@ -46,6 +49,8 @@ impl Mapping {
             "LazyFree" => self.lazily_freed = size(),
             "KernelPageSize" => self.kernel_page = size(),
             "AnonHugePages" | "ShmemPmdMapped" | "FilePmdMapped" => self.huge += size(),
+            "PteCoalesced" => self.folded_small = size(),
+            "PmdCoalesced" => self.folded_huge = size(),
             "Shared_Hugetlb" | "Private_Hugetlb" => self.hugetlb += size(),
             "VmFlags" if value.contains(" nh") => self.advice = Some(Advice::Small),
             "VmFlags" if value.contains(" hg") => self.advice = Some(Advice::Large),

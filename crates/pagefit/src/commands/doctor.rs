@@ -4,6 +4,7 @@ use crate::cli;
 use crate::output::{self, VERSION};
 use crate::tuner::root;
 use anyhow::Result;
+use pagefit_linux::coalesce::{Coalescing, Switch};
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, remote};
 use serde::Serialize;
@@ -27,6 +28,21 @@ struct Report<'a> {
 
 fn check(name: &'static str, ok: bool, good: &str, bad: &str, fix: &str) -> Check {
     Check { name, ok, detail: if ok { good } else { bad }.into(), fix: (!ok).then(|| fix.into()) }
+}
+
+fn coalescing(c: &Capabilities) -> Check {
+    let switch = c.coalescing.map(Coalescing::switch);
+    check(
+        "pagefit kernel",
+        switch != Some(Switch::Never),
+        match switch {
+            None => "not running (optional)",
+            Some(Switch::Always) => "64 KiB and 32 MiB translations for every program",
+            Some(_) => "64 KiB and 32 MiB translations under pagefit run",
+        },
+        "its 64 KiB and 32 MiB translations are switched off",
+        "echo prctl | sudo tee /sys/kernel/mm/coalesce/fold /sys/kernel/mm/coalesce/place",
+    )
 }
 
 fn checks(c: &Capabilities) -> Vec<Check> {
@@ -83,6 +99,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
     vec![
         check("huge pages", c.obstacle().is_none(), &setting, cause, fix),
         check("mTHP sizes", true, &smaller, "", ""),
+        coalescing(c),
         check(
             "collapse",
             c.collapse,

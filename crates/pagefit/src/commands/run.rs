@@ -1,10 +1,11 @@
 //! `pagefit run`
 
 use crate::files::{self, Destination};
-use crate::tuner::{Family, Goal, Summary, Tuner};
+use crate::tuner::{Family, Goal, Summary, Tuner, root};
 use crate::{cli, output};
 use anyhow::Result;
 use pagefit_core::Budget;
+use pagefit_linux::coalesce::Coalescing;
 use pagefit_linux::launch::{self, Verdict};
 use std::path::Path;
 
@@ -25,13 +26,15 @@ pub fn run(options: cli::Run) -> Result<()> {
         Goal::Fit { budget, huge_budget, plan: plan.map(Box::new) }
     };
 
+    let coalescing =
+        !options.everywhere && Coalescing::read(root()).is_some_and(Coalescing::request);
     let job = launch::start(&options.command, Verdict::Program, &[2]).unwrap_or_else(|error| {
         output::note(&format!("error: {error}"));
         std::process::exit(error.code())
     });
     let mut tuner = Tuner::new(goal, Family::Launched);
     let status = tuner.follow(&job);
-    let summary = Summary::new(tuner.finish(), status, options.plan.is_some());
+    let summary = Summary::new(tuner.finish(), status, options.plan.is_some(), coalescing);
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {

@@ -6,6 +6,7 @@ use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::policy::Advice;
 use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_linux::coalesce::GROUP;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::thp::{self, Thp};
 use pagefit_linux::{Pid, Process};
@@ -62,8 +63,10 @@ fn contiguity(process: &Process, range: Range, pages: PageSizes) -> Option<Conti
 
 fn row(process: &Process, mapping: Mapping, pages: PageSizes) -> Row {
     let sizes = [
-        (pages.base, mapping.resident.saturating_sub(mapping.huge)),
-        (pages.huge, mapping.huge),
+        (pages.base, mapping.resident.saturating_sub(mapping.huge + mapping.folded_small)),
+        (pages.base * GROUP, mapping.folded_small),
+        (pages.huge, mapping.huge.saturating_sub(mapping.folded_huge)),
+        (pages.huge * GROUP, mapping.folded_huge),
         (mapping.kernel_page, mapping.hugetlb),
     ];
     Row {

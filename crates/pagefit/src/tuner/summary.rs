@@ -165,13 +165,15 @@ pub struct Summary {
     added: Bytes,
     /// The peak resident memory of the tuner itself.
     tuner_resident: Option<Bytes>,
+    /// Whether the pagefit kernel's 64 KiB and 32 MiB translations were on for the program.
+    coalescing: bool,
     /// Why nothing could be tuned, or what limited it.
     notes: Vec<String>,
     processes: Vec<Outcome>,
 }
 
 impl Summary {
-    pub fn new(mut findings: Findings, status: Status, with_plan: bool) -> Self {
+    pub fn new(mut findings: Findings, status: Status, with_plan: bool, coalescing: bool) -> Self {
         for outcome in &mut findings.outcomes {
             outcome.obstacle = outcome.obstacle_if_untouched().or(outcome.obstacle.take());
         }
@@ -205,6 +207,7 @@ impl Summary {
             tuner_resident: Folder::open(root(), Pid::this())
                 .ok()
                 .and_then(|own| own.peak_resident()),
+            coalescing,
             notes,
             processes,
         }
@@ -220,6 +223,9 @@ impl Display for Summary {
                 "pagefit: and {} smaller processes; --summary FILE lists them",
                 self.processes.len() - LISTED
             ));
+        }
+        if self.coalescing {
+            lines.push("pagefit: the kernel's 64 KiB and 32 MiB translations were on".into());
         }
         lines.extend(self.notes.iter().map(|note| format!("pagefit: {note}")));
         f.write_str(&lines.join("\n"))

@@ -1,0 +1,94 @@
+//! The pagefit kernel's 64 KiB and 32 MiB translations.
+
+use crate::capabilities::works;
+use serde::Serialize;
+use std::{fs, path::Path};
+
+/// Entries of one page table that the kernel folds into one translation.
+pub const GROUP: u64 = 16;
+
+const PR_SET_COALESCE: libc::c_int = 0x434f_4153;
+const PR_GET_COALESCE: libc::c_int = 0x434f_4147;
+const FEATURES: [libc::c_ulong; 2] = [0, 1];
+const DEFAULT: libc::c_int = 0;
+const ON: libc::c_ulong = 1;
+
+/// Whom the administrator gives a feature, from fewest to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Switch {
+    Never,
+    /// Processes that ask.
+    Prctl,
+    Always,
+}
+
+impl Switch {
+    fn read(path: &Path) -> Option<Self> {
+        match fs::read_to_string(path).ok()?.split_once('[')?.1.split_once(']')?.0 {
+            "never" => Some(Self::Never),
+            "prctl" => Some(Self::Prctl),
+            "always" => Some(Self::Always),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Coalescing {
+    pub fold: Switch,
+    pub place: Switch,
+}
+
+impl Coalescing {
+    /// None on a stock kernel.
+    pub fn read(root: &Path) -> Option<Self> {
+        let dir = root.join("sys/kernel/mm/coalesce");
+        let fold = Switch::read(&dir.join("fold"))?;
+        Some(Self { fold, place: Switch::read(&dir.join("place")).unwrap_or(Switch::Never) })
+    }
+
+    /// Groups form only where both features are on.
+    pub fn switch(self) -> Switch {
+        self.fold.min(self.place)
+    }
+
+    /// Asks for both features, for this process and all that it starts, unless an ancestor has
+    /// chosen otherwise. Returns whether they are now on. Call it while there is one thread.
+    pub fn request(self) -> bool {
+        let ask = || {
+            FEATURES.into_iter().all(|feature| {
+                // SAFETY: these calls take and return plain integers.
+                unsafe {
+                    match libc::prctl(PR_GET_COALESCE, feature, 0_u64, 0_u64, 0_u64) {
+                        DEFAULT => libc::prctl(PR_SET_COALESCE, feature, ON, 0_u64, 0_u64) == 0,
+                        choice => choice as libc::c_ulong == ON,
+                    }
+                }
+            })
+        };
+        // The throw-away child can be waited for only while SIGCHLD is not ignored.
+        let ignored = crate::signals::set_ignored(libc::SIGCHLD, false);
+        let on = self.switch() != Switch::Never && works(ask) && ask();
+        crate::signals::set_ignored(libc::SIGCHLD, ignored);
+        on
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stricter_switch_decides() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = root.path().join("sys/kernel/mm/coalesce");
+        let switch = || Coalescing::read(root.path()).map(Coalescing::switch);
+        assert_eq!(switch(), None);
+        fs::create_dir_all(&dir).unwrap();
+        fs::write(dir.join("fold"), "[always] prctl never\n").unwrap();
+        assert_eq!(switch(), Some(Switch::Never));
+        fs::write(dir.join("place"), "always [prctl] never\n").unwrap();
+        assert_eq!(switch(), Some(Switch::Prctl));
+    }
+}
