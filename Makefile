@@ -1,12 +1,13 @@
 # Each target installs what it needs. See docs/development.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so partial.so)
-SCRIPTS := .ci/run $(wildcard tools/* bench/scripts/*.sh)
+PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so partial.so own_time.so)
+SCRIPTS := .ci/run $(wildcard tools/* bench/scripts/*.sh lab/guest/*.sh)
+PYTHON := bench lab lab/run kernel/export kernel/package
 VENV := build/venv
 ROUNDS ?= 5
 
-.PHONY: build demo lint check test test-full bench bench-planner clean
+.PHONY: build demo lint check test test-full bench bench-planner experiments clean
 .NOTPARALLEL:
 
 build:
@@ -22,9 +23,10 @@ lint: $(VENV)/installed
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck $(SCRIPTS)
-	$(VENV)/bin/ruff check --quiet bench
-	$(VENV)/bin/ruff format --check --quiet bench
+	$(VENV)/bin/ruff check --quiet $(PYTHON)
+	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
 	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench
+	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host experiments run
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint
@@ -33,7 +35,10 @@ check: lint
 
 test: check
 	tools/install-test
+	cd lab && /usr/bin/python3 -m unittest --verbose
+	cd lab && /usr/bin/python3 -m host.lint ../build
 
+test-full: export FULL := 1
 test-full: test
 	@tools/install qemu-system-x86 qemu-system-arm cpio gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 	tools/guest-tests amd64 6.1
@@ -49,6 +54,10 @@ bench: build $(PROGRAMS) build/python/duckdb
 
 bench-planner: build
 	cargo bench --locked -p pagefit-core
+
+experiments:
+	@tools/install python3
+	cd lab && /usr/bin/python3 -m experiments
 
 $(VENV)/installed:
 	@tools/install python3-venv

@@ -8,13 +8,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 import zlib
 from pathlib import Path
 
 from report import Trial
-from workloads import INPUTS, VARIANTS, WORKLOADS, Workload
+from turns import Runner, run_in_turns
+from workloads import BASELINES, INPUTS, VARIANTS, WORKLOADS, Workload
 
 ROOT = Path(__file__).resolve().parent.parent
 NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups " if os.geteuid() == 0 else ""
@@ -31,56 +30,64 @@ def stage(folder: Path) -> None:
         shell(f"./generate {arguments} > {name}", folder)
 
 
-def shell(command: str, folder: Path, workload: str = "") -> bytes:
-    environment = {"PATH": "/usr/bin:/bin", "HOME": str(folder), "WORKLOAD": workload}
+def environment(folder: Path) -> dict[str, str]:
+    return {"PATH": "/usr/bin:/bin", "HOME": str(folder)}
+
+
+def shell(command: str, folder: Path) -> bytes:
     done = subprocess.run(
-        NOBODY + command, shell=True, cwd=folder, env=environment, capture_output=True, check=False
+        NOBODY + command,
+        shell=True,
+        cwd=folder,
+        env=environment(folder),
+        capture_output=True,
+        check=False,
     )
     if done.returncode:
         sys.exit(f"failed ({done.returncode}): {command}\n{done.stderr.decode()}")
     return done.stdout
 
 
-def anonymous_memory() -> tuple[int, int]:
-    """The machine's anonymous memory and its huge part. Reading it disturbs no process."""
-    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    return int(fields["AnonPages:"]), int(fields["AnonHugePages:"])
-
-
-def measure(workload: Workload, variant: str, round_: int, folder: Path) -> Trial:
+def measure(workload: Workload, variants: list[str], round_: int, folder: Path) -> list[Trial]:
     # A VM's host takes idle memory back, and its first touch is then several times slower.
-    shell(f"{VARIANTS['everywhere']} ./pattern uniform 2200 0", folder)
-    (folder / "summary.json").unlink(missing_ok=True)
-    idle, seen, finished = anonymous_memory(), [anonymous_memory()], threading.Event()
+    shell(f"{VARIANTS['everywhere']} ./pattern uniform 3000 0", folder)
+    runners = []
+    for variant in variants:
+        (folder / f"{variant}.json").unlink(missing_ok=True)
+        timed = f"/usr/bin/time -o {variant}.peak -f %M {VARIANTS[variant]} {workload.command}"
+        names = {"WORKLOAD": workload.name, "VARIANT": variant}
+        runners.append(Runner(NOBODY + timed, environment(folder) | names, folder / variant))
+    run_in_turns(runners)
+    return [trial_of(runner, workload, round_) for runner in runners]
 
-    def watch() -> None:
-        while not finished.wait(0.25):
-            seen.append(anonymous_memory())
 
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    command = f"/usr/bin/time -o peak -f %M {VARIANTS[variant]} {workload.command}"
-    start = time.monotonic()
-    output = shell(command, folder, workload.name)
-    seconds = time.monotonic() - start
-    finished.set()
-    watcher.join()
-    most = max(total for total, _ in seen) - idle[0]
-    near_peak = [(h - idle[1]) / max(t - idle[0], 1) for t, h in seen if t - idle[0] >= 0.9 * most]
-    summary = folder / "summary.json"
+def trial_of(runner: Runner, workload: Workload, round_: int) -> Trial:
+    file = runner.files.with_suffix
+    if not runner.process or runner.process.returncode:
+        sys.exit(f"failed: {runner.command}\n{file('.err').read_text()}")
+    lines = file(".out").read_bytes().splitlines()
+    summary = json.loads(file(".json").read_text()) if file(".json").exists() else {}
     return Trial(
         workload=workload.name,
-        variant=variant,
+        variant=runner.files.name,
         round=round_,
-        seconds=seconds,
-        peak_kib=int((folder / "peak").read_text()),
-        huge=sorted(near_peak)[len(near_peak) // 2],
+        seconds=runner.seconds,
+        peak_kib=int(file(".peak").read_text()),
+        huge=runner.huge_share(),
         # The second line of H2's answer holds its own timing.
-        checksum=zlib.crc32(b"".join(x for x in output.splitlines() if b" ms)" not in x)),
-        tuner_kib=json.loads(summary.read_text())["tuner_resident"] >> 10
-        if summary.exists()
-        else 0,
+        checksum=zlib.crc32(b"".join(line for line in lines if b" ms)" not in line)),
+        tuner_kib=summary.get("tuner_resident", 0) >> 10,
     )
+
+
+def rounds_of(workload: Workload, variants: list[str]) -> list[list[str]]:
+    """Where not all variants fit in memory at once, each part has its own pair of baselines."""
+    baselines = [variant for variant in variants if variant in BASELINES]
+    others = [variant for variant in variants if variant not in BASELINES]
+    room = workload.together - len(baselines)
+    if room < 1 or not others:
+        return [variants]
+    return [baselines + others[i : i + room] for i in range(0, len(others), room)]
 
 
 def make_plan(workload: Workload, folder: Path) -> None:
@@ -93,6 +100,15 @@ def make_plan(workload: Workload, folder: Path) -> None:
     print(f"{name:12}plan claims {claimed:.1f}%; a separate run shows {seen:.1f}%", flush=True)
 
 
+def record(trials: list[Trial], log: Path) -> None:
+    with log.open("a") as file:
+        for trial in trials:
+            file.write(json.dumps(trial) + "\n")
+            figures = f"{trial['seconds']:6.2f} s {trial['peak_kib'] >> 10:5} MiB"
+            name = f"{trial['workload']:12}{trial['variant']:11}"
+            print(f"{name}{figures} {trial['huge']:5.0%} huge", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
@@ -101,6 +117,10 @@ def main() -> None:
     parser.add_argument("--variants", help="names, separated by commas")
     options = parser.parse_args()
     chosen = [w for w in WORKLOADS if w.name in (options.workloads or w.name).split(",")]
+
+    def wanted(workload: Workload) -> list[str]:
+        return [v for v in workload.variants if v in (options.variants or v).split(",")]
+
     lines = options.log.read_text().splitlines() if options.log.exists() else []
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
         folder = Path(name)
@@ -110,18 +130,16 @@ def main() -> None:
                 make_plan(workload, folder)
         # Rounds go on from those in the log, so a later run narrows the same intervals.
         first = 1 + max((json.loads(line)["round"] for line in lines), default=0)
-        turns = [w for _ in range(options.rounds) for w in chosen for _ in range(w.repeats)]
-        for round_, workload in enumerate(turns, first):
-            variants = options.variants.split(",") if options.variants else list(workload.variants)
-            random.Random(round_).shuffle(variants)
-            for variant in variants:
-                trial = measure(workload, variant, round_, folder)
-                with options.log.open("a") as log:
-                    log.write(json.dumps(trial) + "\n")
-                figures = f"{trial['seconds']:6.2f} s {trial['peak_kib'] >> 10:5} MiB"
-                print(
-                    f"{workload.name:12}{variant:11}{figures} {trial['huge']:5.0%} huge", flush=True
-                )
+        rounds = [
+            (workload, variants)
+            for _ in range(options.rounds)
+            for workload in chosen
+            for variants in rounds_of(workload, wanted(workload)) * workload.repeats
+        ]
+        for round_, (workload, variants) in enumerate(rounds, first):
+            order = random.Random(round_).sample(variants, len(variants))
+            for batch in [order] if workload.together > 1 else [[variant] for variant in order]:
+                record(measure(workload, batch, round_, folder), options.log)
 
 
 if __name__ == "__main__":

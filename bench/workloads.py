@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 PYTHON = "/usr/bin/python3"
 TUNABLE = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
-PAGEFIT = "./pagefit run --quiet --summary summary.json"
+PAGEFIT = "env LD_PRELOAD=$PWD/own_time.so ./pagefit run --quiet --summary $VARIANT.json"
 
 # What goes before a workload's command.
 VARIANTS = {
@@ -20,7 +20,8 @@ VARIANTS = {
     "by-density": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=density",
     "oracle": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=oracle PATTERN_RANGES=hot.txt",
 }
-PEERS = ("default", "everywhere", "glibc", "jemalloc")
+BASELINES = ("default", "everywhere")
+PEERS = (*BASELINES, "glibc", "jemalloc")
 FULL = (*PEERS, "online", "plan", "no-perf")
 BRIEF = (*PEERS, "online")
 
@@ -47,10 +48,13 @@ class Workload:
     training: str = ""
     # Controls are short and their target is narrow, so they run more often.
     repeats: int = 1
+    # How many of its variants fit in 3 GiB, and so can take turns. One that sleeps takes none.
+    together: int = 5
 
 
-def scaled(name: str, template: str, large: str, small: str) -> Workload:
-    return Workload(name, "real", template.format(large), FULL, template.format(small))
+def scaled(name: str, template: str, large: str, small: str, together: int) -> Workload:
+    command, training = template.format(large), template.format(small)
+    return Workload(name, "real", command, FULL, training, together=together)
 
 
 H2_QUERY = """
@@ -63,30 +67,34 @@ SQLITE_QUERY = """
     select sum(i * i % 7) from n"""
 
 WORKLOADS = [
-    scaled("liblinear", "liblinear-train -s 1 -e 0.00001 -c 10 -v 3 {}", "large.svm", "small.svm"),
+    scaled(
+        "liblinear", "liblinear-train -s 1 -e 0.00001 -c 10 -v 3 {}", "large.svm", "small.svm", 5
+    ),
     scaled(
         "jellyfish",
         "jellyfish count -m 25 -t 1 -L 2 -o /dev/null {}",
         "-s 100M large.dna",
         "-s 25M small.dna",
+        4,
     ),
-    scaled("redis", "./redis.sh read {}", "5000000 8000000", "1200000 2000000"),
-    scaled("zstd", "zstd -q -c --ultra -22 --single-thread {}", "large.txt", "small.txt"),
-    scaled("cpython", PYTHON + " dictionary.py {}", "5000000 12000000", "1200000 3000000"),
+    scaled("redis", "./redis.sh read {}", "5000000 8000000", "1200000 2000000", 3),
+    scaled("zstd", "zstd -q -c --ultra -22 --single-thread {}", "large.txt", "small.txt", 7),
+    scaled("cpython", PYTHON + " dictionary.py {}", "5000000 12000000", "1200000 3000000", 4),
     Workload("cadical", "real", "cadical -q -n -c 1000 problem.cnf"),
     Workload("duckdb", "real", f"{PYTHON} join.py 8000000 20000000"),
     Workload("h2", "real", f"{H2} -sql '{H2_QUERY}'"),
     Workload("xz", "bloat", "xz -T1 -c --lzma2=preset=9,dict=192MiB small.txt"),
-    Workload("redis-churn", "bloat", "./redis.sh churn 10000 3"),
+    Workload("redis-churn", "bloat", "./redis.sh churn 10000 3", together=1),
     Workload("sparse", "bloat", "./pattern sparse 1024 60"),
-    Workload("hot-sparse", "hot-sparse", "./pattern hot-sparse 2048 200"),
+    Workload("hot-sparse", "hot-sparse", "./pattern hot-sparse 2048 200", together=4),
     Workload(
         "skewed",
         "skewed",
         "./pattern skewed 1024 300",
         ("default", "everywhere", "quarter", "by-address", "by-density", "oracle"),
+        together=1,
     ),
-    Workload("gzip", "control", "gzip -c large.txt", ("default", "online"), repeats=5),
+    Workload("gzip", "control", "gzip -nc large.txt", ("default", "online"), repeats=5),
     Workload(
         "sqlite", "control", f"sqlite3 :memory: '{SQLITE_QUERY}'", ("default", "online"), repeats=5
     ),

@@ -17,6 +17,7 @@ check() {
 }
 
 echo madvise >$thp/enabled
+# shellcheck disable=SC2016 # the shell that footprint starts expands these
 if [ -d $coalesce ]; then
 	echo prctl | tee $coalesce/fold $coalesce/place >/dev/null
 	check 'doctor finds the pagefit kernel' 'translations under pagefit run' 'pagefit doctor'

@@ -86,7 +86,7 @@ class PageTables:
     def translate(self, address: int) -> int:
         table = self.kernel_root
         for level in range(4):
-            (entry,) = struct.unpack("<Q", self.read(table + address // span(level) % 512 * 8, 8))
+            entry = int.from_bytes(self.read(table + address // span(level) % 512 * 8, 8), "little")
             if not entry & VALID:
                 break
             table = entry & FRAME

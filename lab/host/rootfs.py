@@ -63,7 +63,9 @@ def rootfs(arch: Arch) -> Path:
         shutil.rmtree(folder / "apt")
         for library in tree.glob("usr/lib/*/blas/libblas.so.3"):
             (library.parents[1] / library.name).symlink_to("blas/libblas.so.3")
-        (tree / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n")
+        (tree / "etc/passwd").write_text(
+            "root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/tmp:/bin/sh\n"
+        )
         (tree / "etc/group").write_text("root:x:0:\nuser:x:1000:\n")
         run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", tree, folder / "disk", "8G")
 

@@ -62,7 +62,7 @@ def build() -> Path:
                 *(f"{ARM64.prefix}gcc", "-O2", "-w", "-D_GNU_SOURCE=", "-pthread", f"-I{tree}"),
                 *("-isystem", objects / "usr/include", "-isystem", tree / "tools/include/uapi"),
                 *("-I..", "-idirafter", sysroot / "include"),
-                *("-o", folder / "selftests" / suite.program, f"{suite.program}.c", *suite.extra),
+                *(f"-o{folder}/selftests/{suite.program}", f"{suite.program}.c", *suite.extra),
                 *("vm_util.c", "thp_settings.c", "-lm"),
                 sysroot / "lib/aarch64-linux-gnu/libnuma.so.1",
                 cwd=tree / "tools/testing/selftests/mm",

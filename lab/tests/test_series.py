@@ -96,4 +96,6 @@ class Selftests(GuestTest):
 
     @only_in_full
     def test_every_suite_ends_as_on_the_stock_kernel(self):
-        self.assertEqual(self.check("debug", selftests.SUITES), self.check("stock", selftests.SUITES))
+        self.assertEqual(
+            self.check("debug", selftests.SUITES), self.check("stock", selftests.SUITES)
+        )

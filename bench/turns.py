@@ -1,0 +1,123 @@
+"""Runs commands in turns of a fifth of a second, with all but one of them frozen.
+
+A shared machine's speed drifts by a tenth and more within a minute. Commands that take turns meet
+the same drift, so their times compare far better than those of runs made one after another.
+"""
+
+import mmap
+import os
+import select
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+TURN = 0.2
+V1, V2 = Path("/sys/fs/cgroup/freezer"), Path("/sys/fs/cgroup")
+FREEZER = V1 if V1.is_dir() else V2
+CAN_FREEZE = os.access(FREEZER, os.W_OK)
+
+
+class Runner:
+    """A shell command, which starts at its first turn. `files` is the stem of its own files."""
+
+    def __init__(self, command: str, environment: dict[str, str], files: Path) -> None:
+        self.command, self.files = command, files
+        self.environment = environment | {"FROZEN_TIME": f"{files}.frozen"}
+        self.group = FREEZER / f"pagefit-bench-{os.getpid()}-{files.name}" if CAN_FREEZE else None
+        self.process: subprocess.Popen[bytes] | None = None
+        self.seconds = 0.0
+        self.turns = 0
+        self.frozen_at = 0
+        # Anonymous memory and its huge part, in KiB, now and then.
+        self.memory: list[tuple[int, int]] = []
+        with open(f"{files}.frozen", "wb+") as file:
+            file.truncate(8)
+            self.frozen_time = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+
+    def set_frozen(self, frozen: bool) -> None:
+        if not self.group:
+            return
+        if FREEZER is V1:
+            (self.group / "freezer.state").write_text("FROZEN" if frozen else "THAWED")
+        else:
+            (self.group / "cgroup.freeze").write_text(str(int(frozen)))
+        state, sign = (
+            ("freezer.state", "FROZEN") if FREEZER is V1 else ("cgroup.events", "frozen 1")
+        )
+        while frozen and sign not in (self.group / state).read_text():
+            time.sleep(0.0001)
+
+    def start(self) -> subprocess.Popen[bytes]:
+        join = ""
+        if self.group:
+            self.group.mkdir()
+            join = f"echo $$ >{self.group}/cgroup.procs; "
+        with open(f"{self.files}.out", "w") as out, open(f"{self.files}.err", "w") as err:
+            return subprocess.Popen(
+                f"{join}exec {self.command}",
+                shell=True,
+                cwd=self.files.parent,
+                env=self.environment,
+                stdout=out,
+                stderr=err,
+            )
+
+    def take_turn(self) -> bool:
+        """Returns whether it needs another. Without a freezer, the one turn is the whole run."""
+        began = time.monotonic_ns()
+        if self.process and self.group:
+            self.frozen_time[0] += began - self.frozen_at
+            self.set_frozen(False)
+        self.process = self.process or self.start()
+        exit_event = os.pidfd_open(self.process.pid)
+        while not (ended := select.select([exit_event], [], [], TURN)[0]) and not self.group:
+            self.weigh(self.process.pid)
+        os.close(exit_event)
+        if not ended:
+            self.set_frozen(True)
+        self.frozen_at = time.monotonic_ns()
+        self.seconds += (self.frozen_at - began) / 1e9
+        if not ended:
+            self.weigh(self.process.pid)
+        return not ended
+
+    def weigh(self, root: int) -> None:
+        self.turns += 1
+        if self.turns % 3 != 1:
+            return
+        pids, anonymous, huge = [root], 0, 0
+        for pid in pids:
+            with suppress(OSError, KeyError):
+                for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                    pids += map(int, children.read_text().split())
+                lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+                fields = dict(line.split()[:2] for line in lines)
+                anonymous += int(fields["Anonymous:"])
+                huge += int(fields["AnonHugePages:"])
+        self.memory.append((anonymous, huge))
+
+    def finish(self) -> None:
+        """A frozen process cannot even be killed, so this is called whatever happened."""
+        if self.process:
+            self.set_frozen(False)
+            self.process.wait()
+            if self.group:
+                with suppress(OSError):
+                    self.group.rmdir()
+
+    def huge_share(self) -> float:
+        """The median near the peak."""
+        most = max((total for total, _ in self.memory), default=0)
+        shares = sorted(huge / total for total, huge in self.memory if total > 0.9 * most)
+        return shares[len(shares) // 2] if shares else 0.0
+
+
+def run_in_turns(runners: list[Runner]) -> None:
+    try:
+        waiting = runners
+        while waiting:
+            waiting = [runner for runner in waiting if runner.take_turn()]
+    finally:
+        for runner in runners:
+            runner.finish()
