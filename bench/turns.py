@@ -18,6 +18,15 @@ FREEZER = V1 if V1.is_dir() else V2
 CAN_FREEZE = os.access(FREEZER, os.W_OK)
 
 
+def ask_freezer(group: Path, frozen: bool) -> bool:
+    """Returns whether the group has reached that state."""
+    if FREEZER is V1:
+        (group / "freezer.state").write_text("FROZEN" if frozen else "THAWED")
+        return not frozen or "FROZEN" in (group / "freezer.state").read_text()
+    (group / "cgroup.freeze").write_text(str(int(frozen)))
+    return not frozen or "frozen 1" in (group / "cgroup.events").read_text()
+
+
 class Runner:
     """A shell command, which starts at its first turn. `files` is the stem of its own files."""
 
@@ -36,16 +45,8 @@ class Runner:
             self.frozen_time = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
 
     def set_frozen(self, frozen: bool) -> None:
-        if not self.group:
-            return
-        if FREEZER is V1:
-            (self.group / "freezer.state").write_text("FROZEN" if frozen else "THAWED")
-        else:
-            (self.group / "cgroup.freeze").write_text(str(int(frozen)))
-        state, sign = (
-            ("freezer.state", "FROZEN") if FREEZER is V1 else ("cgroup.events", "frozen 1")
-        )
-        while frozen and sign not in (self.group / state).read_text():
+        # Version 1 misses a thread that enters a ptrace stop meanwhile, unless it is asked again.
+        while self.group and not ask_freezer(self.group, frozen):
             time.sleep(0.0001)
 
     def start(self) -> subprocess.Popen[bytes]:

@@ -29,9 +29,9 @@ BRIEF = (*PEERS, "online")
 INPUTS = {
     "large.svm": "svm 460000",
     "small.svm": "svm 100000",
-    "large.dna": "dna 25000000",
+    "large.dna": "dna 42000000",
     "small.dna": "dna 6000000",
-    "large.txt": "text 16000000",
+    "large.txt": "text 24000000",
     "small.txt": "text 5000000",
     "problem.cnf": "sat 200000",
 }
@@ -66,9 +66,10 @@ SQLITE_QUERY = """
     with recursive n(i) as (select 1 union all select i + 1 from n where i < 2000000)
     select sum(i * i % 7) from n"""
 
+# The scaled ones are sized for the online target, which is for runs of 20 s or more.
 WORKLOADS = [
     scaled(
-        "liblinear", "liblinear-train -s 1 -e 0.00001 -c 10 -v 3 {}", "large.svm", "small.svm", 5
+        "liblinear", "liblinear-train -s 1 -e 0.00001 -c 10 -v 6 {}", "large.svm", "small.svm", 5
     ),
     scaled(
         "jellyfish",
@@ -77,9 +78,9 @@ WORKLOADS = [
         "-s 25M small.dna",
         4,
     ),
-    scaled("redis", "./redis.sh read {}", "5000000 8000000", "1200000 2000000", 3),
+    scaled("redis", "./redis.sh read {}", "5000000 13000000", "1200000 2000000", 3),
     scaled("zstd", "zstd -q -c --ultra -22 --single-thread {}", "large.txt", "small.txt", 7),
-    scaled("cpython", PYTHON + " dictionary.py {}", "5000000 12000000", "1200000 3000000", 4),
+    scaled("cpython", PYTHON + " dictionary.py {}", "5000000 18000000", "1200000 3000000", 4),
     Workload("cadical", "real", "cadical -q -n -c 1000 problem.cnf"),
     Workload("duckdb", "real", f"{PYTHON} join.py 8000000 20000000"),
     Workload("h2", "real", f"{H2} -sql '{H2_QUERY}'"),

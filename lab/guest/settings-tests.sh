@@ -24,8 +24,10 @@ if [ -d $coalesce ]; then
 	check 'nothing folds unasked' '100% 4 KiB' 'footprint -c "pagefit show \$PPID" ascending 16'
 	check 'run asks for 64 KiB, and show shows it' '% 64 KiB' \
 		'pagefit run --huge-budget 0 -- footprint -c "pagefit show \$PPID" ascending 16'
-	check 'run collapses into 32 MiB translations' '% 32 MiB' \
-		'pagefit run -- footprint -c "pagefit show \$PPID" ascending 256'
+	echo always >$thp/enabled
+	check 'under THP always it gets 32 MiB translations' '100% 32 MiB' \
+		'pagefit run -- footprint -c "pagefit show \$PPID" ascending 128'
+	echo madvise >$thp/enabled
 	check 'the summary says that they were on' 'translations were on' 'pagefit run -- true'
 	echo never >$coalesce/place
 	check 'doctor says how to switch it on' 'fix: echo prctl' 'pagefit doctor'

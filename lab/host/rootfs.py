@@ -7,7 +7,7 @@ from pathlib import Path
 from .arch import Arch
 from .cache import cached, install, run, say
 
-SYSTEM = "base-files bash dash coreutils grep sed mawk tar busybox util-linux mount libc-bin"
+SYSTEM = "base-files bash dash coreutils grep sed mawk tar busybox-static util-linux mount libc-bin"
 PROGRAMS = "python3 liblinear-tools redis-server jellyfish sqlite3 xz-utils zstd numactl"
 # The kernel's selftests link against these.
 LIBRARIES = "libnuma-dev libcap-dev"

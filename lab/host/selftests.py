@@ -57,6 +57,8 @@ def build() -> Path:
         objects.mkdir()
         (folder / "selftests").mkdir()
         make(ARM64, tree, objects, "headers")
+        # It would say that liburing is there, and the lab's kernels have no io_uring.
+        (objects / "usr/include/local_config.h").touch()
         for suite in SUITES:
             run(
                 *(f"{ARM64.prefix}gcc", "-O2", "-w", "-D_GNU_SOURCE=", "-pthread", f"-I{tree}"),

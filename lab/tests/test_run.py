@@ -5,7 +5,7 @@ from pathlib import Path
 
 from host.arch import X86_64
 
-from .support import GuestTest, debug_guest, lab_run
+from .support import GuestTest, debug_guest, lab_run, only_in_full
 
 
 class Contract(GuestTest):
@@ -40,6 +40,7 @@ class Settings(GuestTest):
     def test_pagefit_on_arm64(self):
         self.assertIn("32 MiB translations", self.succeeded(debug_guest("settings-tests 2>&1")))
 
+    @only_in_full
     def test_pagefit_on_x86_64(self):
         text = self.succeeded(debug_guest("settings-tests 2>&1", arch=X86_64))
         self.assertIn("x86_64: THP never is respected", text)

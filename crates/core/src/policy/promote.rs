@@ -143,10 +143,8 @@ impl Space {
             } else {
                 allowance.spend(size, added)
             };
-            match fits {
-                Ok(()) => chosen.push(block.at),
-                Err(reason) => block.reason = Some(reason),
-            }
+            block.reason = fits.err();
+            chosen.extend(fits.ok().map(|()| block.at));
         }
         chosen
     }

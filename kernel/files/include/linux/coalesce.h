@@ -75,8 +75,18 @@ void coalesce_range(struct vm_area_struct *vma, unsigned long start,
 static inline void coalesce_pte(struct vm_area_struct *vma, unsigned long addr,
 				pte_t *pte)
 {
-	if (coalesce_enabled(vma, PR_COALESCE_FOLD))
-		__coalesce_pte(vma, addr, pte);
+	unsigned int index;
+
+	if (!static_branch_unlikely(&coalesce_key))
+		return;
+
+	/* Most faults leave a gap beside them, which is quick to see. */
+	index = pte_index(addr) % COALESCE_NR;
+	pte -= index;
+	if (!pte_none(ptep_get(pte + (index + 1) % COALESCE_NR)) &&
+	    !pte_none(ptep_get(pte + (index - 1) % COALESCE_NR)) &&
+	    coalesce_enabled(vma, PR_COALESCE_FOLD))
+		__coalesce_pte(vma, addr, pte + index);
 }
 
 static inline void coalesce_pmd(struct vm_area_struct *vma, unsigned long addr,
