@@ -41,12 +41,12 @@ cat /dev/lab/out >/dev/lab/stdout &
 out=$!
 cat /dev/lab/err >/dev/lab/stderr &
 err=$!
-cd /work && /bin/dash /lab-command </dev/null >/dev/lab/out 2>/dev/lab/err
+cd /work && setsid /bin/dash /lab-command </dev/null >/dev/lab/out 2>/dev/lab/err
 status=$?
 
-# What the command left running would hold the pipes open.
 lab-ask check >/dev/null
-killall5 -9 -o $out -o $err
+# What the command left running would hold the pipes open. This spares init's own session.
+killall5 -9
 wait $out $err
 lab-ask "status $status" >/dev/null
 reboot -f

@@ -1,5 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
+# settings-tests [series]: with the argument, only the checks of the pagefit kernel.
 # pagefit under the settings that only a guest may change. Run it as root, with a user named user.
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 echo 3 >/proc/sys/kernel/perf_event_paranoid
@@ -32,6 +33,10 @@ if [ -d $coalesce ]; then
 	echo never >$coalesce/place
 	check 'doctor says how to switch it on' 'fix: echo prctl' 'pagefit doctor'
 	echo prctl >$coalesce/place
+fi
+if [ "${1-}" = series ]; then
+	[ -z "$failed" ]
+	exit
 fi
 check 'doctor names the perf setting' 'perf_event_paranoid is 3' 'pagefit doctor'
 check 'a fill is met by huge pages, under Yama' 'on huge' 'pagefit run -- sh -c "memory fill; exit"'

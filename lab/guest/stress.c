@@ -290,6 +290,7 @@ int main(int argc, char **argv)
 	for (struct arena *arena = arenas; arena < arenas + COUNT(arenas); arena++) {
 		arena->memory = map_aligned(arena->size, GROUP * arena->unit);
 		arena->pages = calloc(arena->size / PAGE, sizeof(*arena->pages));
+		renew(&(struct span){ arena, arena->memory, arena->size, arena->pages, &(uint64_t){ 0 } });
 	}
 
 	deadline = time(NULL) + atol(argv[1]);

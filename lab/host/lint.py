@@ -23,7 +23,8 @@ def lint(folder: Path) -> None:
     with locked("build"):
         tree, objects = prepare(ARM64, "debug")
         targets = [name.removesuffix(".c") + ".o" for name in own if name.endswith(".c")]
-        report = make(ARM64, tree, objects, "C=2", *targets)
+        # sparse cannot follow the locks that pte_offset_map_lock() and its kin may take.
+        report = make(ARM64, tree, objects, "C=2", "CF=-Wno-context", *targets)
     if found := [line for line in report.splitlines() if any(name in line for name in own)]:
         raise LabError("\n".join(found))
 

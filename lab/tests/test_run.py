@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from host.arch import X86_64
+from host.arch import ARCHES
+from host.guest import Machine, boot
 
 from .support import GuestTest, debug_guest, lab_run, only_in_full
 
@@ -37,10 +38,14 @@ class Contract(GuestTest):
 
 
 class Settings(GuestTest):
-    def test_pagefit_on_arm64(self):
-        self.assertIn("32 MiB translations", self.succeeded(debug_guest("settings-tests 2>&1")))
+    def test_pagefit_finds_and_uses_the_series(self):
+        text = self.succeeded(debug_guest("settings-tests series 2>&1"))
+        self.assertIn("32 MiB translations", text)
 
     @only_in_full
-    def test_pagefit_on_x86_64(self):
-        text = self.succeeded(debug_guest("settings-tests 2>&1", arch=X86_64))
-        self.assertIn("x86_64: THP never is respected", text)
+    def test_pagefit_under_each_setting(self):
+        """Not on the debug kernel, whose collapses are so slow that pagefit backs off."""
+        for arch in ARCHES.values():
+            with self.subTest(arch.name):
+                text = self.succeeded(boot(Machine(arch, timeout=900), ["settings-tests"]))
+                self.assertIn("THP never is respected", text)

@@ -57,23 +57,22 @@ class Series(GuestTest):
 
 
 class Fragmenter(GuestTest):
-    def indices(self, options):
-        """After fragmenting, and after the kernel has then compacted all it can."""
-        after = "echo 1 >/proc/sys/vm/compact_memory; cat /proc/buddyinfo"
-        outcome = debug_guest(f"fragment -n 800 {options} sh -c '{after}'", memory=1 << 30)
-        counts = [int(n) for n in self.succeeded(outcome).split()[4:]]
-        pages = [count << order for order, count in enumerate(counts)]
-        reached = float(re.search(rb"index ([\d.]+)%", outcome.stderr)[1])
-        return reached, 100 * sum(pages[:9]) / sum(pages)
+    def fragment(self, options):
+        """The index reached, and how many huge pages of 400 the kernel can then make."""
+        ask = "echo 400 >/proc/sys/vm/nr_hugepages; cat /proc/sys/vm/nr_hugepages"
+        outcome = debug_guest(f"fragment -n 800 {options} sh -c '{ask}'", memory=1 << 30)
+        huge_pages = int(self.succeeded(outcome))
+        return float(re.search(rb"index ([\d.]+)%", outcome.stderr)[1]), huge_pages
 
     def test_compaction_undoes_movable_fragments(self):
-        reached, compacted = self.indices("99")
-        self.assertAlmostEqual(reached, 99, delta=1)
-        self.assertLess(compacted, 20)
+        index, huge_pages = self.fragment("99")
+        self.assertAlmostEqual(index, 99, delta=1)
+        self.assertGreater(huge_pages, 100)
 
     def test_unmovable_fragments_stay(self):
-        for index in self.indices("-u 50"):
-            self.assertAlmostEqual(index, 50, delta=3)
+        index, huge_pages = self.fragment("-u 50")
+        self.assertAlmostEqual(index, 50, delta=1)
+        self.assertAlmostEqual(huge_pages, 230, delta=30)
 
 
 class Selftests(GuestTest):
