@@ -37,7 +37,6 @@ class Checker:
     def __init__(self, monitor: Monitor, tables: PageTables) -> None:
         self.monitor, self.tables = monitor, tables
         self.violations: set[str] = set()
-        self.checks = 0
         self.marked_groups = 0
         self.due = 0.0
 
@@ -47,7 +46,6 @@ class Checker:
         with self.monitor.paused():
             marked = [group for group in self.tables.all_groups() if group.is_marked()]
         self.due = time.monotonic() + max((time.monotonic() - began) / DUTY, 0.3)
-        self.checks += 1
         self.marked_groups += len(marked)
         doubts = set()
         for group in marked:

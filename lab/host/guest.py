@@ -53,7 +53,6 @@ class Outcome:
     stderr: bytes = b""
     console: str = ""
     violations: list[str] = field(default_factory=list)
-    checks: int = 0
     marked_groups: int = 0
     timed_out: bool = False
 
@@ -152,7 +151,7 @@ class Session:
         outcome.console = self.received["console"].decode(errors="replace").replace("\r", "")
         if self.checker:
             outcome.violations = sorted(self.checker.violations)
-            outcome.checks, outcome.marked_groups = self.checker.checks, self.checker.marked_groups
+            outcome.marked_groups = self.checker.marked_groups
         return outcome
 
 

@@ -73,7 +73,7 @@ def package(folder: Path) -> None:
         (objects / ".config").write_text(debian_config())
         series = (ROOT / "kernel/configs/arm64-series.config").read_text()
         extend_config(ARM64, tree, objects, series + PACKAGE_CONFIG)
-        say("building the package; that takes about an hour of one core's time")
+        say("building the package; that takes far longer than a lab kernel")
         # The headers package would need arm64's OpenSSL on the build machine.
         profile = "DEB_BUILD_PROFILES=pkg.linux-upstream.nokernelheaders"
         make(ARM64, tree, objects, "bindeb-pkg", profile, "DPKG_FLAGS=-d")

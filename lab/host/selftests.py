@@ -43,7 +43,7 @@ SUITES = [
 ]
 # Each line is a suite and the fewest of its cases that must pass. A skip is not a pass.
 REQUIRED = ROOT / "lab/selftests.txt"
-PASSED = re.compile(r"^ok \d+ (?!.*# SKIP)|\.\.\. done$|\[32mOK|^bounces: .* uffd-wp|^bounces: ")
+PASSED = re.compile(r"^ok \d+ (?!.*# SKIP)|\.\.\. done$|\[32mOK|^bounces: ")
 FAILED = re.compile(r"^not ok |^Bail out|\.\.\. failed|\[31m")
 
 

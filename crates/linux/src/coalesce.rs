@@ -25,7 +25,7 @@ pub enum Switch {
 
 impl Switch {
     fn read(path: &Path) -> Option<Self> {
-        match fs::read_to_string(path).ok()?.split_once('[')?.1.split_once(']')?.0 {
+        match crate::chosen(&fs::read_to_string(path).ok()?)? {
             "never" => Some(Self::Never),
             "prctl" => Some(Self::Prctl),
             "always" => Some(Self::Always),

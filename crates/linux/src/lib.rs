@@ -28,6 +28,11 @@ pub(crate) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(value).map(str::trim)
 }
 
+/// The choice that a sysfs file marks, as in `always [madvise] never`.
+pub(crate) fn chosen(text: &str) -> Option<&str> {
+    Some(text.split_once('[')?.1.split_once(']')?.0)
+}
+
 /// The number that starts such a value.
 pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
     field(text, key)?.split_whitespace().next()?.parse().ok()

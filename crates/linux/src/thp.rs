@@ -24,7 +24,7 @@ impl Mode {
     /// None for `inherit` or a missing file.
     fn read(path: &Path) -> Option<Self> {
         let text = fs::read_to_string(path).ok()?;
-        let chosen = text.split_once('[')?.1.split_once(']')?.0;
+        let chosen = crate::chosen(&text)?;
         [Self::Always, Self::Madvise, Self::Never].into_iter().find(|mode| mode.name() == chosen)
     }
 }
