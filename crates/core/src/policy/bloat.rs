@@ -7,6 +7,11 @@ use super::{Advice, Area, Block, Space};
 use crate::{Address, Bytes, Range};
 use std::time::Duration;
 
+/// This many sparse blocks are read again before their mapping is stopped.
+const WITNESSES: usize = 8;
+/// A stopped mapping is let go once this many of its blocks in small pages have filled.
+const PROOF_OF_DENSITY: usize = 8;
+
 impl Space {
     /// Whether the kernel gives this mapping large pages at its faults.
     fn is_eager(area: &Area, always: bool) -> bool {
@@ -63,11 +68,40 @@ impl Space {
         block.waste < block.resident && block.waste * 4 >= block.resident
     }
 
+    fn sparse_in(&self, mapping: Range) -> impl Iterator<Item = &Block> {
+        self.blocks_in(mapping).iter().filter(|b| !b.ours && Self::is_sparse(b))
+    }
+
+    /// The blocks to read again before a mapping is stopped, longest unseen first. A fill in order
+    /// makes each block look sparse in its turn, and those old looks must not add up.
+    pub fn due_for_a_recount(&self, mapping: Range) -> Vec<Address> {
+        let mut sparse: Vec<&Block> = self.sparse_in(mapping).collect();
+        sparse.sort_by_key(|b| b.next_look);
+        sparse.into_iter().take(WITNESSES).map(|b| b.at).collect()
+    }
+
+    /// Takes a block's waste out of turn, which leaves its next look as it was.
+    pub fn recount_waste(&mut self, at: Address, waste: Bytes) {
+        self.block_mut(at).waste = waste;
+    }
+
+    /// The stopped mappings that have since filled densely, so that stopping them was a mistake.
+    /// Each is let go only once, or one that is dense in part would swing to and fro.
+    pub fn wrongly_stopped(&self) -> Vec<Range> {
+        let is_dense = |area: &&Area| {
+            let small = || self.blocks_in(area.range).iter().filter(|b| !b.huge);
+            let full = small().filter(|b| b.resident == self.pages.huge).count();
+            let holes = small().filter(|b| b.resident < self.pages.huge && b.growth == Bytes::ZERO);
+            full >= PROOF_OF_DENSITY && holes.count() * 4 <= full
+        };
+        let stopped = self.areas.iter().filter(|a| a.advice == Some(Advice::Small) && !a.let_go);
+        stopped.filter(is_dense).map(|a| a.range).collect()
+    }
+
     /// The mappings that should get no more large pages at their faults.
     pub fn bloating(&self, always: bool, budget: Bytes) -> Vec<Range> {
         let bloats = |area: &&Area| {
-            let sparse =
-                || self.blocks_in(area.range).iter().filter(|b| !b.ours && Self::is_sparse(b));
+            let sparse = || self.sparse_in(area.range);
             // A fill in order leaves one part-used block at each end.
             sparse().count() > 2 && sparse().map(|b| b.waste).sum::<Bytes>() * 4 > budget
         };

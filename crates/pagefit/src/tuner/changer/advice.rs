@@ -1,7 +1,7 @@
 //! Gives sticky advice, and takes huge pages back.
 
 use super::{BATCH, Changer};
-use pagefit_core::Range;
+use pagefit_core::{Bytes, Range};
 use pagefit_core::policy::{Advice, Allowance, Reason};
 use pagefit_linux::Capabilities;
 use std::time::Instant;
@@ -44,6 +44,34 @@ impl Changer {
         self.advise_all(&open.map(|area| area.range).collect::<Vec<_>>(), Advice::Large);
     }
 
+    fn stop_bloat(&mut self, always: bool, budget: Bytes) {
+        let end = self.now() + BATCH / 2;
+        for mapping in self.space.bloating(always, budget) {
+            for at in self.space.due_for_a_recount(mapping) {
+                if let Some(waste) = self.process.waste(at, self.pages) {
+                    self.space.recount_waste(at, waste);
+                }
+            }
+            if self.now() > end {
+                break;
+            }
+        }
+        if !self.space.bloating(always, budget).is_empty() && self.learn_choices() {
+            self.advise_all(&self.space.bloating(always, budget), Advice::Small);
+        }
+    }
+
+    /// No advice is neutral, so the way back from `MADV_NOHUGEPAGE` is `MADV_HUGEPAGE`.
+    fn let_dense_mappings_go(&mut self) {
+        let dense = self.space.wrongly_stopped();
+        self.advise_all(&dense, Advice::Large);
+        for mapping in dense {
+            if let Some(area) = self.space.area_at_mut(mapping.start) {
+                area.let_go = area.advice == Some(Advice::Large);
+            }
+        }
+    }
+
     /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
     pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) {
         let (began, always) = (self.now(), capabilities.thp.is_always());
@@ -53,9 +81,8 @@ impl Changer {
                 break;
             }
         }
-        if !self.space.bloating(always, allowance.budget).is_empty() && self.learn_choices() {
-            self.advise_all(&self.space.bloating(always, allowance.budget), Advice::Small);
-        }
+        self.stop_bloat(always, allowance.budget);
+        self.let_dense_mappings_go();
         let wasteful = if capabilities.split_frees {
             self.space.choose_splits(allowance.excess)
         } else {
