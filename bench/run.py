@@ -49,8 +49,6 @@ def shell(command: str, folder: Path) -> bytes:
 
 
 def measure(workload: Workload, variants: list[str], round_: int, folder: Path) -> list[Trial]:
-    # A VM's host takes idle memory back, and its first touch is then several times slower.
-    shell(f"{VARIANTS['everywhere']} ./pattern uniform 3000 0", folder)
     runners = []
     for variant in variants:
         (folder / f"{variant}.json").unlink(missing_ok=True)

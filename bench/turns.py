@@ -27,6 +27,14 @@ def ask_freezer(group: Path, frozen: bool) -> bool:
     return not frozen or "frozen 1" in (group / "cgroup.events").read_text()
 
 
+def warm_free_memory(mib: int) -> None:
+    """A VM's host takes idle memory back within seconds, and its first touch is then up to a
+    hundred times slower. The kernel hands out the memory that was freed last, so this is enough."""
+    with mmap.mmap(-1, mib << 20, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[::4096] = bytes(mib << 8)
+
+
 class Runner:
     """A shell command, which starts at its first turn. `files` is the stem of its own files."""
 
@@ -66,6 +74,7 @@ class Runner:
 
     def take_turn(self) -> bool:
         """Returns whether it needs another. Without a freezer, the one turn is the whole run."""
+        warm_free_memory(128)
         began = time.monotonic_ns()
         if self.process and self.group:
             self.frozen_time[0] += began - self.frozen_at
@@ -115,6 +124,7 @@ class Runner:
 
 
 def run_in_turns(runners: list[Runner]) -> None:
+    warm_free_memory(3000)
     try:
         waiting = runners
         while waiting:

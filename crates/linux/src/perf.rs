@@ -1,4 +1,5 @@
-//! A software clock that samples one thread's user registers, as in perf_event_open(2).
+//! Software events on one thread, as in perf_event_open(2): a clock that samples its user
+//! registers, and an alarm on its page faults.
 
 use crate::remote::{RESUME_FLAG, Snapshot};
 use crate::{Pid, check};
@@ -25,15 +26,24 @@ const LAYOUT: (u64, &[usize]) = (0x1_ffff_ffff, &{
 /// Holds over 100 ms of samples at 1 kHz.
 const RING: usize = 32 << 10;
 
-/// Opens the event. It allocates nothing, so a forked probe may call it.
-pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
+fn software_event(counter: u32, period: u64) -> abi::perf_event_attr {
     let mut attr = abi::perf_event_attr::default();
-    (attr.type_, attr.config) = (abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
+    (attr.type_, attr.config) = (abi::PERF_TYPE_SOFTWARE, counter.into());
     attr.size = abi::PERF_ATTR_SIZE_VER3;
-    attr.__bindgen_anon_1.sample_period = period.as_nanos() as u64;
-    (attr.sample_type, attr.sample_regs_user) = (abi::PERF_SAMPLE_REGS_USER.into(), LAYOUT.0);
+    attr.__bindgen_anon_1.sample_period = period;
     attr.set_exclude_kernel(1);
     attr.set_exclude_hv(1);
+    attr
+}
+
+/// Opens the clock's event. It allocates nothing, so a forked probe may call it.
+pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
+    let mut attr = software_event(abi::PERF_COUNT_SW_CPU_CLOCK, period.as_nanos() as u64);
+    (attr.sample_type, attr.sample_regs_user) = (abi::PERF_SAMPLE_REGS_USER.into(), LAYOUT.0);
+    open_event(thread, attr)
+}
+
+fn open_event(thread: Pid, attr: abi::perf_event_attr) -> io::Result<OwnedFd> {
     // SAFETY: `attr` is valid for the size that it states, and the new descriptor is ours.
     unsafe {
         let fd = libc::syscall(
@@ -45,6 +55,33 @@ pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
             u64::from(abi::PERF_FLAG_FD_CLOEXEC),
         );
         Ok(OwnedFd::from_raw_fd(check(fd)? as i32))
+    }
+}
+
+/// Signals this process once, when a thread has taken some page faults. It then costs the thread
+/// nothing until it is set again.
+pub struct FaultAlarm(OwnedFd);
+
+impl FaultAlarm {
+    /// The caller must have blocked it.
+    pub const SIGNAL: i32 = libc::SIGIO;
+
+    pub fn open(thread: Pid, faults: u64) -> io::Result<Self> {
+        let mut attr = software_event(abi::PERF_COUNT_SW_PAGE_FAULTS, faults);
+        attr.set_disabled(1);
+        let fd = open_event(thread, attr)?;
+        // SAFETY: both commands take a plain integer.
+        unsafe {
+            check(libc::fcntl(fd.as_raw_fd(), libc::F_SETOWN, Pid::this().0))?;
+            check(libc::fcntl(fd.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC))?;
+        }
+        Ok(Self(fd))
+    }
+
+    /// Allows it one more signal.
+    pub fn set(&self) {
+        // SAFETY: the ioctl takes a plain integer.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), abi::REFRESH as _, 1) };
     }
 }
 

@@ -137,7 +137,11 @@ impl Space {
         let size = self.pages.huge;
         let Some(area) = self.area_at(frontier.witness) else { return };
         let credit = if area.fills { WINDOW } else { (unspent + fill.own).min(WINDOW) }.min(limit);
-        let growth = if now < frontier.moved + BRISK { 2 } else { 1 };
+        let growth = match now < frontier.moved + BRISK {
+            true if area.fills => 8,
+            true => 2,
+            false => 1,
+        };
         let most = (credit / size)
             .min(growth * frontier.window.len() as u64)
             .max(u64::from(credit >= size));

@@ -48,6 +48,11 @@ impl Threads {
         few
     }
 
+    /// Those that [`Self::running`] last found.
+    pub fn busy(&self) -> &[Pid] {
+        &self.busy
+    }
+
     /// Whether a running thread may be stopped. Where an interrupted call cannot be mended, it
     /// must not have blocked since it was last asked about. Pagefit's own stops count as
     /// blocking, so the first question after one is answered with no.

@@ -5,6 +5,7 @@ mod pace;
 mod recorder;
 mod summary;
 mod target;
+mod tripwire;
 
 pub use changer::Changer;
 pub use summary::{Outcome, Summary};
@@ -15,6 +16,7 @@ use pagefit_core::policy::Allowance;
 use pagefit_core::profile::Region;
 use pagefit_core::{Budget, Bytes};
 use pagefit_linux::launch::Job;
+use pagefit_linux::perf::FaultAlarm;
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_linux::{Capabilities, Pid, Process};
@@ -100,6 +102,7 @@ pub fn root() -> &'static Path {
 impl Tuner {
     pub fn new(goal: Goal, family: Family) -> Self {
         process::raise_descriptor_limit();
+        SignalSet::of(&[FaultAlarm::SIGNAL]).block();
         Self {
             goal,
             family,
@@ -118,11 +121,18 @@ impl Tuner {
 
     /// Works until the job's program has ended.
     pub fn follow(&mut self, job: &Job) -> Status {
+        // A planned program is known to be large, and the probes are quickest before it is busy.
+        if matches!(self.goal, Goal::Fit { plan: Some(_), .. }) {
+            LazyCell::force(&self.capabilities);
+        }
         loop {
             if let Some(status) = job.poll() {
                 return status;
             }
-            SignalSet::of(&[libc::SIGCHLD]).take(self.tick());
+            let signal = SignalSet::of(&[libc::SIGCHLD, FaultAlarm::SIGNAL]).take(self.tick());
+            if signal.is_some_and(|signal| signal.number == FaultAlarm::SIGNAL) {
+                self.sleep = SHORTEST_SLEEP;
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use super::pace::Pace;
 use super::recorder::Recorder;
+use super::tripwire::Tripwire;
 use super::{Changer, Goal, Outcome};
 use pagefit_core::Bytes;
 use pagefit_core::policy::{Allowance, Frontier};
@@ -29,6 +30,7 @@ pub struct Target {
     timer: Option<Timer>,
     samples: Vec<Sample>,
     frontiers: Vec<Frontier>,
+    tripwire: Tripwire,
     recorder: Recorder,
     /// How many areas there were when a recording last looked for opt-outs.
     checked_areas: usize,
@@ -61,6 +63,7 @@ impl Target {
             timer: None,
             samples: Vec::new(),
             frontiers: Vec::new(),
+            tripwire: Tripwire::default(),
             recorder: Recorder::default(),
             checked_areas: 0,
             size: Bytes::ZERO,
@@ -105,6 +108,9 @@ impl Target {
             self.scan(goal, capabilities);
         }
         self.sample(goal, capabilities);
+        if capabilities.perf && matches!(goal, Goal::Fit { huge_budget: None, .. }) {
+            self.tripwire.update(resized, &self.changer.backend.threads);
+        }
         let eager = scans && !matches!(goal, Goal::Fit { plan: None, .. });
         let decides = eager || self.decide.is_due(now);
         if decides {

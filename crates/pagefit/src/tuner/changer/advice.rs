@@ -1,8 +1,8 @@
 //! Gives sticky advice, and takes huge pages back.
 
 use super::{BATCH, Changer};
-use pagefit_core::{Bytes, Range};
 use pagefit_core::policy::{Advice, Allowance, Reason};
+use pagefit_core::{Bytes, Range};
 use pagefit_linux::Capabilities;
 use std::time::Instant;
 
