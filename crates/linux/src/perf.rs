@@ -150,3 +150,41 @@ impl Drop for Clock {
         _ = unsafe { munmap(self.map.cast(), self.page + RING.max(self.page)) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::capabilities::works;
+    use crate::signals::SignalSet;
+
+    /// Takes a few dozen faults, and returns whether the alarm went off.
+    fn rings() -> bool {
+        let (page, access) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
+        for _ in 0..40 {
+            // SAFETY: a new mapping, written only at its start.
+            unsafe {
+                let map =
+                    rustix::mm::mmap_anonymous(ptr::null_mut(), page, access, MapFlags::PRIVATE);
+                map.into_iter().for_each(|map| map.cast::<u8>().write_volatile(1));
+            }
+        }
+        SignalSet::of(&[FaultAlarm::SIGNAL]).take(Duration::from_millis(100)).is_some()
+    }
+
+    #[test]
+    fn an_alarm_rings_once_for_each_setting() {
+        if !works(|| open(Pid(0), Duration::from_secs(1)).is_ok()) {
+            use io::Write;
+            return writeln!(io::stderr(), "SKIPPED the fault alarm: perf is denied").unwrap();
+        }
+        assert!(works(|| {
+            SignalSet::of(&[FaultAlarm::SIGNAL]).block();
+            let Ok(alarm) = FaultAlarm::open(Pid(0), 16) else { return false };
+            let rings_once = || {
+                alarm.set();
+                rings() && !rings()
+            };
+            !rings() && rings_once() && rings_once()
+        }));
+    }
+}

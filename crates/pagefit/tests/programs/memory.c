@@ -176,20 +176,29 @@ static void lazy(char **unused)
 	expect(smaps(p, SIZE, "LazyFree:") > SIZE / 2 - MIB);
 }
 
-/*
- * QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load.
- * An argument says that it must stay in small pages.
- */
-static void chase(char **small)
+/* QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load. */
+static size_t chase_until_huge(size_t size, double patience)
 {
-	char *p = reserve(SIZE), *at = p;
+	char *p = reserve(size), *at = p;
 
-	for (size_t i = 0, pages = SIZE / PAGE; i < pages; i++)
+	for (size_t i = 0, pages = size / PAGE; i < pages; i++)
 		*(char **)(p + i * 7919 % pages * PAGE) = p + (i + 1) * 7919 % pages * PAGE;
-	for (double end = seconds() + (small[0] ? 6 : DEADLINE); huge(p, SIZE) < SIZE && seconds() < end;)
+	for (double end = seconds() + patience; huge(p, size) < size && seconds() < end;)
 		for (int i = 0; i < 1000000; i++)
 			at = *(char *volatile *)at;
-	expect(huge(p, SIZE) == (small[0] ? 0 : SIZE));
+	return huge(p, size);
+}
+
+/* An argument says that it must stay in small pages. */
+static void chase(char **small)
+{
+	expect(chase_until_huge(SIZE, small[0] ? 6 : DEADLINE) == (small[0] ? 0 : SIZE));
+}
+
+/* For fragmented memory: it is hot, and larger than the free huge pages. */
+static void starved(char **unused)
+{
+	expect(chase_until_huge(2 * SIZE, 10) < SIZE);
 }
 
 static void shared(char **unused)
@@ -346,6 +355,20 @@ static void bloat(char **kept)
 		expect(seconds() < end);
 }
 
+/* For THP "always": sparse until pagefit stops it, and then dense. */
+static void reformed(char **unused)
+{
+	char *p = reserve(4 * SIZE);
+
+	settle();
+	for (size_t at = 0; at < 8 * BLOCK; at += 64 * PAGE)
+		p[at] = 1;
+	for (double end = seconds() + DEADLINE; !smaps(p, 4 * SIZE, " nh"); compute(0.05))
+		expect(seconds() < end);
+	fill_slowly(p, 4 * SIZE);
+	expect(huge(p, 4 * SIZE) >= 2 * SIZE);
+}
+
 /* For kernels with only an mTHP size enabled: advice must cut the faults. */
 static void mthp(char **unused)
 {
@@ -369,7 +392,8 @@ int main(int argc, char **argv)
 		{ "undumpable", undumpable }, { "debugged", debugged }, { "vast", vast },
 		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
-		{ "chase", chase }, { "misplanned", misplanned }, { NULL },
+		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
+		{ "reformed", reformed }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);
