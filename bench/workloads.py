@@ -91,9 +91,9 @@ WORKLOADS = [
     Workload(
         "skewed",
         "skewed",
-        "./pattern skewed 1024 300",
+        "./pattern skewed 750 300",
         ("default", "everywhere", "quarter", "by-address", "by-density", "oracle"),
-        together=1,
+        together=4,
     ),
     Workload("gzip", "control", "gzip -nc large.txt", ("default", "online"), repeats=5),
     Workload(
