@@ -125,9 +125,12 @@ def main(log: Path) -> None:
                 {t["variant"]: t for t in own if t["round"] == n} for n in numbers
             ]
 
+    # One program with too few rounds would leave the mean without an interval.
+    least = min(3, max(len(results.get(w.name, [])) for w in WORKLOADS if w.training)) or 1
+
     def has_head_room(name: str) -> bool:
         rounds = [r for r in results.get(name, []) if "everywhere" in r]
-        return bool(rounds) and saved(rounds, "everywhere") >= 0.1
+        return len(rounds) >= least and saved(rounds, "everywhere") >= 0.1
 
     judged = [w.name for w in WORKLOADS if w.training and has_head_room(w.name)]
     if len(judged) < 4:

@@ -19,14 +19,14 @@ ROOT = Path(__file__).resolve().parent.parent
 NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups " if os.geteuid() == 0 else ""
 
 
-def stage(folder: Path) -> None:
+def stage(folder: Path, inputs: dict[str, str]) -> None:
     """Gathers what the workloads need where an ordinary user can reach it."""
-    folder.chmod(0o777)
     for source in ("build/programs", "build/python", "bench/scripts"):
-        shutil.copytree(ROOT / source, folder, dirs_exist_ok=True)
+        if (ROOT / source).exists():
+            shutil.copytree(ROOT / source, folder, dirs_exist_ok=True)
     shutil.copy(ROOT / "target/release/pagefit", folder)
     folder.chmod(0o777)
-    for name, arguments in INPUTS.items():
+    for name, arguments in inputs.items():
         shell(f"./generate {arguments} > {name}", folder)
 
 
@@ -122,7 +122,7 @@ def main() -> None:
     lines = options.log.read_text().splitlines() if options.log.exists() else []
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
         folder = Path(name)
-        stage(folder)
+        stage(folder, INPUTS)
         for workload in chosen:
             if workload.training and "plan" in (options.variants or "plan"):
                 make_plan(workload, folder)

@@ -7,24 +7,22 @@ the same drift, so their times compare far better than those of runs made one af
 import mmap
 import os
 import select
+import signal
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
 
 TURN = 0.2
-V1, V2 = Path("/sys/fs/cgroup/freezer"), Path("/sys/fs/cgroup")
-FREEZER = V1 if V1.is_dir() else V2
+# A program cannot tell that it was frozen here. Without it, job control's signals do.
+FREEZER = Path("/sys/fs/cgroup/freezer")
 CAN_FREEZE = os.access(FREEZER, os.W_OK)
 
 
 def ask_freezer(group: Path, frozen: bool) -> bool:
     """Returns whether the group has reached that state."""
-    if FREEZER is V1:
-        (group / "freezer.state").write_text("FROZEN" if frozen else "THAWED")
-        return not frozen or "FROZEN" in (group / "freezer.state").read_text()
-    (group / "cgroup.freeze").write_text(str(int(frozen)))
-    return not frozen or "frozen 1" in (group / "cgroup.events").read_text()
+    (group / "freezer.state").write_text("FROZEN" if frozen else "THAWED")
+    return not frozen or "FROZEN" in (group / "freezer.state").read_text()
 
 
 def warm_free_memory(mib: int) -> None:
@@ -53,7 +51,10 @@ class Runner:
             self.frozen_time = memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
 
     def set_frozen(self, frozen: bool) -> None:
-        # Version 1 misses a thread that enters a ptrace stop meanwhile, unless it is asked again.
+        if self.process and not self.group:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGSTOP if frozen else signal.SIGCONT)
+        # The freezer misses a thread that enters a ptrace stop meanwhile, unless it is asked again.
         while self.group and not ask_freezer(self.group, frozen):
             time.sleep(0.0001)
 
@@ -70,19 +71,20 @@ class Runner:
                 env=self.environment,
                 stdout=out,
                 stderr=err,
+                stdin=subprocess.DEVNULL,
+                process_group=0,
             )
 
     def take_turn(self) -> bool:
-        """Returns whether it needs another. Without a freezer, the one turn is the whole run."""
+        """Returns whether it needs another."""
         warm_free_memory(128)
         began = time.monotonic_ns()
-        if self.process and self.group:
+        if self.process:
             self.frozen_time[0] += began - self.frozen_at
             self.set_frozen(False)
         self.process = self.process or self.start()
         exit_event = os.pidfd_open(self.process.pid)
-        while not (ended := select.select([exit_event], [], [], TURN)[0]) and not self.group:
-            self.weigh(self.process.pid)
+        ended = select.select([exit_event], [], [], TURN)[0]
         os.close(exit_event)
         if not ended:
             self.set_frozen(True)
@@ -111,6 +113,8 @@ class Runner:
         """A frozen process cannot even be killed, so this is called whatever happened."""
         if self.process:
             self.set_frozen(False)
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
             if self.group:
                 with suppress(OSError):
@@ -124,7 +128,7 @@ class Runner:
 
 
 def run_in_turns(runners: list[Runner]) -> None:
-    warm_free_memory(3000)
+    warm_free_memory(min(3000, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE >> 21))
     try:
         waiting = runners
         while waiting:
