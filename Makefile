@@ -7,16 +7,16 @@ PYTHON := bench lab lab/run kernel/export kernel/package
 VENV := build/venv
 ROUNDS ?= 5
 
-.PHONY: build demo lint check test test-full bench bench-planner experiments clean
+.PHONY: build demo lint check test test-full test-package bench bench-planner experiments clean
 .NOTPARALLEL:
 
 build:
 	@command -v cargo >/dev/null && command -v cc >/dev/null || tools/install
 	cargo build --release --locked
 
-demo: build build/programs/generate
-	@tools/install liblinear-tools
-	@tools/demo
+demo: build $(PROGRAMS)
+	@tools/install liblinear-tools python3 time
+	@/usr/bin/python3 bench/demo.py
 
 lint: $(VENV)/installed
 	@tools/install shellcheck
@@ -40,10 +40,11 @@ test: check
 
 test-full: export FULL := 1
 test-full: test
-	@tools/install qemu-system-x86 qemu-system-arm cpio gcc-aarch64-linux-gnu libc6-dev-arm64-cross
-	tools/guest-tests amd64 6.1
-	tools/guest-tests amd64 6.12
-	tools/guest-tests arm64 6.12
+
+test-package:
+	rm -rf build/deb
+	kernel/package build/deb
+	cd lab && PACKAGE=$$(ls ../build/deb/*.deb) /usr/bin/python3 -m unittest --verbose tests.test_package
 
 bench: build $(PROGRAMS) build/python/duckdb
 	@tools/install liblinear-tools jellyfish redis-server zstd xz-utils cadical libh2-java \

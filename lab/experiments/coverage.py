@@ -34,6 +34,10 @@ def python(program: str) -> str:
     return f"census python3 -c 'import time; {program}; time.sleep(1)'"
 
 
+def collapsed(shape: str) -> str:
+    return f"footprint -c 'await-khugepaged; lab-ask process $PPID' {shape}"
+
+
 LARGE = {
     "one mapping": "census footprint ascending 1024",
     "random first touches": "census footprint random 1024",
@@ -41,6 +45,8 @@ LARGE = {
     "buffer grown by realloc": "census footprint realloc 1024",
     "heap grown by brk": "census footprint heap 256",
     "threaded arenas": "census footprint arenas 256",
+    "the buffer, after khugepaged": collapsed("realloc 1024"),
+    "the heap, after khugepaged": collapsed("heap 256"),
     "jellyfish": "generate dna 400000 >d; census jellyfish count -m 25 -s 100M -o /dev/null d",
     "zstd": "generate text 100000 | census zstd -q --ultra -22",
     "redis (jemalloc)": redis("2000 key 400000"),

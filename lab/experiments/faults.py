@@ -17,8 +17,8 @@ from . import THP, header, output_of, row
 
 CLEARING = {"clear_page", "folio_zero_user", "clear_subpage", "__cond_resched", "rcu_all_qs"}
 # The arguments of the guest's `faults`, and how many groups each makes.
-SMALL, SCATTERED, HUGE = "64 4 ascending", "64 4 random", "512 2048 ascending"
-GROUPS = {SMALL: 1024, SCATTERED: 1024, HUGE: 16}
+SMALL, SCATTERED, HUGE = "64 4 ascending", "64 4 random", "1536 2048 ascending"
+GROUPS = {SMALL: 1024, SCATTERED: 1024, HUGE: 48}
 NO_THP = f"echo never >{THP}/enabled"
 
 

@@ -8,7 +8,7 @@ thp=/sys/kernel/mm/transparent_hugepage coalesce=/sys/kernel/mm/coalesce failed=
 
 # check NAME WORDS SCRIPT: as an ordinary user, SCRIPT must succeed and say WORDS.
 check() {
-	if busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
+	if ${under-} busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
 		echo "ok      $(uname -mr): $1"
 	else
 		echo "FAILED  $(uname -mr): $1"
@@ -71,6 +71,8 @@ if pagefit doctor | grep -q '^ok  giving back'; then
 else
 	check 'bloat is stopped' 'stop bloat' 'pagefit run -- memory bloat kept'
 fi
+check 'a mapping that was stopped and then fills is let go' 'advised to take' \
+	'pagefit run -- memory reformed'
 
 echo never >$thp/enabled
 check 'THP never is respected' 'set to never' 'pagefit run -- memory untouched'
@@ -78,5 +80,13 @@ if [ -e $thp/hugepages-64kB/enabled ]; then
 	echo madvise >$thp/hugepages-64kB/enabled
 	check 'an mTHP size is used' 'advised to take' 'pagefit run -- memory mthp'
 fi
+
+echo madvise >$thp/enabled
+under='fragment -u 99'
+# shellcheck disable=SC2016 # the user's shell expands these
+check 'in fragmented memory pagefit backs off and says why' 'is fragmented' '
+	failures() { awk "/^thp_collapse_alloc_failed/ { print \$2 }" /proc/vmstat; }
+	before=$(failures)
+	pagefit run -- memory starved && [ $(($(failures) - before)) -le 12 ]'
 
 [ -z "$failed" ]

@@ -37,7 +37,8 @@ X86_64 = Arch(
     "x86_64",
     "arch/x86/boot/bzImage",
     "ttyS0",
-    ("-M", "pc", "-cpu", "max,la57=off"),
+    # With a thread for each CPU, QEMU 7.2 can run a stale int3 after the kernel patches its code.
+    ("-M", "pc", "-cpu", "max,la57=off", "-accel", "tcg,thread=single"),
     "pci",
     ("qemu-system-x86",),
 )

@@ -11,8 +11,10 @@ from .arch import ARCHES
 from .cache import LabError, say
 from .guest import Machine, Sink, boot
 from .kernels import FLAVOURS
+from .packaged import DEBIAN
 
 LAB_FAILED = 125
+KERNELS = f"{', '.join(FLAVOURS)}, one of Debian's like debian-6.1, or a .deb file"
 LEAST_MEMORY, MOST_MEMORY = 256 << 20, 64 << 30
 
 
@@ -21,6 +23,16 @@ def size(text: str) -> int:
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is no size; write one like 512M or 4G")
     return int(float(match[1]) * (1024 if match[2] in "Gg" else 1)) << 20
+
+
+def kernel(text: str) -> str:
+    if (
+        text in FLAVOURS
+        or DEBIAN.fullmatch(text)
+        or (text.endswith(".deb") and Path(text).is_file())
+    ):
+        return text
+    raise argparse.ArgumentTypeError(f"there is no {text!r}; choose {KERNELS}")
 
 
 def parse() -> argparse.Namespace:
@@ -32,7 +44,7 @@ def parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--arch", choices=ARCHES, default="arm64", help="default: arm64")
-    add("--kernel", choices=FLAVOURS, default="pagefit", help="default: pagefit")
+    add("--kernel", type=kernel, default="pagefit", help=f"{KERNELS}; default: pagefit")
     add("--memory", type=size, default="2G", metavar="SIZE", help="256M to 64G; default: 2G")
     add("--copy", type=Path, action="append", default=[], metavar="PATH", help="copy it to /work")
     add("--nodes", type=int, choices=(1, 2), default=1, help="NUMA nodes; default: 1")

@@ -14,11 +14,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import payload
+from . import packaged, payload
 from .arch import ARM64, Arch
 from .cache import LabError
 from .checker import Checker, Monitor
-from .kernels import kernel
+from .kernels import FLAVOURS, kernel
 from .pagetables import PageTables
 from .rootfs import rootfs
 
@@ -34,6 +34,7 @@ Sink = Callable[[bytes], object]
 @dataclass(frozen=True)
 class Machine:
     arch: Arch = ARM64
+    # One of the lab's flavours, a name like debian-6.1, or the path of a package.
     kernel: str = "pagefit"
     memory: int = 2 << 30
     cpus: int = 2
@@ -71,14 +72,24 @@ class Outcome:
         return ""
 
 
+def kernel_of(machine: Machine) -> Path:
+    if machine.kernel in FLAVOURS:
+        return kernel(machine.arch, machine.kernel)
+    if match := packaged.DEBIAN.fullmatch(machine.kernel):
+        return packaged.from_debian(machine.arch, match[1])
+    return packaged.from_file(machine.arch, Path(machine.kernel).absolute())
+
+
 def command_line(
-    machine: Machine, image: Path, folder: Path, banks: list[int], channels: dict[str, int]
+    machine: Machine, built: Path, folder: Path, banks: list[int], channels: dict[str, int]
 ) -> list[str]:
     arch = machine.arch
     init = 'init=/bin/sh -- -c "tar -xmf /dev/vdb && exec /usr/local/bin/lab-init"'
     words = [f"qemu-system-{arch.cpu}", *arch.machine, *machine.qemu_arguments]
     words += ["-nodefaults", "-display", "none", "-no-reboot", "-smp", str(machine.cpus)]
-    words += ["-m", f"{machine.memory >> 20}M", "-kernel", str(image), "-append"]
+    if (built / "initrd").exists():
+        words += ["-initrd", str(built / "initrd")]
+    words += ["-m", f"{machine.memory >> 20}M", "-kernel", str(built / "image"), "-append"]
     policy = "lab_policy=on" if machine.policy else ""
     words += [f"console={arch.console} loglevel=7 panic=-1 root=/dev/vda rw {policy} {init}"]
     for node, bank in enumerate(banks):
@@ -162,7 +173,7 @@ def boot(
     sinks: dict[str, Sink] | None = None,
 ) -> Outcome:
     """Output goes to the sinks named `stdout` and `stderr`, or else into the outcome."""
-    built = kernel(machine.arch, machine.kernel)
+    built = kernel_of(machine)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pagefit-lab")))
         payload.pack(folder / "payload", machine.arch, copies, command)
@@ -176,7 +187,7 @@ def boot(
         ends = {name: stack.enter_context(pair[0]) for name, pair in pairs.items()}
         channels = {name: pair[1].fileno() for name, pair in pairs.items()}
         errors = stack.enter_context((folder / "errors").open("w+"))
-        words = command_line(machine, built / "image", folder, banks, channels)
+        words = command_line(machine, built, folder, banks, channels)
         qemu = subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *words],
             stdin=subprocess.DEVNULL,
@@ -190,7 +201,7 @@ def boot(
             pair[1].close()
 
         def make_checker() -> Checker | None:
-            if machine.arch is not ARM64:
+            if not (built / "layout.json").exists():
                 return None
             memory = [stack.enter_context(mmap.mmap(bank, 0)) for bank in banks]
             layout = json.loads((built / "layout.json").read_text())

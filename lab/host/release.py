@@ -10,7 +10,7 @@ from . import source
 from .arch import ARM64
 from .cache import CACHE, ROOT, LabError, files_in, install, locked, run, say
 from .kernels import BUILD_PACKAGES, extend_config, make
-from .rootfs import download, unpack
+from .rootfs import Apt, unpack
 
 PACKAGING = ("debhelper", "dpkg-dev", "libssl-dev", "kmod", "rsync", "cpio", "python3")
 # Debian's keys are not ours to sign with, and debug information triples the build.
@@ -59,8 +59,7 @@ def export(folder: Path) -> None:
 def debian_config() -> str:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        download(ARM64, ["linux-config-6.12"], folder, dependencies=False)
-        unpack(next(folder.glob("archives/*.deb")), folder)
+        unpack(Apt(ARM64, folder).download(["linux-config-6.12"])[0], folder)
         return lzma.decompress(next(folder.rglob("config.*cloud-arm64.xz")).read_bytes()).decode()
 
 

@@ -11,6 +11,8 @@ SYSTEM = "base-files bash dash coreutils grep sed mawk tar busybox-static util-l
 PROGRAMS = "python3 liblinear-tools redis-server jellyfish sqlite3 xz-utils zstd numactl"
 # The kernel's selftests link against these.
 LIBRARIES = "libnuma-dev libcap-dev"
+# A test installs the kernel's package with these.
+PACKAGING = "dpkg debianutils diffutils"
 # What maintainer scripts would have made.
 LINKS = {
     "bin": "usr/bin",
@@ -21,23 +23,33 @@ LINKS = {
 }
 
 
-def download(arch: Arch, packages: list[str], folder: Path, dependencies: bool = True) -> None:
-    """A private set of package lists reaches another architecture, and needs no root."""
-    for name in ("lists/partial", "archives/partial"):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-    settings = {
-        "Dir::State::Lists": folder / "lists",
-        "Dir::State::status": "/dev/null",
-        "Dir::Cache": folder,
-        "Debug::NoLocking": 1,
-        "APT::Architecture": arch.debian,
-        "APT::Architectures": arch.debian,
-        "APT::Sandbox::User": getpass.getuser(),
-    }
-    apt = ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
-    run(*apt, "update")
-    how = ["install", "--download-only", "--no-install-recommends"]
-    run(*apt, *(how if dependencies else ["download"]), *packages, cwd=folder / "archives")
+class Apt:
+    """A private set of package lists, which reaches another architecture and needs no root."""
+
+    def __init__(self, arch: Arch, folder: Path) -> None:
+        for name in ("lists/partial", "archives/partial"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        settings = {
+            "Dir::State::Lists": folder / "lists",
+            "Dir::State::status": "/dev/null",
+            "Dir::Cache": folder,
+            "Debug::NoLocking": 1,
+            "APT::Architecture": arch.debian,
+            "APT::Architectures": arch.debian,
+            "APT::Sandbox::User": getpass.getuser(),
+        }
+        self.folder = folder
+        self.options = ["-qq", *(f"-o{key}={value}" for key, value in settings.items())]
+        run("apt-get", *self.options, "update")
+
+    def names(self, prefix: str) -> list[str]:
+        return run("apt-cache", *self.options, "pkgnames", prefix).split()
+
+    def download(self, packages: list[str], dependencies: bool = False) -> list[Path]:
+        install = ["install", "--download-only", "--no-install-recommends"]
+        how = install if dependencies else ["download"]
+        run("apt-get", *self.options, *how, *packages, cwd=self.folder / "archives")
+        return sorted(self.folder.glob("archives/*.deb"))
 
 
 def unpack(package: Path, tree: Path) -> None:
@@ -47,7 +59,7 @@ def unpack(package: Path, tree: Path) -> None:
 
 def rootfs(arch: Arch) -> Path:
     """A folder with `disk`, an ext4 image, and `tree`, its content."""
-    packages = f"{SYSTEM} {PROGRAMS} {LIBRARIES}".split()
+    packages = f"{SYSTEM} {PROGRAMS} {LIBRARIES} {PACKAGING}".split()
 
     def build(folder: Path) -> None:
         say(f"fetching Debian's {arch.debian} packages for the guest")
@@ -57,8 +69,7 @@ def rootfs(arch: Arch) -> Path:
             (tree / "usr" / name).mkdir(parents=True)
         for name, target in LINKS.items():
             (tree / name).symlink_to(target)
-        download(arch, packages, folder / "apt")
-        for package in sorted(folder.glob("apt/archives/*.deb")):
+        for package in Apt(arch, folder / "apt").download(packages, dependencies=True):
             unpack(package, tree)
         shutil.rmtree(folder / "apt")
         for library in tree.glob("usr/lib/*/blas/libblas.so.3"):

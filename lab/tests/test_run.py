@@ -3,8 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from host.arch import ARCHES
+from host.arch import ARM64, X86_64
 from host.guest import Machine, boot
+from host.packaged import NotInDebianError
 
 from .support import GuestTest, debug_guest, lab_run, only_in_full
 
@@ -31,7 +32,8 @@ class Contract(GuestTest):
         self.assertIn(b"stopped before the command ended", done.stderr)
 
     def test_wrong_calls_are_refused(self):
-        for option in (["--memory", "2"], ["--memory", "1M"], ["--copy", "/no/such/file"]):
+        missing = (["--copy", "/no/such/file"], ["--kernel", "no-such.deb"], ["--kernel", "6.1"])
+        for option in (["--memory", "2"], ["--memory", "1M"], *missing):
             done = lab_run(*option, "--", "true")
             self.assertEqual(done.returncode, 2)
             self.assertIn(option[0].encode(), done.stderr.splitlines()[-1])
@@ -42,10 +44,26 @@ class Settings(GuestTest):
         text = self.succeeded(debug_guest("settings-tests series 2>&1"))
         self.assertIn("32 MiB translations", text)
 
-    @only_in_full
-    def test_pagefit_under_each_setting(self):
+    def passes_under_each_setting(self, arch, kernel):
         """Not on the debug kernel, whose collapses are so slow that pagefit backs off."""
-        for arch in ARCHES.values():
-            with self.subTest(arch.name):
-                text = self.succeeded(boot(Machine(arch, timeout=900), ["settings-tests"]))
-                self.assertIn("THP never is respected", text)
+        try:
+            outcome = boot(Machine(arch, kernel, timeout=900), ["settings-tests"])
+        except NotInDebianError as error:
+            self.skipTest(str(error).splitlines()[0])
+        self.assertIn("THP never is respected", self.succeeded(outcome))
+
+    @only_in_full
+    def test_each_setting_on_the_series_for_arm64(self):
+        self.passes_under_each_setting(ARM64, "pagefit")
+
+    @only_in_full
+    def test_each_setting_on_the_series_for_x86(self):
+        self.passes_under_each_setting(X86_64, "pagefit")
+
+    @only_in_full
+    def test_each_setting_on_the_oldest_kernel_that_pagefit_supports(self):
+        self.passes_under_each_setting(X86_64, "debian-6.1")
+
+    @only_in_full
+    def test_each_setting_on_debians_arm64_kernel(self):
+        self.passes_under_each_setting(ARM64, "debian-6.12")

@@ -43,8 +43,11 @@ fn blocks_that_were_only_caught_filling_do_not_stop_a_mapping() {
     assert!(is_stopped(Bytes::mib(1)));
 }
 
-fn is_let_go(blocks: &[Bytes], once_before: bool) -> bool {
+fn is_let_go(blocks: &[Bytes], waste: Bytes, once_before: bool) -> bool {
     let mut space = space_with(blocks, false);
+    for at in space.due_for_a_look(true, NOW) {
+        space.observe_waste(at, Some(waste), NOW);
+    }
     let area = space.area_at_mut(mapping().start).unwrap();
     (area.advice, area.let_go) = (Some(Advice::Small), once_before);
     space.wrongly_stopped() == [mapping()]
@@ -52,8 +55,9 @@ fn is_let_go(blocks: &[Bytes], once_before: bool) -> bool {
 
 #[test]
 fn a_stopped_mapping_that_fills_densely_is_let_go_once() {
-    assert!(is_let_go(&[BLOCK; 8], false));
-    assert!(!is_let_go(&[BLOCK; 8], true));
-    assert!(!is_let_go(&[BLOCK; 7], false));
-    assert!(!is_let_go(&[[BLOCK; 8], [Bytes::kib(64); 8]].concat(), false));
+    assert!(is_let_go(&[BLOCK; 8], Bytes::ZERO, false));
+    assert!(!is_let_go(&[BLOCK; 8], Bytes::ZERO, true));
+    assert!(!is_let_go(&[BLOCK; 7], Bytes::ZERO, false));
+    assert!(!is_let_go(&[[BLOCK; 8], [Bytes::kib(64); 8]].concat(), Bytes::ZERO, false));
+    assert!(!is_let_go(&[BLOCK; 8], Bytes::mib(1), false));
 }

@@ -7,6 +7,7 @@ use pagefit_core::Address;
 use perf_event_open_sys::bindings as abi;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, ptr, time::Duration};
 
@@ -69,6 +70,10 @@ impl FaultAlarm {
     pub fn open(thread: Pid, faults: u64) -> io::Result<Self> {
         let mut attr = software_event(abi::PERF_COUNT_SW_PAGE_FAULTS, faults);
         attr.set_disabled(1);
+        // The kernel patches its own code, on every CPU, when the first such event opens and when
+        // the last one closes. One that stays open spares it that for each process.
+        static KEPT: OnceLock<Option<OwnedFd>> = OnceLock::new();
+        KEPT.get_or_init(|| open_event(Pid(0), attr).ok());
         let fd = open_event(thread, attr)?;
         // SAFETY: both commands take a plain integer.
         unsafe {

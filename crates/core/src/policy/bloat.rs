@@ -90,8 +90,10 @@ impl Space {
     pub fn wrongly_stopped(&self) -> Vec<Range> {
         let is_dense = |area: &&Area| {
             let small = || self.blocks_in(area.range).iter().filter(|b| !b.huge);
-            let full = small().filter(|b| b.resident == self.pages.huge).count();
-            let holes = small().filter(|b| b.resident < self.pages.huge && b.growth == Bytes::ZERO);
+            // Before Linux 6.7 a huge page passes for a full block, until its content is read.
+            let filled = |b: &Block| b.resident == self.pages.huge && !Self::is_sparse(b);
+            let full = small().filter(|b| filled(b) && b.looks > 0).count();
+            let holes = small().filter(|b| !filled(b) && b.growth == Bytes::ZERO);
             full >= PROOF_OF_DENSITY && holes.count() * 4 <= full
         };
         let stopped = self.areas.iter().filter(|a| a.advice == Some(Advice::Small) && !a.let_go);

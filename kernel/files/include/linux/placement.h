@@ -105,7 +105,15 @@ void free_block_insert(struct zone *zone, struct page *page, unsigned int order,
 
 /* sizes.c: which translation size a mapping aims for. */
 
-bool placement_wants_small(struct vm_area_struct *vma, unsigned long vm_flags);
+bool __placement_wants_small(struct vm_area_struct *vma, unsigned long vm_flags);
+
+static inline bool placement_wants_small(struct vm_area_struct *vma,
+					 unsigned long vm_flags)
+{
+	return static_branch_unlikely(&coalesce_key) &&
+	       __placement_wants_small(vma, vm_flags);
+}
+
 unsigned long placement_mmap_hint(unsigned long len, unsigned long flags,
 				  vm_flags_t vm_flags);
 unsigned long placement_mremap_hint(struct vm_area_struct *vma,

@@ -20,12 +20,12 @@ static bool is_within_reach(unsigned long len)
 	return len <= READ_ONCE(placement_tlb_entries) * COALESCE_PTE_SIZE;
 }
 
-bool placement_wants_small(struct vm_area_struct *vma, unsigned long vm_flags)
+bool __placement_wants_small(struct vm_area_struct *vma, unsigned long vm_flags)
 {
-	return coalesce_enabled(vma, PR_COALESCE_PLACE) &&
-	       coalesce_enabled(vma, PR_COALESCE_FOLD) &&
+	return is_within_reach(vma->vm_end - vma->vm_start) &&
 	       !(vm_flags & VM_HUGEPAGE) &&
-	       is_within_reach(vma->vm_end - vma->vm_start);
+	       coalesce_enabled(vma, PR_COALESCE_PLACE) &&
+	       coalesce_enabled(vma, PR_COALESCE_FOLD);
 }
 
 /* A free range of @len that starts at @offset in a block of @size, or 0. */
