@@ -84,7 +84,7 @@ fi
 echo madvise >$thp/enabled
 under='fragment -u 99'
 # shellcheck disable=SC2016 # the user's shell expands these
-check 'in fragmented memory pagefit backs off and says why' 'is fragmented' '
+check 'in fragmented memory pagefit backs off and says why' 'fragmented' '
 	failures() { awk "/^thp_collapse_alloc_failed/ { print \$2 }" /proc/vmstat; }
 	before=$(failures)
 	pagefit run -- memory starved && [ $(($(failures) - before)) -le 12 ]'

@@ -110,7 +110,7 @@ impl Changer {
                 if self.now() - began
                     > SLOW + Duration::from_millis(5) * frontier.window.len() as u32 =>
             {
-                self.back_off(began)
+                self.held_up(Reason::Slow, began)
             }
             // The fill itself can be in the way of one block. The next is unaffected.
             Ok(Ok(()) | Err(Reason::Busy)) => self.troubles = 0,

@@ -125,6 +125,12 @@ impl Changer {
         self.troubles += 1;
     }
 
+    /// Backs off, and keeps the reason for the hot blocks that must wait.
+    fn held_up(&mut self, reason: Reason, began: Duration) {
+        self.outcome.held_back = Some(reason);
+        self.back_off(began);
+    }
+
     fn obstructed(&mut self, error: RemoteError) {
         if error == RemoteError::NotNow {
             self.rest.next = self.now() + Duration::from_millis(2);
@@ -166,10 +172,7 @@ impl Changer {
         self.space.declined(at, reason, self.now());
         match reason {
             Reason::Refused => _ = self.learn_choices(),
-            Reason::Fragmented | Reason::MemoryLimit => {
-                self.outcome.held_back = Some(reason);
-                self.back_off(began);
-            }
+            Reason::Fragmented | Reason::MemoryLimit => self.held_up(reason, began),
             _ => {}
         }
     }
@@ -230,7 +233,7 @@ impl Changer {
         drop(batch);
         match failure {
             Ok(Some((at, reason))) => self.failed(at, reason, began),
-            Ok(None) if self.now() - began > SLOW => self.back_off(began),
+            Ok(None) if self.now() - began > SLOW => self.held_up(Reason::Slow, began),
             Ok(None) => {}
             Err(error) => self.obstructed(error),
         }
