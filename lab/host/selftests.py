@@ -86,7 +86,8 @@ def run_suites(kernel: str, suites: list[Suite]) -> tuple[Outcome, dict[str, Cou
             ./$suite 2>&1
             printf '\\n@@@ %s %s\\n' $? $(($(folds) - before))
         done"""
-    machine = Machine(kernel=kernel, nodes=2, swap=1 << 30, timeout=3600)
+    # With fewer than three CPUs, the migration suite skips every case.
+    machine = Machine(kernel=kernel, cpus=3, nodes=2, swap=1 << 30, timeout=3600)
     outcome = boot(machine, ["sh", "-c", script, "sh", *(s.command for s in suites)], [build()])
     results: dict[str, Counter[str]] = {}
     current: Counter[str] = Counter()
