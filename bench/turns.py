@@ -25,6 +25,34 @@ def ask_freezer(group: Path, frozen: bool) -> bool:
     return not frozen or "FROZEN" in (group / "freezer.state").read_text()
 
 
+def family(root: int) -> list[int]:
+    pids = [root]
+    for pid in pids:
+        with suppress(OSError):
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                pids += map(int, children.read_text().split())
+    return pids
+
+
+def is_running(pid: int) -> bool:
+    with suppress(OSError):
+        stats = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+        return any(stat.rpartition(")")[2].split()[0] in "RS" for stat in stats)
+    return False
+
+
+def stop_group(leader: int) -> None:
+    """A thread in a ptrace stop can sit on the signal while the others run, so this checks."""
+    while True:
+        os.killpg(leader, signal.SIGSTOP)
+        for _ in range(50):
+            if not any(map(is_running, family(leader))):
+                return
+            time.sleep(0.0001)
+        os.killpg(leader, signal.SIGCONT)
+        time.sleep(0.002)
+
+
 def warm_free_memory(mib: int) -> None:
     """A VM's host takes idle memory back within seconds, and its first touch is then up to a
     hundred times slower. The kernel hands out the memory that was freed last, so this is enough."""
@@ -53,7 +81,10 @@ class Runner:
     def set_frozen(self, frozen: bool) -> None:
         if self.process and not self.group:
             with suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGSTOP if frozen else signal.SIGCONT)
+                if frozen:
+                    stop_group(self.process.pid)
+                else:
+                    os.killpg(self.process.pid, signal.SIGCONT)
         # The freezer misses a thread that enters a ptrace stop meanwhile, unless it is asked again.
         while self.group and not ask_freezer(self.group, frozen):
             time.sleep(0.0001)
@@ -98,11 +129,9 @@ class Runner:
         self.turns += 1
         if self.turns % 3 != 1:
             return
-        pids, anonymous, huge = [root], 0, 0
-        for pid in pids:
+        anonymous, huge = 0, 0
+        for pid in family(root):
             with suppress(OSError, KeyError):
-                for children in Path(f"/proc/{pid}/task").glob("*/children"):
-                    pids += map(int, children.read_text().split())
                 lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
                 fields = dict(line.split()[:2] for line in lines)
                 anonymous += int(fields["Anonymous:"])

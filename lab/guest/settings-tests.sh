@@ -71,8 +71,6 @@ if pagefit doctor | grep -q '^ok  giving back'; then
 else
 	check 'bloat is stopped' 'stop bloat' 'pagefit run -- memory bloat kept'
 fi
-check 'a mapping that was stopped and then fills is let go' 'advised to take' \
-	'pagefit run -- memory reformed'
 
 echo never >$thp/enabled
 check 'THP never is respected' 'set to never' 'pagefit run -- memory untouched'

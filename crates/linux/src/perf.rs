@@ -24,6 +24,8 @@ const LAYOUT: (u64, &[usize]) = (0x1_ffff_ffff, &{
     numbers
 });
 
+const F_SETSIG: i32 = 10;
+
 /// Holds over 100 ms of samples at 1 kHz.
 const RING: usize = 32 << 10;
 
@@ -60,13 +62,16 @@ fn open_event(thread: Pid, attr: abi::perf_event_attr) -> io::Result<OwnedFd> {
 }
 
 /// Signals this process once, when a thread has taken some page faults. It then costs the thread
-/// nothing until it is set again.
-pub struct FaultAlarm(OwnedFd);
+/// nothing until it is set again. The signal is SIGCHLD, the only one that is never passed on to
+/// a program.
+pub struct FaultAlarm {
+    fd: OwnedFd,
+    faults: u64,
+    /// The count at which it next rings, or last rang.
+    rings_at: u64,
+}
 
 impl FaultAlarm {
-    /// The caller must have blocked it.
-    pub const SIGNAL: i32 = libc::SIGIO;
-
     pub fn open(thread: Pid, faults: u64) -> io::Result<Self> {
         let mut attr = software_event(abi::PERF_COUNT_SW_PAGE_FAULTS, faults);
         attr.set_disabled(1);
@@ -75,18 +80,25 @@ impl FaultAlarm {
         static KEPT: OnceLock<Option<OwnedFd>> = OnceLock::new();
         KEPT.get_or_init(|| open_event(Pid(0), attr).ok());
         let fd = open_event(thread, attr)?;
-        // SAFETY: both commands take a plain integer.
+        // SAFETY: each command takes a plain integer.
         unsafe {
+            check(libc::fcntl(fd.as_raw_fd(), F_SETSIG, libc::SIGCHLD))?;
             check(libc::fcntl(fd.as_raw_fd(), libc::F_SETOWN, Pid::this().0))?;
             check(libc::fcntl(fd.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC))?;
         }
-        Ok(Self(fd))
+        Ok(Self { fd, faults, rings_at: 0 })
     }
 
-    /// Allows it one more signal.
-    pub fn set(&self) {
-        // SAFETY: the ioctl takes a plain integer.
-        unsafe { libc::ioctl(self.0.as_raw_fd(), abi::REFRESH as _, 1) };
+    /// Sets it, unless it is set already: the kernel would add the settings up.
+    pub fn set(&mut self) {
+        let mut count = [0; 8];
+        if rustix::io::read(&self.fd, &mut count) == Ok(8)
+            && u64::from_ne_bytes(count) >= self.rings_at
+        {
+            self.rings_at += self.faults;
+            // SAFETY: the ioctl takes a plain integer.
+            unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::REFRESH as _, 1) };
+        }
     }
 }
 
@@ -173,20 +185,21 @@ mod tests {
                 map.into_iter().for_each(|map| map.cast::<u8>().write_volatile(1));
             }
         }
-        SignalSet::of(&[FaultAlarm::SIGNAL]).take(Duration::from_millis(100)).is_some()
+        let signal = SignalSet::of(&[libc::SIGCHLD]).take(Duration::from_millis(100));
+        signal.is_some_and(|signal| signal.from_descriptor)
     }
 
     #[test]
-    fn an_alarm_rings_once_for_each_setting() {
+    fn an_alarm_rings_once_however_often_it_is_set() {
         if !works(|| open(Pid(0), Duration::from_secs(1)).is_ok()) {
             use io::Write;
             return writeln!(io::stderr(), "SKIPPED the fault alarm: perf is denied").unwrap();
         }
         assert!(works(|| {
-            SignalSet::of(&[FaultAlarm::SIGNAL]).block();
-            let Ok(alarm) = FaultAlarm::open(Pid(0), 16) else { return false };
-            let rings_once = || {
-                alarm.set();
+            SignalSet::of(&[libc::SIGCHLD]).block();
+            let Ok(mut alarm) = FaultAlarm::open(Pid(0), 16) else { return false };
+            let mut rings_once = || {
+                (0..9).for_each(|_| alarm.set());
                 rings() && !rings()
             };
             !rings() && rings_once() && rings_once()

@@ -13,6 +13,8 @@ pub struct Signal {
     pub sender: Pid,
     /// What `sigqueue` sent with it.
     pub value: Option<usize>,
+    /// Whether a descriptor raised it, in place of SIGIO.
+    pub from_descriptor: bool,
 }
 
 impl SignalSet {
@@ -64,7 +66,13 @@ impl SignalSet {
             let number = libc::sigtimedwait(&self.0, &mut info, &timeout);
             let value =
                 (info.si_code == libc::SI_QUEUE).then(|| info.si_value().sival_ptr as usize);
-            (number > 0).then(|| Signal { number, sender: Pid(info.si_pid()), value })
+            let from_descriptor = info.si_code == libc::SI_SIGIO;
+            (number > 0).then(|| Signal {
+                number,
+                sender: Pid(info.si_pid()),
+                value,
+                from_descriptor,
+            })
         }
     }
 }

@@ -9,8 +9,6 @@ use std::time::Duration;
 
 /// This many sparse blocks are read again before their mapping is stopped.
 const WITNESSES: usize = 8;
-/// A stopped mapping is let go once this many of its blocks in small pages have filled.
-const PROOF_OF_DENSITY: usize = 8;
 
 impl Space {
     /// Whether the kernel gives this mapping large pages at its faults.
@@ -83,21 +81,6 @@ impl Space {
     /// Takes a block's waste out of turn, which leaves its next look as it was.
     pub fn recount_waste(&mut self, at: Address, waste: Bytes) {
         self.block_mut(at).waste = waste;
-    }
-
-    /// The stopped mappings that have since filled densely, so that stopping them was a mistake.
-    /// Each is let go only once, or one that is dense in part would swing to and fro.
-    pub fn wrongly_stopped(&self) -> Vec<Range> {
-        let is_dense = |area: &&Area| {
-            let small = || self.blocks_in(area.range).iter().filter(|b| !b.huge);
-            // Before Linux 6.7 a huge page passes for a full block, until its content is read.
-            let filled = |b: &Block| b.resident == self.pages.huge && !Self::is_sparse(b);
-            let full = small().filter(|b| filled(b) && b.looks > 0).count();
-            let holes = small().filter(|b| !filled(b) && b.growth == Bytes::ZERO);
-            full >= PROOF_OF_DENSITY && holes.count() * 4 <= full
-        };
-        let stopped = self.areas.iter().filter(|a| a.advice == Some(Advice::Small) && !a.let_go);
-        stopped.filter(is_dense).map(|a| a.range).collect()
     }
 
     /// The mappings that should get no more large pages at their faults.

@@ -32,8 +32,6 @@ pub struct Area {
     pub name: Name,
     pub range: Range,
     pub advice: Option<Advice>,
-    /// Whether pagefit has taken back its advice against large pages.
-    pub let_go: bool,
     /// Set once the program is known to have made its own choice of pages here.
     pub own_choice: Option<Advice>,
     /// Whether it holds memory given up with `MADV_FREE`, which a collapse would take back.
@@ -213,7 +211,6 @@ impl Space {
             name,
             range,
             advice,
-            let_go: false,
             own_choice: None,
             lazily_freed: false,
             planned,

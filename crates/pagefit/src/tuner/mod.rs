@@ -16,7 +16,6 @@ use pagefit_core::policy::Allowance;
 use pagefit_core::profile::Region;
 use pagefit_core::{Budget, Bytes};
 use pagefit_linux::launch::Job;
-use pagefit_linux::perf::FaultAlarm;
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_linux::{Capabilities, Pid, Process};
@@ -102,7 +101,6 @@ pub fn root() -> &'static Path {
 impl Tuner {
     pub fn new(goal: Goal, family: Family) -> Self {
         process::raise_descriptor_limit();
-        SignalSet::of(&[FaultAlarm::SIGNAL]).block();
         Self {
             goal,
             family,
@@ -129,8 +127,8 @@ impl Tuner {
             if let Some(status) = job.poll() {
                 return status;
             }
-            let signal = SignalSet::of(&[libc::SIGCHLD, FaultAlarm::SIGNAL]).take(self.tick());
-            if signal.is_some_and(|signal| signal.number == FaultAlarm::SIGNAL) {
+            let signal = SignalSet::of(&[libc::SIGCHLD]).take(self.tick());
+            if signal.is_some_and(|signal| signal.from_descriptor) {
                 self.sleep = SHORTEST_SLEEP;
             }
         }

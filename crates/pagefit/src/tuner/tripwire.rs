@@ -30,7 +30,7 @@ impl Tripwire {
                     self.alarms.extend(FaultAlarm::open(thread, FAULTS).map(|a| (thread, a)));
                 }
             }
-            self.alarms.values().for_each(FaultAlarm::set);
+            self.alarms.values_mut().for_each(FaultAlarm::set);
             self.is_set = true;
         }
     }

@@ -355,20 +355,6 @@ static void bloat(char **kept)
 		expect(seconds() < end);
 }
 
-/* For THP "always": sparse until pagefit stops it, and then dense. */
-static void reformed(char **unused)
-{
-	char *p = reserve(4 * SIZE);
-
-	settle();
-	for (size_t at = 0; at < 8 * BLOCK; at += 64 * PAGE)
-		p[at] = 1;
-	for (double end = seconds() + DEADLINE; !smaps(p, 4 * SIZE, " nh"); compute(0.05))
-		expect(seconds() < end);
-	fill_slowly(p, 4 * SIZE);
-	expect(huge(p, 4 * SIZE) >= 2 * SIZE);
-}
-
 /* For kernels with only an mTHP size enabled: advice must cut the faults. */
 static void mthp(char **unused)
 {
@@ -393,7 +379,7 @@ int main(int argc, char **argv)
 		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
 		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
-		{ "reformed", reformed }, { NULL },
+		{ NULL },
 	};
 
 	return run_scenario(scenarios, argv);

@@ -1,7 +1,7 @@
 //! Gives sticky advice, and takes huge pages back.
 
 use super::{BATCH, Changer};
-use pagefit_core::policy::{Advice, Allowance, Reason};
+use pagefit_core::policy::{Advice, Allowance, Reason, Space};
 use pagefit_core::{Bytes, Range};
 use pagefit_linux::Capabilities;
 use std::time::Instant;
@@ -44,31 +44,31 @@ impl Changer {
         self.advise_all(&open.map(|area| area.range).collect::<Vec<_>>(), Advice::Large);
     }
 
+    /// There is no way back: a program's own opt-out, made later, would look the same as ours.
     fn stop_bloat(&mut self, always: bool, budget: Bytes) {
-        let end = self.now() + BATCH / 2;
+        let began = self.now();
+        if !self.smaps.0.is_due(began) || !self.rest.is_due(began) {
+            return;
+        }
+        let mut recounted = Vec::new();
         for mapping in self.space.bloating(always, budget) {
             for at in self.space.due_for_a_recount(mapping) {
                 if let Some(waste) = self.process.waste(at, self.pages) {
                     self.space.recount_waste(at, waste);
                 }
             }
-            if self.now() > end {
+            recounted.push(mapping);
+            if self.now() > began + BATCH * 4 {
                 break;
             }
         }
-        if !self.space.bloating(always, budget).is_empty() && self.learn_choices() {
-            self.advise_all(&self.space.bloating(always, budget), Advice::Small);
-        }
-    }
-
-    /// No advice is neutral, so the way back from `MADV_NOHUGEPAGE` is `MADV_HUGEPAGE`.
-    fn let_dense_mappings_go(&mut self) {
-        let dense = self.space.wrongly_stopped();
-        self.advise_all(&dense, Advice::Large);
-        for mapping in dense {
-            if let Some(area) = self.space.area_at_mut(mapping.start) {
-                area.let_go = area.advice == Some(Advice::Large);
-            }
+        let guilty = |space: &Space| {
+            let mut mappings = space.bloating(always, budget);
+            mappings.retain(|mapping| recounted.contains(mapping));
+            mappings
+        };
+        if !guilty(&self.space).is_empty() && self.learn_choices() {
+            self.advise_all(&guilty(&self.space), Advice::Small);
         }
     }
 
@@ -82,7 +82,6 @@ impl Changer {
             }
         }
         self.stop_bloat(always, allowance.budget);
-        self.let_dense_mappings_go();
         let wasteful = if capabilities.split_frees {
             self.space.choose_splits(allowance.excess)
         } else {
