@@ -12,7 +12,7 @@ int main(int argc, char **argv)
 	pid_t child;
 	int status;
 
-	if (argc < 2)
+	if (argc < 2 || argv[1][0] == '-')
 		fail("usage: census CMD...");
 	child = fork();
 	if (!child) {
@@ -32,5 +32,5 @@ int main(int argc, char **argv)
 		most = size > most ? size : most;
 		usleep(200000);
 	}
-	return !!status;
+	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }

@@ -36,8 +36,11 @@ static void touch_mapping(size_t size, bool at_random)
 
 	if (getenv("GLIBC_TUNABLES"))
 		memory = malloc(size);
+	if (!memory || memory == MAP_FAILED)
+		fail("cannot map that much; give the guest more --memory");
 	/* A large odd multiplier visits each page once, if their number is a power of two. */
-	expect(memory != MAP_FAILED && !(pages & (pages - 1)));
+	if (at_random && pages & (pages - 1))
+		fail("for random, MIB must be a power of two");
 	for (size_t i = 0; i < pages; i++) {
 		size_t page = at_random ? i * 0x9e3779b1 % pages : i;
 
@@ -65,7 +68,7 @@ int main(int argc, char **argv)
 	pthread_t threads[THREADS];
 	size_t size;
 
-	if (argc != optind + 2)
+	if (argc != optind + 2 || argv[optind + 1][strspn(argv[optind + 1], "0123456789")])
 		fail("usage: footprint [-c COMMAND] ascending|random|heap|arenas|realloc MIB");
 	shape = argv[optind];
 	size = atol(argv[optind + 1]) * MIB;

@@ -2,6 +2,13 @@
 # shellcheck shell=dash
 # lab-ask check | process PID | vm NUMBER
 # Has the host check all page tables, or count one owner's memory by translation size.
+if ! echo "$*" | grep -Eqx 'check|booted|(process|vm|status) [0-9]+'; then
+	echo 'usage: lab-ask check | process PID | vm NUMBER' >&2
+	exit 2
+elif [ "$1" = process ] && [ ! -d "/proc/$2" ]; then
+	echo "lab-ask: there is no process $2" >&2
+	exit 1
+fi
 exec 8>>/dev/lab/lock
 flock 8
 exec 9<>/dev/lab/control

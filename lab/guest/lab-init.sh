@@ -7,6 +7,7 @@ mkdir -p /busybox /work /dev/shm /dev/lab
 mount -t proc none /proc
 mount -t sysfs none /sys
 mount -t debugfs none /sys/kernel/debug
+[ ! -d /sys/kernel/tracing ] || mount -t tracefs none /sys/kernel/tracing
 mount -t cgroup2 none /sys/fs/cgroup
 mount -t tmpfs none /dev/shm
 ifconfig lo up

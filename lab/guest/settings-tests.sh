@@ -31,7 +31,7 @@ if [ -d $coalesce ]; then
 	echo madvise >$thp/enabled
 	check 'the summary says that they were on' 'translations were on' 'pagefit run -- true'
 	echo never >$coalesce/place
-	check 'doctor says how to switch it on' 'fix: echo prctl' 'pagefit doctor'
+	check 'doctor says how to switch it on' 'fix: echo prctl | sudo tee [a-z/]*/place$' 'pagefit doctor'
 	echo prctl >$coalesce/place
 fi
 if [ "${1-}" = series ]; then

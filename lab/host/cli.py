@@ -59,6 +59,8 @@ def parse() -> argparse.Namespace:
         parser.error("--timeout must be above 0")
     if options.console and not options.console.parent.is_dir():
         parser.error(f"--console: there is no folder {str(options.console.parent)!r}")
+    if options.console and options.console.is_dir():
+        parser.error(f"--console: {str(options.console)!r} is a folder; name a file")
     options.copy = [Path(os.path.abspath(path)) for path in options.copy]
     for path in options.copy:
         if not path.exists():

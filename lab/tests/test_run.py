@@ -31,9 +31,14 @@ class Contract(GuestTest):
         self.assertEqual(done.returncode, 125)
         self.assertIn(b"stopped before the command ended", done.stderr)
 
+    def test_a_mistyped_request_or_size_is_no_success(self):
+        calls = ("lab-ask chekc", "lab-ask process 99999", "footprint heap 1G", "census false")
+        script = "".join(f"{call} >/dev/null 2>&1 || echo $?; " for call in calls)
+        self.assertEqual(self.succeeded(debug_guest(script)).split(), ["2", "1", "1", "1"])
+
     def test_wrong_calls_are_refused(self):
         missing = (["--copy", "/no/such/file"], ["--kernel", "no-such.deb"], ["--kernel", "6.1"])
-        for option in (["--memory", "2"], ["--memory", "1M"], *missing):
+        for option in (["--memory", "2"], ["--memory", "1M"], ["--console", "/"], *missing):
             done = lab_run(*option, "--", "true")
             self.assertEqual(done.returncode, 2)
             self.assertIn(option[0].encode(), done.stderr.splitlines()[-1])

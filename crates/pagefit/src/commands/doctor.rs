@@ -32,6 +32,10 @@ fn check(name: &'static str, ok: bool, good: &str, bad: &str, fix: &str) -> Chec
 
 fn coalescing(c: &Capabilities) -> Check {
     let switch = c.coalescing.map(Coalescing::switch);
+    let switches = c.coalescing.iter().flat_map(|c| [("fold", c.fold), ("place", c.place)]);
+    let off = switches.filter(|(_, switch)| *switch == Switch::Never);
+    let files: Vec<String> =
+        off.map(|(name, _)| format!("/sys/kernel/mm/coalesce/{name}")).collect();
     check(
         "pagefit kernel",
         switch != Some(Switch::Never),
@@ -41,7 +45,7 @@ fn coalescing(c: &Capabilities) -> Check {
             Some(_) => "64 KiB and 32 MiB translations under pagefit run",
         },
         "its 64 KiB and 32 MiB translations are switched off",
-        "echo prctl | sudo tee /sys/kernel/mm/coalesce/fold /sys/kernel/mm/coalesce/place",
+        &format!("echo prctl | sudo tee {}", files.join(" ")),
     )
 }
 
