@@ -161,6 +161,26 @@ static void threads_that_start_a_group_together_share_a_run(void)
 	}
 }
 
+static void an_emptied_group_does_not_rejoin_its_broken_run(void)
+{
+	char *other = map_aligned(HUGE_PAGE, HUGE_PAGE), *end = other + HUGE_PAGE;
+	unsigned long opener;
+
+	run_on(0);
+	map(SMALL);
+	expect(!madvise(other, HUGE_PAGE, MADV_NOHUGEPAGE));
+	*other = 1;
+	memory[5 * PAGE] = 1;
+	opener = frame(memory + 5 * PAGE);
+	expect(!madvise(memory, SMALL, MADV_DONTNEED));
+	do {
+		other += PAGE;
+		expect(other < end);
+		*other = 1;
+	} while (frame(other) != opener);
+	expect_filled_and_folded(SMALL, SMALL);
+}
+
 static void memory_that_was_read_first_folds_when_written(void)
 {
 	map(SMALL);
@@ -368,6 +388,7 @@ static const struct test tests[] = {
 	TEST(large_mappings_fall_back_to_small_groups),
 	TEST(spare_frames_outlast_other_allocations),
 	TEST(threads_that_start_a_group_together_share_a_run),
+	TEST(an_emptied_group_does_not_rejoin_its_broken_run),
 	TEST(memory_that_was_read_first_folds_when_written),
 	TEST(a_heap_folds_as_it_grows_and_shrinks_by_small_steps),
 	TEST(collapses_are_placed_and_folded),

@@ -183,20 +183,36 @@ static struct page *open_huge_run(struct zone *zone, unsigned long run,
 }
 
 /*
- * Threads that fault in one empty group at the same time find no anchor, since
- * a page is cleared before it is mapped. The zone remembers the runs that were
- * opened last, so that the later threads join the first one's. A stale record
- * is harmless: it counts only while the frame is still held as a spare.
+ * Whether the frame that opened a run is still on its way to the page number
+ * @index, or is mapped there. The page is not ours, so this is only a guess.
  */
-static struct page *join_recent_run(struct zone *zone, unsigned long pfn,
-				    unsigned int order)
+static bool still_leads(unsigned long pfn, pgoff_t index)
 {
+	struct page *page = pfn_to_online_page(pfn);
+
+	return page && page_ref_count(page) &&
+	       (!data_race(page->mapping) || data_race(page->index) == index);
+}
+
+/*
+ * Threads that fault in one empty group at the same time find no anchor, since
+ * a page is cleared before it is mapped. The zone remembers the frames that
+ * opened the last runs, so that the later threads join the first one's. A record
+ * outlives its mapping and its mm, and by then the run may be another group's.
+ */
+static struct page *join_recent_run(struct zone *zone, unsigned long opener,
+				    struct placement *wish)
+{
+	unsigned long mask = (COALESCE_NR << wish->order) - 1;
+	unsigned long index = ALIGN_DOWN(wish->addr >> PAGE_SHIFT, BIT(wish->order));
+	unsigned long pfn = (opener & ~mask) | (index & mask);
 	struct page *page = pfn_to_online_page(pfn), *block;
 
-	if (!page || page_zone(page) != zone)
+	if (!page || page_zone(page) != zone ||
+	    !still_leads(opener, (index & ~mask) | (opener & mask)))
 		return NULL;
-	block = free_block_of(page, pfn, order);
-	return block && is_held(block) ? carve(zone, block, page, order) : NULL;
+	block = free_block_of(page, pfn, wish->order);
+	return block && is_held(block) ? carve(zone, block, page, wish->order) : NULL;
 }
 
 static noinline struct page *start_run(struct zone *zone,
@@ -215,13 +231,13 @@ static noinline struct page *start_run(struct zone *zone,
 	spin_lock_irqsave(&zone->lock, flags);
 	__count_vm_event(COALESCE_ZONE_LOCK);
 	if (recent->key == key)
-		page = join_recent_run(zone, recent->pfn + (index << order), order);
+		page = join_recent_run(zone, recent->pfn, wish);
 	if (!page)
 		page = order ? open_huge_run(zone, run, index) :
 			       open_small_run(zone, index);
 	if (page) {
 		recent->key = key;
-		recent->pfn = page_to_pfn(page) - (index << order);
+		recent->pfn = page_to_pfn(page);
 	}
 	spin_unlock_irqrestore(&zone->lock, flags);
 	return page;
