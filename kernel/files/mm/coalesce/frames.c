@@ -184,14 +184,16 @@ static struct page *open_huge_run(struct zone *zone, unsigned long run,
 
 /*
  * Whether the frame that opened a run is still on its way to the page number
- * @index, or is mapped there. The page is not ours, so this is only a guess.
+ * @index, or is mapped there.
  */
 static bool still_leads(unsigned long pfn, pgoff_t index)
 {
 	struct page *page = pfn_to_online_page(pfn);
 
-	return page && page_ref_count(page) &&
-	       (!data_race(page->mapping) || data_race(page->index) == index);
+	if (!page || !page_ref_count(page))
+		return false;
+	/* The page is not ours. A wrong guess costs one run. */
+	return data_race(!page->mapping || page->index == index);
 }
 
 /*
