@@ -70,5 +70,9 @@ class Settings(GuestTest):
         self.passes_under_each_setting(X86_64, "debian-6.1")
 
     @only_in_full
+    def test_each_setting_on_debians_x86_kernel(self):
+        self.passes_under_each_setting(X86_64, "debian-6.12")
+
+    @only_in_full
     def test_each_setting_on_debians_arm64_kernel(self):
         self.passes_under_each_setting(ARM64, "debian-6.12")
