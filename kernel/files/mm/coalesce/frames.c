@@ -184,16 +184,19 @@ static struct page *open_huge_run(struct zone *zone, unsigned long run,
 
 /*
  * Whether the frame that opened a run is still on its way to the page number
- * @index, or is mapped there.
+ * @index, or is mapped there. From the zone's lock until it is mapped, it holds
+ * its record's key in page->index; its reference count rises only later.
  */
-static bool still_leads(unsigned long pfn, pgoff_t index)
+static bool still_leads(struct placement_recent *recent, pgoff_t index)
 {
-	struct page *page = pfn_to_online_page(pfn);
+	struct page *page = pfn_to_online_page(recent->pfn);
+	pgoff_t found;
 
-	if (!page || !page_ref_count(page))
+	if (!page)
 		return false;
 	/* The page is not ours. A wrong guess costs one run. */
-	return data_race(!page->mapping || page->index == index);
+	found = READ_ONCE(page->index);
+	return found == recent->key || (found == index && READ_ONCE(page->mapping));
 }
 
 /*
@@ -202,19 +205,20 @@ static bool still_leads(unsigned long pfn, pgoff_t index)
  * opened the last runs, so that the later threads join the first one's. A record
  * outlives its mapping and its mm, and by then the run may be another group's.
  */
-static struct page *join_recent_run(struct zone *zone, unsigned long opener,
-				    struct placement *wish)
+static struct page *join_recent_run(struct zone *zone,
+				    struct placement_recent *recent,
+				    pgoff_t slot, unsigned int order)
 {
-	unsigned long mask = (COALESCE_NR << wish->order) - 1;
-	unsigned long index = ALIGN_DOWN(wish->addr >> PAGE_SHIFT, BIT(wish->order));
-	unsigned long pfn = (opener & ~mask) | (index & mask);
+	unsigned long mask = (COALESCE_NR << order) - 1;
+	pgoff_t index = slot << order;
+	unsigned long pfn = (recent->pfn & ~mask) | (index & mask);
 	struct page *page = pfn_to_online_page(pfn), *block;
 
 	if (!page || page_zone(page) != zone ||
-	    !still_leads(opener, (index & ~mask) | (opener & mask)))
+	    !still_leads(recent, (index & ~mask) | (recent->pfn & mask)))
 		return NULL;
-	block = free_block_of(page, pfn, wish->order);
-	return block && is_held(block) ? carve(zone, block, page, wish->order) : NULL;
+	block = free_block_of(page, pfn, order);
+	return block && is_held(block) ? carve(zone, block, page, order) : NULL;
 }
 
 static noinline struct page *start_run(struct zone *zone,
@@ -233,13 +237,14 @@ static noinline struct page *start_run(struct zone *zone,
 	spin_lock_irqsave(&zone->lock, flags);
 	__count_vm_event(COALESCE_ZONE_LOCK);
 	if (recent->key == key)
-		page = join_recent_run(zone, recent->pfn, wish);
+		page = join_recent_run(zone, recent, slot, order);
 	if (!page)
 		page = order ? open_huge_run(zone, run, index) :
 			       open_small_run(zone, index);
 	if (page) {
 		recent->key = key;
 		recent->pfn = page_to_pfn(page);
+		page->index = key;
 	}
 	spin_unlock_irqrestore(&zone->lock, flags);
 	return page;
