@@ -32,5 +32,5 @@ int main(int argc, char **argv)
 		most = size > most ? size : most;
 		usleep(200000);
 	}
-	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+	return exit_code(status);
 }

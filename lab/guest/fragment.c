@@ -156,5 +156,5 @@ int main(int argc, char **argv)
 		_exit(127);
 	}
 	wait(&status);
-	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+	return exit_code(status);
 }

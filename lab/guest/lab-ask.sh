@@ -14,5 +14,9 @@ flock 8
 exec 9<>/dev/lab/control
 echo "$*" >&9
 read -r answer <&9
+if [ "$answer" = unchecked ]; then
+	echo "lab-ask: the host reads page tables only with the lab's own arm64 kernels" >&2
+	exit 3
+fi
 echo "$answer"
 [ "$answer" != violated ]

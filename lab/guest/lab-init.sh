@@ -45,7 +45,7 @@ err=$!
 cd /work && setsid /bin/dash /lab-command </dev/null >/dev/lab/out 2>/dev/lab/err
 status=$?
 
-lab-ask check >/dev/null
+lab-ask check >/dev/null 2>&1
 # What the command left running would hold the pipes open. This spares init's own session.
 killall5 -9
 wait $out $err

@@ -134,6 +134,8 @@ class Session:
             self.outcome.status = int(request.split()[1])
         elif self.checker:
             return self.checker.answer(request)
+        else:
+            return "unchecked"
         return "ok"
 
     def receive(self, name: str) -> bool:

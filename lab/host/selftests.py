@@ -79,11 +79,12 @@ def run_suites(kernel: str, suites: list[Suite]) -> tuple[Outcome, dict[str, Cou
     script = """
         cd selftests
         coalesce=/sys/kernel/mm/coalesce
+        usual=$(cat $coalesce/tlb_entries 2>/dev/null)
         echo 64 >/proc/sys/vm/nr_hugepages
         folds() { awk '/^coalesce_fold/ { n += $2 } END { print n + 0 }' /proc/vmstat; }
         for suite; do
             # One case wants a huge fault in a 2 MiB mapping, which the size policy refuses.
-            case $suite in khugepaged*) entries=0 ;; *) entries=1280 ;; esac
+            case $suite in khugepaged*) entries=0 ;; *) entries=$usual ;; esac
             [ ! -d $coalesce ] || echo $entries >$coalesce/tlb_entries
             before=$(folds)
             echo "@@ $suite"

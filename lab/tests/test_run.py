@@ -58,6 +58,11 @@ class Settings(GuestTest):
         self.assertIn("THP never is respected", self.succeeded(outcome))
 
     @only_in_full
+    def test_a_kernel_that_the_host_cannot_read_is_not_called_checked(self):
+        done = lab_run("--arch", "x86_64", "--", "lab-ask", "check")
+        self.assertEqual((done.returncode, done.stdout), (3, b""))
+
+    @only_in_full
     def test_each_setting_on_the_series_for_arm64(self):
         self.passes_under_each_setting(ARM64, "pagefit")
 

@@ -54,6 +54,8 @@ struct test {
 int run_tests(const struct test *tests, size_t count, const char *label, const char *only);
 /* Runs a function in a child, and expects it to succeed. */
 void in_child(void (*run)(void));
+/* What a shell would give for a wait status. */
+int exit_code(int status);
 
 /* Returns 0 or an errno. */
 int try_write(const char *path, const char *text);

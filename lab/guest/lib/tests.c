@@ -40,6 +40,11 @@ void in_child(void (*run)(void))
 	expect(succeeds(run));
 }
 
+int exit_code(int status)
+{
+	return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
 int run_tests(const struct test *tests, size_t count, const char *label, const char *only)
 {
 	int failed = 0, ran = 0;
