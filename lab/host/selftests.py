@@ -17,6 +17,8 @@ from .rootfs import rootfs
 class Suite:
     command: str
     quick: bool = False
+    # Whether it makes so many system calls that lockdep would keep it going for an hour.
+    chatty: bool = False
     # Linked with these files of its folder, beside its own.
     extra: tuple[str, ...] = ()
 
@@ -34,11 +36,11 @@ SUITES = [
     Suite("mremap_test"),
     Suite("mremap_dontunmap", quick=True),
     Suite("khugepaged all:anon"),
-    Suite("split_huge_page_test"),
+    Suite("split_huge_page_test", chatty=True),
     Suite("uffd-unit-tests", extra=("uffd-common.c",)),
     Suite("uffd-stress anon 20 2", extra=("uffd-common.c",)),
     Suite("migration"),
-    Suite("pagemap_ioctl"),
+    Suite("pagemap_ioctl", chatty=True),
     Suite("transhuge-stress -d 10"),
 ]
 # Each line is a suite and the fewest of its cases that must pass. A skip is not a pass.

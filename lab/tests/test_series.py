@@ -79,6 +79,7 @@ class Selftests(GuestTest):
     def check(self, kernel, suites):
         outcome, results = selftests.run_suites(kernel, suites)
         self.succeeded(outcome)
+        print(kernel, {name: dict(result) for name, result in results.items()}, flush=True)
         least = dict(re.findall(r"^(\S+) +(\d+)$", selftests.REQUIRED.read_text(), re.MULTILINE))
         for suite in suites:
             self.assertGreaterEqual(
@@ -95,6 +96,7 @@ class Selftests(GuestTest):
 
     @only_in_full
     def test_every_suite_ends_as_on_the_stock_kernel(self):
-        self.assertEqual(
-            self.check("debug", selftests.SUITES), self.check("stock", selftests.SUITES)
-        )
+        stock = self.check("stock", selftests.SUITES)
+        self.assertEqual(self.check("pagefit", selftests.SUITES), stock)
+        slower = [suite for suite in selftests.SUITES if not (suite.quick or suite.chatty)]
+        self.assertEqual(self.check("debug", slower), {s.program: stock[s.program] for s in slower})
