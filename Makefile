@@ -1,13 +1,13 @@
 # Each target installs what it needs. See docs/development.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so partial.so own_time.so)
+PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so own_time.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/scripts/*.sh lab/guest/*.sh)
-PYTHON := bench lab lab/run kernel/export kernel/package
+PYTHON := bench crates/pagefit/tests/browser lab lab/run kernel/export kernel/package
 VENV := build/venv
 ROUNDS ?= 5
 
-.PHONY: build demo lint check test test-full test-package bench bench-planner experiments clean
+.PHONY: build demo lint check test test-full test-package fuzz bench bench-services bench-planner experiments clean
 .NOTPARALLEL:
 
 build:
@@ -21,7 +21,9 @@ demo: build $(PROGRAMS)
 lint: $(VENV)/installed
 	@tools/install shellcheck
 	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/src/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	shellcheck $(SCRIPTS)
 	$(VENV)/bin/ruff check --quiet $(PYTHON)
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
@@ -30,8 +32,9 @@ lint: $(VENV)/installed
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint
-	@tools/install musl-tools golang-go
+	@tools/install musl-tools golang-go linux-perf chromium chromium-driver python3-selenium
 	cargo test --locked
+	/usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/browser
 
 test: check
 	tools/install-test
@@ -46,12 +49,21 @@ test-package:
 	kernel/package build/deb
 	cd lab && PACKAGE=$$(ls ../build/deb/*.deb) /usr/bin/python3 -m unittest --verbose tests.test_package
 
+fuzz:
+	tools/fuzz 60
+
 bench: build $(PROGRAMS) build/python/duckdb
 	@tools/install liblinear-tools jellyfish redis-server zstd xz-utils cadical libh2-java \
 		default-jre-headless sqlite3 libjemalloc2 time
 	rm -f build/trials.jsonl
 	python3 bench/run.py build/trials.jsonl --rounds $(ROUNDS)
 	python3 bench/report.py build/trials.jsonl
+	python3 bench/verdicts.py build/trials.jsonl
+
+bench-services: build $(PROGRAMS)
+	@tools/install redis-server postgresql
+	python3 bench/services.py --rounds $(ROUNDS)
+	python3 bench/saving.py --rounds $(ROUNDS)
 
 bench-planner: build
 	cargo bench --locked -p pagefit-core

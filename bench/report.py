@@ -112,7 +112,7 @@ def print_shares(results: dict[str, list[Round]], names: list[str]) -> None:
             row(variant, *shares, mean_share(programs, variant))
 
 
-def main(log: Path) -> None:
+def read(log: Path) -> dict[str, list[Round]]:
     trials: list[Trial] = [json.loads(line) for line in log.read_text().splitlines()]
     results: dict[str, list[Round]] = {}
     for workload in WORKLOADS:
@@ -124,7 +124,12 @@ def main(log: Path) -> None:
             results[workload.name] = [
                 {t["variant"]: t for t in own if t["round"] == n} for n in numbers
             ]
+    return results
 
+
+def main(log: Path) -> None:
+    results = read(log)
+    trials = [trial for rounds in results.values() for r in rounds for trial in r.values()]
     # One program with too few rounds would leave the mean without an interval.
     least = min(3, max(len(results.get(w.name, [])) for w in WORKLOADS if w.training)) or 1
 

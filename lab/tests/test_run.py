@@ -44,6 +44,20 @@ class Contract(GuestTest):
             self.assertIn(option[0].encode(), done.stderr.splitlines()[-1])
 
 
+class Attach(GuestTest):
+    def test_access_bits_and_top(self):
+        tests = "access_bits_find_the_pages_in_use top_ranks_a_whole_machine"
+        self.assertEqual(self.succeeded(debug_guest(f"attach-tests {tests}")).count("ok  "), 2)
+
+    @only_in_full
+    def test_every_case_on_the_series_and_on_the_oldest_kernel(self):
+        for machine in (Machine(timeout=900), Machine(X86_64, "debian-6.1", timeout=900)):
+            try:
+                self.assertIn("access_bits", self.succeeded(boot(machine, ["attach-tests"])))
+            except NotInDebianError as error:
+                self.skipTest(str(error).splitlines()[0])
+
+
 class Settings(GuestTest):
     def test_pagefit_finds_and_uses_the_series(self):
         text = self.succeeded(debug_guest("settings-tests series 2>&1"))

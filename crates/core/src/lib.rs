@@ -1,6 +1,7 @@
 //! The decisions of pagefit, as pure functions: no I/O and no `unsafe`.
 #![forbid(unsafe_code)]
 
+pub mod journal;
 pub mod plan;
 pub mod planner;
 pub mod policy;
@@ -8,6 +9,7 @@ pub mod profile;
 mod stored;
 pub mod tlb;
 mod units;
+pub mod verdict;
 
 pub use stored::StoredError;
 pub use tlb::Tlb;

@@ -106,6 +106,22 @@ impl Plan {
         self.translations.iter().filter(|t| t.size > self.sizes[0])
     }
 
+    /// Whether it can find its memory in another run.
+    pub fn has_names(&self) -> bool {
+        self.regions.iter().any(|region| !matches!(region.name, Name::Other { .. }))
+    }
+
+    /// Whether its addresses are those of this process: it has nothing else to go by, or was made
+    /// from a process with this pid and a mapping that `is_still_there`.
+    pub fn is_for(&self, pid: u32, is_still_there: impl Fn(Range) -> bool) -> bool {
+        !self.has_names() || self.regions.iter().any(|r| r.pid == pid && is_still_there(r.range))
+    }
+
+    /// The recorded mapping that a range of the plan lies in.
+    pub fn region_at(&self, range: Range) -> Option<&PlannedRegion> {
+        self.regions.iter().filter(|r| r.range.overlaps(range)).max_by_key(|r| r.resident)
+    }
+
     /// Finds the recorded mapping that a mapping of another run most likely is.
     ///
     /// Sizes change with the input and order with threads, so either will do. Failing both, a
@@ -145,7 +161,7 @@ impl Plan {
             let hot = planned.hot_in(region.range);
             let is_hot =
                 |at: &Address| !Range::at(*at, Bytes(1)).overlapping(&hot, |r| *r).is_empty();
-            covered += region.misses(other.pages.huge).filter(is_hot).count();
+            covered += other.misses_in(region).filter(is_hot).count();
         }
         let total = other.miss_count();
         (total > 0).then(|| 100.0 * covered as f64 / total as f64)

@@ -1,5 +1,7 @@
 //! Where a program's translation misses fall.
 
+use crate::planner::Histogram;
+use crate::policy::Reason;
 use crate::stored::{self, StoredError, require};
 use crate::{Address, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
@@ -7,14 +9,25 @@ use serde::{Deserialize, Serialize};
 pub const FORMAT: &str = "pagefit-profile";
 pub const VERSION: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// A data access that missed the TLB, or that a timer found stalled away from its last page.
+    #[default]
     Miss,
     /// A data access with no sign of a miss.
     Access,
     Instruction,
+}
+
+impl Kind {
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Miss => "misses",
+            Self::Access => "accesses",
+            Self::Instruction => "instruction fetches",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +42,27 @@ pub struct Sample {
     /// Only the array is known: the access fell at or after `address` in the same mapping.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub inexact: bool,
+    /// The code that made the access, as an index into the profile's functions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub function: Option<u32>,
+}
+
+impl Sample {
+    pub fn new(address: Address, time_us: u64, kind: Kind) -> Self {
+        Self { address, time_us, kind, weight_ns: None, inexact: false, function: None }
+    }
+
+    /// The seconds that it stands for, or zero if unknown.
+    pub fn seconds(&self) -> f64 {
+        f64::from(self.weight_ns.unwrap_or(0)) * 1e-9
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Function {
+    /// Demangled. Without a symbol, it is the offset in the file.
+    pub name: String,
+    pub file: String,
 }
 
 /// Names a mapping by what survives address randomisation.
@@ -45,6 +79,14 @@ pub enum Name {
     Anonymous {
         order: u32,
     },
+    /// Shared memory, by the name that the kernel gives it.
+    Shared {
+        name: String,
+    },
+    /// A file, a stack, or addresses whose mapping an imported file does not name.
+    Other {
+        name: String,
+    },
 }
 
 impl std::fmt::Display for Name {
@@ -53,6 +95,8 @@ impl std::fmt::Display for Name {
             Self::Heap => f.write_str("heap"),
             Self::File { path, .. } => write!(f, "data of {}", file_name(path)),
             Self::Anonymous { order } => write!(f, "anonymous #{order}"),
+            Self::Shared { name } => write!(f, "shared {}", name.trim_end_matches(" (deleted)")),
+            Self::Other { name } => f.write_str(name),
         }
     }
 }
@@ -66,6 +110,9 @@ pub fn file_name(path: &str) -> &str {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Region {
     pub program: String,
+    /// The process's name, where that is not its program's, as when it was reached by a link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub known_as: Option<String>,
     pub pid: u32,
     pub name: Name,
     pub range: Range,
@@ -73,27 +120,33 @@ pub struct Region {
     pub blocks: Vec<(Address, Bytes)>,
     /// How much of that was in huge pages already.
     pub huge: Bytes,
+    /// Why it can have no large pages, if so.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub barred: Option<Reason>,
     pub samples: Vec<Sample>,
 }
 
 impl Region {
+    pub fn process_name(&self) -> &str {
+        self.known_as.as_deref().unwrap_or(file_name(&self.program))
+    }
     pub fn resident(&self) -> Bytes {
         self.blocks.iter().map(|&(_, bytes)| bytes).sum()
     }
 
-    /// The addresses of the misses. Inexact ones are dealt evenly over the resident blocks in
-    /// which they can have fallen.
-    pub fn misses(&self, huge: Bytes) -> impl Iterator<Item = Address> {
-        let misses = self.samples.iter().filter(|s| s.kind == Kind::Miss);
+    /// The samples of one kind, each with its address. Inexact ones are dealt evenly over the
+    /// resident blocks in which they can have fallen.
+    pub fn placed(&self, kind: Kind, huge: Bytes) -> impl Iterator<Item = (Address, &Sample)> {
+        let misses = self.samples.iter().filter(move |s| s.kind == kind);
         misses.enumerate().map(move |(i, sample)| {
             let first = self.blocks.partition_point(|&(at, _)| at + huge <= sample.address);
             let blocks = &self.blocks[first..];
             if !sample.inexact || blocks.is_empty() {
-                return sample.address;
+                return (sample.address, sample);
             }
             // Multiples of the golden ratio spread evenly however few are taken.
             let position = (i as f64 * 0.618_033_988_749_895).fract() * blocks.len() as f64;
-            blocks[position as usize].0 + huge.scale(position.fract())
+            (blocks[position as usize].0 + huge.scale(position.fract()), sample)
         })
     }
 }
@@ -109,12 +162,33 @@ pub struct Profile {
     pub seconds: f64,
     /// The CPU time that the recorded processes used meanwhile.
     pub cpu_seconds: f64,
-    /// The most anonymous memory that they held at once.
+    /// The most anonymous and shared memory that they held at once. Zero if unknown.
     pub peak_resident: Bytes,
+    /// The kind of sample that stands for misses: accesses do, if the sampler cannot tell.
+    #[serde(default)]
+    pub basis: Kind,
     pub regions: Vec<Region>,
+    #[serde(default)]
+    pub functions: Vec<Function>,
 }
 
 impl Profile {
+    /// One with nothing in it yet.
+    pub fn new(source: &str, pages: PageSizes) -> Self {
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            source: source.into(),
+            command: Vec::new(),
+            pages,
+            seconds: 0.0,
+            cpu_seconds: 0.0,
+            peak_resident: Bytes::ZERO,
+            basis: Kind::Miss,
+            regions: Vec::new(),
+            functions: Vec::new(),
+        }
+    }
     pub fn from_json(json: &[u8]) -> Result<Self, StoredError> {
         let profile: Self = stored::decode(json, FORMAT, VERSION)?;
         let PageSizes { base, huge } = profile.pages;
@@ -129,11 +203,31 @@ impl Profile {
             require(ordered && inside && valid, || {
                 format!("region {}: its blocks are out of order or outside its range", i + 1)
             })?;
+            let known = |s: &Sample| s.function.is_none_or(|f| f < profile.functions.len() as u32);
+            require(region.samples.iter().all(known), || {
+                format!("region {}: a sample names a function that is not listed", i + 1)
+            })?;
         }
         Ok(profile)
     }
 
+    /// A region's misses, each with its address.
+    pub fn placed_in<'a>(
+        &self,
+        region: &'a Region,
+    ) -> impl Iterator<Item = (Address, &'a Sample)> + use<'a> {
+        region.placed(self.basis, self.pages.huge)
+    }
+
+    pub fn misses_in<'a>(&self, region: &'a Region) -> impl Iterator<Item = Address> + use<'a> {
+        self.placed_in(region).map(|(at, _)| at)
+    }
+
+    pub fn histogram(&self) -> Histogram {
+        Histogram::of(self.regions.iter().flat_map(|r| self.misses_in(r)), self.pages.base)
+    }
+
     pub fn miss_count(&self) -> usize {
-        self.regions.iter().flat_map(|r| &r.samples).filter(|s| s.kind == Kind::Miss).count()
+        self.regions.iter().flat_map(|r| &r.samples).filter(|s| s.kind == self.basis).count()
     }
 }

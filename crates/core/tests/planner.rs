@@ -175,3 +175,25 @@ fn memory_that_fits_the_tlb_gets_no_large_pages() {
     let plan = plan_addresses(&draw(&[(0, 2048, 1000)], 5000, 1), &Request::for_tlb(Tlb::GENERIC));
     assert_eq!((plan.large().count(), plan.coverage), (0, 100.0));
 }
+
+#[test]
+fn past_the_limit_on_pages_hot_ones_are_still_planned_alone_and_blocks_stay_exact() {
+    let builders = [HistogramBuilder::new(PAGE), HistogramBuilder::with_limit(PAGE, 1000)];
+    let [exact, coarse] = builders.map(|mut builder| {
+        for i in 0..30_000_u64 {
+            builder.add(Address(BASE + ((i * 7919 % 30_000) << 12)), 1);
+            builder.add(Address(BASE + (1 << 40) + ((i % 20) << 30)), 1);
+        }
+        builder.finish()
+    });
+    assert!(coarse.is_coarse() && coarse.cells() < 1100 && coarse.total() == exact.total());
+    assert!(coarse.blocks(SIZES[2]).eq(exact.blocks(SIZES[2])));
+    for target in [30_000, 45_360] {
+        let chosen = cover(&coarse, &SIZES, 64, target);
+        assert_valid(&chosen, &coarse);
+        assert!(covered(&chosen, &exact) >= target);
+        assert_eq!(bytes(&chosen), bytes(&cover(&exact, &SIZES, 64, target)));
+    }
+    let forecast = plan_addresses(&coarse, &Request::for_tlb(Tlb::GENERIC));
+    assert!(forecast.coverage > 99.0 && forecast.bytes < Bytes::mib(170), "{}", forecast.bytes);
+}

@@ -63,10 +63,6 @@ impl Backend {
         }
     }
 
-    pub fn can_trace(&self) -> bool {
-        self.can_trace
-    }
-
     /// Begins a few changes. A thread that has to be paused for them stays so until the end.
     pub fn batch<'a>(&'a mut self, process: &'a Process) -> Batch<'a> {
         Batch { backend: self, process, paused: None, in_step: false }

@@ -2,6 +2,7 @@
 //! from a version.
 
 use crate::coalesce::Coalescing;
+use crate::pmu::Hardware;
 use crate::process::Folder;
 use crate::signals::{self, Status};
 use crate::thp::{self, Mode, Thp};
@@ -24,6 +25,8 @@ pub struct Capabilities {
     /// The other advice that pagefit gives.
     pub advise: bool,
     pub perf: bool,
+    /// The PMU that samples TLB misses.
+    pub hardware: Option<Hardware>,
     /// Whether pagefit can trace its own descendants.
     pub ptrace: bool,
     /// Whether `process_madvise` may be called. Another process's memory needs `CAP_SYS_NICE` too.
@@ -135,6 +138,10 @@ impl Capabilities {
             collapse,
             advise,
             perf: works(|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),
+            hardware: Hardware::find(root).map(|found| Hardware {
+                permitted: works(|| found.events.iter().all(|e| e.open_event(Pid(0), 1).is_ok())),
+                ..found
+            }),
             ptrace: works(can_trace_a_child),
             process_madvise: works(|| {
                 backend::pidfd(Pid::this())
@@ -158,6 +165,11 @@ impl Capabilities {
     /// that is the administrator's choice.
     pub fn makes_huge_pages(&self) -> bool {
         self.collapse && self.thp.huge != Some(Mode::Never)
+    }
+
+    /// Whether other processes can be changed without pausing them.
+    pub fn acts_from_outside(&self) -> bool {
+        self.process_madvise && self.sys_nice
     }
 
     /// Why nothing at all can be tuned here, and the fix.

@@ -4,13 +4,16 @@ pub mod backend;
 pub mod capabilities;
 pub mod coalesce;
 pub mod cpu;
+pub mod idle;
 pub mod launch;
 pub mod limits;
 pub mod maps;
 pub mod pagemap;
 pub mod perf;
+pub mod pmu;
 pub mod process;
 pub mod remote;
+pub mod ring;
 pub mod signals;
 pub mod thp;
 

@@ -3,8 +3,9 @@
 //! These are parsed here, as bytes, because a file's name need not be UTF-8 and the `procfs`
 //! crate gives up on the whole list when one is not.
 
-use pagefit_core::policy::{Advice, Origin};
-use pagefit_core::{Bytes, Range};
+use pagefit_core::policy::{Advice, Origin, Segment};
+use pagefit_core::{Address, Bytes, Range};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -62,7 +63,27 @@ impl Mapping {
         matches!(&self.permissions, [b'r', b'w', _, b'p'])
     }
 
-    fn is_anonymous(&self) -> bool {
+    pub fn is_code(&self) -> bool {
+        self.permissions[2] == b'x'
+    }
+
+    /// Whether it is shared memory, by the names that the kernel gives each kind.
+    pub fn is_shared_memory(&self) -> bool {
+        let kinds = ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:", "/dev/shm/"];
+        matches!(&self.permissions, [b'r', _, b'-', b's'])
+            && kinds.iter().any(|kind| self.name.starts_with(kind))
+    }
+
+    pub fn segment(&self) -> Option<Segment> {
+        // The name of a file in /dev/shm changes when it is deleted.
+        let identity = (self.inode, self.name.trim_end_matches(" (deleted)"));
+        self.is_shared_memory().then(|| Segment {
+            id: BuildHasherDefault::<DefaultHasher>::new().hash_one(identity),
+            base: Address(self.range.start.0.wrapping_sub(self.offset.0)),
+        })
+    }
+
+    pub fn is_anonymous(&self) -> bool {
         self.inode == 0
             && (self.name.is_empty() || self.name == "[heap]" || self.name.starts_with("[anon:"))
     }
@@ -97,25 +118,30 @@ pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
     Ok(mappings)
 }
 
-/// The mappings that pagefit may tune: private, anonymous, no stack, with room for a huge page.
+/// Where a mapping came from, given the one below it. None for a file or a stack.
+pub fn origin(mapping: &Mapping, below: &Mapping) -> Option<Origin> {
+    let follows_data =
+        below.range.end == mapping.range.start && below.inode != 0 && below.is_private_data();
+    if let Some(segment) = mapping.segment() {
+        Some(Origin::Shared { name: mapping.name.clone(), segment })
+    } else if !mapping.is_private_data() || !mapping.is_anonymous() || mapping.is_stack_above(below)
+    {
+        None
+    } else if mapping.name == "[heap]" {
+        Some(Origin::Heap)
+    } else if follows_data {
+        Some(Origin::File { path: below.name.clone(), offset: below.offset })
+    } else {
+        Some(Origin::Anonymous)
+    }
+}
+
+/// The mappings that pagefit may tune, of those that have room for a huge page.
 pub fn tunable(mappings: &[Mapping], huge: Bytes) -> Vec<(Range, Origin)> {
     let nothing = Mapping::default();
     let pairs = std::iter::once(&nothing).chain(mappings).zip(mappings);
-    let fits =
-        |m: &Mapping| m.is_private_data() && m.is_anonymous() && !m.range.inner(huge).is_empty();
-    let describe = |(below, mapping): (&Mapping, &Mapping)| {
-        let follows_data =
-            below.range.end == mapping.range.start && below.inode != 0 && below.is_private_data();
-        let origin = if mapping.name == "[heap]" {
-            Origin::Heap
-        } else if follows_data {
-            Origin::File { path: below.name.clone(), offset: below.offset }
-        } else {
-            Origin::Anonymous
-        };
-        (mapping.range, origin)
-    };
-    pairs.filter(|(below, m)| fits(m) && !m.is_stack_above(below)).map(describe).collect()
+    let roomy = pairs.filter(|(_, mapping)| !mapping.range.inner(huge).is_empty());
+    roomy.filter_map(|(below, mapping)| Some((mapping.range, origin(mapping, below)?))).collect()
 }
 
 #[cfg(test)]
@@ -134,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn stacks_files_and_shared_memory_are_not_tunable() {
+    fn stacks_and_files_are_not_tunable() {
         let text = "\
 00400000-00401000 rw-p 00003000 08:01 5 /bin/x
 00401000-00c00000 rw-p 00000000 00:00 0 
@@ -143,7 +169,7 @@ mod tests {
 7f0000101000-7f0000901000 rw-p 00000000 00:00 0 
 7f0003fff000-7f0004000000 ---p 00000000 00:00 0 
 7f0004000000-7f0005000000 rw-p 00000000 00:00 0 
-7f1000000000-7f1001000000 rw-s 00000000 00:01 9 /dev/zero (deleted)
+7f1000000000-7f1001000000 rw-s 00000000 08:01 9 /var/data
 7ff000000000-7ff001000000 rw-p 00000000 00:00 0 [stack]
 ";
         let found: Vec<_> = tunable(&parse(text.as_bytes()).unwrap(), HUGE)
@@ -155,6 +181,15 @@ mod tests {
             found,
             [(0x401000, data), (0x1000000, Origin::Heap), (0x7f0004000000, Origin::Anonymous)]
         );
+    }
+
+    #[test]
+    fn shared_memory_is_known_again_at_another_address() {
+        let segment = |line: &str| parse(line.as_bytes()).unwrap()[0].segment().unwrap();
+        let first = segment("200000-800000 rw-s 00000000 00:1a 9 /dev/shm/a");
+        let second = segment("901000-f01000 r--s 00001000 00:1a 9 /dev/shm/a (deleted)");
+        assert_eq!((first.id, second.base), (second.id, Address(0x900000)));
+        assert_ne!(first.id, segment("200000-800000 rw-s 00000000 00:01 9 /SYSV0052e2c1").id);
     }
 
     proptest! {

@@ -3,6 +3,7 @@
 //! The formats are those of Documentation/admin-guide/mm/pagemap.rst.
 
 use crate::Process;
+use crate::idle::Frame;
 use pagefit_core::policy::{Fill, Residency};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use std::io;
@@ -204,6 +205,12 @@ impl Process {
             count += content.chunks(page).filter(|page| is_zero(page)).count();
         }
         Some(pages.base * count as u64)
+    }
+
+    /// The frame of a resident page. The kernel tells only those who have `CAP_SYS_ADMIN`.
+    pub fn frame(&self, at: Address, page: Bytes) -> Option<Frame> {
+        let entry = *self.entries(Range::at(at, page), page).ok()?.first()?;
+        (entry & PRESENT != 0 && entry & FRAME != 0).then_some(Frame(entry & FRAME))
     }
 
     /// The sizes of the physically contiguous runs in `range`. None unless the caller has

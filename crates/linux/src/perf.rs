@@ -2,14 +2,13 @@
 //! registers, and an alarm on its page faults.
 
 use crate::remote::{RESUME_FLAG, Snapshot};
+use crate::ring::Ring;
 use crate::{Pid, check};
 use pagefit_core::Address;
 use perf_event_open_sys::bindings as abi;
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{io, ptr, time::Duration};
+use std::{io, time::Duration};
 
 /// For each register that perf returns, its number in instructions. The IP is 32, the flags 33.
 #[cfg(target_arch = "x86_64")]
@@ -29,14 +28,18 @@ const F_SETSIG: i32 = 10;
 /// Holds over 100 ms of samples at 1 kHz.
 const RING: usize = 32 << 10;
 
-fn software_event(counter: u32, period: u64) -> abi::perf_event_attr {
+/// An event that samples user mode only.
+pub(crate) fn attributes(pmu: u32, config: u64, period: u64) -> abi::perf_event_attr {
     let mut attr = abi::perf_event_attr::default();
-    (attr.type_, attr.config) = (abi::PERF_TYPE_SOFTWARE, counter.into());
-    attr.size = abi::PERF_ATTR_SIZE_VER3;
+    (attr.type_, attr.config, attr.size) = (pmu, config, abi::PERF_ATTR_SIZE_VER3);
     attr.__bindgen_anon_1.sample_period = period;
     attr.set_exclude_kernel(1);
     attr.set_exclude_hv(1);
     attr
+}
+
+fn software_event(counter: u32, period: u64) -> abi::perf_event_attr {
+    attributes(abi::PERF_TYPE_SOFTWARE, counter.into(), period)
 }
 
 /// Opens the clock's event. It allocates nothing, so a forked probe may call it.
@@ -46,7 +49,7 @@ pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
     open_event(thread, attr)
 }
 
-fn open_event(thread: Pid, attr: abi::perf_event_attr) -> io::Result<OwnedFd> {
+pub(crate) fn open_event(thread: Pid, attr: abi::perf_event_attr) -> io::Result<OwnedFd> {
     // SAFETY: `attr` is valid for the size that it states, and the new descriptor is ours.
     unsafe {
         let fd = libc::syscall(
@@ -102,69 +105,34 @@ impl FaultAlarm {
     }
 }
 
-pub struct Clock {
-    fd: OwnedFd,
-    map: *mut abi::perf_event_mmap_page,
-    page: usize,
-}
+pub struct Clock(Ring);
 
 impl Clock {
     pub fn open(thread: Pid, period: Duration) -> io::Result<Self> {
-        let (fd, page) = (open(thread, period)?, rustix::param::page_size());
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, at an address of the kernel's choosing.
-        let map = unsafe {
-            mmap(ptr::null_mut(), page + RING.max(page), access, MapFlags::SHARED, &fd, 0)?
-        };
-        Ok(Self { fd, map: map.cast(), page })
+        Ring::new(open(thread, period)?, RING, 0).map(Self)
     }
 
     pub fn set_period(&self, period: Duration) {
-        // SAFETY: the ioctl reads one `u64`.
-        unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::PERIOD as _, &(period.as_nanos() as u64)) };
+        self.0.set_period(period.as_nanos() as u64);
     }
 
     /// Takes every sample that has arrived.
     pub fn drain(&mut self, mut visit: impl FnMut(&Snapshot)) {
-        let size = RING.max(self.page);
-        // SAFETY: both fields are aligned, live as long as the mapping, and are used atomically.
-        let (head, tail) = unsafe {
-            (
-                AtomicU64::from_ptr(&raw mut (*self.map).data_head),
-                AtomicU64::from_ptr(&raw mut (*self.map).data_tail),
-            )
-        };
-        // SAFETY: the offset is aligned and wraps within the ring, and the kernel does not write
-        // between the tail and the head.
-        let word = |at: u64| unsafe {
-            self.map.byte_add(self.page + at as usize % size).cast::<u64>().read()
-        };
-        let (end, mut at) = (head.load(Ordering::Acquire), tail.load(Ordering::Relaxed));
-        while at < end {
-            let header = word(at);
-            if header as u32 == abi::PERF_RECORD_SAMPLE
-                && word(at + 8) == u64::from(abi::PERF_SAMPLE_REGS_ABI_64)
-            {
-                let mut snapshot = Snapshot::default();
-                for (offset, &number) in (at + 16..).step_by(8).zip(LAYOUT.1) {
-                    match snapshot.general.get_mut(number) {
-                        Some(register) => *register = word(offset),
-                        None if number == 32 => snapshot.ip = Address(word(offset)),
-                        None => snapshot.faulted = word(offset) & RESUME_FLAG != 0,
-                    }
-                }
-                visit(&snapshot);
+        self.0.drain(|record| {
+            let mut words = record.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+            if words.next() != Some(abi::PERF_SAMPLE_REGS_ABI_64.into()) {
+                return;
             }
-            at += (header >> 48).max(8);
-        }
-        tail.store(end, Ordering::Release);
-    }
-}
-
-impl Drop for Clock {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and nothing borrows it.
-        _ = unsafe { munmap(self.map.cast(), self.page + RING.max(self.page)) };
+            let mut snapshot = Snapshot::default();
+            for (word, &number) in words.zip(LAYOUT.1) {
+                match snapshot.general.get_mut(number) {
+                    Some(register) => *register = word,
+                    None if number == 32 => snapshot.ip = Address(word),
+                    None => snapshot.faulted = word & RESUME_FLAG != 0,
+                }
+            }
+            visit(&snapshot);
+        });
     }
 }
 
@@ -173,6 +141,8 @@ mod tests {
     use super::*;
     use crate::capabilities::works;
     use crate::signals::SignalSet;
+    use rustix::mm::{MapFlags, ProtFlags};
+    use std::ptr;
 
     /// Takes a few dozen faults, and returns whether the alarm went off.
     fn rings() -> bool {

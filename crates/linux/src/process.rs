@@ -7,7 +7,8 @@ use crate::maps::{self, Mapping};
 use pagefit_core::{Address, Bytes};
 use rustix::fs::{Dir, Mode, OFlags, openat};
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::{fmt, fs::File, path::Path, time::Duration};
 
 /// A process or thread id.
@@ -33,20 +34,35 @@ pub struct Stat {
     pub state: char,
     pub parent: Pid,
     pub cpu_time: Duration,
+    /// When it began, from the machine's start.
+    pub started: Duration,
+    /// Where its first stack lies, which each `exec` changes. Zero to those who may not trace it.
+    pub stack: u64,
 }
 
 impl Stat {
     pub fn parse(text: &str) -> Option<Self> {
         // A name may hold anything, brackets and newlines too, so the last bracket ends it.
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<&str> = rest.split(' ').take(13).collect();
-        let ticks = fields.get(11)?.parse::<u64>().ok()? + fields.get(12)?.parse::<u64>().ok()?;
+        let fields: Vec<&str> = rest.split(' ').take(26).collect();
+        let number = |i: usize| fields.get(i)?.parse::<u64>().ok();
+        let time = |ticks: u64| {
+            let rate = rustix::param::clock_ticks_per_second();
+            Duration::from_millis(ticks.saturating_mul(1000) / rate)
+        };
         Some(Self {
             name: name.to_owned(),
             state: fields[0].chars().next()?,
-            parent: Pid(fields[1].parse().ok()?),
-            cpu_time: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
+            parent: Pid(fields.get(1)?.parse().ok()?),
+            cpu_time: time(number(11)?.saturating_add(number(12)?)),
+            started: time(number(19).unwrap_or(0)),
+            stack: number(25).unwrap_or(0),
         })
+    }
+
+    pub fn age(&self) -> Duration {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        Duration::from_secs(now.tv_sec as u64).saturating_sub(self.started)
     }
 }
 
@@ -97,6 +113,27 @@ impl Folder {
         Ok(crate::thp::base_page() * resident.saturating_sub(shared))
     }
 
+    /// The shared memory that is resident and in its own page tables.
+    pub fn shared(&self) -> Bytes {
+        let status = self.text("status").unwrap_or_default();
+        Bytes::kib(crate::number(&status, "RssShmem").unwrap_or(0))
+    }
+
+    /// Opens the file that a mapping names, as the process sees it. Only a regular file is opened,
+    /// and only if it is still the one that is mapped.
+    pub fn mapped_file(&self, mapping: &Mapping) -> Option<File> {
+        let (start, end) = (mapping.range.start.0, mapping.range.end.0);
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK;
+        let paths = [format!("map_files/{start:x}-{end:x}"), format!("root{}", mapping.name)];
+        paths.iter().map(String::as_str).chain(["exe"]).find_map(|path| {
+            let found = self.file(path, OFlags::PATH).ok()?;
+            let is_mapped = |m: std::fs::Metadata| m.is_file() && m.ino() == mapping.inode;
+            found.metadata().is_ok_and(is_mapped).then_some(())?;
+            let reopened = format!("/proc/self/fd/{}", found.as_raw_fd());
+            Some(rustix::fs::open(reopened, flags | OFlags::CLOEXEC, Mode::empty()).ok()?.into())
+        })
+    }
+
     /// The most memory that it has had resident.
     pub fn peak_resident(&self) -> Option<Bytes> {
         crate::number(&self.text("status").ok()?, "VmHWM").map(Bytes::kib)
@@ -118,18 +155,23 @@ impl Folder {
     }
 }
 
+/// Every process that /proc shows.
+pub fn everyone(root: &Path) -> impl Iterator<Item = Folder> {
+    let entries = std::fs::read_dir(root.join("proc")).into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
+    pids.filter_map(move |pid| Folder::open(root, pid).ok())
+}
+
 /// Every process below `ancestor`.
 pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
     let Ok(top) = Folder::open(root, ancestor) else { return Vec::new() };
-    let everyone: Option<Vec<(Pid, Pid)>> = top.children().is_none().then(|| {
-        let entries = std::fs::read_dir(root.join("proc")).into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
-        pids.filter_map(|pid| Some((Folder::open(root, pid).ok()?.stat()?.parent, pid))).collect()
+    let parents: Option<Vec<(Pid, Pid)>> = top.children().is_none().then(|| {
+        everyone(root).filter_map(|folder| Some((folder.stat()?.parent, folder.pid))).collect()
     });
     let (mut found, mut next) = (vec![top], 0);
     while let Some(parent) = found.get(next) {
         let parent_pid = parent.pid;
-        let children = match &everyone {
+        let children = match &parents {
             Some(all) => all.iter().filter(|p| p.0 == parent_pid).map(|p| p.1).collect(),
             None => parent.children().unwrap_or_default(),
         };
@@ -167,6 +209,11 @@ pub fn check_namespace(root: &Path) -> io::Result<()> {
     }
 }
 
+pub fn own_cpu_time() -> Duration {
+    let used = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+    Duration::new(used.tv_sec as u64, used.tv_nsec as u32)
+}
+
 /// Each followed process holds descriptors open. Call this after the program has been started,
 /// so that it keeps its own limit.
 pub fn raise_descriptor_limit() {
@@ -199,7 +246,7 @@ impl Process {
         self.pagemap.read_at(&mut [0; 8], 0).is_ok_and(|n| n == 8)
     }
 
-    pub(crate) fn can_read(&self) -> bool {
+    pub fn can_read(&self) -> bool {
         self.memory.is_some()
     }
 

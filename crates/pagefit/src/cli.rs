@@ -18,12 +18,20 @@ pub struct Cli {
 pub enum Command {
     /// Run a program with huge pages where they pay
     Run(Run),
+    /// Tune a running process and its children, or take that back
+    Attach(Attach),
+    /// List the processes that would gain most
+    Top(Top),
     /// Time a program with default pages, with huge pages everywhere, and under pagefit
     Bench(Bench),
     /// Find where a program misses the TLB, and whether pagefit would help; changes nothing
     Record(Record),
-    /// Choose page sizes from a profile, a miss list, access counts or hints
+    /// Choose page sizes from a profile, perf.data, a miss list, access counts or hints
     Plan(Plan),
+    /// Draw where the misses are, and the plan, in one HTML file
+    Report(Report),
+    /// Write samples as a miss list, access counts or a profile
+    Export(Export),
     /// Carry out a plan or a hints file on a running process
     Apply(Apply),
     /// List a process's translation sizes and contiguity, by mapping
@@ -74,6 +82,47 @@ pub struct Run {
 }
 
 #[derive(Args)]
+pub struct Attach {
+    /// The process to tune
+    #[arg(value_parser = pid)]
+    pub pid: Pid,
+    /// How long to stay [default: until it ends, or Ctrl-C; 10s with --dry-run]
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    pub duration: Option<Duration>,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    /// The most time that changes may take in each quarter of a second
+    #[arg(long, value_name = "DURATION", value_parser = stall_limit, default_value = "5ms")]
+    pub stall_limit: Duration,
+    /// Start from a plan saved by `pagefit plan -o`
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    /// Only sample it, and say whether tuning would help
+    #[arg(long, conflicts_with_all = ["plan", "summary"])]
+    pub dry_run: bool,
+    /// Take back what attach and apply did to it
+    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "duration", "budget", "huge_budget"])]
+    pub undo: bool,
+    /// Also write the summary to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub summary: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Top {
+    /// How long to sample
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration, default_value = "3s")]
+    pub duration: Duration,
+    /// How many processes to sample: those with the most memory and CPU time
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u32).range(1..=256))]
+    pub limit: u32,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
 pub struct Bench {
     /// How many times to run each of the three
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(2..=10_000))]
@@ -105,7 +154,7 @@ pub struct Record {
     /// Where to save the profile
     #[arg(short = 'o', long = "output", value_name = "PROFILE")]
     pub path: PathBuf,
-    /// The sampler; this version has only the timer
+    /// The sampler: auto takes the hardware's, or else the timer; access clears access bits
     #[arg(long, value_enum, default_value_t = Source::Auto)]
     pub source: Source,
     /// Record a running process and its children
@@ -129,9 +178,65 @@ pub enum Format {
 }
 
 #[derive(Args)]
-pub struct Plan {
-    /// A profile, a miss list, access counts or hints; - reads standard input
+pub struct Input {
+    /// A profile, perf.data, a miss list, access counts or hints; - reads standard input
     pub profile: PathBuf,
+    /// Use only the samples of this process
+    #[arg(long, value_parser = pid)]
+    pub pid: Option<Pid>,
+}
+
+#[derive(Args)]
+pub struct Report {
+    #[command(flatten)]
+    pub input: Input,
+    /// Where to save the page
+    #[arg(short = 'o', long = "output", value_name = "FILE.html")]
+    pub path: PathBuf,
+    /// Show this saved plan [default: the one that `pagefit plan` would make]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["tlb", "budget", "huge_budget"])]
+    pub plan: Option<PathBuf>,
+    /// Show the outcome that `run --summary` or `attach --summary` saved
+    #[arg(long, value_name = "FILE")]
+    pub summary: Option<PathBuf>,
+    /// The core to plan for [default: this one]
+    #[arg(long, value_name = "PRESET", value_parser = preset)]
+    pub tlb: Option<Tlb>,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Exported {
+    /// One address a line, in order of time
+    Misses,
+    /// 0xPAGE_NUMBER -> HITS
+    Counts,
+    /// pagefit's own JSON
+    Profile,
+}
+
+#[derive(Args)]
+pub struct Export {
+    #[command(flatten)]
+    pub input: Input,
+    /// What to write; for hints, use `pagefit plan --format hints`
+    #[arg(long, value_enum, default_value_t = Exported::Misses)]
+    pub format: Exported,
+    /// The same as --format profile
+    #[arg(long, conflicts_with = "format")]
+    pub json: bool,
+    /// Where to save it
+    #[arg(short = 'o', long = "output", value_name = "FILE", default_value = "-")]
+    pub path: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    #[command(flatten)]
+    pub input: Input,
     /// The core to plan for, such as skylake, zen4 or neoverse-n1 [default: this one]
     #[arg(long, value_name = "PRESET", value_parser = preset)]
     pub tlb: Option<Tlb>,
@@ -203,6 +308,11 @@ fn coverage(text: &str) -> Result<Percent, String> {
         .ok()
         .filter(valid)
         .ok_or_else(|| "give a percentage above 0 and up to 100, such as 99.9".into())
+}
+
+fn stall_limit(text: &str) -> Result<Duration, String> {
+    let limit = parse_duration(text).ok().filter(|limit| limit.as_millis() <= 250);
+    limit.ok_or_else(|| "give a duration of up to 250ms, such as 5ms".into())
 }
 
 fn preset(text: &str) -> Result<Tlb, String> {

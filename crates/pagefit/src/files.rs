@@ -3,25 +3,28 @@
 use crate::output::failure;
 use anyhow::Result;
 use pagefit_core::plan::Plan;
-use pagefit_core::profile::Profile;
 use pagefit_core::{Bytes, StoredError};
+use pagefit_sample::perf_data::{self, Recording};
 use pagefit_sample::text::{self, Import};
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 const MAX_JSON: Bytes = Bytes::mib(1024);
 
-/// A file's content: what the caller saves as JSON, or one of the text formats.
+/// A file's content: what the caller saves as JSON, one of the text formats, or `perf.data`.
 pub enum Input<T> {
     Saved(T),
     Text(Import),
+    Perf(Box<Recording>),
 }
 
-fn load<T>(
+/// Of `perf.data`, it reads only the samples of `pid` if there is one.
+pub fn load<T>(
     path: &Path,
+    pid: Option<u32>,
     decode: fn(&[u8]) -> Result<T, StoredError>,
     fix: &str,
 ) -> Result<Input<T>> {
@@ -29,21 +32,21 @@ fn load<T>(
         failure(format!("cannot read {}: {cause}", path.display()), fix)
     };
     let unreadable = |error: io::Error| unusable(&error, "check the path and its permissions");
-    let source: Box<dyn Read> = if path == Path::new("-") {
+    let mut source: Box<dyn Read> = if path == Path::new("-") {
         Box::new(io::stdin())
     } else {
         Box::new(File::open(path).map_err(unreadable)?)
     };
-    let mut reader = BufReader::with_capacity(64 << 10, source);
-    let head = reader.fill_buf().map_err(unreadable)?;
-    if head.starts_with(b"PERFILE2") {
-        return Err(unusable(
-            &"byte 0: this is perf.data, which this version does not read",
-            "make a miss list with: perf script -F addr",
-        ));
+    // A pipe may give fewer bytes at a time than it takes to tell the format.
+    let mut head = Vec::new();
+    source.by_ref().take(4096).read_to_end(&mut head).map_err(unreadable)?;
+    let reader = BufReader::with_capacity(64 << 10, head.as_slice().chain(source));
+    if perf_data::is_perf_data(&head) {
+        let recording = perf_data::read(reader, pid).map_err(|e| unusable(&e, e.fix()))?;
+        return Ok(Input::Perf(Box::new(recording)));
     } else if !head
         .strip_prefix(b"\xef\xbb\xbf")
-        .unwrap_or(head)
+        .unwrap_or(&head)
         .trim_ascii_start()
         .starts_with(b"{")
     {
@@ -68,26 +71,18 @@ fn load<T>(
     })
 }
 
-pub fn load_samples(path: &Path) -> Result<Input<Profile>> {
-    load(
-        path,
-        Profile::from_json,
-        "give a profile from `pagefit record`, a miss list, access counts or hints",
-    )
-}
-
 pub const PLAN_FIX: &str =
     "make a plan with: pagefit record -o PROFILE -- CMD, then pagefit plan PROFILE -o PLAN";
 
 pub fn load_plan_or_hints(path: &Path) -> Result<Input<Plan>> {
-    load(path, Plan::from_json, PLAN_FIX)
+    load(path, None, Plan::from_json, PLAN_FIX)
 }
 
 /// Loads a plan for a new run, in which bare addresses would mean nothing.
 pub fn load_plan(path: &Path) -> Result<Plan> {
     match load_plan_or_hints(path)? {
         Input::Saved(plan) => Ok(plan),
-        Input::Text(_) => Err(failure(
+        Input::Text(_) | Input::Perf(_) => Err(failure(
             format!(
                 "cannot read {}: line 1: this is a list of addresses, not a plan",
                 path.display()

@@ -7,7 +7,10 @@
 mod cli;
 mod commands;
 mod files;
+mod journal;
 mod output;
+mod page;
+mod samples;
 mod statistics;
 mod tuner;
 
@@ -45,6 +48,11 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Record(options) => commands::record::record(options),
         Command::Plan(options) => commands::plan::plan(options),
         Command::Apply(options) => commands::apply::apply(options),
+        Command::Attach(options) if options.undo => commands::undo::undo(options),
+        Command::Attach(options) => commands::attach::attach(options),
+        Command::Report(options) => commands::report::report(options),
+        Command::Export(options) => commands::export::export(options),
+        Command::Top(options) => commands::top::top(options),
         Command::Show(options) => commands::show::show(options),
         Command::Bench(options) => commands::bench::bench(options),
     };

@@ -60,9 +60,9 @@ pub fn cover(
     let best = greedy(samples, sizes, entries, target);
     let best_cost = best.iter().map(|t| (t.size / sizes[0]) as f64).sum();
     let costs = sizes.iter().map(|&size| (size / sizes[0]) as f64).collect();
-    let entries = entries.min(samples.pages().len());
+    let entries = entries.min(samples.cells());
     let mut search = Search { tree, costs, entries, target, best, best_cost };
-    search.run(WORK + WORK_PER_PAGE * samples.pages().len() as u64);
+    search.run(WORK + WORK_PER_PAGE * samples.cells() as u64);
     search.best
 }
 

@@ -9,7 +9,7 @@ mod tree;
 
 pub use cover::cover;
 pub use greedy::greedy;
-pub use histogram::{Histogram, HistogramBuilder};
+pub use histogram::{GRAIN, Histogram, HistogramBuilder, MAX_PAGES};
 pub use tree::MAX_SIZES;
 
 use crate::plan::{self, Plan, PlannedRegion, Translation};
@@ -55,8 +55,12 @@ struct Memory<'a> {
 impl Memory<'_> {
     /// The resident memory that a translation would add, unless no mapping has room for it.
     fn added_by(&self, range: Range) -> Option<Bytes> {
-        let holders = self.regions.iter().filter(|r| r.range.intersect(range) == range);
-        let added = holders.map(|region| {
+        let holds = |r: &&Region| r.barred.is_none() && r.range.intersect(range) == range;
+        let added = self.regions.iter().filter(holds).map(|region| {
+            // An imported profile does not say what was resident.
+            if region.blocks.is_empty() {
+                return Bytes::ZERO;
+            }
             let blocks = range.overlapping(&region.blocks, |b| Range::at(b.0, self.huge));
             let resident: Bytes = blocks.iter().map(|b| b.1).sum();
             range.size().saturating_sub(resident.scale(range.size().share_of(self.huge).min(1.0)))
@@ -74,7 +78,12 @@ pub fn plan_addresses(samples: &Histogram, request: &Request) -> Plan {
 
 /// Plans from a recorded profile, and names the memory so that the plan fits later runs.
 pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
-    let mut plan = plan_by_name(profile, request);
+    plan_counted(profile, &profile.histogram(), request)
+}
+
+/// As [`plan_profile`], where the profile holds only a part of the samples in `counts`.
+pub fn plan_counted(profile: &Profile, counts: &Histogram, request: &Request) -> Plan {
+    let mut plan = plan_by_name(profile, counts, request);
     if plan.expected_coverage.is_some() && plan.large().next().is_some() {
         // Another run is matched by name and not by address, so the claim is tested that way.
         let part = |held: bool| {
@@ -85,17 +94,20 @@ pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
             }
             part
         };
-        plan.expected_coverage = plan_by_name(&part(false), request).coverage_of(&part(true));
+        let kept = part(false);
+        let trial = plan_by_name(&kept, &kept.histogram(), request);
+        plan.expected_coverage = trial.coverage_of(&part(true));
     }
     plan
 }
 
-fn plan_by_name(profile: &Profile, request: &Request) -> Plan {
+fn plan_by_name(profile: &Profile, samples: &Histogram, request: &Request) -> Plan {
     let huge = profile.pages.huge;
-    let samples =
-        Histogram::of(profile.regions.iter().flat_map(|r| r.misses(huge)), profile.pages.base);
-    let memory = Memory { regions: &profile.regions, huge, resident: profile.peak_resident };
-    let mut plan = assemble(&samples, request, memory);
+    let resident = match profile.peak_resident {
+        Bytes::ZERO => huge * samples.blocks(huge).count() as u64,
+        known => known,
+    };
+    let mut plan = assemble(samples, request, Memory { regions: &profile.regions, huge, resident });
     let large = Range::merge(plan.large().map(Translation::range));
     let planned = |region: &Region| PlannedRegion {
         program: region.program.clone(),
@@ -179,7 +191,7 @@ fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Transla
         // A huge page with under a 32nd of one TLB entry's fair share of misses cannot matter.
         let floor =
             samples.total() as f64 / (32.0 * f64::from(request.tlb.entries) * memory.huge.0 as f64);
-        chosen = HotSet::find(samples, sizes[0], coverage.fraction(), floor)
+        chosen = HotSet::find(samples, samples.exact_from(sizes[0]), coverage.fraction(), floor)
             .tile(samples, sizes, entries);
         budget = request.budget.or(Some(Budget::DEFAULT));
     }

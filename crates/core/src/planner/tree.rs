@@ -51,13 +51,12 @@ impl Tree {
             samples.blocks(sizes[0]).map(|(at, n)| node(at, n, 0..0)).collect();
         for &size in &sizes[1..] {
             let (mut parents, mut first) = (Vec::new(), 0);
-            for run in
-                nodes.chunk_by_mut(|a, b| a.start.align_down(size) == b.start.align_down(size))
-            {
-                run.sort_unstable_by_key(heaviest_first);
-                let (weight, end) = (run.iter().map(|n| n.weight).sum(), first + run.len() as u32);
-                parents.push(node(run[0].start.align_down(size), weight, first..end));
-                first = end;
+            for (at, weight) in samples.blocks(size) {
+                let rest = &mut nodes[first as usize..];
+                let length = rest.iter().take_while(|n| n.start.align_down(size) == at).count();
+                rest[..length].sort_unstable_by_key(heaviest_first);
+                parents.push(node(at, weight, first..first + length as u32));
+                first += length as u32;
             }
             levels.push(std::mem::replace(&mut nodes, parents));
         }

@@ -13,7 +13,7 @@ const WITNESSES: usize = 8;
 impl Space {
     /// Whether the kernel gives this mapping large pages at its faults.
     fn is_eager(area: &Area, always: bool) -> bool {
-        area.own_choice.is_none() && (always || area.advice.is_some())
+        area.own_choice.is_none() && area.segment.is_none() && (always || area.advice.is_some())
     }
 
     /// The blocks whose content is due for a look: those that hold debt, and those where the

@@ -86,7 +86,9 @@ impl Space {
         let resident = |at: Address| self.block(at).map_or(Bytes::ZERO, |b| b.resident);
         let mut found = Vec::new();
         for block in self.blocks.iter().filter(|b| b.growth > Bytes::ZERO && !b.huge) {
-            let Some(area) = self.area_at(block.at).filter(|a| a.own_choice.is_none()) else {
+            let Some(area) =
+                self.area_at(block.at).filter(|a| a.own_choice.is_none() && a.segment.is_none())
+            else {
                 continue;
             };
             for descending in [false, true] {

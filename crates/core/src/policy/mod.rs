@@ -10,12 +10,12 @@ mod space;
 
 pub use frontier::{Fill, Frontier, Step};
 pub use promote::Allowance;
-pub use space::{Advice, Area, Block, Origin, Residency, Space};
+pub use space::{Advice, Area, Block, Origin, Residency, Segment, Space};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Why memory stayed in small pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
     Cold,
@@ -30,6 +30,8 @@ pub enum Reason {
     Busy,
     Refused,
     Unsuitable,
+    Misaligned,
+    Waiting,
 }
 
 impl Reason {
@@ -46,7 +48,9 @@ impl Reason {
             Self::MemoryLimit => "the cgroup or the machine is near its memory limit",
             Self::Busy => "the pages were pinned or in use by the kernel",
             Self::Refused => "the kernel refused to collapse it",
-            Self::Unsuitable => "a file, shared memory or a stack",
+            Self::Unsuitable => "a file or a stack",
+            Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
+            Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
         }
     }
 }

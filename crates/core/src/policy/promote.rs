@@ -1,6 +1,6 @@
 //! Which blocks repay a huge page.
 
-use super::{Advice, Area, Block, Reason, Space};
+use super::{Area, Block, Reason, Space};
 use crate::{Address, Bytes, Range};
 use std::time::Duration;
 
@@ -10,6 +10,8 @@ const COLLAPSE_COST: f64 = 0.75 / (1u64 << 30) as f64;
 const GAIN: f64 = 0.4;
 /// A process is expected to run this long yet, plus six times its age.
 const HORIZON: f64 = 2.0;
+/// The time that it ran unwatched counts up to this.
+const LONG_LIVED: Duration = Duration::from_secs(600);
 /// Samples are too few to judge a block alone, so this many neighbours share theirs.
 const POOL: usize = 32;
 /// A block with this many samples is hot in its own right.
@@ -56,7 +58,8 @@ struct Candidate {
 impl Space {
     /// The stall rate at which a collapse repays itself.
     fn break_even(&self, now: Duration) -> f64 {
-        let horizon = HORIZON + 6.0 * (now - self.born).as_secs_f64();
+        let horizon =
+            HORIZON + 6.0 * (now - self.born + self.head_start.min(LONG_LIVED)).as_secs_f64();
         COLLAPSE_COST * self.pages.huge.0 as f64 / (GAIN * horizon)
     }
 
@@ -80,7 +83,7 @@ impl Space {
         // The first few samples would otherwise look like a high rate.
         let (least, watched) = (self.break_even(now), self.watched.max(0.25));
         let (mut found, mut cold) = (Vec::new(), Vec::new());
-        for area in self.areas.iter().filter(|a| a.own_choice != Some(Advice::Small)) {
+        for area in self.areas.iter().filter(|a| a.barred(self.pages.huge).is_none()) {
             let span = self.span(area.range);
             let blocks = &self.blocks[span.clone()];
             let resident: Bytes = blocks.iter().map(|b| b.resident).sum();
@@ -99,7 +102,7 @@ impl Space {
                 let spread = area.stall * block.resident.share_of(resident);
                 let added = self.expected_addition(block.at, block.resident);
                 let trusted = added + block.resident < self.pages.huge;
-                let planned = self.is_planned(area, block) || (trusted && !scarce);
+                let planned = self.is_planned(area, block) || block.torn || (trusted && !scarce);
                 // Scarce pages go by the block's own record, unless the mapping has only a whole one.
                 let stall = match scarce {
                     true if area.stall > sums[blocks.len()] => own + spread,
@@ -159,7 +162,7 @@ impl Space {
         let (mut waiting, mut holding) = (Vec::new(), Vec::new());
         for area in &self.areas {
             let blocks = self.blocks_in(area.range);
-            for block in blocks {
+            for block in blocks.iter().filter(|b| !b.huge || area.segment.is_none()) {
                 let heat = (block.count + area.count / blocks.len() as f64, block.at);
                 if block.ours {
                     holding.push(heat);
@@ -177,6 +180,8 @@ impl Space {
 
     /// The memory of the blocks about which samples could still change a decision.
     pub fn undecided(&self) -> Bytes {
-        self.pages.huge * self.blocks.iter().filter(|b| !b.huge).count() as u64
+        let open = self.areas.iter().filter(|a| a.barred(self.pages.huge).is_none());
+        self.pages.huge
+            * open.flat_map(|a| self.blocks_in(a.range)).filter(|b| !b.huge).count() as u64
     }
 }

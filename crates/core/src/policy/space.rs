@@ -1,7 +1,7 @@
 //! What is known of one address space: its mappings, their blocks, and the heat of each.
 
 use super::Reason;
-use crate::plan::Plan;
+use crate::plan::{Plan, Translation};
 use crate::profile::{Kind, Name, Sample};
 use crate::{Address, Bytes, PageSizes, Range};
 use std::time::Duration;
@@ -9,16 +9,42 @@ use std::time::Duration;
 /// Samples lose half their weight in this time, so that a new phase takes over.
 const HALF_LIFE: Duration = Duration::from_secs(4);
 
-/// Where a private anonymous mapping came from.
+/// A piece of shared memory, as one process maps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// The same in every process that maps it.
+    pub id: u64,
+    /// Where its first byte is, or would be if it were mapped whole.
+    pub base: Address,
+}
+
+impl Segment {
+    /// A huge page of it can be mapped only where its offset and its address agree.
+    pub fn barred(self, huge: Bytes) -> Option<Reason> {
+        (self.base.align_down(huge) != self.base).then_some(Reason::Misaligned)
+    }
+}
+
+/// Where a mapping came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     Heap,
     File { path: String, offset: Bytes },
     Anonymous,
+    Shared { name: String, segment: Segment },
+}
+
+impl Origin {
+    pub fn segment(&self) -> Option<Segment> {
+        match self {
+            Self::Shared { segment, .. } => Some(*segment),
+            _ => None,
+        }
+    }
 }
 
 /// Sticky advice that pagefit gave a mapping.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Advice {
     Large,
     Small,
@@ -31,6 +57,7 @@ pub struct Area {
     pub id: u32,
     pub name: Name,
     pub range: Range,
+    pub segment: Option<Segment>,
     pub advice: Option<Advice>,
     /// Set once the program is known to have made its own choice of pages here.
     pub own_choice: Option<Advice>,
@@ -42,6 +69,16 @@ pub struct Area {
     /// Decayed count of the samples that fell somewhere in it, and the seconds they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
+}
+
+impl Area {
+    /// Why it can have no huge pages, if so.
+    pub fn barred(&self, huge: Bytes) -> Option<Reason> {
+        if self.own_choice == Some(Advice::Small) {
+            return Some(Reason::OptedOut);
+        }
+        self.segment?.barred(huge)
+    }
 }
 
 /// What a scan found in one huge-page-sized block.
@@ -65,6 +102,9 @@ pub struct Block {
     pub reason: Option<Reason>,
     /// What it gained between the last two scans.
     pub(super) growth: Bytes,
+    /// Whether pagefit's huge page came apart with nothing freed, as writes after a fork make it.
+    /// The kernel then keeps all of that page beside the copies, until it is short of memory.
+    pub(super) torn: bool,
 
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
@@ -94,6 +134,8 @@ pub struct Space {
     pub(super) areas: Vec<Area>,
     pub(super) blocks: Vec<Block>,
     pub(super) born: Duration,
+    /// How long the process had run by then.
+    pub head_start: Duration,
     /// When it last passed a quarter more than its size the time before, and that size.
     grown: (Duration, Bytes),
     /// The decayed time over which the samples were gathered.
@@ -116,6 +158,7 @@ impl Space {
             areas,
             blocks,
             born: now,
+            head_start: Duration::ZERO,
             grown: (now, Bytes::ZERO),
             watched: 0.0,
             stray_debt: Bytes::ZERO,
@@ -125,6 +168,10 @@ impl Space {
             next_id: 0,
             next_order: 0,
         }
+    }
+
+    pub fn pages(&self) -> PageSizes {
+        self.pages
     }
 
     pub fn areas(&self) -> &[Area] {
@@ -181,7 +228,8 @@ impl Space {
         // The kernel places mappings from the top down, so that is the order they appeared in.
         for (range, origin) in mappings.into_iter().rev() {
             let overlapping = range.overlapping(&old, |a| a.range).iter();
-            let earlier = overlapping.max_by_key(|a| a.range.intersect(range).size());
+            let alike = overlapping.filter(|a| a.segment == origin.segment());
+            let earlier = alike.max_by_key(|a| a.range.intersect(range).size());
             let area = match earlier {
                 Some(area) if self.areas.last().is_none_or(|last| last.id != area.id) => {
                     // A choice of pages belongs to the exact mapping: any change splits it off.
@@ -196,7 +244,9 @@ impl Space {
     }
 
     fn new_area(&mut self, range: Range, origin: Origin, advice: Option<Advice>) -> Area {
+        let segment = origin.segment();
         let name = match origin {
+            Origin::Shared { name, .. } => Name::Shared { name },
             Origin::Heap => Name::Heap,
             Origin::File { path, offset } => Name::File { path, offset },
             Origin::Anonymous => {
@@ -210,6 +260,7 @@ impl Space {
             id,
             name,
             range,
+            segment,
             advice,
             own_choice: None,
             lazily_freed: false,
@@ -220,13 +271,28 @@ impl Space {
         }
     }
 
-    /// Looks each mapping up in a saved plan. Returns how many were found.
-    pub fn follow(&mut self, plan: &Plan, program: &str) -> usize {
+    /// Looks each mapping up in a saved plan. Returns how many were found. A plan that was made
+    /// from this very process, or from bare addresses, is taken at its addresses.
+    pub fn follow(&mut self, plan: &Plan, program: &str, pid: u32) -> usize {
+        let is_still_there = |range: Range| !range.overlapping(&self.areas, |a| a.range).is_empty();
+        if plan.is_for(pid, is_still_there) {
+            let large = Range::merge(plan.large().map(Translation::range));
+            for area in &mut self.areas {
+                area.planned = area.range.overlapping(&large, |r| *r).to_vec();
+            }
+            return self
+                .areas
+                .iter()
+                .filter(|area| plan.has_names() || !area.planned.is_empty())
+                .count();
+        }
         let mut found = 0;
         for area in &mut self.areas {
             let region = plan.find(program, &area.name, area.range.size());
             area.planned = region.map(|r| r.hot_in(area.range)).unwrap_or_default();
-            area.fills = !self.plan_was_wrong && region.is_some_and(|r| r.fills);
+            // What is added to shared memory can be neither seen nor given back.
+            area.fills =
+                !self.plan_was_wrong && area.segment.is_none() && region.is_some_and(|r| r.fills);
             found += usize::from(region.is_some());
         }
         found
@@ -258,8 +324,9 @@ impl Space {
             let huge = seen.huge.unwrap_or(block.huge && whole);
             if block.huge && !huge {
                 block.set_back(now);
-                block.ours = false;
+                block.torn = std::mem::take(&mut block.ours);
             }
+            block.torn &= whole && !huge;
             (block.resident, block.huge) = (seen.resident, huge);
             self.blocks.push(block);
         }
@@ -294,7 +361,7 @@ impl Space {
         }
         for sample in samples.iter().filter(|s| s.kind == Kind::Miss) {
             let Some(area) = self.area_index(sample.address) else { continue };
-            let seconds = f64::from(sample.weight_ns.unwrap_or(0)) * 1e-9;
+            let seconds = sample.seconds();
             let at = sample.address.align_down(self.pages.huge);
             match self.blocks.binary_search_by_key(&at, |b| b.at) {
                 _ if sample.inexact => {
@@ -327,6 +394,13 @@ impl Space {
         let block = self.block_mut(at);
         (block.huge, block.ours, block.reason) = (false, false, Some(reason));
         block.set_back(now);
+    }
+
+    /// Tries at once the blocks that a fork held up, since a process of the family has ended.
+    pub fn reconsider_shared(&mut self) {
+        for block in self.blocks.iter_mut().filter(|b| b.reason == Some(Reason::Shared) || b.torn) {
+            (block.retry, block.setbacks) = (Duration::ZERO, 0);
+        }
     }
 
     /// The memory that pagefit added here.

@@ -122,6 +122,18 @@ fn check_filters(status: &str, shared: u64) -> Result<(), RemoteError> {
     }
 }
 
+/// Why no thread of a process could be paused, as far as can be told without trying.
+pub fn foreseen(process: &Process) -> Result<(), RemoteError> {
+    let status = process.folder.text("status")?;
+    check_filters(&status, 0)?;
+    match crate::number(&status, "TracerPid") {
+        Some(1..) => Err(RemoteError::Traced),
+        // Opening a process's memory takes the same permission as tracing it.
+        _ if !process.can_read() => Err(RemoteError::Denied),
+        _ => Ok(()),
+    }
+}
+
 /// A paused thread. Dropping it lets the thread go on as it was.
 pub struct Paused<'a> {
     process: &'a Process,

@@ -2,16 +2,18 @@
 
 use crate::cli;
 use crate::files::{self, Input};
+use crate::journal::Journals;
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Changer, root};
+use crate::tuner::{Changer, Journaling, root};
 use anyhow::Result;
 use pagefit_core::plan::{Plan, Translation};
-use pagefit_core::policy::{Advice, Allowance, Reason};
+use pagefit_core::policy::{Allowance, Reason};
 use pagefit_core::{Address, Budget, Bytes, Range};
 use pagefit_linux::{Capabilities, Pid, remote};
 use pagefit_sample::text::{Content, Import};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// It gives up after this long without progress.
@@ -35,12 +37,10 @@ struct Report {
 fn locate(plan: &Plan, changer: &mut Changer, pid: Pid) -> Vec<Range> {
     let is_still_there =
         |range: Range| changer.space.areas().iter().any(|area| area.range.overlaps(range));
-    if plan.regions.is_empty()
-        || plan.regions.iter().any(|r| r.pid == pid.0 as u32 && is_still_there(r.range))
-    {
+    if plan.is_for(pid.0 as u32, is_still_there) {
         return plan.large().map(Translation::range).collect();
     }
-    if changer.space.follow(plan, &changer.outcome.program) == 0 {
+    if changer.space.follow(plan, &changer.outcome.program, pid.0 as u32) == 0 {
         output::note("warning: the plan matches no mapping of this program");
     }
     changer.space.areas().iter().flat_map(|area| area.planned.clone()).collect()
@@ -76,11 +76,17 @@ fn blocks(
     Ok(blocks)
 }
 
+fn barred(changer: &Changer, at: Address) -> Option<Reason> {
+    changer.space.area_at(at)?.barred(changer.space.pages().huge)
+}
+
 fn collapse(blocks: &[Address], changer: &mut Changer, mut allowance: Allowance) {
     let small: Vec<Address> = blocks
         .iter()
         .copied()
-        .filter(|&at| changer.space.block(at).is_some_and(|b| !b.huge))
+        .filter(|&at| {
+            changer.space.block(at).is_some_and(|b| !b.huge) && barred(changer, at).is_none()
+        })
         .collect();
     let (mut rest, mut progress) = (&small[..], Instant::now());
     while !rest.is_empty() && progress.elapsed() < PATIENCE && changer.outcome.obstacle.is_none() {
@@ -105,8 +111,10 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         return Err(failure(format!("cannot change process {pid}: {cause}"), fix));
     }
     let gone = |_| failure(format!("process {pid} has ended"), "apply the plan while it runs");
-    let resident = process.folder.anonymous().map_err(gone)?;
+    let resident = process.folder.anonymous().map_err(gone)? + process.folder.shared();
+    let own = Rc::new(Journals::open()?.take_or_explain(&process.folder)?);
     let mut changer = Changer::new(process, &capabilities, false, Instant::now());
+    changer.journals = Some(Journaling { family: own.clone(), own });
     changer.scan().map_err(gone)?;
 
     let mut report = Report { version: VERSION, ..Report::default() };
@@ -120,7 +128,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
             report.skipped_kernel = skipped;
             hints
         }
-        Input::Text(_) => {
+        Input::Text(_) | Input::Perf(_) => {
             let what = format!(
                 "cannot read {}: line 1: these are samples, not a plan or hints",
                 options.plan.display()
@@ -151,12 +159,10 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     }
 
     changer.scan().map_err(gone)?;
-    (report.collapsed, report.added) = (changer.outcome.collapsed, changer.space.debt());
+    (report.collapsed, report.added) =
+        (changer.outcome.collapsed, changer.space.debt() + changer.added_to_shared);
     for block in blocks.iter().filter_map(|&at| changer.space.block(at)) {
-        let opted_out =
-            changer.space.area_at(block.at).is_some_and(|a| a.own_choice == Some(Advice::Small));
-        let reason =
-            opted_out.then_some(Reason::OptedOut).or(block.reason).or(changer.outcome.held_back);
+        let reason = barred(&changer, block.at).or(block.reason).or(changer.outcome.held_back);
         *if block.huge {
             &mut report.huge
         } else {

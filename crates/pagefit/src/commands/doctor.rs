@@ -49,6 +49,24 @@ fn coalescing(c: &Capabilities) -> Check {
     )
 }
 
+fn miss_sampler(c: &Capabilities) -> Check {
+    let name = c.hardware.as_ref().map(|found| found.unit.name().to_uppercase());
+    check(
+        "miss sampler",
+        c.hardware.as_ref().is_none_or(|found| found.permitted),
+        &name
+            .as_ref()
+            .map_or("no SPE, PEBS or IBS (optional); the timer stands in".into(), |name| {
+                format!("{name} samples TLB misses")
+            }),
+        &format!(
+            "{} is there, but its events cannot be opened; the timer stands in",
+            name.unwrap_or_default()
+        ),
+        "use sudo, or set kernel.perf_event_paranoid to 2; IBS needs 1 before Linux 6.14",
+    )
+}
+
 fn checks(c: &Capabilities) -> Vec<Check> {
     let setting = format!(
         "{} pages, {}",
@@ -90,7 +108,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
         ),
     };
     let scope = if c.yama_ptrace_scope >= Some(1) {
-        "of children only, so apply needs root"
+        "of children only, so attach and apply need root"
     } else {
         "allowed"
     };
@@ -119,6 +137,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
             &format!("{perf_cause}{fallback}"),
             perf_fix,
         ),
+        miss_sampler(c),
         check(
             "filling ahead",
             c.prefault,
@@ -148,8 +167,7 @@ pub fn doctor(options: cli::Output) -> Result<()> {
     super::check_proc()?;
     remote::prepare();
     let capabilities = Capabilities::probe(root());
-    let reachable = capabilities.ptrace
-        || capabilities.perf && capabilities.process_madvise && capabilities.sys_nice;
+    let reachable = capabilities.ptrace || capabilities.perf && capabilities.acts_from_outside();
     let ready = capabilities.obstacle().is_none() && reachable;
     let report = Report {
         version: VERSION,

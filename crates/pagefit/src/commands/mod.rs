@@ -1,15 +1,24 @@
 //! One module for each command.
 
 pub mod apply;
+pub mod attach;
 pub mod bench;
 pub mod doctor;
+pub mod export;
 pub mod plan;
 pub mod record;
+pub mod report;
 pub mod run;
 pub mod show;
+pub mod top;
+pub mod undo;
 
+use crate::cli::Budgets;
 use crate::output::failure;
+use crate::tuner::Goal;
 use anyhow::Result;
+use pagefit_core::Budget;
+use pagefit_core::plan::Plan;
 use pagefit_linux::process::Folder;
 use pagefit_linux::{Pid, Process};
 use std::io::ErrorKind;
@@ -34,4 +43,13 @@ fn open(pid: Pid) -> Result<Process> {
             ),
         }
     })
+}
+
+/// A flag overrides the budget that a plan was made with.
+fn goal(Budgets { budget, huge_budget }: Budgets, plan: Option<Plan>) -> Goal {
+    Goal::Fit {
+        budget: budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT),
+        huge_budget: huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget)),
+        plan: plan.map(Box::new),
+    }
 }

@@ -1,14 +1,15 @@
 //! `pagefit plan`
 
-use crate::cli::{self, Format};
-use crate::files::{self, Destination, Input};
+use crate::cli::{self, Budgets, Format};
+use crate::files::Destination;
 use crate::output::{self, failure};
+use crate::samples::Samples;
 use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::plan::{Plan, Translation};
-use pagefit_core::planner::{self, Request};
+use pagefit_core::planner::Request;
 use pagefit_core::profile::file_name;
-use pagefit_core::{Bytes, Range};
+use pagefit_core::{Bytes, Range, Tlb};
 use pagefit_linux::thp::{self, Thp};
 use serde::Serialize;
 use std::path::Path;
@@ -26,27 +27,18 @@ struct Report<'a> {
     checked_coverage: Option<f64>,
 }
 
-fn request(options: &cli::Plan) -> Request {
-    let mut request = Request::for_tlb(options.tlb.unwrap_or_else(pagefit_linux::cpu::tlb));
-    if let Some(sizes) = &options.sizes {
-        request.sizes.clone_from(&sizes.0);
-    } else if options.tlb.is_none() {
+/// A request for a preset and its sizes, or else for this machine.
+pub fn request(tlb: Option<Tlb>, Budgets { budget, huge_budget }: Budgets) -> Request {
+    let mut request = Request::for_tlb(tlb.unwrap_or_else(pagefit_linux::cpu::tlb));
+    if tlb.is_none() {
         let pages = Thp::read(root(), thp::base_page()).pages;
         request.sizes = vec![pages.base, pages.huge];
     }
-    let cli::Budgets { budget, huge_budget } = options.budgets;
-    Request { entries: options.entries, coverage: options.coverage, budget, huge_budget, ..request }
+    Request { budget, huge_budget, ..request }
 }
 
 fn check(plan: &Plan, path: &Path) -> Result<f64> {
-    let coverage = match files::load_samples(path)? {
-        Input::Saved(other) => plan.coverage_of(&other),
-        Input::Text(import) => {
-            let samples = import.content.into_histogram()?;
-            let covered: u64 = plan.translations.iter().map(|t| samples.within(t.range())).sum();
-            Some(100.0 * covered as f64 / samples.total() as f64)
-        }
-    };
+    let coverage = Samples::load(path, None)?.coverage_by(plan);
     coverage.ok_or_else(|| {
         failure(
             format!("cannot check against {}: it holds no misses", path.display()),
@@ -56,7 +48,7 @@ fn check(plan: &Plan, path: &Path) -> Result<f64> {
 }
 
 /// Joins neighbours of one size: (range, size, samples), most samples first.
-fn runs(plan: &Plan) -> Vec<(Range, Bytes, u64)> {
+pub fn runs(plan: &Plan) -> Vec<(Range, Bytes, u64)> {
     let mut sorted = plan.translations.clone();
     sorted.sort_unstable_by_key(|t| t.start);
     let joined = sorted.chunk_by(|a, b| a.size == b.size && a.range().end == b.start);
@@ -75,8 +67,7 @@ fn runs(plan: &Plan) -> Vec<(Range, Bytes, u64)> {
 fn table(Report { plan, checked_coverage, .. }: &Report) -> String {
     let runs = runs(plan);
     let row = |&(range, size, samples): &(Range, Bytes, u64)| {
-        let region =
-            plan.regions.iter().filter(|r| r.range.overlaps(range)).max_by_key(|r| r.resident);
+        let region = plan.region_at(range);
         let name =
             region.map_or(String::new(), |r| format!("{}: {}", file_name(&r.program), r.name));
         let share = format!("{:.1}%", 100.0 * samples as f64 / plan.samples as f64);
@@ -119,25 +110,16 @@ fn table(Report { plan, checked_coverage, .. }: &Report) -> String {
 }
 
 pub fn plan(options: cli::Plan) -> Result<()> {
-    let (request, name) = (request(&options), options.profile.display());
-    let inputs = [options.profile.as_path()].into_iter().chain(options.check.as_deref());
+    let (mut request, name) =
+        (request(options.tlb, options.budgets), options.input.profile.display());
+    (request.entries, request.coverage) = (options.entries, options.coverage);
+    request.sizes = options.sizes.map_or(request.sizes, |sizes| sizes.0);
+    let inputs = [options.input.profile.as_path()].into_iter().chain(options.check.as_deref());
     let destination =
         options.path.as_deref().map(|path| Destination::new(path)?.spares(inputs)).transpose()?;
-    let (plan, skipped) = match files::load_samples(&options.profile)? {
-        Input::Saved(profile) => (planner::plan_profile(&profile, &request), 0),
-        Input::Text(import) => {
-            let samples = import.content.into_histogram().map_err(|e| {
-                failure(
-                    format!("cannot plan from {name}: {e}"),
-                    "use the hints as they are, with pagefit apply",
-                )
-            })?;
-            (planner::plan_addresses(&samples, &request), import.skipped)
-        }
-    };
-    if skipped > 0 {
-        output::note(&format!("skipped {skipped} kernel or null addresses"));
-    }
+    let samples = Samples::load(&options.input.profile, options.input.pid)?;
+    let (plan, skipped) = (samples.plan(&request), samples.skipped);
+    drop(samples);
     let covered: u64 = plan.translations.iter().map(|t| t.samples).sum();
     if plan.samples == 0 {
         output::note(&format!("warning: {name} holds no misses, so no range gets large pages"));

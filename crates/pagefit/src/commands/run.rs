@@ -4,7 +4,6 @@ use crate::files::{self, Destination};
 use crate::tuner::{Family, Goal, Summary, Tuner, root};
 use crate::{cli, output};
 use anyhow::Result;
-use pagefit_core::Budget;
 use pagefit_linux::coalesce::Coalescing;
 use pagefit_linux::launch::{self, Verdict};
 use std::path::Path;
@@ -17,14 +16,8 @@ pub fn run(options: cli::Run) -> Result<()> {
         .as_deref()
         .map(|path| Destination::new(path)?.spares(inputs))
         .transpose()?;
-    let budget =
-        options.budgets.budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT);
-    let huge_budget = options.budgets.huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget));
-    let goal = if options.everywhere {
-        Goal::Everywhere
-    } else {
-        Goal::Fit { budget, huge_budget, plan: plan.map(Box::new) }
-    };
+    let goal =
+        if options.everywhere { Goal::Everywhere } else { super::goal(options.budgets, plan) };
 
     let coalescing =
         !options.everywhere && Coalescing::read(root()).is_some_and(Coalescing::request);
@@ -34,7 +27,7 @@ pub fn run(options: cli::Run) -> Result<()> {
     });
     let mut tuner = Tuner::new(goal, Family::Launched);
     let status = tuner.follow(&job);
-    let summary = Summary::new(tuner.finish(), status, options.plan.is_some(), coalescing);
+    let summary = Summary::new(tuner.finish(), Some(status), options.plan.is_some(), coalescing);
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {

@@ -2,8 +2,11 @@
 
 use super::Outcome;
 use pagefit_core::policy::{Advice, Space};
-use pagefit_core::profile::{Region, Sample};
-use pagefit_core::{PageSizes, Range};
+use pagefit_core::profile::{Region, Sample, file_name};
+use pagefit_core::{Address, Bytes, Range};
+use pagefit_linux::Process;
+use pagefit_linux::maps::Mapping;
+use pagefit_sample::symbols::{GENERATED, Sites};
 use std::collections::{BTreeMap, HashSet};
 
 /// Beyond this many, regions that are gone and drew no sample are forgotten.
@@ -13,12 +16,15 @@ const MAX_REGIONS: usize = 2048;
 pub struct Recorder {
     /// By area id.
     regions: BTreeMap<u32, Region>,
+    /// The executable mappings, in address order.
+    pub code: Vec<Mapping>,
 }
 
 impl Recorder {
     /// Keeps all that each mapping ever spanned, with each block at its fullest, unless the
     /// program opted it out.
-    pub fn observe(&mut self, space: &Space, process: &Outcome, pages: PageSizes) {
+    pub fn observe(&mut self, space: &Space, process: &Outcome) {
+        let pages = space.pages();
         for area in space.areas() {
             if area.own_choice == Some(Advice::Small) {
                 self.regions.remove(&area.id);
@@ -27,11 +33,14 @@ impl Recorder {
             let blocks = space.blocks_in(area.range);
             let region = Region {
                 program: process.program.clone(),
+                known_as: (process.full_name() != file_name(&process.program))
+                    .then(|| process.name.clone()),
                 pid: process.pid.0 as u32,
                 name: area.name.clone(),
                 range: area.range,
                 blocks: blocks.iter().map(|b| (b.at, b.resident)).collect(),
                 huge: pages.huge * blocks.iter().filter(|b| b.huge).count() as u64,
+                barred: area.barred(pages.huge),
                 samples: Vec::new(),
             };
             match self.regions.get_mut(&area.id) {
@@ -51,6 +60,18 @@ impl Recorder {
         if self.regions.len() > MAX_REGIONS + space.areas().len() {
             let live: HashSet<u32> = space.areas().iter().map(|area| area.id).collect();
             self.regions.retain(|id, region| !region.samples.is_empty() || live.contains(id));
+        }
+    }
+
+    /// Numbers the place in the code at `ip`.
+    pub fn site(&self, ip: Address, process: &Process, sites: &mut Sites) -> Option<u32> {
+        match Range::at(ip, Bytes(1)).overlapping(&self.code, |mapping| mapping.range).first()? {
+            code if code.inode == 0 && code.name.starts_with("[v") => sites.labelled(&code.name),
+            code if code.inode == 0 => sites.labelled(GENERATED),
+            code => {
+                let offset = (code.offset + ip.since(code.range.start)).0;
+                sites.in_file(&code.name, code.inode, offset, || process.folder.mapped_file(code))
+            }
         }
     }
 

@@ -3,18 +3,37 @@
 use super::{Findings, WORTH_WATCHING, root};
 use crate::output::{VERSION, text};
 use pagefit_core::policy::{Advice, Reason, Space};
-use pagefit_core::profile::file_name;
+use pagefit_core::profile::{Name, file_name};
+use pagefit_core::verdict::ALIGN_SHARED;
 use pagefit_core::{Bytes, Range};
 use pagefit_linux::Pid;
 use pagefit_linux::process::Folder;
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::signals::Status;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 /// The text lists this many processes. The JSON has them all.
 const LISTED: usize = 4;
+
+/// The JSON describes this many mappings of each.
+const MAPPINGS: usize = 32;
+
+/// The kernel cuts a process's name to 15 bytes, so this is the program's own where they agree.
+pub fn full_name<'a>(name: &'a str, program: &'a str) -> &'a str {
+    Some(file_name(program)).filter(|file| file.starts_with(name)).unwrap_or(name)
+}
+
+/// What became of one mapping.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MappingOutcome {
+    pub name: Name,
+    pub range: Range,
+    pub resident: Bytes,
+    pub huge: Bytes,
+    pub left_small: BTreeMap<Reason, Bytes>,
+}
 
 /// Advice that stays on a mapping for as long as the mapping lives.
 #[derive(Clone, Serialize)]
@@ -29,11 +48,12 @@ pub struct Outcome {
     pub program: String,
     /// As `ps` shows it, which differs where the program is a script or was reached by a link.
     pub name: String,
-    /// The peak of its anonymous memory. The next three are from near that peak.
+    /// The peak of its anonymous memory, with any shared memory that it keeps. The next four are from near that peak.
     pub resident: Bytes,
     pub huge: Bytes,
     pub added: Bytes,
     pub left_small: BTreeMap<Reason, Bytes>,
+    pub mappings: Vec<MappingOutcome>,
     /// Totals over its life.
     pub collapsed: Bytes,
     pub filled_ahead: Bytes,
@@ -43,14 +63,19 @@ pub struct Outcome {
     pub sampler: Option<&'static str>,
     pub samples: u64,
     pub cpu_seconds: f64,
+    /// Under `attach`, the percentage of its CPU time that waited for scattered memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalled_before: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalled_after: Option<f64>,
     /// Why it could not be tuned.
     pub obstacle: Option<String>,
     /// The last trouble that made pagefit back off.
     #[serde(skip)]
     pub held_back: Option<Reason>,
-    /// Whether a change ever found no thread to make it.
+    /// How often a change found no thread to make it.
     #[serde(skip)]
-    pub unreachable: bool,
+    pub unreachable: u32,
 }
 
 impl Outcome {
@@ -63,6 +88,7 @@ impl Outcome {
             huge: Bytes::ZERO,
             added: Bytes::ZERO,
             left_small: BTreeMap::new(),
+            mappings: Vec::new(),
             collapsed: Bytes::ZERO,
             filled_ahead: Bytes::ZERO,
             split: Bytes::ZERO,
@@ -71,15 +97,21 @@ impl Outcome {
             sampler: None,
             samples: 0,
             cpu_seconds: 0.0,
+            stalled_before: None,
+            stalled_after: None,
             obstacle: None,
             held_back: None,
-            unreachable: false,
+            unreachable: 0,
         }
     }
 
-    pub fn denied(folder: &Folder, resident: Bytes) -> Self {
-        let obstacle = "its memory is closed to you: it is setuid, undumpable or another user's";
-        Self { resident, obstacle: Some(obstacle.into()), ..Self::new(folder) }
+    /// For a process that was never looked into.
+    pub fn skipped(folder: &Folder, resident: Bytes, why: &str) -> Self {
+        Self { resident, obstacle: Some(why.into()), ..Self::new(folder) }
+    }
+
+    pub fn full_name(&self) -> &str {
+        full_name(&self.name, &self.program)
     }
 
     pub fn note_advice(&mut self, range: Range, advice: Advice) {
@@ -88,40 +120,49 @@ impl Outcome {
     }
 
     /// Sorts the memory into huge, and small by reason.
-    pub fn describe(&mut self, space: &Space) {
-        (self.huge, self.added) = (Bytes::ZERO, space.debt());
-        self.left_small.clear();
-        for area in space.areas() {
+    pub fn describe(&mut self, space: &Space, added_to_shared: Bytes) {
+        self.mappings.clear();
+        for area in space.areas().iter().filter(|area| !space.blocks_in(area.range).is_empty()) {
+            let (mut resident, mut huge, mut left_small) =
+                (Bytes::ZERO, Bytes::ZERO, BTreeMap::new());
+            let barred = area.barred(space.pages().huge);
             for block in space.blocks_in(area.range) {
+                resident += block.resident;
                 // A hot block has no reason of its own while it waits its turn.
-                let reason = match area.own_choice {
-                    Some(Advice::Small) => Some(Reason::OptedOut),
-                    _ => block.reason.or(self.held_back),
-                };
-                match reason {
-                    _ if block.huge => self.huge += block.resident,
-                    Some(reason) => *self.left_small.entry(reason).or_default() += block.resident,
+                match barred.or(block.reason).or(self.held_back) {
+                    _ if block.huge => huge += block.resident,
+                    Some(reason) => *left_small.entry(reason).or_default() += block.resident,
                     None => {}
                 }
             }
+            let (name, range) = (area.name.clone(), area.range);
+            self.mappings.push(MappingOutcome { name, range, resident, huge, left_small });
         }
+        self.huge = self.mappings.iter().map(|mapping| mapping.huge).sum();
+        self.added = space.debt() + added_to_shared;
+        self.left_small.clear();
+        for (&reason, &size) in self.mappings.iter().flat_map(|mapping| &mapping.left_small) {
+            *self.left_small.entry(reason).or_default() += size;
+        }
+        self.mappings.sort_by_key(|mapping| std::cmp::Reverse(mapping.resident));
+        self.mappings.truncate(MAPPINGS);
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        self.collapsed + self.filled_ahead == Bytes::ZERO && self.sticky.is_empty()
     }
 
     /// What kept pagefit from making any change at all.
     pub fn obstacle_if_untouched(&self) -> Option<String> {
-        let untouched = self.collapsed + self.filled_ahead == Bytes::ZERO && self.sticky.is_empty();
-        let unreachable = self.unreachable.then(|| RemoteError::NotNow.to_string());
-        self.obstacle.clone().or(unreachable).filter(|_| untouched)
+        // A few times can be chance.
+        let unreachable = (self.unreachable >= 8).then(|| RemoteError::NotNow.to_string());
+        self.obstacle.clone().or(unreachable).filter(|_| self.is_untouched())
     }
 }
 
 impl Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The kernel cuts a name to 15 bytes.
-        let name = Some(file_name(&self.program))
-            .filter(|file| file.starts_with(&self.name))
-            .unwrap_or(&self.name);
-        write!(f, "pagefit: {} ({}): ", text(name), self.pid)?;
+        write!(f, "pagefit: {} ({}): ", text(self.full_name()), self.pid)?;
         if let Some(obstacle) = self.obstacle.as_ref().filter(|_| self.huge == Bytes::ZERO) {
             return write!(f, "not tuned: {obstacle}");
         }
@@ -135,6 +176,15 @@ impl Display for Outcome {
             self.left_small.iter().filter(|(_, size)| size.share_of(self.resident) >= 0.02)
         {
             write!(f, "\n  {size} left in small pages: {}", reason.describe())?;
+            if *reason == Reason::Misaligned {
+                write!(f, "\n    fix: {ALIGN_SHARED}")?;
+            }
+        }
+        if let Some((before, after)) = self.stalled_before.zip(self.stalled_after) {
+            write!(
+                f,
+                "\n  it waited for scattered memory {before:.0}% of the time before, and {after:.0}% after"
+            )?;
         }
         if let Some(obstacle) = &self.obstacle {
             write!(f, "\n  tuning stopped: {obstacle}")?;
@@ -156,8 +206,9 @@ impl Display for Outcome {
 #[derive(Serialize)]
 pub struct Summary {
     version: u32,
-    /// As a shell would give it.
-    exit_status: i32,
+    /// As a shell would give it. Only `run` has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_status: Option<i32>,
     seconds: f64,
     /// Sums over the processes.
     resident: Bytes,
@@ -165,21 +216,27 @@ pub struct Summary {
     added: Bytes,
     /// The peak resident memory of the tuner itself.
     tuner_resident: Option<Bytes>,
+    tuner_cpu_seconds: f64,
     /// Whether the pagefit kernel's 64 KiB and 32 MiB translations were on for the program.
     coalescing: bool,
     /// Why nothing could be tuned, or what limited it.
     notes: Vec<String>,
-    processes: Vec<Outcome>,
+    pub processes: Vec<Outcome>,
 }
 
 impl Summary {
-    pub fn new(mut findings: Findings, status: Status, with_plan: bool, coalescing: bool) -> Self {
+    pub fn new(
+        mut findings: Findings,
+        status: Option<Status>,
+        with_plan: bool,
+        coalescing: bool,
+    ) -> Self {
         for outcome in &mut findings.outcomes {
             outcome.obstacle = outcome.obstacle_if_untouched().or(outcome.obstacle.take());
         }
         let (processes, mut notes) = (findings.outcomes, Vec::new());
         if processes.is_empty() {
-            notes.push(format!("nothing to tune: no process was seen with over {WORTH_WATCHING} of anonymous memory"));
+            notes.push(format!("nothing to tune: no process was seen with over {WORTH_WATCHING} of anonymous or shared memory"));
         } else if let Some((cause, fix)) = findings.capabilities.obstacle() {
             notes.push(format!("not tuned: {cause}\n  fix: {fix}"));
         } else {
@@ -199,7 +256,7 @@ impl Summary {
         }
         Self {
             version: VERSION,
-            exit_status: status.code(),
+            exit_status: status.map(Status::code),
             seconds: findings.elapsed.as_secs_f64(),
             resident: processes.iter().map(|p| p.resident).sum(),
             huge: processes.iter().map(|p| p.huge).sum(),
@@ -207,6 +264,7 @@ impl Summary {
             tuner_resident: Folder::open(root(), Pid::this())
                 .ok()
                 .and_then(|own| own.peak_resident()),
+            tuner_cpu_seconds: pagefit_linux::process::own_cpu_time().as_secs_f64(),
             coalescing,
             notes,
             processes,

@@ -2,14 +2,16 @@
 
 use super::pace::Pace;
 use super::recorder::Recorder;
+use super::service::{Effect, on_the_beat};
 use super::tripwire::Tripwire;
-use super::{Changer, Goal, Outcome};
-use pagefit_core::Bytes;
-use pagefit_core::policy::{Allowance, Frontier};
+use super::{Changer, Commons, Goal, Outcome};
+use pagefit_core::policy::{Allowance, Frontier, Reason};
 use pagefit_core::profile::{Region, Sample};
-use pagefit_linux::{Capabilities, Process};
-use pagefit_sample::timer::{Layout, Method, Timer};
-use std::time::{Duration, Instant};
+use pagefit_core::{Address, Bytes};
+use pagefit_linux::Capabilities;
+use pagefit_linux::maps::Mapping;
+use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
+use std::time::Duration;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 const DECIDE: Duration = Duration::from_millis(40);
@@ -20,6 +22,16 @@ const SLOWEST: u32 = 16;
 const MAX_MAPPINGS_TO_FILL: usize = 2000;
 /// With less memory than this to decide on, fewer samples will do.
 const FULL_RATE: Bytes = Bytes::mib(256);
+/// So they will with this many blocks chosen and waiting for their turn.
+const BACKLOG: usize = 64;
+
+/// What a target works with in one step.
+pub(super) struct Context<'a> {
+    pub goal: &'a Goal,
+    pub capabilities: &'a Capabilities,
+    pub commons: &'a mut Commons,
+    pub allowance: &'a mut Allowance,
+}
 
 pub struct Target {
     changer: Changer,
@@ -27,11 +39,13 @@ pub struct Target {
     pub debt: Bytes,
     pub promoted: Bytes,
     layout: Layout,
-    timer: Option<Timer>,
+    sampler: Option<Sampler>,
+    slowdown: u32,
     samples: Vec<Sample>,
     frontiers: Vec<Frontier>,
     tripwire: Tripwire,
     recorder: Recorder,
+    effect: Effect,
     /// How many areas there were when a recording last looked for opt-outs.
     checked_areas: usize,
     /// The size at the last step and at the last scan.
@@ -48,23 +62,18 @@ pub struct Target {
 }
 
 impl Target {
-    pub fn new(
-        process: Process,
-        capabilities: &Capabilities,
-        descendant: bool,
-        start: Instant,
-    ) -> Self {
-        let cpu_at_start = process.folder.stat().map(|s| s.cpu_time).unwrap_or_default();
+    pub fn new(changer: Changer) -> Self {
         Self {
-            changer: Changer::new(process, capabilities, descendant, start),
             debt: Bytes::ZERO,
             promoted: Bytes::ZERO,
             layout: Layout::default(),
-            timer: None,
+            sampler: None,
+            slowdown: 1,
             samples: Vec::new(),
             frontiers: Vec::new(),
             tripwire: Tripwire::default(),
             recorder: Recorder::default(),
+            effect: Effect::default(),
             checked_areas: 0,
             size: Bytes::ZERO,
             scanned_size: Bytes::ZERO,
@@ -72,8 +81,9 @@ impl Target {
             routine_scan: Pace::default(),
             decide: Pace::default(),
             review: Pace::default(),
-            gained: start.elapsed(),
-            cpu_at_start,
+            gained: changer.now(),
+            cpu_at_start: changer.process.folder.stat().map(|s| s.cpu_time).unwrap_or_default(),
+            changer,
         }
     }
 
@@ -81,54 +91,80 @@ impl Target {
         self.changer.process.is_current()
     }
 
+    pub fn outcome(&self) -> &Outcome {
+        &self.changer.outcome
+    }
+
+    /// What it added to shared memory, which stays when the process ends.
+    pub fn lasting_debt(&self) -> Bytes {
+        self.changer.added_to_shared
+    }
+
     pub fn refresh_threads(&mut self) {
         self.changer.backend.threads.refresh(&self.changer.process);
     }
 
+    /// Another process of the family has ended, and may have been a fork of this one.
+    pub fn reconsider(&mut self) {
+        self.changer.space.reconsider_shared();
+        // It is scanned as if it had grown, to find the huge pages that the fork left torn.
+        self.scanned_size = Bytes::ZERO;
+    }
+
     /// Does what is due, and returns when more will be.
-    pub fn step(
+    pub(super) fn step(
         &mut self,
-        goal: &Goal,
-        capabilities: &Capabilities,
-        size: Bytes,
-        allowance: &mut Allowance,
+        context: &mut Context,
+        anonymous: Bytes,
+        shared: Bytes,
     ) -> Duration {
-        let now = self.changer.now();
+        let Context { goal, capabilities, .. } = *context;
+        let (now, is_service) = (self.changer.now(), context.commons.service.is_some());
+        let records = matches!(goal, Goal::Record(_));
+        let keeps = records || context.commons.sharing.is_keeper(self.changer.process.pid());
+        let size = anonymous + if keeps { shared } else { Bytes::ZERO };
         let outcome = &mut self.changer.outcome;
         outcome.resident = outcome.resident.max(size);
-        let changes = !matches!(goal, Goal::Record);
-        if changes && capabilities.obstacle().is_some() {
+        if !records && capabilities.obstacle().is_some() {
             return Duration::MAX;
         }
-        let resized = std::mem::replace(&mut self.size, size) != size;
-        let moved = Bytes(size.0.abs_diff(self.scanned_size.0)) >= capabilities.thp.pages.huge;
-        let filled = resized && self.follow_frontiers(allowance);
+        let resized = std::mem::replace(&mut self.size, anonymous + shared) != self.size;
+        let moved = Bytes(self.size.0.abs_diff(self.scanned_size.0)) >= capabilities.thp.pages.huge;
+        let filled = resized && self.follow_frontiers(context.allowance);
         let scans = self.routine_scan.is_due(now) || moved && self.scan.is_due(now);
         if scans {
-            self.scan(goal, capabilities);
+            self.scan(context, shared);
         }
-        self.sample(goal, capabilities);
-        if capabilities.perf && matches!(goal, Goal::Fit { huge_budget: None, .. }) {
+        let eager = scans && !matches!(goal, Goal::Fit { plan: None, .. }) && !is_service;
+        let decides = eager || self.decide.is_due(now);
+        // A service's samples are left to gather until they are needed.
+        let gathers = is_service && self.sampler.as_ref().is_some_and(Sampler::is_buffered);
+        if decides || !gathers {
+            self.sample(context);
+        }
+        if capabilities.perf && matches!(goal, Goal::Fit { huge_budget: None, .. }) && !is_service {
             self.tripwire.update(resized, &self.changer.backend.threads);
         }
-        let eager = scans && !matches!(goal, Goal::Fit { plan: None, .. });
-        let decides = eager || self.decide.is_due(now);
         if decides {
-            self.decide(goal, capabilities, allowance);
+            self.decide(context, size);
         }
         if matches!(goal, Goal::Fit { .. })
             && (self.review.is_due(now) || scans && capabilities.thp.is_always())
         {
             let began = self.changer.now();
-            self.changer.trim(capabilities, allowance);
-            self.review.done(began, self.changer.now(), 2 * DECIDE, 20);
+            self.changer.trim(capabilities, context.allowance);
+            let (least, ratio) = if is_service { (4 * self.slowdown, 500) } else { (2, 20) };
+            self.review.done(began, self.changer.now(), DECIDE * least, ratio);
         }
         if filled || scans || decides {
-            (self.debt, self.promoted) =
-                (self.changer.space.debt(), self.changer.space.promoted_bytes());
+            (self.debt, self.promoted) = (
+                self.changer.space.debt() + self.lasting_debt(),
+                self.changer.space.promoted_bytes(),
+            );
             self.changer.take_stock(size);
         }
-        self.decide.next.min(self.timer.as_ref().map_or(Duration::MAX, Timer::due))
+        let sampler = self.sampler.as_ref().filter(|_| !gathers);
+        self.decide.next.min(sampler.map_or(Duration::MAX, Sampler::due))
     }
 
     /// Returns whether any moved.
@@ -138,35 +174,58 @@ impl Target {
         self.changer.outcome.filled_ahead != before
     }
 
-    fn scan(&mut self, goal: &Goal, capabilities: &Capabilities) {
-        let began = self.changer.now();
+    fn cpu_seconds(&mut self) -> f64 {
+        let Changer { outcome, process, .. } = &mut self.changer;
+        if let Some(stat) = process.folder.stat() {
+            outcome.cpu_seconds = stat.cpu_time.saturating_sub(self.cpu_at_start).as_secs_f64();
+        }
+        outcome.cpu_seconds
+    }
+
+    fn scan(&mut self, Context { goal, capabilities, commons, .. }: &mut Context, shared: Bytes) {
+        let (began, pid, records) =
+            (self.changer.now(), self.changer.process.pid(), matches!(goal, Goal::Record(_)));
         self.scanned_size = self.size;
-        if let Ok(mappings) = self.changer.scan() {
+        let scanned = self.changer.scan_keeping(|segments| match records {
+            true => segments.iter().map(|segment| segment.id).collect(),
+            false => commons.sharing.claim(pid, segments, shared),
+        });
+        if let Ok(mut mappings) = scanned {
             self.layout.readable =
                 mappings.iter().filter(|m| m.is_private_data()).map(|m| m.range).collect();
             self.layout.tunable =
                 self.changer.space.areas().iter().map(|area| area.range).collect();
+            mappings.retain(|mapping| records && Mapping::is_code(mapping));
+            self.recorder.code = mappings;
         }
-        let Changer { space, outcome, process, .. } = &mut self.changer;
-        if let Some(stat) = process.folder.stat() {
-            outcome.cpu_seconds = stat.cpu_time.saturating_sub(self.cpu_at_start).as_secs_f64();
-        }
+        self.cpu_seconds();
+        let Changer { space, outcome, .. } = &mut self.changer;
         match goal {
-            Goal::Record => self.recorder.observe(space, outcome, capabilities.thp.pages),
+            Goal::Record(_) => self.recorder.observe(space, outcome),
             Goal::Everywhere => {}
             Goal::Fit { huge_budget, plan, .. } => {
                 if let Some(plan) = plan {
-                    outcome.planned_mappings =
-                        outcome.planned_mappings.max(space.follow(plan, &outcome.program));
+                    outcome.planned_mappings = outcome.planned_mappings.max(space.follow(
+                        plan,
+                        &outcome.program,
+                        outcome.pid.0 as u32,
+                    ));
                 }
-                // Scarce huge pages are for memory that is known to be hot.
-                if huge_budget.is_none() && self.layout.readable.len() <= MAX_MAPPINGS_TO_FILL {
+                // Scarce huge pages are for memory that is known to be hot, and a window of
+                // filling ahead would hold a service's thread for too long.
+                let fills = huge_budget.is_none() && commons.service.is_none();
+                if fills && self.layout.readable.len() <= MAX_MAPPINGS_TO_FILL {
                     self.frontiers.retain(|f| began - f.moved.min(began) < Duration::from_secs(30));
                     self.changer.find_frontiers(capabilities, &mut self.frontiers);
                 }
             }
         }
         let ended = self.changer.now();
+        if commons.service.is_some() {
+            self.scan.done(began, ended, 100 * MILLISECOND, 100);
+            self.routine_scan.done(began, ended, 400 * MILLISECOND * self.slowdown, 2000);
+            return;
+        }
         let explained = self
             .frontiers
             .iter()
@@ -175,72 +234,118 @@ impl Target {
         self.routine_scan.done(began, ended, 400 * MILLISECOND, 200);
     }
 
-    fn sample(&mut self, goal: &Goal, capabilities: &Capabilities) {
+    fn sample(&mut self, Context { goal, capabilities, commons, .. }: &mut Context) {
         let now = self.changer.now();
-        if self.timer.is_none() && !matches!(goal, Goal::Everywhere) {
-            self.timer = Method::best(capabilities).map(|method| Timer::new(method, now));
+        if self.sampler.is_none() {
+            self.sampler = match goal {
+                Goal::Everywhere => None,
+                Goal::Record(source) => Sampler::new(*source, capabilities, now),
+                Goal::Fit { .. } => Sampler::new(Source::Auto, capabilities, now),
+            };
         }
-        let Changer { process, backend, outcome, .. } = &mut self.changer;
-        let Some(timer) = self.timer.as_mut().filter(|timer| timer.due() <= now) else { return };
-        timer.poll(process, backend, &self.layout, now, &mut self.samples);
-        outcome.sampler = Some(timer.method().name());
-        outcome.obstacle = timer.failure.map(|error| error.to_string()).or(outcome.obstacle.take());
+        let Changer { process, backend, space, outcome, .. } = &mut self.changer;
+        let Some(sampler) = self
+            .sampler
+            .as_mut()
+            .filter(|s| s.due() <= now || commons.service.is_some() && s.is_buffered())
+        else {
+            return;
+        };
+        let subject = Subject { process, backend, layout: &self.layout, space, now };
+        sampler.poll(subject, &mut |sample, ip| {
+            let function = ip.and_then(|ip| self.recorder.site(ip, process, &mut commons.sites));
+            self.samples.push(Sample { function, ..sample });
+        });
+        outcome.sampler = Some(sampler.name());
+        outcome.obstacle = sampler.failure().map(|e| e.to_string()).or(outcome.obstacle.take());
     }
 
-    fn decide(&mut self, goal: &Goal, capabilities: &Capabilities, allowance: &mut Allowance) {
-        let began = self.changer.now();
+    fn record(&mut self) {
+        let Changer { space, outcome, .. } = &self.changer;
+        // A long recording thins out, so that its size grows with the root of its length.
+        self.slowdown = 1 + (outcome.samples / 100_000) as u32;
+        self.recorder.add(space, &self.samples);
+        let areas = space.areas().len();
+        if !self.samples.is_empty() && self.checked_areas != areas && self.changer.learn_choices() {
+            self.checked_areas = areas;
+        }
+    }
+
+    /// The blocks to collapse. It also sets how fast to sample for the next choice.
+    fn choose(&mut self, allowance: Allowance, is_service: bool, now: Duration) -> Vec<Address> {
+        let space = &mut self.changer.space;
+        let quiet = now.saturating_sub(self.gained.max(space.last_grown()));
+        let idle = 1 << quiet.div_duration_f64(PATIENCE).min(8.0) as u32;
+        // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
+        let few =
+            if allowance.huge.is_some() { 1 } else { FULL_RATE / (space.undecided() + Bytes(1)) };
+        let chosen = space.choose(allowance, now);
+        self.slowdown = few.max(idle).min(SLOWEST.into()) as u32;
+        if is_service {
+            let ahead = chosen.len() >= BACKLOG && self.effect.shares().0.is_some();
+            self.slowdown = self.slowdown.max(if ahead { 4 } else { 1 }).next_power_of_two();
+        }
+        chosen
+    }
+
+    fn decide(&mut self, context: &mut Context, size: Bytes) {
+        let Context { goal, capabilities, commons: Commons { sharing, service, .. }, allowance } =
+            context;
+        let (began, pid) = (self.changer.now(), self.changer.process.pid());
+        if service.is_some() {
+            let (cpu, outcome) = (self.cpu_seconds(), &mut self.changer.outcome);
+            self.effect.observe(&self.samples, cpu, outcome.collapsed.share_of(size));
+            (outcome.stalled_before, outcome.stalled_after) = self.effect.shares();
+            outcome.held_back.get_or_insert(Reason::Waiting);
+        }
         let Changer { space, outcome, .. } = &mut self.changer;
         outcome.samples += self.samples.len() as u64;
+        sharing.exchange(pid, space, &mut self.samples);
         space.observe_samples(&self.samples, began);
-        let mut slowdown = SLOWEST;
+        self.slowdown = SLOWEST;
         let chosen = match goal {
-            Goal::Record => {
-                // A long recording thins out, so that its size grows with the root of its length.
-                slowdown = 1 + (outcome.samples / 100_000) as u32;
-                self.recorder.add(space, &self.samples);
-                if !self.samples.is_empty() && self.checked_areas != space.areas().len() {
-                    let areas = space.areas().len();
-                    if self.changer.learn_choices() {
-                        self.checked_areas = areas;
-                    }
-                }
+            Goal::Record(_) => {
+                self.record();
                 Vec::new()
             }
             _ if !capabilities.makes_huge_pages() => Vec::new(),
             Goal::Everywhere => space.choose_all(began),
-            Goal::Fit { .. } => {
-                let idle = 1
-                    << (began - self.gained.max(space.last_grown()))
-                        .div_duration_f64(PATIENCE)
-                        .min(8.0) as u32;
-                // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
-                let few = if allowance.huge.is_some() {
-                    1
-                } else {
-                    FULL_RATE / (space.undecided() + Bytes(1))
-                };
-                slowdown = few.max(idle).min(SLOWEST.into()) as u32;
-                space.choose(*allowance, began)
-            }
+            Goal::Fit { .. } => self.choose(**allowance, service.is_some(), began),
         };
         self.samples.clear();
-        self.timer.iter_mut().for_each(|timer| timer.set_slowdown(slowdown));
-        self.decide.done(began, self.changer.now(), DECIDE, 50);
+        self.slowdown = sharing.agree(pid, &self.changer.space, self.slowdown);
+        self.sampler.iter_mut().for_each(|sampler| sampler.set_slowdown(self.slowdown));
+        let decided = self.changer.now();
+        self.decide.done(began, decided, DECIDE, 50);
         if matches!(goal, Goal::Everywhere) {
             self.changer.advise_everywhere();
         }
-        let handled = self.changer.promote(&chosen, allowance);
+        let is_turn = service.as_ref().is_none_or(|service| decided >= service.throttle.next);
+        let handled = if is_turn { self.changer.promote(&chosen, allowance) } else { 0 };
         let ended = self.changer.now();
         // A stray block now and then is no new phase.
         if handled > 0 && chosen.len() >= 4 {
             self.gained = ended;
         }
-        if handled > 0 && handled < chosen.len() {
+        if let Some(service) = service {
+            if handled > 0 {
+                service.throttle.done(decided, ended);
+            }
+            self.decide.done(began, decided, MILLISECOND, 25 * self.slowdown);
+            self.decide.next = on_the_beat(self.decide.next.max(ended), DECIDE * self.slowdown);
+            if handled < chosen.len() {
+                self.decide.next = self.decide.next.min(service.throttle.next.max(ended + DECIDE));
+            }
+        } else if handled > 0 && handled < chosen.len() {
             self.decide.next = ended + 2 * MILLISECOND;
         }
     }
 
-    pub fn finish(self) -> (Outcome, Vec<Region>) {
+    pub fn finish(mut self, goal: &Goal) -> (Outcome, Vec<Region>) {
+        if matches!(goal, Goal::Record(_)) && self.is_current() {
+            self.cpu_seconds();
+            self.recorder.add(&self.changer.space, &self.samples);
+        }
         (self.changer.outcome, self.recorder.finish())
     }
 }

@@ -1,9 +1,13 @@
 //! Tests of the built command on real processes. Where they run as root, they drop to an
 //! ordinary user, since root takes a simpler path.
 
+mod attach;
 mod commands;
 mod conduct;
 mod files;
+mod hardware;
+mod imports;
+mod perf_file;
 mod sampling;
 mod support;
 mod tuning;

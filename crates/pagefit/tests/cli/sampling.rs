@@ -13,8 +13,7 @@ fn record(stage: &Stage, filter: &str, command: &str) -> (Histogram, Vec<Range>)
     let Content::Hints(hot) = read(&file("hot")[..]).unwrap().content else { panic!() };
     let profile = Profile::from_json(&file("profile")).unwrap();
     assert!(profile.miss_count() > 100, "{command}: {} misses", profile.miss_count());
-    let misses = profile.regions.iter().flat_map(|region| region.misses(profile.pages.huge));
-    (Histogram::of(misses, profile.pages.base), hot)
+    (profile.histogram(), hot)
 }
 
 const SAMPLERS: [&str; 2] = ["", "deny perf_event_open errno"];

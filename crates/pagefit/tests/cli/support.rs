@@ -58,6 +58,12 @@ impl Stage {
             .then_some(stage)
     }
 
+    /// Whether an ordinary user may make namespaces. If not, it says that the test is skipped.
+    pub fn has_namespaces(&self) -> bool {
+        self.output("unshare -rmpf --mount-proc true").status.success()
+            || !skip("user namespaces are off")
+    }
+
     pub fn build(&self, compiler: &[&str], name: &str) {
         let mut command = Command::new(compiler[0]);
         let status = command
@@ -81,6 +87,7 @@ impl Stage {
             .current_dir(self.path(""))
             .env_clear()
             .env("PATH", path)
+            .env("PAGEFIT_JOURNALS", self.path("journals"))
             .stdin(Stdio::null());
         command
     }

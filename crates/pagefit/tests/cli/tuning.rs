@@ -93,9 +93,7 @@ fn a_setuid_program_keeps_its_privilege() {
 /// Runs in namespaces of its own, where made-up /sys files change nothing for anyone else.
 fn in_container(setup: &str, script: &str, says: &str) {
     let stage = tunable!("memory");
-    if !stage.output("unshare -rmpf --mount-proc true").status.success()
-        && skip("user namespaces are off")
-    {
+    if !stage.has_namespaces() {
         return;
     }
     stage.says(&format!("unshare -rm sh -ec '{setup}; {script}'"), says);

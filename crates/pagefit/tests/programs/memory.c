@@ -368,6 +368,18 @@ static void mthp(char **unused)
 	expect(after.ru_minflt - before.ru_minflt < SIZE / PAGE && !huge(p, 2 * SIZE));
 }
 
+/* Takes 300,000 page faults in one mapping. */
+static void faulting(char **unused)
+{
+	char *p = scattered(SIZE);
+
+	for (size_t i = 0; i < 300000; i++) {
+		if (i % 1000 == 0)
+			madvise(p, SIZE / 2, MADV_DONTNEED);
+		p[i * 7919 % (SIZE / 2 / PAGE) * PAGE] = 1;
+	}
+}
+
 int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
@@ -379,7 +391,7 @@ int main(int argc, char **argv)
 		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
 		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
-		{ NULL },
+		{ "faulting", faulting }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);

@@ -1,6 +1,7 @@
 //! Gives sticky advice, and takes huge pages back.
 
-use super::{BATCH, Changer};
+use super::{BATCH, Changer, announce};
+use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Reason, Space};
 use pagefit_core::{Bytes, Range};
 use pagefit_linux::Capabilities;
@@ -8,7 +9,10 @@ use std::time::Instant;
 
 impl Changer {
     pub(super) fn advise(&mut self, mapping: Range, advice: Advice) {
-        if !self.rest.is_due(self.now()) {
+        let entry = Entry::Advised(mapping, advice);
+        if !self.rest.is_due(self.now())
+            || !announce(self.journals.as_ref(), entry, &mut self.outcome)
+        {
             return;
         }
         let result = self.backend.batch(&self.process).advise(mapping, advice);
@@ -27,7 +31,7 @@ impl Changer {
 
     /// Advises as many as one batch allows.
     fn advise_all(&mut self, mappings: &[Range], advice: Advice) {
-        let end = self.start + self.now() + BATCH;
+        let end = self.start + self.now() + self.batch;
         mappings
             .iter()
             .take_while(|_| Instant::now() < end)
@@ -93,7 +97,7 @@ impl Changer {
             .map(|&at| (at, Reason::Sparse))
             .chain(evicted.iter().map(|&at| (at, Reason::Cold)));
         let (began, mut batch) = (self.now(), self.backend.batch(&self.process));
-        for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + BATCH) {
+        for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + self.batch) {
             if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.base)).is_err() {
                 break;
             }

@@ -5,13 +5,16 @@ mod filling;
 
 use super::pace::Pace;
 use super::{Outcome, root};
-use pagefit_core::policy::{Advice, Allowance, Reason, Space};
+use crate::journal::Journal;
+use pagefit_core::journal::Entry;
+use pagefit_core::policy::{Advice, Allowance, Reason, Segment, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::{Backend, Batch};
 use pagefit_linux::maps::{self, Mapping};
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, limits, process};
 use std::io;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// A batch ends after this long, which bounds how long one thread is held.
@@ -24,6 +27,11 @@ pub struct Changer {
     pub backend: Backend,
     pub space: Space,
     pub outcome: Outcome,
+    /// The longest that a batch of changes should take.
+    pub batch: Duration,
+    pub journals: Option<Journaling>,
+    /// An upper bound, since another process may already have had the pages that this one lacked.
+    pub added_to_shared: Bytes,
     pages: PageSizes,
     start: Instant,
     /// The room under the memory limits, and when to read it again.
@@ -35,6 +43,21 @@ pub struct Changer {
     smaps: (Pace, u32),
     /// The machine's count of lazy frees when it was.
     lazy_frees: Option<u64>,
+}
+
+/// Where the changes are written down.
+pub struct Journaling {
+    pub own: Rc<Journal>,
+    /// Takes those to shared memory, which outlast the process that they were made through.
+    pub family: Rc<Journal>,
+}
+
+/// Writes a change down before it is made. If that fails, it must not be made.
+fn announce(journals: Option<&Journaling>, entry: Entry, outcome: &mut Outcome) -> bool {
+    let written = journals.map_or(Ok(()), |journals| journals.own.note(entry));
+    written
+        .map_err(|error| outcome.obstacle = Some(format!("cannot write its journal: {error}")))
+        .is_ok()
 }
 
 /// Collapses blocks, lifting for the moment any advice by which pagefit stopped bloat there.
@@ -71,6 +94,9 @@ impl Changer {
             space: Space::new(pages, start.elapsed()),
             outcome: Outcome::new(&process.folder),
             process,
+            batch: BATCH,
+            journals: None,
+            added_to_shared: Bytes::ZERO,
             pages,
             start,
             headroom: (Bytes::ZERO, Duration::ZERO),
@@ -87,10 +113,22 @@ impl Changer {
 
     /// Reads the mappings and what they hold.
     pub fn scan(&mut self) -> io::Result<Vec<Mapping>> {
+        self.scan_keeping(|segments| segments.iter().map(|segment| segment.id).collect())
+    }
+
+    /// The same, but of the shared memory it reads only the segments that `keep` returns.
+    pub fn scan_keeping(
+        &mut self,
+        keep: impl FnOnce(&[Segment]) -> Vec<u64>,
+    ) -> io::Result<Vec<Mapping>> {
         let mappings = self.process.mappings()?;
         let tunable = maps::tunable(&mappings, self.pages.huge);
-        let mut found = Vec::new();
-        for (range, _) in &tunable {
+        let segments: Vec<Segment> =
+            tunable.iter().filter_map(|(_, origin)| origin.segment()).collect();
+        let (kept, mut found) = (keep(&segments), Vec::new());
+        for (range, _) in
+            tunable.iter().filter(|t| t.1.segment().is_none_or(|s| kept.contains(&s.id)))
+        {
             self.process.scan(*range, self.pages, &|| self.space.leads(), &mut found)?;
         }
         // An exit or an exec during the scan makes everything look empty.
@@ -104,7 +142,7 @@ impl Changer {
     /// Brings the outcome up to date. What the program sheds as it ends does not count.
     pub fn take_stock(&mut self, size: Bytes) {
         if size.share_of(self.outcome.resident) >= 0.9 {
-            self.outcome.describe(&self.space);
+            self.outcome.describe(&self.space, self.added_to_shared);
         }
     }
 
@@ -134,7 +172,7 @@ impl Changer {
     fn obstructed(&mut self, error: RemoteError) {
         if error == RemoteError::NotNow {
             self.rest.next = self.now() + Duration::from_millis(2);
-            self.outcome.unreachable = true;
+            self.outcome.unreachable += 1;
         } else {
             self.outcome.obstacle = Some(error.to_string());
             self.back_off(self.now());
@@ -194,8 +232,18 @@ impl Changer {
         let mut room = self.headroom();
         let (mut handled, mut failure) = (0, Ok(None));
         let mut batch = self.backend.batch(&self.process);
-        for &at in blocks.iter().take_while(|_| self.start.elapsed() < began + BATCH) {
-            let Ok(fill) = self.process.fill(at, self.pages) else { break };
+        // The time at which the last block was begun tells how long the next will take.
+        let mut last = began;
+        for &at in blocks {
+            let now = self.start.elapsed();
+            if handled > 0 && now + (now - std::mem::replace(&mut last, now)) > began + self.batch {
+                break;
+            }
+            let Ok(mut fill) = self.process.fill(at, self.pages) else { break };
+            let segment = self.space.area_at(at).and_then(|area| area.segment);
+            if segment.is_some() {
+                fill.own += std::mem::take(&mut fill.borrowed);
+            }
             let (added, mut after) = (self.space.expected_addition(at, fill.own), *allowance);
             let verdict = if self.process.is_shared(at, fill, self.pages) {
                 Err(Reason::Shared)
@@ -208,12 +256,25 @@ impl Changer {
             } else {
                 after.spend(size, added)
             };
+            let (journals, entry) = (self.journals.as_ref(), Entry::Collapsed(at));
+            if verdict.is_ok() && segment.is_none() && !announce(journals, entry, &mut self.outcome)
+            {
+                break;
+            }
             match verdict.map_or_else(
                 |reason| Ok(Err(reason)),
                 |()| collapse(&mut batch, &mut self.space, Range::at(at, size)),
             ) {
                 Ok(Ok(())) => {
-                    self.space.promoted(at, fill.own, added, self.start.elapsed());
+                    if let Some(Segment { id, base }) = segment {
+                        let entry =
+                            Entry::Shared { segment: id, offset: Bytes(at.0.wrapping_sub(base.0)) };
+                        _ = journals.map(|journals| journals.family.note(entry));
+                        self.added_to_shared += added;
+                        self.space.promoted(at, size, Bytes::ZERO, self.start.elapsed());
+                    } else {
+                        self.space.promoted(at, fill.own, added, self.start.elapsed());
+                    }
                     (*allowance, room) =
                         (after, room.saturating_sub(size.saturating_sub(fill.own)));
                     self.outcome.collapsed += size;
@@ -233,7 +294,7 @@ impl Changer {
         drop(batch);
         match failure {
             Ok(Some((at, reason))) => self.failed(at, reason, began),
-            Ok(None) if self.now() - began > SLOW => self.held_up(Reason::Slow, began),
+            Ok(None) if self.now() - began > SLOW + self.batch => self.held_up(Reason::Slow, began),
             Ok(None) => {}
             Err(error) => self.obstructed(error),
         }

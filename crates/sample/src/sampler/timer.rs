@@ -1,20 +1,18 @@
 //! Samples a process without a PMU: a timer catches its threads while they wait for memory.
 
+use super::probes::Probes;
+use super::{DRAIN, Layout, Sink, Subject, holds};
 use crate::decode::{self, Expr, Site, Value};
 use pagefit_core::profile::{Kind, Sample};
-use pagefit_core::{Address, Bytes, Range};
-use pagefit_linux::backend::Backend;
+use pagefit_core::{Address, Bytes};
+use pagefit_linux::Process;
 use pagefit_linux::perf::Clock;
 use pagefit_linux::remote::{Paused, RemoteError, Snapshot};
-use pagefit_linux::{Capabilities, Pid, Process};
 use std::collections::HashMap;
 use std::time::Duration;
 
 const PERF_PERIOD: Duration = Duration::from_millis(1);
 const PTRACE_PERIOD: Duration = Duration::from_millis(3);
-/// How often the clocks' rings are emptied, and new busy threads are looked for.
-const DRAIN: Duration = Duration::from_millis(40);
-const MAX_CLOCKS: usize = 32;
 /// Sites are forgotten this often, because a JIT compiler reuses its addresses.
 const SITE_LIFE: Duration = Duration::from_secs(20);
 
@@ -23,32 +21,6 @@ pub enum Method {
     Perf,
     /// Brief stops, for where perf events are denied.
     Ptrace,
-}
-
-impl Method {
-    pub fn best(capabilities: &Capabilities) -> Option<Self> {
-        capabilities.perf.then_some(Self::Perf).or(capabilities.ptrace.then_some(Self::Ptrace))
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Perf => "timer",
-            Self::Ptrace => "timer (ptrace)",
-        }
-    }
-}
-
-/// The mappings of the process, each list in address order.
-#[derive(Default)]
-pub struct Layout {
-    /// Where samples are wanted.
-    pub tunable: Vec<Range>,
-    /// Where a pointer may be read back without side effects.
-    pub readable: Vec<Range>,
-}
-
-fn holds(ranges: &[Range], at: Address) -> bool {
-    !Range::at(at, Bytes(1)).overlapping(ranges, |r| *r).is_empty()
 }
 
 /// The recent addresses of one access in the code.
@@ -153,8 +125,9 @@ impl Interpreter {
 pub struct Timer {
     method: Method,
     interpreter: Interpreter,
-    /// Each clock, with when it last gave a sample.
-    clocks: HashMap<Pid, (Clock, Duration)>,
+    clocks: Probes<Clock>,
+    /// Whether it may turn to stops if the clocks cannot be opened.
+    may_stop: bool,
     /// The sampling period is multiplied by this.
     slowdown: u32,
     last: Duration,
@@ -164,11 +137,12 @@ pub struct Timer {
 }
 
 impl Timer {
-    pub fn new(method: Method, now: Duration) -> Self {
+    pub fn new(method: Method, may_stop: bool, now: Duration) -> Self {
         Self {
             method,
             interpreter: Interpreter::default(),
-            clocks: HashMap::new(),
+            clocks: Probes::new(),
+            may_stop,
             slowdown: 1,
             last: now,
             forgot: now,
@@ -176,22 +150,24 @@ impl Timer {
         }
     }
 
-    pub fn method(&self) -> Method {
-        self.method
+    pub fn name(&self) -> &'static str {
+        if self.is_buffered() { "timer" } else { "timer (ptrace)" }
+    }
+
+    pub fn is_buffered(&self) -> bool {
+        self.method == Method::Perf
     }
 
     fn period(&self) -> Duration {
         self.slowdown * if self.method == Method::Perf { PERF_PERIOD } else { PTRACE_PERIOD }
     }
 
-    /// Samples `slowdown` times less often than the full rate.
     pub fn set_slowdown(&mut self, slowdown: u32) {
         if std::mem::replace(&mut self.slowdown, slowdown) != slowdown {
-            self.clocks.values().for_each(|(clock, _)| clock.set_period(self.period()));
+            self.clocks.iter().for_each(|clock| clock.set_period(self.period()));
         }
     }
 
-    /// When [`Self::poll`] next has work.
     pub fn due(&self) -> Duration {
         match self.method {
             _ if self.failure.is_some() => self.last + Duration::from_secs(1),
@@ -201,15 +177,7 @@ impl Timer {
         }
     }
 
-    /// Appends the samples drawn since the last call.
-    pub fn poll(
-        &mut self,
-        process: &Process,
-        backend: &mut Backend,
-        layout: &Layout,
-        now: Duration,
-        samples: &mut Vec<Sample>,
-    ) {
+    pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
         if now - self.forgot > SITE_LIFE {
             self.interpreter.sites.clear();
             self.forgot = now;
@@ -219,13 +187,10 @@ impl Timer {
         let mut take = |snapshot: &Snapshot, weight: Duration| {
             let weight_ns = Some(u32::try_from(weight.as_nanos()).unwrap_or(u32::MAX));
             let found = self.interpreter.interpret(snapshot, process, layout);
-            samples.extend(found.map(|(address, kind, inexact)| Sample {
-                address,
-                time_us: now.as_micros() as u64,
-                kind,
-                weight_ns,
-                inexact,
-            }));
+            if let Some((address, kind, inexact)) = found {
+                let sample = Sample::new(address, now.as_micros() as u64, kind);
+                sink(Sample { weight_ns, inexact, ..sample }, Some(snapshot.ip));
+            }
         };
         if self.method == Method::Ptrace {
             // One thread a turn, chosen by the clock's noise, stands for all that are running.
@@ -244,33 +209,19 @@ impl Timer {
             }
             return;
         }
-        for (clock, active) in self.clocks.values_mut() {
+        self.clocks.drain(&backend.threads, now, |clock| {
+            let mut any = false;
             clock.drain(|snapshot| {
-                *active = now;
+                any = true;
                 take(snapshot, period);
             });
-        }
-        self.clocks.retain(|&thread, (_, active)| {
-            backend.threads.exists(thread) && now - *active < Duration::from_secs(3)
+            any
         });
-        for thread in running {
-            if self.clocks.len() < MAX_CLOCKS && !self.clocks.contains_key(&thread) {
-                match Clock::open(thread, period) {
-                    Ok(clock) => _ = self.clocks.insert(thread, (clock, now)),
-                    // Out of locked memory or descriptors, or denied for this process alone.
-                    Err(_)
-                        if self.clocks.is_empty()
-                            && backend.can_trace()
-                            && process
-                                .folder
-                                .thread_stat(thread)
-                                .is_some_and(|s| s.state == 'R') =>
-                    {
-                        self.method = Method::Ptrace
-                    }
-                    Err(_) => {}
-                }
-            }
+        // Out of locked memory or descriptors, or denied for this process alone.
+        let failed = self.clocks.cover(&running, now, |thread| Clock::open(thread, period));
+        let stat = failed.and_then(|thread| process.folder.thread_stat(thread));
+        if self.may_stop && self.clocks.is_empty() && stat.is_some_and(|stat| stat.state == 'R') {
+            self.method = Method::Ptrace;
         }
     }
 }

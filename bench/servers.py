@@ -1,0 +1,181 @@
+"""Private Redis and PostgreSQL servers, each under its own load generator, a turn at a time."""
+
+import bisect
+import os
+import re
+import signal
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from run import NOBODY, environment, shell
+from turns import family
+from workloads import VARIANTS
+
+TURN = 0.5
+
+
+@dataclass
+class Turn:
+    rate: float
+    # In milliseconds.
+    p99: float
+    worst: float
+
+
+class Server(ABC):
+    """`variant` is `everywhere`, or any name for a server with default pages."""
+
+    def __init__(self, folder: Path, variant: str) -> None:
+        self.folder, self.variant = folder, variant
+        self.children: list[subprocess.Popen[bytes]] = []
+
+    def spawn(self, command: str) -> subprocess.Popen[bytes]:
+        with (self.folder / f"{self.variant}.log").open("a") as log:
+            child = subprocess.Popen(
+                f"exec {NOBODY}{command}",
+                shell=True,
+                cwd=self.folder,
+                env=environment(self.folder),
+                stdout=log,
+                stderr=log,
+            )
+        self.children.append(child)
+        return child
+
+    def shell(self, command: str) -> str:
+        return shell(command, self.folder).decode()
+
+    def until(self, command: str) -> None:
+        self.shell(f"timeout 120 sh -c 'until {command}; do sleep 0.05; done'")
+
+    @property
+    def pid(self) -> int:
+        return self.children[0].pid
+
+    def huge_mib(self) -> int:
+        """That of the process which has most."""
+        most = 0
+        for pid in family(self.pid):
+            with suppress(OSError):
+                text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+                sizes = re.findall(r"(?:AnonHugePages|ShmemPmdMapped): +(\d+)", text)
+                most = max(most, sum(map(int, sizes)) >> 10)
+        return most
+
+    def stop(self) -> None:
+        for child in reversed(self.children):
+            child.send_signal(signal.SIGCONT)
+            child.send_signal(signal.SIGQUIT)
+            child.wait()
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def take_turn(self) -> None:
+        """Loads it for about `TURN` seconds. A failed request ends the benchmark."""
+
+    @abstractmethod
+    def turns(self) -> list[Turn]: ...
+
+
+class Redis(Server):
+    KEYS = 5_000_000
+
+    def __init__(self, folder: Path, variant: str) -> None:
+        super().__init__(folder, variant)
+        self.socket = f"-s {variant}.socket"
+        self.results: list[Turn] = []
+
+    def start(self, prefix: str = "") -> None:
+        is_first = not (self.folder / "dump.rdb").exists()
+        huge = VARIANTS["everywhere"] if self.variant == "everywhere" else ""
+        options = f"--port 0 --unixsocket {self.variant}.socket --save '' --rdbcompression no"
+        self.spawn(f"{prefix} {huge} redis-server {options}")
+        self.until(f"redis-cli {self.socket} ping 2>&1 | grep -q PONG")
+        if is_first:
+            fill = "redis.call('set', string.format('key:%012d', i), string.rep('x', 64))"
+            self.cli(f'eval "for i = 0, {self.KEYS - 1} do {fill} end" 0')
+            self.cli("save")
+            # Every variant loads the same file, so that their heaps are alike.
+            self.stop()
+            self.children.clear()
+            self.start(prefix)
+
+    def cli(self, command: str) -> str:
+        return self.shell(f"redis-cli {self.socket} {command}")
+
+    def load(self, test: str, requests: int) -> Turn:
+        """redis-benchmark exits with 1 at any error."""
+        options = f"-t {test} -n {requests} -r {self.KEYS} -d 64 -P 16 --csv"
+        line = self.shell(f"redis-benchmark {self.socket} {options}").splitlines()[-1]
+        rate, *_, p99, worst = map(float, line.replace('"', "").split(",")[1:])
+        return Turn(rate, p99, worst)
+
+    def take_turn(self) -> None:
+        self.results.append(self.load("get", 400_000))
+
+    def turns(self) -> list[Turn]:
+        return self.results
+
+
+class Postgres(Server):
+    """pgbench keeps its connections, and is stopped between turns."""
+
+    def __init__(self, folder: Path, variant: str) -> None:
+        super().__init__(folder, variant)
+        self.spans: list[tuple[float, float]] = []
+
+    def start(self) -> None:
+        programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
+        data = self.folder / self.variant
+        address = f"-h {data} -U bench postgres"
+        self.shell(f"rm -rf {data} {data}.times.*")
+        self.shell(f"{programs}/initdb --no-sync -U bench {data}")
+        preload = "env LD_PRELOAD=$PWD/shared.so" + " SHARED_HUGE=1" * (
+            self.variant == "everywhere"
+        )
+        options = f"-F -B 640MB -k {data} -h '' -c huge_pages=off -c autovacuum=off"
+        self.spawn(f"{preload} {programs}/postgres -D {data} {options}")
+        self.until(f"{programs}/pg_isready -q -h {data}")
+        self.shell(f"{programs}/pgbench -i -s 40 --unlogged-tables -I dtGvp {address}")
+        warm = "select pg_prewarm(oid) from pg_class where relname ~ '^pgbench_accounts'"
+        self.shell(
+            f'{programs}/psql -c "create extension pg_prewarm; checkpoint; {warm}" {address}'
+        )
+        load = f"-n -S -M prepared -c 4 -T 9999 -l --log-prefix {data}.times"
+        self.spawn(f"{programs}/pgbench {load} {address}")
+        time.sleep(10)
+        self.children[1].send_signal(signal.SIGSTOP)
+
+    def take_turn(self) -> None:
+        began = time.time()
+        self.children[1].send_signal(signal.SIGCONT)
+        time.sleep(TURN)
+        self.children[1].send_signal(signal.SIGSTOP)
+        self.spans.append((began, time.time()))
+
+    def turns(self) -> list[Turn]:
+        """Leaves out the transactions that a stop fell in."""
+        # A further turn pushes the last one's lines out of pgbench's buffer.
+        self.take_turn()
+        self.spans.pop()
+        if "error" in (log := (self.folder / f"{self.variant}.log").read_text()).lower():
+            raise SystemExit(log)
+        latencies: list[list[int]] = [[] for _ in self.spans]
+        (path,) = self.folder.glob(f"{self.variant}.times.*")
+        for line in path.read_bytes().splitlines()[:-1]:
+            _, _, latency, _, seconds, micros = map(int, line.split())
+            ended = seconds + micros / 1e6
+            turn = bisect.bisect(self.spans, (ended - latency / 1e6, 0)) - 1
+            if turn >= 0 and ended <= self.spans[turn][1]:
+                latencies[turn].append(latency)
+        os.remove(path)
+        return [
+            Turn(len(own) / (ended - began), own[len(own) * 99 // 100] / 1e3, own[-1] / 1e3)
+            for own, (began, ended) in zip(map(sorted, latencies), self.spans, strict=True)
+        ]

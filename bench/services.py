@@ -1,0 +1,155 @@
+"""`pagefit attach` on servers under load: the gain, the latency while it tunes, and its own CPU.
+
+Three like servers take turns under load: one as it is, one with huge pages everywhere, and one that
+pagefit attaches to. pagefit and its clock run only in that one's turns.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, geometric_mean
+
+from report import header, row
+from run import NOBODY, environment, stage
+from servers import Postgres, Redis, Server, Turn
+from turns import Runner, warm_free_memory
+
+DEADLINE = 60
+# Tuning is over once nothing more has become huge for this many turns.
+SETTLED = 8
+MEASURED = 40
+# One turn of each server, by variant.
+Turns = dict[str, Turn]
+
+
+@dataclass
+class Trial:
+    tuning: list[Turns]
+    tuned: list[Turns]
+    seconds: float
+    huge_mib: int
+    # The tuner's share of one core, once it has settled.
+    cpu: float
+
+
+class Attached(Runner):
+    def serve(self, server: Server) -> None:
+        """Runs for one turn of its server."""
+        began = time.monotonic_ns()
+        if self.process:
+            self.frozen_time[0] += began - self.frozen_at
+            self.set_frozen(False)
+        self.process = self.process or self.start()
+        server.take_turn()
+        self.set_frozen(True)
+        self.frozen_at = time.monotonic_ns()
+        self.seconds += (self.frozen_at - began) / 1e9
+
+    def cpu_seconds(self) -> float:
+        if not self.process or self.process.poll() is not None:
+            raise SystemExit(self.files.with_suffix(".err").read_text())
+        return int(Path(f"/proc/{self.process.pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> Trial:
+    with ExitStack() as stack:
+        names = draw.sample(["default", "everywhere", "attach"], 3)
+        servers = {name: kind(folder, name) for name in names}
+        for server in servers.values():
+            stack.callback(server.stop)
+            server.start()
+        tuned = servers["attach"]
+        pagefit = f"env LD_PRELOAD=$PWD/own_time.so PAGEFIT_JOURNALS=journals {NOBODY} ./pagefit"
+        command = f"{pagefit} attach {tuned.pid} {flags}"
+        tuner = Attached(command, environment(folder), folder / "tuner")
+        stack.callback(tuner.finish)
+
+        def take_turns(names: list[str]) -> None:
+            for name in draw.sample(names, len(names)):
+                warm_free_memory(128)
+                tuner.serve(tuned) if name == "attach" else servers[name].take_turn()
+
+        sizes, times = [0], [0.0]
+        while tuner.seconds < DEADLINE and (len(sizes) <= SETTLED or sizes[-SETTLED] < sizes[-1]):
+            take_turns(["default", "attach"])
+            sizes.append(tuned.huge_mib())
+            times.append(tuner.seconds)
+        busy = next(turn for turn, size in enumerate(sizes) if size >= 0.99 * sizes[-1])
+        cpu, seconds = tuner.cpu_seconds(), tuner.seconds
+        for _ in range(MEASURED):
+            take_turns(names)
+        cpu = (tuner.cpu_seconds() - cpu) / (tuner.seconds - seconds)
+        turns = {name: server.turns() for name, server in servers.items()}
+        return Trial(
+            [{name: turns[name][i] for name in ("default", "attach")} for i in range(busy)],
+            [{name: turns[name][i] for name in names} for i in range(-MEASURED, 0)],
+            times[busy],
+            tuned.huge_mib(),
+            cpu,
+        )
+
+
+def interval(rounds: list[list[Turns]], figure: Callable[[list[Turns]], float]) -> str:
+    """A percentage. Its 95% interval resamples the rounds, and the turns within each."""
+    draw = random.Random(1)
+
+    def resampled() -> list[Turns]:
+        chosen = draw.choices(rounds, k=len(rounds))
+        return [turn for own in chosen for turn in draw.choices(own, k=len(own))]
+
+    if not all(rounds):
+        return "nothing was changed"
+    values = sorted(100 * figure(resampled()) for _ in range(1000))
+    whole = 100 * figure([turn for own in rounds for turn in own])
+    return f"{whole:.1f}% ({values[25]:.1f} to {values[-25]:.1f})"
+
+
+def change(variant: str, field: str) -> Callable[[list[Turns]], float]:
+    def ratio(turn: Turns) -> float:
+        return float(getattr(turn[variant], field) / getattr(turn["default"], field))
+
+    return lambda turns: geometric_mean(map(ratio, turns)) - 1
+
+
+def describe(trials: list[Trial]) -> dict[str, str]:
+    tuning, tuned = [t.tuning for t in trials], [t.tuned for t in trials]
+    head_room, gain = change("everywhere", "rate"), change("attach", "rate")
+    return {
+        "requests a second": f"{fmean(t['default'].rate for own in tuned for t in own):.0f}",
+        "head-room": interval(tuned, head_room),
+        "gain": interval(tuned, gain),
+        "share of the head-room": interval(tuned, lambda turns: gain(turns) / head_room(turns)),
+        "seconds of tuning": ", ".join(f"{t.seconds:.0f}" for t in trials),
+        "MiB made huge": ", ".join(str(t.huge_mib) for t in trials),
+        "p99 while tuning": interval(tuning, change("attach", "p99")),
+        "slowest request while tuning": interval(tuning, change("attach", "worst")),
+        "p99 afterwards": interval(tuned, change("attach", "p99")),
+        "pagefit's share of a core afterwards": ", ".join(f"{t.cpu:.2%}" for t in trials),
+    }
+
+
+def main() -> None:
+    kinds: dict[str, type[Server]] = {"redis": Redis, "postgres": Postgres}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--server", choices=kinds)
+    parser.add_argument("--flags", default="", help="for pagefit attach")
+    options = parser.parse_args()
+    draw = random.Random(1)
+    for name in [options.server] if options.server else kinds:
+        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder:
+            stage(Path(folder), {})
+            rounds = range(options.rounds)
+            trials = [trial(kinds[name], Path(folder), options.flags, draw) for _ in rounds]
+        header(name, "")
+        for cells in describe(trials).items():
+            row(*cells)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+//! The lines of a journal: the changes that pagefit made to one process.
+
+use crate::policy::Advice;
+use crate::{Address, Bytes, Range};
+use std::collections::BTreeSet;
+use std::fmt;
+
+const HEADER: &str = "pagefit-journal 1";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Entry {
+    /// A block of its own memory that was made huge, or was about to be.
+    Collapsed(Address),
+    /// A block of shared memory that was made huge through any process of its family.
+    Shared {
+        segment: u64,
+        offset: Bytes,
+    },
+    Advised(Range, Advice),
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {0} is not one that this pagefit writes")]
+pub struct BadLine(pub usize);
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Collapsed(at) => write!(f, "collapsed {at}"),
+            Self::Shared { segment, offset } => write!(f, "shared {segment:#x} {:#x}", offset.0),
+            Self::Advised(Range { start, end }, Advice::Large) => write!(f, "large {start} {end}"),
+            Self::Advised(Range { start, end }, Advice::Small) => write!(f, "small {start} {end}"),
+        }
+    }
+}
+
+fn entry(line: &str) -> Option<Entry> {
+    let mut words = line.split(' ');
+    let kind = words.next()?;
+    let numbers: Vec<Address> = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
+    match (kind, &numbers[..]) {
+        ("collapsed", &[at]) => Some(Entry::Collapsed(at)),
+        ("shared", &[id, at]) => Some(Entry::Shared { segment: id.0, offset: Bytes(at.0) }),
+        ("large", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Large)),
+        ("small", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Small)),
+        _ => None,
+    }
+}
+
+/// An unfinished last line is dropped: its change was never made.
+pub fn parse(text: &str) -> Result<BTreeSet<Entry>, BadLine> {
+    let mut lines = text[..text.rfind('\n').map_or(0, |end| end + 1)].lines().zip(1..);
+    if lines.next().is_some_and(|(first, _)| first != HEADER) {
+        return Err(BadLine(1));
+    }
+    lines.map(|(line, number)| entry(line).ok_or(BadLine(number))).collect()
+}
+
+pub fn write(entries: &BTreeSet<Entry>) -> String {
+    entries.iter().fold(format!("{HEADER}\n"), |text, entry| text + &format!("{entry}\n"))
+}

@@ -1,0 +1,92 @@
+//! Would pagefit help the program in a profile?
+
+use crate::Bytes;
+use crate::planner::{self, Request};
+use crate::policy::Reason;
+use crate::profile::{Kind, Profile, Region};
+use serde::Serialize;
+
+/// Huge pages remove about this share of a stall.
+const REMOVED: f64 = 1.0 / 3.0;
+/// So this percentage of the time is worth 5%.
+const WORTHWHILE: f64 = 15.0;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Verdict {
+    pub would_help: bool,
+    pub reason: String,
+    /// What the operator can change to remove the reason.
+    pub fix: Option<&'static str>,
+    pub source: String,
+    pub seconds: f64,
+    pub misses: usize,
+    /// The percentage of CPU time spent waiting for scattered memory in small pages.
+    pub stalled: f64,
+    /// The percentage of CPU time that huge pages should save. An estimate.
+    pub gain: f64,
+    pub resident: Bytes,
+    /// The memory that a plan would put in huge pages.
+    pub hot: Bytes,
+    pub tlb_reach: Bytes,
+}
+
+pub const ALIGN_SHARED: &str =
+    "echo advise | sudo tee /sys/kernel/mm/transparent_hugepage/shmem_enabled, and restart it once";
+
+/// Judges a profile by what a plan for `request` would cover. Only its budgets are used.
+pub fn judge(profile: &Profile, request: &Request) -> Verdict {
+    let entries = request.tlb.entries;
+    let sizes = vec![profile.pages.base, profile.pages.huge];
+    let request = Request { sizes, entries: None, coverage: None, ..request.clone() };
+    let plan = planner::plan_profile(profile, &request);
+    let hot: Bytes = plan.large().map(|t| t.size).sum();
+    let percent = |share: &dyn Fn(&Region) -> f64| {
+        let waited = |r: &Region| profile.placed_in(r).map(|(_, s)| s.seconds()).sum::<f64>();
+        let seconds: f64 = profile.regions.iter().map(|r| waited(r) * share(r)).sum();
+        (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs()
+    };
+    let stalled = percent(&|r| 1.0 - r.huge.share_of(r.resident()));
+    let misaligned = percent(&|r| f64::from(u8::from(r.barred == Some(Reason::Misaligned))));
+    let (reach, covered) = (profile.pages.base * entries.into(), stalled * plan.coverage / 100.0);
+    let fits = plan.coverage >= 50.0 && hot <= reach;
+    let (mut would_help, mut fix) = (false, None);
+    let reason = if profile.regions.is_empty() {
+        "too little of its memory can be tuned; files, stacks and opted-out memory cannot".into()
+    } else if profile.basis != Kind::Miss || profile.peak_resident == Bytes::ZERO {
+        would_help = hot > reach;
+        format!(
+            "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
+        )
+    } else if stalled < WORTHWHILE && percent(&|_| 1.0) >= WORTHWHILE {
+        "the memory that it waits for is in huge pages already".into()
+    } else if covered < WORTHWHILE && misaligned >= (stalled / 2.0).max(1.0) {
+        fix = Some(ALIGN_SHARED);
+        format!("{misaligned:.0}% of its time waits for {}", Reason::Misaligned.describe())
+    } else if stalled < WORTHWHILE {
+        format!("only {stalled:.0}% of its time waits for scattered memory")
+    } else if fits {
+        format!("its hot memory fits the {reach} that the TLB reaches")
+    } else if covered < WORTHWHILE {
+        format!(
+            "{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"
+        )
+    } else {
+        would_help = true;
+        format!(
+            "{stalled:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
+        )
+    };
+    Verdict {
+        would_help,
+        reason,
+        fix,
+        source: profile.source.clone(),
+        seconds: profile.seconds,
+        misses: profile.miss_count(),
+        stalled,
+        gain: if fits { 0.0 } else { covered * REMOVED },
+        resident: profile.peak_resident,
+        hot,
+        tlb_reach: reach,
+    }
+}

@@ -1,0 +1,119 @@
+//! `pagefit attach`
+
+use super::record::{self, Answer};
+use crate::cli;
+use crate::files::{self, Destination};
+use crate::journal::Journals;
+use crate::output::{self, VERSION, failure};
+use crate::tuner::{Family, Service, Summary, Throttle, Tuner};
+use anyhow::Result;
+use pagefit_core::{Bytes, verdict};
+use pagefit_linux::remote::{self, RemoteError};
+use pagefit_linux::{Capabilities, Process};
+use pagefit_sample::sampler::Source;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+const DRY_RUN: Duration = Duration::from_secs(10);
+/// Progress is told no more often than this.
+const TELL: Duration = Duration::from_secs(5);
+
+/// Fails if it can be told at once that nothing could be changed.
+pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()> {
+    let traced =
+        || if capabilities.ptrace { remote::foreseen(process) } else { Err(RemoteError::Denied) };
+    let Some(error) = traced().err().filter(|_| !capabilities.acts_from_outside()) else {
+        return Ok(());
+    };
+    let cause = match capabilities.yama_ptrace_scope {
+        Some(scope @ 1..) if error == RemoteError::Denied => {
+            format!("{error} (kernel.yama.ptrace_scope is {scope})")
+        }
+        _ => error.to_string(),
+    };
+    let fix =
+        "use sudo, which needs no ptrace; in a container, add CAP_SYS_NICE and CAP_SYS_PTRACE";
+    Err(failure(format!("cannot change process {}: {cause}", process.pid()), fix))
+}
+
+fn dry_run(options: &cli::Attach) -> Result<()> {
+    let (pid, duration) = (options.pid, options.duration.unwrap_or(DRY_RUN));
+    let process = super::open(pid)?;
+    output::note(&format!("sampling process {pid} for {duration:?}; nothing will be changed"));
+    let profile = record::watch(pid, Source::Auto, Some(duration))?;
+    let verdict = verdict::judge(&profile, &super::plan::request(None, options.budgets));
+    let capabilities = Capabilities::probe(crate::tuner::root());
+    if let Some((cause, fix)) = capabilities.obstacle() {
+        output::note(&format!("warning: attach could not tune it: {cause}\n  fix: {fix}"));
+    } else if let Some(error) =
+        check_access(&process, &capabilities).err().filter(|_| process.is_current())
+    {
+        output::note(&format!("warning: attach {error}"));
+    }
+    if options.output.json {
+        return output::print(&output::json(&Answer { version: VERSION, verdict: &verdict })?);
+    }
+    let mut text = record::sentence(&verdict);
+    if verdict.would_help {
+        text += &format!(
+            "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: pagefit attach {pid}\n",
+            verdict.hot, verdict.resident, verdict.gain
+        );
+    }
+    output::print(&text)
+}
+
+pub fn attach(options: cli::Attach) -> Result<()> {
+    if options.dry_run {
+        return dry_run(&options);
+    }
+    let (pid, plan) = (options.pid, options.plan.as_deref().map(files::load_plan).transpose()?);
+    let saving = |path| Destination::new(path)?.spares(options.plan.as_deref());
+    let destination = options.summary.as_deref().map(saving).transpose()?;
+    remote::prepare();
+    let (process, journals) = (super::open(pid)?, Journals::open()?);
+    let top = Rc::new(journals.take_or_explain(&process.folder)?);
+    let service = Service { throttle: Throttle::new(options.stall_limit), journals, top };
+    let family = Family::Of(process.folder.try_clone()?);
+    let mut tuner = Tuner::new(super::goal(options.budgets, plan), family).with_service(service);
+    let capabilities = tuner.capabilities();
+    let unable = capabilities.obstacle().map(|(cause, fix)| (cause.to_owned(), fix));
+    let blind = Source::Auto.check(capabilities).err().filter(|_| options.plan.is_none());
+    if let Some((cause, fix)) = unable.or(blind) {
+        return Err(failure(format!("cannot tune process {pid}: {cause}"), fix));
+    }
+    check_access(&process, capabilities)?;
+    if options.duration.is_none() {
+        output::note(&format!("tuning process {pid} until it ends; Ctrl-C detaches"));
+    }
+
+    let (start, mut told) = (Instant::now(), (Duration::ZERO, Bytes::ZERO));
+    tuner.watch(options.duration, |tuner| {
+        let ((huge, all), now) = (tuner.standing(), start.elapsed());
+        if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(all) >= 0.05 {
+            output::note(&format!("{:>4} s: {huge} of {all} on huge pages", now.as_secs()));
+            told = (now, huge);
+        }
+    });
+
+    let summary = Summary::new(tuner.finish(), None, options.plan.is_some(), false);
+    destination.map_or(Ok(()), |destination| destination.save_json(&summary))?;
+    let changed = summary.processes.iter().any(|outcome| !outcome.is_untouched());
+    if options.output.json {
+        output::print(&output::json(&summary)?)?;
+    } else if changed && process.is_current() {
+        output::print(&format!(
+            "{summary}\nThe huge pages stay. To take them back: pagefit attach {pid} --undo\n"
+        ))?;
+    } else {
+        output::print(&format!("{summary}\n"))?;
+    }
+    let obstacles = summary.processes.iter().map(|outcome| outcome.obstacle.as_ref());
+    match obstacles.collect::<Option<Vec<_>>>().as_deref() {
+        Some([first, ..]) if !changed => Err(failure(
+            format!("cannot tune process {pid}: {first}"),
+            "use sudo, or see pagefit doctor",
+        )),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,57 @@
+//! `pagefit report`
+
+use crate::cli;
+use crate::files::{self, Destination, Input};
+use crate::output::{self, VERSION, failure};
+use crate::page::{self, Page, Tuned};
+use crate::samples::Samples;
+use anyhow::Result;
+use pagefit_core::{Bytes, StoredError, verdict};
+use std::path::Path;
+
+fn load_summary(path: &Path) -> Result<Tuned> {
+    const FIX: &str =
+        "save one with: pagefit run --summary FILE -- CMD, or pagefit attach PID --summary FILE";
+    let decode = |json: &[u8]| -> Result<Tuned, StoredError> {
+        Ok(serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))?)
+    };
+    match files::load(path, None, decode, FIX)? {
+        Input::Saved(summary) => Ok(summary),
+        _ => Err(failure(
+            format!("cannot read {}: line 1: these are samples, not a summary", path.display()),
+            FIX,
+        )),
+    }
+}
+
+pub fn report(options: cli::Report) -> Result<()> {
+    let cli::Input { profile: source, pid } = &options.input;
+    let inputs = [Some(&**source), options.plan.as_deref(), options.summary.as_deref()];
+    let destination = Destination::new(&options.path)?.spares(inputs.into_iter().flatten())?;
+    let saved = options.plan.as_deref().map(files::load_plan).transpose()?;
+    let tuned = options.summary.as_deref().map(load_summary).transpose()?;
+    let (samples, request) =
+        (Samples::load(source, *pid)?, super::plan::request(options.tlb, options.budgets));
+    let covered = saved.as_ref().map(|plan| samples.coverage_by(plan).unwrap_or(0.0));
+    let plan = saved.unwrap_or_else(|| samples.plan(&request));
+    let (profile, counts) = samples.into_parts();
+    // Only pagefit's own recordings know the time and the memory that a verdict needs.
+    let verdict = (profile.peak_resident > Bytes::ZERO).then(|| verdict::judge(&profile, &request));
+    let page = Page {
+        file: &source.to_string_lossy(),
+        profile: &profile,
+        counts: &counts,
+        verdict: verdict.as_ref(),
+        plan: &plan,
+        covered: covered.unwrap_or(plan.coverage),
+        tuned: tuned.as_ref(),
+    };
+    destination.save(|out| out.write_all(page::render(&page).as_bytes()))?;
+    let (path, samples) = (options.path.to_string_lossy(), counts.total());
+    if options.output.json {
+        let result = serde_json::json!({"version": VERSION, "path": path, "samples": samples});
+        return output::print(&output::json(&result)?);
+    }
+    output::note(&format!("{samples} {} drawn in {path}", profile.basis.plural()));
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! `pagefit top`
+
+use crate::cli;
+use crate::output::{self, VERSION};
+use crate::tuner::{Family, Goal, Outcome, Tuner, WORTH_WATCHING, root};
+use anyhow::Result;
+use pagefit_core::planner::Request;
+use pagefit_core::profile::Profile;
+use pagefit_core::{Bytes, verdict};
+use pagefit_linux::process::{self, Folder};
+use pagefit_linux::{Pid, Process, remote};
+use pagefit_sample::sampler::Source;
+use serde::Serialize;
+use std::time::{Duration, Instant};
+
+/// How long the CPU times are watched, to choose whom to sample.
+const GLANCE: Duration = Duration::from_millis(300);
+
+#[derive(Serialize)]
+struct Row {
+    pid: Pid,
+    name: String,
+    resident: Bytes,
+    huge: Bytes,
+    /// In percent of one core.
+    cpu: f64,
+    /// Both in percent of its own CPU time. None if it could not be sampled.
+    stalled: Option<f64>,
+    gain: Option<f64>,
+    would_help: Option<bool>,
+    reason: String,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: u32,
+    seconds: f64,
+    /// Most to gain first.
+    processes: Vec<Row>,
+    /// Large processes that this user may not look into, and those beyond `--limit`.
+    closed: usize,
+    omitted: usize,
+}
+
+/// The large processes, those with the most memory and CPU time first, and how many are closed.
+fn candidates() -> (Vec<Folder>, usize) {
+    let (mut open, mut closed) = (Vec::new(), 0);
+    for folder in process::everyone(root()).filter(|folder| folder.pid != Pid::this()) {
+        let size = folder.anonymous().unwrap_or_default() + folder.shared();
+        let Some(stat) = folder.stat().filter(|_| size >= WORTH_WATCHING) else { continue };
+        match folder.try_clone().and_then(Process::open) {
+            Ok(_) => open.push((size, stat.cpu_time, folder)),
+            Err(_) => closed += 1,
+        }
+    }
+    std::thread::sleep(GLANCE);
+    open.sort_by_cached_key(|(size, before, folder)| {
+        let used = folder.stat().map_or(Duration::ZERO, |now| now.cpu_time.saturating_sub(*before));
+        std::cmp::Reverse((used.as_millis() + 1) * u128::from(size.0))
+    });
+    (open.into_iter().map(|(_, _, folder)| folder).collect(), closed)
+}
+
+fn row(outcome: &Outcome, all: &Profile, request: &Request, refusal: Option<&str>) -> Row {
+    let own = all.regions.iter().filter(|region| region.pid == outcome.pid.0 as u32);
+    let profile = Profile {
+        cpu_seconds: outcome.cpu_seconds,
+        peak_resident: outcome.resident,
+        regions: own.cloned().collect(),
+        ..Profile::new(&all.source, all.pages)
+    };
+    let obstacle = refusal.or(outcome.obstacle.as_deref());
+    let verdict = obstacle.is_none().then(|| verdict::judge(&profile, request));
+    Row {
+        pid: outcome.pid,
+        name: outcome.full_name().into(),
+        resident: outcome.resident,
+        huge: outcome.huge,
+        cpu: 100.0 * outcome.cpu_seconds / all.seconds,
+        stalled: verdict.as_ref().map(|verdict| verdict.stalled),
+        gain: verdict.as_ref().map(|verdict| verdict.gain),
+        would_help: verdict.as_ref().map(|verdict| verdict.would_help),
+        reason: verdict.map_or(obstacle.unwrap_or_default().into(), |verdict| verdict.reason),
+    }
+}
+
+fn table(report: &Report) -> String {
+    let percent = |value: Option<f64>| value.map_or("?".into(), |value| format!("{value:.0}%"));
+    let cells = |row: &Row| {
+        let helps = row.would_help.map_or("?", |helps| if helps { "yes" } else { "no" });
+        let sizes = [row.resident, row.huge].map(|size| size.to_string());
+        let shares = [Some(row.cpu), row.stalled, row.gain].map(percent);
+        [&[row.pid.to_string()][..], &sizes, &shares, &[helps.into(), row.name.clone()]].concat()
+    };
+    let headers = [">pid", ">memory", ">huge", ">CPU", ">waiting", ">gain", "would help", "name"];
+    let mut text = match report.processes.is_empty() {
+        true => format!("no process that you may look into has over {WORTH_WATCHING} to tune\n"),
+        false => output::table(&headers, report.processes.iter().map(cells)),
+    };
+    if report.omitted > 0 {
+        text += &format!(
+            "{} smaller or idler processes were not sampled; --limit takes more\n",
+            report.omitted
+        );
+    }
+    if report.closed > 0 {
+        text += &format!("{} large processes are closed to you; sudo shows them\n", report.closed);
+    }
+    if let Some(best) = report.processes.iter().find(|row| row.would_help == Some(true)) {
+        text += &format!(
+            "\nThe gain is an estimate, in percent of each one's CPU time. Next: pagefit attach {}\n",
+            best.pid
+        );
+    }
+    text
+}
+
+pub fn top(options: cli::Top) -> Result<()> {
+    super::check_proc()?;
+    remote::prepare();
+    process::raise_descriptor_limit();
+    let (start, (mut folders, closed)) = (Instant::now(), candidates());
+    let omitted = folders.len().saturating_sub(options.limit as usize);
+    folders.truncate(options.limit as usize);
+    let mut tuner = Tuner::new(Goal::Record(Source::Unobtrusive), Family::Only(folders));
+    let refusal = Source::Unobtrusive.check(tuner.capabilities()).err();
+    if let Some((cause, fix)) = &refusal {
+        output::note(&format!(
+            "warning: {cause}, so the order is only by CPU time and memory in small pages\n  fix: {fix}"
+        ));
+    }
+    tuner.watch(Some(options.duration), |_| {});
+    let findings = tuner.finish();
+    let (outcomes, request) =
+        (findings.outcomes.clone(), Request::for_tlb(findings.capabilities.tlb));
+    let (profile, refusal) = (findings.into_profile(Source::Unobtrusive), refusal.map(|r| r.0));
+    let mut processes: Vec<Row> = outcomes
+        .iter()
+        .map(|outcome| row(outcome, &profile, &request, refusal.as_deref()))
+        .collect();
+    let worth = |row: &Row| {
+        let small = row.resident.saturating_sub(row.huge).0 as f64;
+        (row.gain.unwrap_or(0.0) * row.cpu, (row.cpu + 0.1) * small)
+    };
+    processes.sort_by(|a, b| worth(b).partial_cmp(&worth(a)).unwrap_or(std::cmp::Ordering::Equal));
+    let seconds = start.elapsed().as_secs_f64();
+    let report = Report { version: VERSION, seconds, processes, closed, omitted };
+    output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
+}

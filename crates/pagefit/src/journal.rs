@@ -1,0 +1,163 @@
+//! What pagefit changed in each running process, kept so that it can be taken back.
+//!
+//! A change is written down before it is made, so the journal is whole even after a kill. Its lock
+//! keeps a second pagefit off the process.
+
+use crate::output::failure;
+use crate::tuner::root;
+use anyhow::Result;
+use pagefit_core::journal::{self, Entry};
+use pagefit_linux::Pid;
+use pagefit_linux::process::Folder;
+use rustix::fs::{FlockOperation, flock};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+/// The folder that holds this user's journals.
+pub struct Journals {
+    folder: PathBuf,
+    /// Begins each name, since a pid means something in one namespace only.
+    namespace: String,
+}
+
+pub struct Journal {
+    file: File,
+    path: PathBuf,
+    entries: RefCell<BTreeSet<Entry>>,
+}
+
+fn is_private(folder: &Path) -> bool {
+    _ = DirBuilder::new().mode(0o700).create(folder);
+    let own = rustix::process::geteuid().as_raw();
+    let found = fs::symlink_metadata(folder);
+    found.is_ok_and(|m| m.is_dir() && m.uid() == own && m.mode() & 0o022 == 0)
+        && rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+impl Journals {
+    /// A user's runtime folder would not do: it is emptied at logout.
+    pub fn open() -> Result<Self> {
+        let user = rustix::process::geteuid();
+        let folders: Vec<PathBuf> = match std::env::var_os("PAGEFIT_JOURNALS") {
+            Some(chosen) => vec![chosen.into()],
+            None => (user.is_root().then(|| "/run/pagefit".into()).into_iter())
+                .chain([format!("/tmp/pagefit-{}", user.as_raw()).into()])
+                .collect(),
+        };
+        let Some(folder) = folders.iter().find(|folder| is_private(folder)).cloned() else {
+            return Err(failure(
+                format!("cannot keep the journal for --undo in {}", folders[0].display()),
+                "set PAGEFIT_JOURNALS to a folder that is yours and that only you may write to",
+            ));
+        };
+        let namespace = fs::metadata(root().join("proc/self/ns/pid")).map_or(0, |m| m.ino());
+        let journals = Self { folder, namespace: format!("{namespace}-") };
+        journals.sweep();
+        Ok(journals)
+    }
+
+    /// It differs for a later process with the same pid, and after an `exec`.
+    fn name(&self, process: &Folder) -> Option<String> {
+        let stat = process.stat().filter(|stat| stat.state != 'Z')?;
+        Some(format!(
+            "{}{}-{}-{:x}",
+            self.namespace,
+            process.pid,
+            stat.started.as_millis(),
+            stat.stack
+        ))
+    }
+
+    /// Removes the journals of processes that are gone.
+    pub fn sweep(&self) {
+        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let parts: Vec<&str> =
+                name.strip_prefix(&self.namespace).unwrap_or("").split('-').collect();
+            let [pid, started, _] = parts[..] else { continue };
+            let Ok(pid) = pid.parse().map(Pid) else { continue };
+            let stat = Folder::open(root(), pid).ok().and_then(|folder| folder.stat());
+            if stat.is_none_or(|stat| stat.started.as_millis().to_string() != started) {
+                _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
+    pub fn path(&self, process: &Folder) -> Option<PathBuf> {
+        Some(self.folder.join(self.name(process)?))
+    }
+
+    /// Fails with `WouldBlock` while another pagefit has it.
+    pub fn take(&self, process: &Folder) -> io::Result<Journal> {
+        let path = self.path(process).ok_or(io::ErrorKind::NotFound)?;
+        let mut file = File::options().read(true).append(true).create(true).open(&path)?;
+        flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+        // Its last holder may have removed it meanwhile.
+        if file.metadata()?.nlink() == 0 {
+            return self.take(process);
+        }
+        let mut text = String::new();
+        file.read_to_string(&mut text)?;
+        let entries = journal::parse(&text)
+            .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
+        let journal = Journal { file, path, entries: entries.into() };
+        if !text.ends_with('\n') {
+            journal.retain(|_| true)?;
+        }
+        Ok(journal)
+    }
+
+    /// As [`Self::take`], for the process that the user named.
+    pub fn take_or_explain(&self, process: &Folder) -> Result<Journal> {
+        let pid = process.pid;
+        self.take(process).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => failure(
+                format!("another pagefit is attached to process {pid}"),
+                "end that one first, with Ctrl-C or kill",
+            ),
+            _ => failure(
+                format!("cannot use the journal of process {pid}: {error}"),
+                format!(
+                    "check {}; removing a journal only forgets what to undo",
+                    self.folder.display()
+                ),
+            ),
+        })
+    }
+}
+
+impl Journal {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        self.entries.borrow().iter().copied().collect()
+    }
+
+    pub fn note(&self, entry: Entry) -> io::Result<()> {
+        if !self.entries.borrow().contains(&entry) {
+            (&self.file).write_all(format!("{entry}\n").as_bytes())?;
+            self.entries.borrow_mut().insert(entry);
+        }
+        Ok(())
+    }
+
+    pub fn retain(&self, keep: impl FnMut(&Entry) -> bool) -> io::Result<()> {
+        self.entries.borrow_mut().retain(keep);
+        self.file.set_len(0)?;
+        (&self.file).write_all(journal::write(&self.entries.borrow()).as_bytes())
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if self.entries.borrow().is_empty() {
+            _ = fs::remove_file(&self.path);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The HTML report: one file, with no script and nothing to fetch.
+//!
+//! All of it goes through `maud`, which escapes every value.
+
+mod curve;
+mod heat;
+mod tables;
+
+use crate::output::text;
+use crate::tuner::MappingOutcome;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use pagefit_core::Bytes;
+use pagefit_core::plan::Plan;
+use pagefit_core::planner::Histogram;
+use pagefit_core::profile::{Profile, Region, file_name};
+use pagefit_core::verdict::Verdict;
+use serde::Deserialize;
+
+/// The parts of a saved summary that the page shows.
+#[derive(Deserialize)]
+pub struct Tuned {
+    seconds: f64,
+    added: Bytes,
+    processes: Vec<TunedProcess>,
+}
+
+#[derive(Deserialize)]
+struct TunedProcess {
+    pid: u32,
+    name: String,
+    program: String,
+    obstacle: Option<String>,
+    #[serde(default)]
+    mappings: Vec<MappingOutcome>,
+}
+
+pub struct Page<'a> {
+    /// The name of the file that the samples came from.
+    pub file: &'a str,
+    pub profile: &'a Profile,
+    pub counts: &'a Histogram,
+    pub verdict: Option<&'a Verdict>,
+    pub plan: &'a Plan,
+    /// The percentage of these samples that the plan covers.
+    pub covered: f64,
+    pub tuned: Option<&'a Tuned>,
+}
+
+impl Page<'_> {
+    /// The regions that have misses, each with their number, most first.
+    fn ranked(&self) -> Vec<(&Region, usize)> {
+        let counted = self.profile.regions.iter().map(|r| (r, self.profile.misses_in(r).count()));
+        let mut ranked: Vec<_> = counted.filter(|(_, count)| *count > 0).collect();
+        ranked.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        ranked
+    }
+
+    fn planned_size(&self) -> Bytes {
+        self.plan.large().map(|translation| translation.size).sum()
+    }
+
+    fn subject(&self) -> String {
+        let program = self.ranked().first().map(|(region, _)| region.process_name().to_owned());
+        text(&program.filter(|name| !name.is_empty()).unwrap_or(file_name(self.file).into()))
+    }
+}
+
+fn process(name: &str, pid: u32) -> String {
+    match (text(name), pid) {
+        (name, 0) => name,
+        (name, pid) => format!("{name} ({pid})"),
+    }
+}
+
+fn heading(page: &Page) -> Markup {
+    let Page { profile, counts, .. } = page;
+    let samples = profile.basis.plural();
+    let mut facts = vec![(counts.total().to_string(), format!("{samples} sampled"))];
+    if let Some(verdict) = page.verdict {
+        facts.push((verdict.resident.to_string(), "resident".into()));
+        let stalled = format!("{:.0}%", verdict.stalled);
+        facts.extend(
+            (verdict.stalled > 0.0)
+                .then_some((stalled, "of CPU time waits for scattered memory".into())),
+        );
+    }
+    facts.push((
+        page.planned_size().to_string(),
+        format!("of large pages cover {:.0}% of the {samples}", page.covered),
+    ));
+    html! {
+        header {
+            h1 { "TLB misses of " (page.subject()) }
+            p.muted {
+                (text(page.file)) ", from " (text(&profile.source))
+                @if profile.seconds > 0.0 { (format!(", over {:.1} s", profile.seconds)) }
+            }
+            @if !profile.command.is_empty() { pre { (text(&profile.command.join(" "))) } }
+        }
+        @if let Some(verdict) = page.verdict {
+            p #verdict.helps[verdict.would_help] {
+                strong { "pagefit would probably " @if !verdict.would_help { "not " } "help: " }
+                (verdict.reason) "."
+                @if let Some(fix) = verdict.fix { br; "Fix: " (fix) "." }
+            }
+        }
+        dl.facts { @for (value, label) in facts { div { dt { (value) } dd { (label) } } } }
+    }
+}
+
+pub fn render(page: &Page) -> String {
+    let html = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { "pagefit: " (page.subject()) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body {
+                (heading(page))
+                @if page.profile.miss_count() == 0 {
+                    p { "There is nothing to draw: no sample fell in memory that pagefit can tune. Record for longer, or while the program is busy." }
+                } @else {
+                    section #heat { h2 { "Where and when" } (heat::draw(page)) }
+                    section #mappings { h2 { "By mapping" } (tables::mappings(page)) }
+                    section #functions { h2 { "By function" } (tables::functions(page)) }
+                    section #curve { h2 { "What memory buys" } (curve::draw(page)) }
+                    section #plan { h2 { "The plan" } (tables::plan(page)) }
+                }
+                section #outcome { h2 { "The outcome" } (tables::outcome(page)) }
+            }
+        }
+    };
+    html.into_string()
+}

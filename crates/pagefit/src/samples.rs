@@ -1,0 +1,119 @@
+//! The samples in a file, whatever its format.
+
+use crate::files::{self, Input};
+use crate::output::{self, failure};
+use anyhow::Result;
+use pagefit_core::plan::Plan;
+use pagefit_core::planner::{self, GRAIN, Histogram, MAX_PAGES, Request};
+use pagefit_core::profile::{Kind, Profile};
+use pagefit_linux::Pid;
+use pagefit_sample::perf_data::{Recording, Tally};
+use pagefit_sample::unnamed;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+const FIX: &str =
+    "give a profile from `pagefit record`, perf.data, a miss list, access counts or hints";
+
+pub struct Samples {
+    /// None for bare addresses. From a large `perf.data`, it holds only a share of the samples.
+    profile: Option<Profile>,
+    /// All of them.
+    pub counts: Histogram,
+    /// The entries that no process can map.
+    pub skipped: u64,
+}
+
+fn describe(Recording { profile, counts, tally }: &Recording) {
+    let Tally { all, without_address, of_others, in_kernel, no_miss, lost } = *tally;
+    let parts = [
+        (no_miss, "no TLB miss"),
+        (in_kernel, "at kernel addresses"),
+        (without_address, "without a data address"),
+        (of_others, "of other processes"),
+    ];
+    let rest: String =
+        parts.iter().filter(|p| p.0 > 0).map(|(n, why)| format!("; {n} {why}")).collect();
+    output::note(&format!("perf.data: using {} of {all} samples{rest}", counts.total()));
+    if lost > 0 {
+        output::note(&format!("warning: perf lost {lost} more; a larger buffer (-m) loses fewer"));
+    }
+    if profile.basis == Kind::Access {
+        output::note("warning: its samples do not say whether they missed the TLB, so all count");
+    }
+    let programs: BTreeSet<&str> = profile.regions.iter().map(|region| &*region.program).collect();
+    if programs.len() > 1 {
+        output::note(&format!("they are of {} programs; --pid picks one process", programs.len()));
+    }
+}
+
+impl Samples {
+    /// Reads a file, and says what in it was left out.
+    pub fn load(path: &Path, only: Option<Pid>) -> Result<Self> {
+        let (name, pid) = (path.display(), only.map(|pid| pid.0 as u32));
+        let lacks = |pid: u32, why| {
+            failure(format!("cannot pick process {pid} from {name}: {why}"), "leave out --pid")
+        };
+        let samples = match (files::load(path, pid, Profile::from_json, FIX)?, pid) {
+            (Input::Saved(profile), Some(pid)) if profile.regions.iter().all(|r| r.pid != pid) => {
+                return Err(lacks(pid, "it was not recorded"));
+            }
+            (Input::Saved(mut profile), _) => {
+                profile.regions.retain(|region| pid.is_none_or(|pid| pid == region.pid));
+                Self { counts: profile.histogram(), profile: Some(profile), skipped: 0 }
+            }
+            (Input::Perf(recording), _) => {
+                describe(&recording);
+                let Recording { profile, counts, tally } = *recording;
+                Self {
+                    profile: Some(profile),
+                    counts,
+                    skipped: tally.in_kernel + tally.without_address,
+                }
+            }
+            (Input::Text(_), Some(pid)) => return Err(lacks(pid, "it holds bare addresses")),
+            (Input::Text(import), None) => {
+                let counts = import.content.into_histogram().map_err(|error| {
+                    failure(
+                        format!("cannot plan from {name}: {error}"),
+                        "use the hints as they are, with pagefit apply",
+                    )
+                })?;
+                if import.skipped > 0 {
+                    output::note(&format!("skipped {} kernel or null addresses", import.skipped));
+                }
+                Self { profile: None, counts, skipped: import.skipped }
+            }
+        };
+        if samples.counts.is_coarse() {
+            output::note(&format!(
+                "over {MAX_PAGES} pages were sampled, so the least sampled count only towards their {GRAIN}"
+            ));
+        }
+        Ok(samples)
+    }
+
+    pub fn plan(&self, request: &Request) -> Plan {
+        match &self.profile {
+            Some(profile) => planner::plan_counted(profile, &self.counts, request),
+            None => planner::plan_addresses(&self.counts, request),
+        }
+    }
+
+    /// The percentage of them that a plan covers: by name where both have names, else by address.
+    pub fn coverage_by(&self, plan: &Plan) -> Option<f64> {
+        if let Some(profile) = self.profile.as_ref().filter(|_| plan.has_names()) {
+            return plan.coverage_of(profile);
+        }
+        let covered: u64 = plan.translations.iter().map(|t| self.counts.within(t.range())).sum();
+        (self.counts.total() > 0).then(|| 100.0 * covered as f64 / self.counts.total() as f64)
+    }
+
+    /// The profile and the counts. Bare addresses get a profile that has no times and no names.
+    pub fn into_parts(self) -> (Profile, Histogram) {
+        (
+            self.profile.unwrap_or_else(|| unnamed::profile("a list of addresses", &self.counts)),
+            self.counts,
+        )
+    }
+}

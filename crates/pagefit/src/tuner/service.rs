@@ -1,0 +1,100 @@
+//! The extra care that a running service gets: paced changes, a journal, and long rests.
+
+use crate::journal::{Journal, Journals};
+use pagefit_core::profile::{Kind, Sample};
+use pagefit_linux::process::Folder;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+/// The stall limit is for each period of this length.
+pub const PERIOD: Duration = Duration::from_millis(250);
+
+/// Spaces out batches of changes, over a whole family of processes.
+pub struct Throttle {
+    pub limit: Duration,
+    pub next: Duration,
+}
+
+impl Throttle {
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, next: Duration::ZERO }
+    }
+
+    /// One change cannot be cut short, so a batch that overran is followed by a longer rest.
+    pub fn done(&mut self, began: Duration, ended: Duration) {
+        let overrun = (ended - began).div_duration_f64(self.limit).clamp(1.0, 40.0);
+        self.next = began + PERIOD.mul_f64(overrun);
+    }
+}
+
+pub struct Service {
+    pub throttle: Throttle,
+    pub journals: Journals,
+    /// That of the process that the user named.
+    pub top: Rc<Journal>,
+}
+
+impl Service {
+    pub fn journal(&self, process: &Folder) -> io::Result<Rc<Journal>> {
+        if self.journals.path(process).is_some_and(|path| path == self.top.path()) {
+            return Ok(self.top.clone());
+        }
+        self.journals.take(process).map(Rc::new)
+    }
+}
+
+/// Moves a time up to a multiple of `period`, so that the chores of many processes share a wake-up.
+pub fn on_the_beat(time: Duration, period: Duration) -> Duration {
+    period.saturating_mul(time.div_duration_f64(period).ceil() as u32)
+}
+
+/// A stretch of a process's CPU time, and how much of it waited for scattered memory.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    cpu: f64,
+    stalled: f64,
+    misses: usize,
+}
+
+impl Stretch {
+    /// In percent, if enough was seen for it to be within a tenth or so.
+    fn share(self) -> Option<f64> {
+        (self.misses >= 100 && self.cpu >= 0.5)
+            .then(|| (100.0 * self.stalled / self.cpu).min(100.0))
+    }
+}
+
+/// Compares the time before most of the changes with the time after them.
+#[derive(Default)]
+pub struct Effect {
+    before: Stretch,
+    after: Stretch,
+    /// The CPU time at the last look, once sampling has begun.
+    cpu: Option<f64>,
+    /// The share of memory that had been changed when `after` began.
+    changed: f64,
+}
+
+impl Effect {
+    /// Takes the samples since the last look, the CPU time so far, and the share of memory changed.
+    pub fn observe(&mut self, samples: &[Sample], cpu: f64, changed: f64) {
+        if self.cpu.is_none() && samples.is_empty() {
+            return;
+        }
+        let Some(earlier) = self.cpu.replace(cpu) else { return };
+        if changed > self.changed + 0.1 {
+            (self.after, self.changed) = (Stretch::default(), changed);
+        }
+        let stretch = if self.changed == 0.0 { &mut self.before } else { &mut self.after };
+        stretch.cpu += cpu - earlier;
+        for miss in samples.iter().filter(|sample| sample.kind == Kind::Miss) {
+            (stretch.stalled, stretch.misses) =
+                (stretch.stalled + miss.seconds(), stretch.misses + 1);
+        }
+    }
+
+    pub fn shares(&self) -> (Option<f64>, Option<f64>) {
+        (self.before.share(), self.after.share())
+    }
+}

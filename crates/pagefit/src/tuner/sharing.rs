@@ -1,0 +1,92 @@
+//! Gives each piece of shared memory one keeper among the processes that map it.
+//!
+//! A huge page there serves them all, so their samples belong together and its cost is paid once.
+//! The keeper is the one with the most shared memory in its page tables, since only those show what
+//! is resident.
+
+use pagefit_core::Address;
+use pagefit_core::Bytes;
+use pagefit_core::policy::{Segment, Space};
+use pagefit_core::profile::Sample;
+use pagefit_linux::Pid;
+use std::collections::BTreeMap;
+
+/// Samples beyond this many wait for no keeper.
+const MAX_WAITING: usize = 1 << 14;
+
+struct Keeping {
+    keeper: Pid,
+    mapped: Bytes,
+    /// The others' samples, with offsets for addresses.
+    waiting: Vec<Sample>,
+    /// How fast the keeper wants samples.
+    slowdown: u32,
+}
+
+#[derive(Default)]
+pub struct Sharing(BTreeMap<u64, Keeping>);
+
+impl Sharing {
+    /// Takes all that a process maps, and how much of that is resident. Returns what it keeps.
+    pub fn claim(&mut self, pid: Pid, segments: &[Segment], mapped: Bytes) -> Vec<u64> {
+        self.0.retain(|&id, kept| kept.keeper != pid || segments.iter().any(|s| s.id == id));
+        let mut own = Vec::new();
+        for &Segment { id, .. } in segments {
+            let new = || Keeping { keeper: pid, mapped, waiting: Vec::new(), slowdown: 1 };
+            let kept = self.0.entry(id).or_insert_with(new);
+            // The margin keeps equals from taking turns, which would lose what each had learned.
+            if kept.keeper == pid || mapped > kept.mapped.scale(1.1) {
+                (kept.keeper, kept.mapped) = (pid, mapped);
+                own.push(id);
+            }
+        }
+        own
+    }
+
+    pub fn release(&mut self, pid: Pid) {
+        self.0.retain(|_, kept| kept.keeper != pid);
+    }
+
+    pub fn is_keeper(&self, pid: Pid) -> bool {
+        self.0.values().any(|kept| kept.keeper == pid)
+    }
+
+    /// Hands a process's samples to the keepers of their memory, and adds those that are for it.
+    pub fn exchange(&mut self, pid: Pid, space: &Space, samples: &mut Vec<Sample>) {
+        if self.0.is_empty() {
+            return;
+        }
+        samples.retain(|sample| {
+            let Some(Segment { id, base }) = space.area_at(sample.address).and_then(|a| a.segment)
+            else {
+                return true;
+            };
+            let Some(kept) = self.0.get_mut(&id).filter(|kept| kept.keeper != pid) else {
+                return true;
+            };
+            let address = Address(sample.address.0.wrapping_sub(base.0));
+            kept.waiting.extend(
+                (kept.waiting.len() < MAX_WAITING).then_some(Sample { address, ..*sample }),
+            );
+            false
+        });
+        for Segment { id, base } in space.areas().iter().filter_map(|area| area.segment) {
+            let kept = self.0.get_mut(&id).filter(|kept| kept.keeper == pid);
+            let here =
+                |s: Sample| Sample { address: Address(s.address.0.wrapping_add(base.0)), ..s };
+            samples.extend(kept.into_iter().flat_map(|kept| kept.waiting.drain(..)).map(here));
+        }
+    }
+
+    /// Takes the slowdown that a process wants for itself, and returns the one to use.
+    pub fn agree(&mut self, pid: Pid, space: &Space, own: u32) -> u32 {
+        let segments = space.areas().iter().filter_map(|area| area.segment);
+        segments.fold(own, |least, segment| {
+            let Some(kept) = self.0.get_mut(&segment.id) else { return least };
+            if kept.keeper == pid {
+                kept.slowdown = own;
+            }
+            least.min(kept.slowdown)
+        })
+    }
+}

@@ -1,0 +1,323 @@
+//! `attach`, `--undo` and `top`, on servers that are already running.
+
+use crate::support::{Stage, is_root, skip, tunable};
+use pagefit_linux::process::{Folder, descendants};
+use pagefit_linux::{Pid, signals};
+use serde_json::Value;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+const MIB: u64 = 1 << 20;
+
+/// A background process that does not outlive its test.
+struct Running(Child);
+
+impl Running {
+    fn start(stage: &Stage, command: &str) -> Self {
+        let mut command = stage.command(&format!("exec {command}"));
+        Self(command.stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// Starts a scenario of `service`, and waits until it is ready.
+    fn server(stage: &Stage, command: &str) -> Self {
+        let mut server = Self::start(stage, command);
+        BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        server
+    }
+
+    fn attach(&self, stage: &Stage, flags: &str) -> Self {
+        Self::start(
+            stage,
+            &format!("pagefit attach {} --stall-limit 50ms {flags} 2>/dev/null", self.pid()),
+        )
+    }
+
+    fn pid(&self) -> Pid {
+        Pid(self.0.id() as i32)
+    }
+
+    /// The huge memory of it and of each descendant, by the kernel's own count.
+    fn huge(&self) -> Vec<u64> {
+        let top = Folder::open(Path::new("/"), self.pid()).unwrap();
+        let huge = |folder: Folder| {
+            let text = folder.text("smaps_rollup").unwrap_or_default();
+            let lines =
+                text.lines().filter(|l| l.starts_with("AnonHuge") || l.starts_with("ShmemPmd"));
+            lines.map(|l| l.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10).sum()
+        };
+        [top].into_iter().chain(descendants(Path::new("/"), self.pid())).map(huge).collect()
+    }
+
+    fn await_huge(&self, mib: &[u64]) {
+        let wanted: Vec<u64> = mib.iter().map(|mib| mib * MIB).collect();
+        eventually(|| self.huge() == wanted, || format!("{:?} is not {wanted:?}", self.huge()));
+    }
+
+    /// Asks it to end, which it must do well. Returns what it printed.
+    fn end(mut self) -> String {
+        signals::send(self.pid(), libc::SIGTERM, None);
+        let out = self.0.stdout.take().map(|out| std::io::read_to_string(out).unwrap());
+        assert!(self.0.wait().unwrap().success(), "{out:?}");
+        out.unwrap_or_default()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn eventually(holds: impl Fn() -> bool, complaint: impl Fn() -> String) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline, "{}", complaint());
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn undo(stage: &Stage, server: &Running) -> Value {
+    stage.json(&format!("pagefit attach {} --undo --json", server.pid()))
+}
+
+#[test]
+fn a_server_is_tried_tuned_and_put_back() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private");
+    let pid = server.pid();
+    let answer = stage.json(&format!("pagefit attach {pid} --dry-run --for 1500ms --json"));
+    assert_eq!((&answer["would_help"], server.huge()), (&true.into(), vec![0]));
+    assert!(stage.ok(&format!("pagefit attach {pid} --undo")).0.contains("nothing to undo"));
+
+    let tuner = server.attach(&stage, "");
+    server.await_huge(&[64]);
+    for flag in ["--undo", "--for 1s"] {
+        assert!(
+            stage.fails(&format!("pagefit attach {pid} {flag}"), 1).contains("another pagefit")
+        );
+    }
+    assert!(tuner.end().contains("64 MiB of 128 MiB on huge pages"));
+    assert_eq!(server.huge(), [64 * MIB]);
+
+    assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(64 * MIB).into(), vec![0]));
+    server.end();
+    assert_eq!(stage.ok("ls journals").0, "");
+}
+
+#[test]
+fn undo_works_after_a_kill_and_says_what_a_fork_holds() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private");
+    let tuner = server.attach(&stage, "");
+    server.await_huge(&[64]);
+    drop(tuner);
+    signals::send(server.pid(), libc::SIGUSR1, None);
+    server.await_huge(&[64, 64]);
+    let held = undo(&stage, &server);
+    assert_eq!((&held["split"], &held["forked"]), (&0.into(), &(64 * MIB).into()));
+    signals::send(server.pid(), libc::SIGUSR1, None);
+    server.await_huge(&[64]);
+    assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(64 * MIB).into(), vec![0]));
+    server.end();
+}
+
+#[test]
+fn undo_takes_back_what_apply_did() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private hints");
+    stage.ok(&format!("pagefit apply hints --pid {} --huge-budget 16M", server.pid()));
+    assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(16 * MIB).into(), vec![0]));
+    server.end();
+}
+
+#[test]
+fn a_child_that_starts_later_is_tuned_and_put_back() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service parent");
+    let tuner = server.attach(&stage, "");
+    std::thread::sleep(Duration::from_millis(300));
+    signals::send(server.pid(), libc::SIGUSR1, None);
+    server.await_huge(&[0, 64]);
+    tuner.end();
+    assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(64 * MIB).into(), vec![0, 0]));
+    server.end();
+}
+
+#[test]
+fn shared_memory_is_tuned_once_for_all_its_workers() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service shared");
+    let tuner = server.attach(&stage, "--json");
+    server.await_huge(&[0, 64, 64]);
+    let summary: Value = serde_json::from_str(&tuner.end()).unwrap();
+    assert_eq!(summary["huge"], 64 * MIB, "{summary}");
+    assert_eq!(undo(&stage, &server)["shared"], 64 * MIB);
+    server.end();
+}
+
+#[test]
+fn misaligned_shared_memory_is_named_with_its_fix() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service shared misaligned");
+    for flag in ["--dry-run", ""] {
+        let said = stage.ok(&format!("pagefit attach {} --for 2s {flag}", server.pid())).0;
+        assert!(said.contains("boundary") && said.contains("shmem_enabled"), "{said}");
+    }
+    server.end();
+}
+
+#[test]
+fn a_save_copies_no_huge_page_and_those_it_tore_are_mended() {
+    tunable!("service").ok(
+        "service saver >ready & until [ -s ready ]; do sleep 0.1; done; pagefit attach $! --stall-limit 50ms; wait $!",
+    );
+}
+
+#[test]
+fn the_stall_limit_sets_the_pace() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private hints");
+    stage.ok("pagefit plan hints -o plan");
+    let attach = |limit| {
+        format!("pagefit attach {} --plan plan --for 1s --stall-limit {limit}", server.pid())
+    };
+    // No collapse is that quick, so each quarter of a second has at most one.
+    let said = stage.ok(&attach("0.05ms")).0;
+    assert!(
+        (2 * MIB..=10 * MIB).contains(&server.huge()[0]) && said.contains("its turn"),
+        "{said}"
+    );
+    stage.ok(&attach("250ms"));
+    assert!(server.huge()[0] > 10 * MIB);
+    server.end();
+}
+
+#[test]
+fn a_server_in_other_namespaces_is_tuned_and_its_functions_are_named() {
+    let stage = tunable!("service");
+    if !stage.has_namespaces() {
+        return;
+    }
+    // Its program lies on a file system that only it can see.
+    let inside = "mkdir own; mount -t tmpfs none own; cp service own/; exec own/service private";
+    let server = Running::server(
+        &stage,
+        &format!("unshare -rmpnf --kill-child --mount-proc sh -ec '{inside}'"),
+    );
+    stage.ok(&format!(
+        "pagefit record -o p --pid {} --for 1s && grep -q follow_ring p",
+        server.pid()
+    ));
+    let tuner = server.attach(&stage, "");
+    server.await_huge(&[0, 64]);
+    tuner.end();
+    assert_eq!(undo(&stage, &server)["split"], 64 * MIB);
+}
+
+#[test]
+fn root_tunes_another_users_filtered_server_that_its_owner_cannot() {
+    let stage = tunable!("service", "deny");
+    let server = Running::server(&stage, "deny madvise kill service private");
+    let attach = format!("pagefit attach {} --stall-limit 50ms", server.pid());
+    assert!(stage.fails(&attach, 1).contains("filters its own"));
+    if is_root() || !skip("its second half needs root") {
+        let mut tuner = stage.command_as_caller(&format!("PAGEFIT_JOURNALS=roots exec {attach}"));
+        let tuner = Running(tuner.stdout(Stdio::piped()).spawn().unwrap());
+        server.await_huge(&[64]);
+        tuner.end();
+    }
+    server.end();
+}
+
+#[test]
+fn a_reused_pid_is_neither_tuned_nor_undone() {
+    let stage = tunable!("service");
+    if !stage.has_namespaces() {
+        return;
+    }
+    let script = r#"
+        service private >first & old=$!; until [ -s first ]; do sleep 0.1; done
+        pagefit attach $old & tuner=$!
+        until grep -q "AnonHugePages: *[1-9]" /proc/$old/smaps_rollup; do sleep 0.1; done
+        while kill -STOP $tuner; sleep 0.1; ! grep -q "TracerPid:.0" /proc/$old/status; do kill -CONT $tuner; sleep 0.1; done
+        kill -9 $old; wait $old
+        echo $((old - 1)) >/proc/sys/kernel/ns_last_pid
+        service private >second & [ $! = $old ] || exit 1
+        until [ -s second ]; do sleep 0.1; done
+        kill -CONT $tuner; wait $tuner
+        grep -q "AnonHugePages: *0" /proc/$old/smaps_rollup && pagefit attach $old --undo"#;
+    let said = stage.ok(&format!("unshare -rpf --mount-proc bash -c '{script}'")).0;
+    assert!(said.contains("nothing to undo"), "{said}");
+}
+
+#[test]
+fn a_busy_threaded_program_is_unharmed_by_many_cycles() {
+    let stage = tunable!("service", "deny");
+    let server = Running::server(&stage, "service busy");
+    let (pid, cycles) = (server.pid(), if std::env::var_os("FULL").is_some() { 1000 } else { 100 });
+    stage.ok(&format!("pagefit record -o p --pid {pid} --for 2s && pagefit plan p -o plan"));
+    let mut changed = 0;
+    for cycle in 0..cycles {
+        let filter = ["", "deny perf_event_open errno"][cycle % 2];
+        let attach =
+            format!("{filter} pagefit attach {pid} --plan plan --for {}ms --json", 5 + cycle % 23);
+        changed += usize::from(stage.json(&attach)["processes"][0]["collapsed"] != 0);
+        if cycle % 10 == 9 {
+            undo(&stage, &server);
+        }
+    }
+    assert!(changed > cycles / 4, "only {changed} cycles changed anything");
+    server.end();
+}
+
+macro_rules! scenarios {
+    ($($name:ident: $scenario:literal, $flags:literal, $says:literal;)*) => {$(
+        #[test]
+        fn $name() {
+            let stage = tunable!("memory");
+            let scope = stage.json("pagefit doctor --json")["capabilities"]["yama_ptrace_scope"].as_i64();
+            if scope > Some(0) && skip("Yama lets only root attach") {
+                return;
+            }
+            let attach = format!("pagefit attach $! --stall-limit 50ms {} >&2", $flags);
+            stage.says(&format!("memory {} & sleep 0.2; {attach}; wait $!", $scenario), $says);
+        }
+    )*};
+}
+
+scenarios! {
+    a_sparse_arena_stays_within_budget: "sparse", "", "would exceed --budget";
+    freed_memory_stays_free: "freed", "", "on huge pages";
+    lazily_freed_memory_is_not_taken_back: "lazy", "", "MADV_FREE";
+    stacks_are_left_alone: "threads", "", "on huge pages";
+    a_range_that_opted_out_stays_out: "opt-out-range", "", "opted out";
+    no_mapping_is_split_in_a_vast_process: "vast", "", "on huge pages";
+    scarce_huge_pages_follow_the_heat: "scarce", "--huge-budget 32M", "on huge pages";
+    a_debugged_child_is_skipped: "debugged", "", "a debugger is attached";
+}
+
+#[test]
+fn top_puts_the_process_that_would_gain_first_and_shows_names_as_text() {
+    let stage = tunable!("service", "pattern", "memory", "deny");
+    if !stage.has_namespaces() {
+        return;
+    }
+    let script = r#"
+        name=$(printf "hot\033[2J"); cp service "$name"
+        "./$name" private >ready & until [ -s ready ]; do sleep 0.1; done
+        sleep 60 | memory hold >idle & until [ -s idle ]; do sleep 0.1; done
+        pagefit top --for 1500ms --json >json; pagefit top --for 1s >table
+        deny perf_event_open errno pagefit top --for 300ms --json >blind
+        ! grep -q "AnonHugePages: *[1-9]" /proc/[0-9]*/smaps_rollup"#;
+    stage.says(&format!("unshare -rpf --mount-proc bash -ec '{script}'"), "perf events are denied");
+    let column = |file: &str, key: &str| {
+        let rows = stage.json(&format!("cat {file}"))["processes"].as_array().unwrap().clone();
+        Value::from_iter(rows.iter().map(|row| row[key].clone()))
+    };
+    assert_eq!(column("json", "would_help"), serde_json::json!([true, false]));
+    assert_eq!(column("blind", "would_help"), serde_json::json!([null, null]));
+    assert_eq!(column("blind", "name"), column("json", "name"));
+    assert!(stage.ok("cat table").0.contains("yes         hot\\u{1b}[2J\n"));
+}

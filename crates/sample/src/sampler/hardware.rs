@@ -1,0 +1,103 @@
+//! Samples the misses themselves, with Arm SPE, Intel PEBS or AMD IBS.
+
+use super::probes::Probes;
+use super::{DRAIN, Sink, Subject, holds};
+use crate::perf_data::event::{Event, Tlb};
+use crate::{spe, stall_ns};
+use pagefit_core::Address;
+use pagefit_core::profile::{Kind, Sample};
+use pagefit_linux::pmu::{Hardware, SAMPLE_TYPE, Unit};
+use pagefit_linux::ring::Ring;
+use std::time::Duration;
+
+/// A hypervisor can offer events that never fire. That shows after this many looks at a busy thread.
+const MUTE_LOOKS: u32 = 25;
+
+pub struct Counters {
+    hardware: Hardware,
+    /// For each thread, a ring for each event.
+    probes: Probes<Vec<Ring>>,
+    slowdown: u32,
+    last: Duration,
+    /// The looks at busy threads before the first record came. None once it has.
+    silent_looks: Option<u32>,
+}
+
+/// A data address that missed, with the address of its code and the cycles of its walk.
+type Miss = (Address, Option<Address>, Option<u16>);
+
+/// Passes on a ring's misses. Returns whether it held any record.
+fn drain(ring: &mut Ring, unit: Unit, mut take: impl FnMut(Miss)) -> bool {
+    let (layout, mut any) = (Event::with_fields(SAMPLE_TYPE), false);
+    ring.set_enabled(false);
+    ring.drain(|body| {
+        any = true;
+        // PEBS samples nothing but misses, and older cores do not say so in the record.
+        let missed = |tlb| unit == Unit::Pebs || tlb == Tlb::Miss;
+        if let Some(sample) = layout.sample(body).filter(|sample| missed(sample.tlb)) {
+            take((sample.address, Some(sample.ip), None));
+        }
+    });
+    // The rest of a damaged buffer is dropped. The next one starts with a whole record.
+    _ = spe::Decoder::default().feed(ring.drain_trace(), |record| {
+        any = true;
+        if let Some(address) = record.address.filter(|_| record.walked) {
+            take((address, record.ip, record.walk_cycles));
+        }
+    });
+    // This also restarts an event that the kernel stopped because its buffer was full.
+    ring.set_enabled(true);
+    any
+}
+
+impl Counters {
+    pub fn new(hardware: Hardware, now: Duration) -> Self {
+        Self { hardware, probes: Probes::new(), slowdown: 1, last: now, silent_looks: Some(0) }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.hardware.unit.name()
+    }
+
+    pub fn is_mute(&self) -> bool {
+        self.silent_looks >= Some(MUTE_LOOKS)
+    }
+
+    /// All of a unit's events have the same.
+    fn period(&self) -> u64 {
+        self.hardware.events[0].period * u64::from(self.slowdown)
+    }
+
+    pub fn set_slowdown(&mut self, slowdown: u32) {
+        if std::mem::replace(&mut self.slowdown, slowdown) != slowdown {
+            self.probes.iter().flatten().for_each(|ring| ring.set_period(self.period()));
+        }
+    }
+
+    pub fn due(&self) -> Duration {
+        self.last + if self.probes.is_empty() { DRAIN / 4 } else { DRAIN }
+    }
+
+    pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
+        let (unit, period, mut heard) = (self.hardware.unit, self.period(), false);
+        self.last = now;
+        let mut take = |(address, ip, walk_cycles): Miss| {
+            if holds(&layout.tunable, address) {
+                let sample = Sample::new(address, now.as_micros() as u64, Kind::Miss);
+                sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..sample }, ip);
+            }
+        };
+        self.probes.drain(&backend.threads, now, |rings| {
+            let any = rings.iter_mut().fold(false, |any, ring| drain(ring, unit, &mut take) | any);
+            heard |= any;
+            any
+        });
+        let running = backend.threads.running(process);
+        let events = self.hardware.events.iter();
+        self.probes.cover(&running, now, |thread| {
+            events.clone().map(|event| event.open(thread, self.slowdown)).collect()
+        });
+        let looks = self.silent_looks.filter(|_| !heard);
+        self.silent_looks = looks.map(|looks| looks + u32::from(!running.is_empty()));
+    }
+}

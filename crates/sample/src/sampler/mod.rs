@@ -1,0 +1,181 @@
+//! Samples a running process, by the best means that the machine has.
+
+mod access;
+mod hardware;
+mod probes;
+mod timer;
+
+use access::AccessBits;
+use hardware::Counters;
+use pagefit_core::policy::Space;
+use pagefit_core::profile::{Kind, Sample};
+use pagefit_core::{Address, Bytes, Range};
+use pagefit_linux::backend::Backend;
+use pagefit_linux::idle::IdlePages;
+use pagefit_linux::pmu::{Hardware, Unit};
+use pagefit_linux::remote::RemoteError;
+use pagefit_linux::{Capabilities, Process};
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+use timer::{Method, Timer};
+
+/// How often rings are emptied at the full rate, and new busy threads are looked for.
+const DRAIN: Duration = Duration::from_millis(40);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The hardware's sampler, or else the timer.
+    Auto,
+    /// As `Auto`, but no thread is ever stopped for a sample.
+    Unobtrusive,
+    Hardware(Unit),
+    Timer,
+    Access,
+}
+
+/// Why a source cannot be used, and the fix.
+pub type Refusal = (String, &'static str);
+
+impl Source {
+    pub fn check(self, capabilities: &Capabilities) -> Result<(), Refusal> {
+        let timer = "use --source timer, which needs no PMU";
+        let (cause, fix) = match (self, &capabilities.hardware) {
+            (Self::Hardware(unit), Some(found)) if found.unit == unit && !found.permitted => (
+                format!("you may not open the {} events", unit.name()),
+                "use sudo, or lower kernel.perf_event_paranoid; see pagefit doctor",
+            ),
+            (Self::Hardware(unit), found) if found.as_ref().is_none_or(|f| f.unit != unit) => {
+                (format!("this machine has no {} sampler; few VMs do", unit.name()), timer)
+            }
+            (Self::Access, _) => match IdlePages::open(Path::new("/")).map_err(|e| e.kind()) {
+                Ok(_) => return Ok(()),
+                Err(ErrorKind::NotFound) => {
+                    ("this kernel was built without CONFIG_IDLE_PAGE_TRACKING".into(), timer)
+                }
+                Err(_) => ("only root may read access bits".into(), "use sudo, or --source timer"),
+            },
+            _ if Sampler::new(self, capabilities, Duration::ZERO).is_some() => return Ok(()),
+            (Self::Unobtrusive, _) => ("perf events are denied".into(), "use sudo"),
+            _ => (
+                "neither perf events nor ptrace is permitted".into(),
+                "see pagefit doctor, or use sudo",
+            ),
+        };
+        Err((cause, fix))
+    }
+
+    /// The kind of sample that stands for a miss.
+    pub fn basis(self) -> Kind {
+        if self == Self::Access { Kind::Access } else { Kind::Miss }
+    }
+}
+
+/// The mappings of the process, each list in address order.
+#[derive(Default)]
+pub struct Layout {
+    /// Where samples are wanted.
+    pub tunable: Vec<Range>,
+    /// Where a pointer may be read back without side effects.
+    pub readable: Vec<Range>,
+}
+
+fn holds(ranges: &[Range], at: Address) -> bool {
+    !Range::at(at, Bytes(1)).overlapping(ranges, |r| *r).is_empty()
+}
+
+/// What is sampled, and when.
+pub struct Subject<'a> {
+    pub process: &'a Process,
+    pub backend: &'a mut Backend,
+    pub layout: &'a Layout,
+    pub space: &'a Space,
+    pub now: Duration,
+}
+
+/// Takes a sample, and the address of the code that made it if that is known.
+pub type Sink<'a> = &'a mut dyn FnMut(Sample, Option<Address>);
+
+enum Means {
+    Timer(Timer),
+    Counters(Counters),
+    Access(AccessBits),
+}
+
+pub struct Sampler {
+    means: Means,
+    /// What takes over if the hardware turns out to give nothing.
+    fallback: Option<Timer>,
+}
+
+impl Sampler {
+    pub fn new(source: Source, capabilities: &Capabilities, now: Duration) -> Option<Self> {
+        let stops = capabilities.ptrace && source != Source::Unobtrusive;
+        let method = capabilities.perf.then_some(Method::Perf).or(stops.then_some(Method::Ptrace));
+        let timer = method.map(|method| Timer::new(method, stops, now));
+        let counters = |found: &Hardware| Means::Counters(Counters::new(found.clone(), now));
+        let counters = capabilities.hardware.as_ref().filter(|found| found.permitted).map(counters);
+        let (means, fallback) = match (source, counters) {
+            (Source::Access, _) => (Means::Access(AccessBits::new(now)?), None),
+            (Source::Hardware(_), counters) => (counters?, None),
+            (Source::Timer, _) | (_, None) => (Means::Timer(timer?), None),
+            (_, Some(counters)) => (counters, timer),
+        };
+        Some(Self { means, fallback })
+    }
+
+    pub fn name(&self) -> &'static str {
+        match &self.means {
+            Means::Timer(timer) => timer.name(),
+            Means::Counters(counters) => counters.name(),
+            Means::Access(_) => "access",
+        }
+    }
+
+    /// Why the last try gave nothing, if that will not pass.
+    pub fn failure(&self) -> Option<RemoteError> {
+        if let Means::Timer(timer) = &self.means { timer.failure } else { None }
+    }
+
+    /// Samples `slowdown` times less often than the full rate.
+    pub fn set_slowdown(&mut self, slowdown: u32) {
+        match &mut self.means {
+            Means::Timer(timer) => timer.set_slowdown(slowdown),
+            Means::Counters(counters) => counters.set_slowdown(slowdown),
+            Means::Access(bits) => bits.slowdown = slowdown,
+        }
+    }
+
+    /// Whether samples gather by themselves, so that a late [`Self::poll`] loses none. A buffer
+    /// lasts for twice 40 ms times the slowdown.
+    pub fn is_buffered(&self) -> bool {
+        match &self.means {
+            Means::Timer(timer) => timer.is_buffered(),
+            Means::Counters(_) => true,
+            Means::Access(_) => false,
+        }
+    }
+
+    /// When [`Self::poll`] next has work.
+    pub fn due(&self) -> Duration {
+        match &self.means {
+            Means::Timer(timer) => timer.due(),
+            Means::Counters(counters) => counters.due(),
+            Means::Access(bits) => bits.due(),
+        }
+    }
+
+    /// Passes on the samples drawn since the last call.
+    pub fn poll(&mut self, subject: Subject, sink: Sink) {
+        match &mut self.means {
+            Means::Timer(timer) => timer.poll(subject, sink),
+            Means::Access(bits) => bits.poll(subject, sink),
+            Means::Counters(counters) => {
+                counters.poll(subject, sink);
+                if let Some(timer) = self.fallback.take_if(|_| counters.is_mute()) {
+                    self.means = Means::Timer(timer);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,148 @@
+#!/bin/busybox sh
+# shellcheck shell=dash
+# shellcheck disable=SC2317 # the loop below calls the tests by name
+# attach-tests [NAME...]
+# attach, undo, top and the access-bit sampler, where they need root or a whole machine.
+thp=/sys/kernel/mm/transparent_hugepage failed=
+export SLOW=1
+cd /tmp || exit
+
+# serve COMMAND...: starts a server, and sets pid.
+serve() {
+	rm -f ready
+	"$@" >ready &
+	pid=$!
+	until [ -s ready ]; do sleep 0.1; done
+}
+
+# await KIB FIELD: until the servers have that much of a field of smaps between them.
+await() {
+	for _ in $(seq 400); do
+		sum=$(for each in $(pidof service); do cat "/proc/$each/smaps_rollup"; done |
+			awk "/^$2:/ { sum += \$2 } END { print sum }")
+		[ "$sum" != "$1" ] || return 0
+		sleep 0.3
+	done
+	echo "$2 is $sum KiB, not $1"
+	return 1
+}
+
+# tune KIB FIELD: attaches until then.
+tune() {
+	pagefit attach "$pid" --stall-limit 100ms &
+	tuner=$!
+	await "$@"
+	kill $tuner
+	wait $tuner
+}
+
+says() {
+	tee said
+	grep -q "$1" said
+}
+
+shared_memory_is_huge_in_every_worker() {
+	serve service shared
+	tune 131072 ShmemPmdMapped
+	pagefit attach $pid --undo | says '64 MiB of shared memory stays huge'
+	kill $pid
+	wait $pid
+}
+
+the_advised_setting_aligns_shared_memory_and_no_more() {
+	echo advise >$thp/shmem_enabled
+	python3 -c "
+import ctypes, mmap
+for size in (99 << 20) + 4096, (77 << 20) + 8192:
+    memory = mmap.mmap(-1, size)
+    memory[0] = 1
+    assert ctypes.addressof(ctypes.c_char.from_buffer(memory)) % (2 << 20) == 0
+    assert 'ShmemHugePages: 0 kB' in ' '.join(open('/proc/meminfo').read().split())"
+	echo never >$thp/shmem_enabled
+}
+
+undo_splits_what_attach_collapsed() {
+	serve service private
+	tune 65536 AnonHugePages
+	pagefit attach $pid --undo | says '64 MiB is back in small pages'
+	await 0 AnonHugePages
+	kill $pid
+	wait $pid
+}
+
+undo_turns_advice_round_and_says_so() {
+	echo always >$thp/enabled
+	serve service sparse
+	pagefit attach $pid --for 8s --stall-limit 100ms | says 'to stop bloat'
+	grep -q ' nh' /proc/$pid/smaps
+	pagefit attach $pid --undo | says 'cannot remove advice'
+	grep -q ' hg' /proc/$pid/smaps
+}
+
+yama_is_named_with_the_fix() {
+	echo 1 >/proc/sys/kernel/yama/ptrace_scope
+	busybox su user -c "export PATH=$PATH; sleep 60 & pagefit attach \$!; kill \$!" 2>&1 |
+		says 'ptrace_scope is 1'
+}
+
+nothing_is_added_near_a_cgroup_limit() {
+	mkdir /sys/fs/cgroup/server
+	echo 140M >/sys/fs/cgroup/server/memory.max
+	serve sh -c 'echo $$ >/sys/fs/cgroup/server/cgroup.procs; exec service private'
+	pagefit attach $pid --for 6s | says 'memory limit'
+	await 0 AnonHugePages
+}
+
+top_ranks_a_whole_machine() {
+	sleep 600 | memory hold >/dev/null &
+	serve service private
+	pagefit top | sed -n 2p | says "^ *$pid .* yes  *service"
+}
+
+access_bits_find_the_pages_in_use() {
+	if [ ! -d /sys/kernel/mm/page_idle ]; then
+		pagefit record --source access -o profile -- true 2>&1 | says IDLE_PAGE_TRACKING
+		return
+	fi
+	busybox su user -c "PATH=$PATH pagefit record --source access -o p -- true" 2>&1 | says 'only root'
+	# Only a page walk sets the bit, and QEMU's TLB holds everything until another program runs.
+	for _ in 1 2; do yes >/dev/null & done
+	for setting in never always; do
+		echo $setting >$thp/enabled
+		serve service private hot
+		pagefit record --source access -o profile --pid $pid --for 4s 2>&1 | says 'clears the access bits'
+		pagefit export profile >touched
+		python3 -c "
+start, end = (int(word, 16) for word in open('hot').read().split('-'))
+touched = [int(line, 16) for line in open('touched')]
+blocks = {at >> 21 for at in touched}
+print(len(touched), 'samples in', len(blocks), 'blocks')
+assert len(blocks) == 32 and all(start <= at < end for at in touched)"
+		kill $pid
+		wait $pid
+	done
+}
+
+[ $# -gt 0 ] || set -- shared_memory_is_huge_in_every_worker \
+	the_advised_setting_aligns_shared_memory_and_no_more undo_splits_what_attach_collapsed \
+	undo_turns_advice_round_and_says_so yama_is_named_with_the_fix \
+	nothing_is_added_near_a_cgroup_limit top_ranks_a_whole_machine access_bits_find_the_pages_in_use
+# The pagefit kernel would give these small mappings no huge pages.
+[ ! -d /sys/kernel/mm/coalesce ] || echo 0 >/sys/kernel/mm/coalesce/tlb_entries
+for name; do
+	echo madvise >$thp/enabled
+	(
+		set -e
+		"$name"
+	) >/log 2>&1
+	# shellcheck disable=SC2181 # in a condition, set -e would have no effect
+	if [ $? = 0 ]; then
+		echo "ok      $(uname -mr): $name"
+	else
+		echo "FAILED  $(uname -mr): $name"
+		sed 's/^/  /' /log
+		failed=yes
+	fi
+	killall -q -9 service memory pagefit sleep yes
+done
+[ -z "$failed" ]
