@@ -1,6 +1,7 @@
 """The series as others take it: mails for `git am`, and a Debian package."""
 
 import lzma
+import os
 import re
 import shutil
 import tempfile
@@ -64,6 +65,10 @@ def debian_config() -> str:
 
 
 def package(folder: Path) -> None:
+    """With LSMOD, a saved output of `lsmod`, it builds only those modules."""
+    modules = os.environ.get("LSMOD")
+    if modules and not Path(modules).is_file():
+        raise LabError(f"LSMOD={modules} is no file\n  fix: save the output of `lsmod` there")
     install(*BUILD_PACKAGES, *PACKAGING, *ARM64.packages)
     with locked("build"):
         tree = source.patched()
@@ -72,6 +77,8 @@ def package(folder: Path) -> None:
         (objects / ".config").write_text(debian_config())
         series = (ROOT / "kernel/configs/arm64-series.config").read_text()
         extend_config(ARM64, tree, objects, series + PACKAGE_CONFIG)
+        if modules:
+            make(ARM64, tree, objects, "localmodconfig", f"LSMOD={Path(modules).absolute()}")
         say("building the package; that takes far longer than a lab kernel")
         # The headers package would need arm64's OpenSSL on the build machine.
         profile = "DEB_BUILD_PROFILES=pkg.linux-upstream.nokernelheaders"
