@@ -93,6 +93,28 @@ nothing_is_added_near_a_cgroup_limit() {
 	await 0 AnonHugePages
 }
 
+freed_memory_stays_free_after_khugepaged() {
+	serve service shrinking
+	pagefit attach $pid --stall-limit 100ms &
+	await 65536 AnonHugePages
+	kill -USR1 $pid
+	await 0 AnonHugePages
+	sleep 5
+	await-khugepaged
+	awk '/^RssAnon:/ { print; exit $2 > 4096 }' /proc/$pid/status
+}
+
+in_fragmented_memory_it_backs_off_and_says_why() {
+	failures() { awk '/^thp_collapse_alloc_failed/ { print $2 }' /proc/vmstat; }
+	serve fragment -u 99 service private
+	# This takes the last whole blocks.
+	echo 64 >/proc/sys/vm/nr_hugepages
+	before=$(failures)
+	pagefit attach "$(pidof service)" --for 10s --stall-limit 100ms | says fragmented
+	echo 0 >/proc/sys/vm/nr_hugepages
+	[ $(($(failures) - before)) -le 12 ]
+}
+
 top_ranks_a_whole_machine() {
 	sleep 600 | memory hold >/dev/null &
 	serve service private
@@ -126,7 +148,9 @@ assert len(blocks) == 32 and all(start <= at < end for at in touched)"
 [ $# -gt 0 ] || set -- shared_memory_is_huge_in_every_worker \
 	the_advised_setting_aligns_shared_memory_and_no_more undo_splits_what_attach_collapsed \
 	undo_turns_advice_round_and_says_so yama_is_named_with_the_fix \
-	nothing_is_added_near_a_cgroup_limit top_ranks_a_whole_machine access_bits_find_the_pages_in_use
+	nothing_is_added_near_a_cgroup_limit freed_memory_stays_free_after_khugepaged \
+	top_ranks_a_whole_machine access_bits_find_the_pages_in_use \
+	in_fragmented_memory_it_backs_off_and_says_why
 # The pagefit kernel would give these small mappings no huge pages.
 [ ! -d /sys/kernel/mm/coalesce ] || echo 0 >/sys/kernel/mm/coalesce/tlb_entries
 for name; do
@@ -143,6 +167,6 @@ for name; do
 		sed 's/^/  /' /log
 		failed=yes
 	fi
-	killall -q -9 service memory pagefit sleep yes
+	killall -q -9 fragment service memory pagefit sleep yes
 done
 [ -z "$failed" ]

@@ -112,6 +112,24 @@ static void sparse(char **unused)
 	sem_wait(&never);
 }
 
+/* At SIGUSR1 it gives back all but a page of each block, and goes on reading those. */
+static void shrinking(char **unused)
+{
+	char *p = linked(reserve(SIZE), SIZE);
+
+	/* khugepaged passes over a process that has no mapping for it. */
+	expect(!madvise(reserve(BLOCK), BLOCK, MADV_HUGEPAGE));
+	ready();
+	while (!forking)
+		follow_ring(p, SIZE);
+	forking = 0;
+	for (size_t at = 0; at < SIZE; at += BLOCK) {
+		expect(!madvise(p + at + PAGE, BLOCK - PAGE, MADV_DONTNEED));
+		*(char **)(p + at) = p + (at + 7 * BLOCK) % SIZE;
+	}
+	serve(p);
+}
+
 static void serve_own_memory(char *unused)
 {
 	serve(linked(reserve(SIZE), SIZE));
@@ -237,7 +255,8 @@ int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
 		{ "private", private }, { "parent", parent }, { "shared", shared },
-		{ "saver", saver }, { "busy", busy }, { "sparse", sparse }, { NULL },
+		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
+		{ "shrinking", shrinking }, { NULL },
 	};
 
 	/* It must not outlive a test that fails. */
