@@ -21,7 +21,7 @@ fn main() {
     save("text", &[b"title\r\n0x7f0000001000 3\r\n", b"0x7f001 -> 5\n", b"0x1000-0x3000\n"]);
     let profile = include_bytes!("../../crates/pagefit/tests/data/profile-v1.json");
     let plan = include_bytes!("../../crates/pagefit/tests/data/plan-v1.json");
-    save("stored", &[profile, plan, b"pagefit-journal 1\ncollapsed 0x200000\nsmall 0x1 0x2\n"]);
+    save("stored", &[profile, plan, b"pagefit-journal 1\ncollapsed 0x200000 0x0\nsmall 0x1 0x2\n"]);
     let own = |name: &str| std::fs::read(format!("/proc/self/{name}")).unwrap();
     save("kernel", &[&own("maps"), &own("smaps")[..2000], &own("stat"), b"config1:0-7,32-35\n"]);
     save("code", &[&own("exe")[4096..4175]]);

@@ -10,13 +10,24 @@ const HEADER: &str = "pagefit-journal 1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Entry {
     /// A block of its own memory that was made huge, or was about to be.
-    Collapsed(Address),
+    Collapsed {
+        at: Address,
+        added: Bytes,
+    },
     /// A block of shared memory that was made huge through any process of its family.
     Shared {
         segment: u64,
         offset: Bytes,
+        added: Bytes,
     },
     Advised(Range, Advice),
+}
+
+impl Entry {
+    /// The block of its own memory that it is about, if any.
+    pub fn block(&self) -> Option<Address> {
+        if let Self::Collapsed { at, .. } = *self { Some(at) } else { None }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -26,8 +37,10 @@ pub struct BadLine(pub usize);
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
-            Self::Collapsed(at) => write!(f, "collapsed {at}"),
-            Self::Shared { segment, offset } => write!(f, "shared {segment:#x} {:#x}", offset.0),
+            Self::Collapsed { at, added } => write!(f, "collapsed {at} {:#x}", added.0),
+            Self::Shared { segment, offset, added } => {
+                write!(f, "shared {segment:#x} {:#x} {:#x}", offset.0, added.0)
+            }
             Self::Advised(Range { start, end }, Advice::Large) => write!(f, "large {start} {end}"),
             Self::Advised(Range { start, end }, Advice::Small) => write!(f, "small {start} {end}"),
         }
@@ -39,8 +52,10 @@ fn entry(line: &str) -> Option<Entry> {
     let kind = words.next()?;
     let numbers: Vec<Address> = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
     match (kind, &numbers[..]) {
-        ("collapsed", &[at]) => Some(Entry::Collapsed(at)),
-        ("shared", &[id, at]) => Some(Entry::Shared { segment: id.0, offset: Bytes(at.0) }),
+        ("collapsed", &[at, added]) => Some(Entry::Collapsed { at, added: Bytes(added.0) }),
+        ("shared", &[id, at, added]) => {
+            Some(Entry::Shared { segment: id.0, offset: Bytes(at.0), added: Bytes(added.0) })
+        }
         ("large", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Large)),
         ("small", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Small)),
         _ => None,

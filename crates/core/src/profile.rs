@@ -21,6 +21,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    fn is_miss(&self) -> bool {
+        *self == Self::Miss
+    }
+
     pub fn plural(self) -> &'static str {
         match self {
             Self::Miss => "misses",
@@ -165,10 +169,10 @@ pub struct Profile {
     /// The most anonymous and shared memory that they held at once. Zero if unknown.
     pub peak_resident: Bytes,
     /// The kind of sample that stands for misses: accesses do, if the sampler cannot tell.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Kind::is_miss")]
     pub basis: Kind,
     pub regions: Vec<Region>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub functions: Vec<Function>,
 }
 

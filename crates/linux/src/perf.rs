@@ -2,7 +2,7 @@
 //! registers, and an alarm on its page faults.
 
 use crate::remote::{RESUME_FLAG, Snapshot};
-use crate::ring::Ring;
+use crate::ring::{Haul, Ring};
 use crate::{Pid, check};
 use pagefit_core::Address;
 use perf_event_open_sys::bindings as abi;
@@ -117,7 +117,7 @@ impl Clock {
     }
 
     /// Takes every sample that has arrived.
-    pub fn drain(&mut self, mut visit: impl FnMut(&Snapshot)) {
+    pub fn drain(&mut self, mut visit: impl FnMut(&Snapshot)) -> Haul {
         self.0.drain(|record| {
             let mut words = record.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
             if words.next() != Some(abi::PERF_SAMPLE_REGS_ABI_64.into()) {
@@ -132,7 +132,7 @@ impl Clock {
                 }
             }
             visit(&snapshot);
-        });
+        })
     }
 }
 

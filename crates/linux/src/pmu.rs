@@ -125,7 +125,7 @@ impl Pmu {
             Unit::Ibs => {
                 // It counts operations, of which few miss. Without the software filter, the
                 // driver refuses to leave the kernel out.
-                let (terms, period) = ([("cnt_ctl", 1), ("swfilt", 1)], 1 << 17);
+                let (terms, period) = ([("cnt_ctl", 1), ("swfilt", 1)], 1 << 19);
                 let filtered = self.event(&terms, period, true);
                 Some(vec![filtered.or_else(|| self.event(&terms[..1], period, false))?])
             }

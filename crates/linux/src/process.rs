@@ -99,6 +99,11 @@ impl Folder {
         Stat::parse(&self.text(&format!("task/{thread}/stat")).ok()?)
     }
 
+    /// The process that this is a thread of. /proc has a folder for each thread's id too.
+    pub fn leader(&self) -> Option<Pid> {
+        crate::number(&self.text("status").ok()?, "Tgid").map(|pid| Pid(pid as i32))
+    }
+
     pub fn threads(&self) -> Vec<Pid> {
         let entries = self.file("task", OFlags::DIRECTORY).ok().and_then(|dir| Dir::new(dir).ok());
         let names = entries.into_iter().flatten().map_while(Result::ok);
@@ -207,6 +212,11 @@ pub fn check_namespace(root: &Path) -> io::Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Whether a call failed because its process or thread is gone.
+pub fn has_ended(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ESRCH)
 }
 
 pub fn own_cpu_time() -> Duration {

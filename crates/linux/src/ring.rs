@@ -54,6 +54,20 @@ pub struct Ring {
     copied: Vec<u8>,
 }
 
+/// What one look into a ring found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Haul {
+    pub any: bool,
+    /// Whether the kernel dropped samples, for want of room or because they came too fast.
+    pub lost: bool,
+}
+
+impl Haul {
+    pub fn and(self, other: Self) -> Self {
+        Self { any: self.any || other.any, lost: self.lost || other.lost }
+    }
+}
+
 /// A field of the first page, which the kernel shares.
 macro_rules! shared {
     ($map:expr, $field:ident) => {
@@ -92,19 +106,27 @@ impl Ring {
     }
 
     /// Takes every sample that has arrived, and passes on what follows its header.
-    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) {
+    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> Haul {
         let (head, tail) = (shared!(self.records, data_head), shared!(self.records, data_tail));
         self.records.take(rustix::param::page_size(), head, tail, &mut self.copied);
-        let mut rest = &self.copied[..];
+        let (mut rest, mut haul) = (&self.copied[..], Haul::default());
         while let Some(&[a, b, c, d, _, _, low, high]) = rest.first_chunk()
             && let size = usize::from(u16::from_ne_bytes([low, high])).max(8)
             && let Some((record, later)) = rest.split_at_checked(size)
         {
-            if u32::from_ne_bytes([a, b, c, d]) == abi::PERF_RECORD_SAMPLE {
-                visit(&record[8..]);
+            match u32::from_ne_bytes([a, b, c, d]) {
+                abi::PERF_RECORD_SAMPLE => {
+                    haul.any = true;
+                    visit(&record[8..]);
+                }
+                abi::PERF_RECORD_LOST | abi::PERF_RECORD_THROTTLE => haul.lost = true,
+                // The flags follow the offset and the size, and the lowest means truncated.
+                abi::PERF_RECORD_AUX => haul.lost |= record.get(24).is_some_and(|b| b & 1 != 0),
+                _ => {}
             }
             rest = later;
         }
+        haul
     }
 
     /// Takes what the hardware has written to the AUX area.
@@ -120,6 +142,21 @@ impl Ring {
 mod tests {
     use super::*;
     use std::os::unix::fs::FileExt;
+
+    #[test]
+    fn each_way_of_losing_samples_is_noticed() {
+        let (file, page) = (tempfile::tempfile().unwrap(), rustix::param::page_size() as u64);
+        file.set_len(2 * page).unwrap();
+        let mut ring = Ring::new(file.try_clone().unwrap().into(), 1, 0).unwrap();
+        // A sample, LOST, THROTTLE, and AUX with and without its truncation flag.
+        let records = [(9, 0, false), (2, 0, true), (5, 0, true), (11, 1, true), (11, 2, false)];
+        for (i, (kind, flags, lost)) in (0_u64..).zip(records) {
+            let record = [kind | 32 << 48, 0, 0, flags].map(u64::to_ne_bytes).concat();
+            file.write_all_at(&record, page + 32 * i).unwrap();
+            file.write_all_at(&(32 * i + 32).to_ne_bytes(), 1024).unwrap();
+            assert_eq!(ring.drain(|_| {}), Haul { any: kind == 9, lost }, "{kind}");
+        }
+    }
 
     /// No machine without a PMU has an AUX area, so a file plays the kernel's part.
     #[test]

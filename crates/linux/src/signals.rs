@@ -17,6 +17,15 @@ pub struct Signal {
     pub from_descriptor: bool,
 }
 
+/// Restores a signal mask when it is dropped.
+pub struct Deferred(SignalSet);
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.0.restore();
+    }
+}
+
 impl SignalSet {
     pub fn of(numbers: &[i32]) -> Self {
         // SAFETY: all zeros is the empty set, and `sigaddset` only writes to it.
@@ -44,6 +53,11 @@ impl SignalSet {
     /// Blocks these signals in this thread, and returns the mask from before.
     pub fn block(&self) -> Self {
         self.mask(libc::SIG_BLOCK)
+    }
+
+    /// Blocks these signals for as long as the result lives.
+    pub fn defer(&self) -> Deferred {
+        Deferred(self.block())
     }
 
     pub fn unblock(&self) {

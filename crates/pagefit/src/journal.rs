@@ -6,6 +6,7 @@
 use crate::output::failure;
 use crate::tuner::root;
 use anyhow::Result;
+use pagefit_core::Bytes;
 use pagefit_core::journal::{self, Entry};
 use pagefit_linux::Pid;
 use pagefit_linux::process::Folder;
@@ -25,7 +26,7 @@ pub struct Journals {
 }
 
 pub struct Journal {
-    file: File,
+    file: RefCell<File>,
     path: PathBuf,
     entries: RefCell<BTreeSet<Entry>>,
 }
@@ -36,6 +37,12 @@ fn is_private(folder: &Path) -> bool {
     let found = fs::symlink_metadata(folder);
     found.is_ok_and(|m| m.is_dir() && m.uid() == own && m.mode() & 0o022 == 0)
         && rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+fn locked(path: &Path) -> io::Result<File> {
+    let file = File::options().read(true).append(true).create(true).open(path)?;
+    flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+    Ok(file)
 }
 
 impl Journals {
@@ -94,9 +101,8 @@ impl Journals {
     /// Fails with `WouldBlock` while another pagefit has it.
     pub fn take(&self, process: &Folder) -> io::Result<Journal> {
         let path = self.path(process).ok_or(io::ErrorKind::NotFound)?;
-        let mut file = File::options().read(true).append(true).create(true).open(&path)?;
-        flock(&file, FlockOperation::NonBlockingLockExclusive)?;
-        // Its last holder may have removed it meanwhile.
+        let mut file = locked(&path)?;
+        // Its last holder may have removed or replaced it meanwhile.
         if file.metadata()?.nlink() == 0 {
             return self.take(process);
         }
@@ -104,9 +110,9 @@ impl Journals {
         file.read_to_string(&mut text)?;
         let entries = journal::parse(&text)
             .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-        let journal = Journal { file, path, entries: entries.into() };
+        let journal = Journal { file: file.into(), path, entries: entries.into() };
         if !text.ends_with('\n') {
-            journal.retain(|_| true)?;
+            journal.rewrite()?;
         }
         Ok(journal)
     }
@@ -139,18 +145,42 @@ impl Journal {
         self.entries.borrow().iter().copied().collect()
     }
 
+    /// What was added to shared memory, by segment.
+    pub fn shared_debts(&self) -> Vec<(u64, Bytes)> {
+        let debt = |entry: &Entry| match *entry {
+            Entry::Shared { segment, added, .. } => Some((segment, added)),
+            _ => None,
+        };
+        self.entries.borrow().iter().filter_map(debt).collect()
+    }
+
     pub fn note(&self, entry: Entry) -> io::Result<()> {
         if !self.entries.borrow().contains(&entry) {
-            (&self.file).write_all(format!("{entry}\n").as_bytes())?;
+            let mut file = self.file.borrow_mut();
+            let whole = file.metadata()?.len();
+            // Half a line would spoil the next.
+            file.write_all(format!("{entry}\n").as_bytes())
+                .inspect_err(|_| _ = file.set_len(whole))?;
             self.entries.borrow_mut().insert(entry);
         }
         Ok(())
     }
 
     pub fn retain(&self, keep: impl FnMut(&Entry) -> bool) -> io::Result<()> {
+        let before = self.entries.borrow().len();
         self.entries.borrow_mut().retain(keep);
-        self.file.set_len(0)?;
-        (&self.file).write_all(journal::write(&self.entries.borrow()).as_bytes())
+        if self.entries.borrow().len() == before { Ok(()) } else { self.rewrite() }
+    }
+
+    /// By rename, with the new file locked first, so that a kill leaves one of the two whole.
+    fn rewrite(&self) -> io::Result<()> {
+        let draft = self.path.with_extension("new");
+        let mut file = locked(&draft)?;
+        file.set_len(0)?;
+        file.write_all(journal::write(&self.entries.borrow()).as_bytes())?;
+        fs::rename(draft, &self.path)?;
+        self.file.replace(file);
+        Ok(())
     }
 }
 

@@ -25,7 +25,7 @@ pub struct Samples {
 }
 
 fn describe(Recording { profile, counts, tally }: &Recording) {
-    let Tally { all, without_address, of_others, in_kernel, no_miss, lost } = *tally;
+    let Tally { all, without_address, of_others, in_kernel, no_miss, lost, unsigned } = *tally;
     let parts = [
         (no_miss, "no TLB miss"),
         (in_kernel, "at kernel addresses"),
@@ -36,7 +36,14 @@ fn describe(Recording { profile, counts, tally }: &Recording) {
         parts.iter().filter(|p| p.0 > 0).map(|(n, why)| format!("; {n} {why}")).collect();
     output::note(&format!("perf.data: using {} of {all} samples{rest}", counts.total()));
     if lost > 0 {
-        output::note(&format!("warning: perf lost {lost} more; a larger buffer (-m) loses fewer"));
+        output::note(&format!(
+            "warning: perf lost at least {lost} more; a larger buffer (-m) loses fewer"
+        ));
+    }
+    if unsigned > 0 {
+        output::note(&format!(
+            "warning: {unsigned} samples name no thread, and may be put down to the wrong process\n  fix: record as root on a kernel with CONFIG_PID_IN_CONTEXTIDR, or one process with --per-thread"
+        ));
     }
     if profile.basis == Kind::Access {
         output::note("warning: its samples do not say whether they missed the TLB, so all count");

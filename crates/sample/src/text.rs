@@ -6,6 +6,7 @@ use std::io::{self, BufRead};
 
 /// Page numbers in access counts are in these, and samples are counted by them.
 const PAGE: Bytes = Bytes::kib(4);
+const MAX_HINTS: usize = 1 << 22;
 const MAX_LINE: usize = 64 << 10;
 /// The planner's prices are exact up to here.
 const MAX_TOTAL: u64 = 1 << 52;
@@ -183,6 +184,9 @@ impl Reader {
                 return fail("the counts add up to more than 2^52".into());
             }
             _ if at.is_kernel() => self.skipped += 1,
+            Entry::Hint(_) if self.hints.len() == MAX_HINTS => {
+                return fail(format!("a file may hold {MAX_HINTS} hints; keep the hottest"));
+            }
             Entry::Hint(range) => self.hints.push(Range::at(at.untagged(), range.size())),
             // This is how perf prints a sample that has no address.
             _ if line == b"0" => self.skipped += 1,

@@ -6,6 +6,7 @@
 mod bloat;
 mod frontier;
 mod promote;
+mod resume;
 mod space;
 
 pub use frontier::{Fill, Frontier, Step};
@@ -32,6 +33,7 @@ pub enum Reason {
     Unsuitable,
     Misaligned,
     Waiting,
+    Quota,
 }
 
 impl Reason {
@@ -51,6 +53,7 @@ impl Reason {
             Self::Unsuitable => "a file or a stack",
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
             Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
+            Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",
         }
     }
 }

@@ -72,6 +72,11 @@ pub struct Area {
 }
 
 impl Area {
+    /// Whether its pages count against a file system's size. A full one gives the program SIGBUS.
+    pub fn has_quota(&self) -> bool {
+        matches!(&self.name, Name::Shared { name } if name.starts_with("/dev/shm/"))
+    }
+
     /// Why it can have no huge pages, if so.
     pub fn barred(&self, huge: Bytes) -> Option<Reason> {
         if self.own_choice == Some(Advice::Small) {
@@ -145,7 +150,7 @@ pub struct Space {
     /// Set once a mapping fails to fill as the plan said it would.
     pub(super) plan_was_wrong: bool,
     cooled: Option<Duration>,
-    strays: Vec<Address>,
+    pub(super) strays: Vec<Address>,
     next_id: u32,
     next_order: u32,
 }

@@ -5,7 +5,7 @@
 
 use super::{GET, RemoteError, SET, Snapshot, poke, query, register_set};
 use crate::{Pid, Process};
-use pagefit_core::{Address, Bytes};
+use pagefit_core::{Address, Bytes, Range};
 use std::io;
 
 /// The kernel overwrites a call's first argument before a tracer can see it, so a call that a
@@ -100,6 +100,11 @@ pub struct Diversion {
 }
 
 impl Diversion {
+    /// The stub is the same for every thread, so none has it to itself.
+    pub fn user(_: &Process, _: Address) -> Option<(Pid, Range)> {
+        None
+    }
+
     pub fn new(
         process: &Process,
         thread: Pid,

@@ -15,7 +15,7 @@ mod threads;
 pub use threads::Threads;
 
 use crate::maps::Mapping;
-use crate::signals::{self, SignalSet, Status};
+use crate::signals::{self, Deferred, SignalSet, Status};
 use crate::{Pid, Process, check};
 use pagefit_core::{Address, Bytes, Range};
 use std::{io, time::Duration};
@@ -142,6 +142,8 @@ pub struct Paused<'a> {
     stop: i32,
     saved: Option<arch::Registers>,
     diverted: Option<arch::Diversion>,
+    /// Ctrl-Z would otherwise leave the thread paused, with its locks, until `fg`.
+    _job_control: Deferred,
 }
 
 impl<'a> Paused<'a> {
@@ -151,6 +153,7 @@ impl<'a> Paused<'a> {
         let status = || process.folder.text(&format!("task/{thread}/status"));
         check_filters(&status()?, access.shared_filters)?;
         let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXIT;
+        let _job_control = SignalSet::of(&[libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]).defer();
         if !process.is_current() {
             return Err(RemoteError::NotNow);
         } else if let Err(error) = request(libc::PTRACE_SEIZE as _, thread, 0, options as u64) {
@@ -163,8 +166,8 @@ impl<'a> Paused<'a> {
                 _ => RemoteError::Denied,
             });
         }
-        let mut paused =
-            Self { process, thread, stubs, stop: INTERRUPTED, saved: None, diverted: None };
+        let (stop, saved, diverted) = (INTERRUPTED, None, None);
+        let mut paused = Self { process, thread, stubs, stop, saved, diverted, _job_control };
         request(libc::PTRACE_INTERRUPT as _, thread, 0, 0)?;
         paused.wait(INTERRUPTED)?;
         if !process.is_current()
@@ -240,6 +243,25 @@ impl<'a> Paused<'a> {
         section().is_some_and(|section| section.contains(ip))
     }
 
+    /// Whether a thread still needs the stub as it is: its pagefit was killed, or is still at work.
+    fn is_stub_in_use(&self, own_ip: Address, access: Access) -> bool {
+        let Some((thread, stub)) = arch::Diversion::user(self.process, self.stubs) else {
+            return false;
+        };
+        let Ok(call) = self.process.folder.text(&format!("task/{thread}/syscall")) else {
+            return false;
+        };
+        // The last word is where a thread waits. One that runs must be paused to tell.
+        let ip = match call.split_whitespace().last() {
+            _ if thread == self.thread => Some(own_ip),
+            Some("running") => {
+                Paused::new(self.process, thread, access).ok().and_then(|p| Some(p.saved?.ip()))
+            }
+            word => word.and_then(|word| word.parse().ok()),
+        };
+        ip.is_none_or(|ip| stub.contains(ip))
+    }
+
     /// Readies the thread for calls.
     pub fn divert(&mut self, access: Access) -> Result<(), RemoteError> {
         let saved = self.saved.as_ref().ok_or(RemoteError::NotNow)?;
@@ -249,7 +271,8 @@ impl<'a> Paused<'a> {
             .is_ok_and(|c| c[0] != 0);
         if dispatched {
             return Err(RemoteError::Filtered);
-        } else if self.is_in_critical_section(saved.ip()) {
+        } else if self.is_in_critical_section(saved.ip()) || self.is_stub_in_use(saved.ip(), access)
+        {
             return Err(RemoteError::NotNow);
         }
         self.diverted = Some(arch::Diversion::new(self.process, self.thread, self.stubs, saved)?);

@@ -2,7 +2,7 @@
 
 use super::{GET, RemoteError, SET, Snapshot, poke, register_set};
 use crate::{Pid, Process};
-use pagefit_core::{Address, Bytes};
+use pagefit_core::{Address, Bytes, Range};
 use rustix::fs::{FileType, OFlags};
 use std::io;
 
@@ -230,7 +230,18 @@ pub struct Diversion {
     saved: Registers,
 }
 
+/// After the stub's code lies this mark, with the id of the thread that has been sent into it.
+const CODE: Bytes = Bytes(80);
+const IN_USE: u64 = 0x7066_6974 << 32;
+
 impl Diversion {
+    /// The thread that was sent into the stub and not seen to leave, and the stub's range.
+    pub fn user(process: &Process, stub: Address) -> Option<(Pid, Range)> {
+        let mut bytes = [0; 8];
+        let mark = process.read(stub + CODE, &mut bytes).then(|| u64::from_ne_bytes(bytes))?;
+        (mark >> 32 == IN_USE >> 32).then_some((Pid(mark as i32), Range::at(stub, CODE)))
+    }
+
     pub fn new(
         _: &Process,
         thread: Pid,
@@ -264,6 +275,8 @@ impl Diversion {
         }
         // jmp [rip + 0]
         code.extend([0xff, 0x25, 0, 0, 0, 0].into_iter().chain(resume[RIP].to_le_bytes()));
+        code.resize(CODE.0 as usize, 0);
+        code.extend((IN_USE | thread.0 as u64).to_ne_bytes());
         poke(thread, stub, &words_of(&code)).map_err(|_| RemoteError::Unsupported)?;
         Ok(Self { stub, saved: *saved })
     }
@@ -276,6 +289,7 @@ impl Diversion {
     }
 
     pub fn undo(self, thread: Pid) -> io::Result<()> {
-        self.saved.set(thread)
+        self.saved.set(thread)?;
+        poke(thread, self.stub + CODE, &[0])
     }
 }

@@ -114,7 +114,8 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     let resident = process.folder.anonymous().map_err(gone)? + process.folder.shared();
     let own = Rc::new(Journals::open()?.take_or_explain(&process.folder)?);
     let mut changer = Changer::new(process, &capabilities, false, Instant::now());
-    changer.journals = Some(Journaling { family: own.clone(), own });
+    let shared_debt: Bytes = own.shared_debts().iter().map(|debt| debt.1).sum();
+    changer.keep(Journaling { family: own.clone(), own });
     changer.scan().map_err(gone)?;
 
     let mut report = Report { version: VERSION, ..Report::default() };
@@ -139,13 +140,14 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     let blocks = blocks(&ranges, &changer, capabilities.thp.pages.huge, &mut report)?;
     let already = capabilities.thp.pages.huge
         * changer.space.blocks().iter().filter(|b| b.huge).count() as u64;
-    let budget = budget.unwrap_or(Budget::DEFAULT).of(resident);
+    let debt = changer.space.debt() + shared_debt;
+    let budget = budget.unwrap_or(Budget::DEFAULT).of(resident.saturating_sub(debt));
     collapse(
         &blocks,
         &mut changer,
         Allowance {
             budget,
-            added: budget,
+            added: budget.saturating_sub(debt),
             excess: Bytes::ZERO,
             slack: Bytes::ZERO,
             huge: huge_budget.map(|cap| cap.of(resident).saturating_sub(already)),

@@ -31,17 +31,20 @@ fn check_proc() -> Result<()> {
 /// Opens a process that the user named.
 fn open(pid: Pid) -> Result<Process> {
     check_proc()?;
-    Folder::open(crate::tuner::root(), pid).and_then(Process::open).map_err(|error| {
-        match error.kind() {
-            ErrorKind::PermissionDenied => failure(
-                format!("cannot read process {pid}: it is another user's, setuid or undumpable"),
-                "run pagefit as its owner, or with sudo",
-            ),
-            _ => failure(
-                format!("there is no running program with pid {pid}"),
-                "find its pid with ps or pgrep",
-            ),
-        }
+    let folder = Folder::open(crate::tuner::root(), pid);
+    if let Some(leader) = folder.as_ref().ok().and_then(Folder::leader).filter(|&own| own != pid) {
+        let cause = format!("{pid} is a thread of process {leader}");
+        return Err(failure(cause, format!("give the process's pid, {leader}")));
+    }
+    folder.and_then(Process::open).map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => failure(
+            format!("cannot read process {pid}: it is another user's, setuid or undumpable"),
+            "run pagefit as its owner, or with sudo",
+        ),
+        _ => failure(
+            format!("there is no running program with pid {pid}"),
+            "find its pid with ps or pgrep",
+        ),
     })
 }
 

@@ -3,7 +3,7 @@
 use crate::cli;
 use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Family, Findings, Goal, Tuner, root};
+use crate::tuner::{Family, Findings, Goal, Outcome, Tuner, root};
 use anyhow::Result;
 use pagefit_core::planner::Request;
 use pagefit_core::profile::Profile;
@@ -39,6 +39,9 @@ fn refused((cause, fix): Refusal) -> anyhow::Error {
 /// The profile, unless nothing could be sampled.
 fn profile(findings: Findings, source: Source) -> Result<Profile> {
     source.check(&findings.capabilities).map_err(refused)?;
+    if let Some(warning) = findings.outcomes.iter().find_map(Outcome::warning) {
+        output::note(&format!("warning: {warning}"));
+    }
     let unsampled = findings.outcomes.iter().all(|outcome| outcome.samples == 0);
     match findings.outcomes.iter().find_map(|outcome| outcome.obstacle.clone()) {
         Some(cause) if unsampled => Err(refused((cause, "see pagefit doctor, or use sudo"))),

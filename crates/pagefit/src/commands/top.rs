@@ -69,7 +69,8 @@ fn row(outcome: &Outcome, all: &Profile, request: &Request, refusal: Option<&str
         regions: own.cloned().collect(),
         ..Profile::new(&all.source, all.pages)
     };
-    let obstacle = refusal.or(outcome.obstacle.as_deref());
+    let lost = outcome.patchy.then_some("too many of its samples were lost; use sudo");
+    let obstacle = refusal.or(outcome.obstacle.as_deref()).or(lost);
     let verdict = obstacle.is_none().then(|| verdict::judge(&profile, request));
     Row {
         pid: outcome.pid,

@@ -1,36 +1,40 @@
 //! The control loop: follows a family of processes, and gives each large one a [`Target`].
 
+mod budget;
 mod changer;
+mod findings;
+mod members;
 mod pace;
 mod recorder;
+mod schedule;
 mod service;
 mod sharing;
 mod summary;
 mod target;
 mod tripwire;
 
-pub use changer::{Changer, Journaling};
+pub use changer::{Changer, Journaling, Undone};
+pub use findings::Findings;
 pub use service::{Service, Throttle};
 pub use summary::{MappingOutcome, Outcome, Summary, full_name};
 
+use members::Member;
 use pace::Pace;
 use pagefit_core::plan::Plan;
-use pagefit_core::policy::Allowance;
-use pagefit_core::profile::{Profile, Region};
+use pagefit_core::profile::Region;
 use pagefit_core::{Budget, Bytes};
 use pagefit_linux::launch::Job;
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::signals::{SignalSet, Status};
-use pagefit_linux::{Capabilities, Pid, Process};
+use pagefit_linux::{Capabilities, Pid};
 use pagefit_sample::sampler::Source;
 use pagefit_sample::symbols::Sites;
 use sharing::Sharing;
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use target::{Context, Target};
+use target::Context;
 
 /// The TLB reaches about this far with base pages, so a smaller process has nothing to gain.
 pub const WORTH_WATCHING: Bytes = Bytes::mib(8);
@@ -40,12 +44,8 @@ const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(25);
 /// The tuner sleeps for as long as the programs take to grow by this much.
 const GROWTH_PER_TICK: Bytes = Bytes::kib(256);
-/// Shared memory is weighed this often, since that costs more.
-const WEIGH_SHARED: Duration = Duration::from_millis(500);
 /// A service is looked at this often at least, and looked over for new processes at most.
 const SERVICE_SLEEP: Duration = Duration::from_millis(640);
-/// The summary keeps the largest this many processes.
-const MAX_OUTCOMES: usize = 256;
 
 pub enum Goal {
     Fit {
@@ -77,18 +77,6 @@ struct Commons {
     service: Option<Service>,
 }
 
-struct Member {
-    folder: Folder,
-    anonymous: Bytes,
-    shared: Bytes,
-    /// Its least size since it was first seen. A forked child shares that much with its parent.
-    inherited: Bytes,
-    /// When to try next to make it a target.
-    next_try: Duration,
-    target: Option<Target>,
-    denied: Option<Outcome>,
-}
-
 pub struct Tuner {
     goal: Goal,
     family: Family,
@@ -100,8 +88,7 @@ pub struct Tuner {
     census: Pace,
     weighing: Pace,
     weighing_shared: Pace,
-    /// What processes that have ended added to shared memory.
-    lasting_debt: Bytes,
+    forgiving: Pace,
     newest_pid: Option<Pid>,
     /// When the members were last weighed, and how long to sleep before the next time.
     weighed: Duration,
@@ -109,34 +96,6 @@ pub struct Tuner {
     peak_resident: Bytes,
     outcomes: Vec<Outcome>,
     regions: Vec<Region>,
-}
-
-/// All that a tuner learned.
-pub struct Findings {
-    pub capabilities: LazyCell<Capabilities>,
-    pub elapsed: Duration,
-    pub peak_resident: Bytes,
-    /// Largest first.
-    pub outcomes: Vec<Outcome>,
-    regions: Vec<Region>,
-    sites: Sites,
-}
-
-impl Findings {
-    /// What a recording found.
-    pub fn into_profile(self, source: Source) -> Profile {
-        let sampler = self.outcomes.iter().find_map(|outcome| outcome.sampler);
-        let mut profile = Profile {
-            seconds: self.elapsed.as_secs_f64(),
-            cpu_seconds: self.outcomes.iter().fold(0.0, |sum, outcome| sum + outcome.cpu_seconds),
-            peak_resident: self.peak_resident,
-            basis: source.basis(),
-            regions: self.regions,
-            ..Profile::new(sampler.unwrap_or("timer"), self.capabilities.thp.pages)
-        };
-        self.sites.resolve(&mut profile);
-        profile
-    }
 }
 
 pub fn root() -> &'static Path {
@@ -156,7 +115,7 @@ impl Tuner {
             census: Pace::default(),
             weighing: Pace::default(),
             weighing_shared: Pace::default(),
-            lasting_debt: Bytes::ZERO,
+            forgiving: Pace::default(),
             newest_pid: None,
             weighed: Duration::ZERO,
             sleep: SHORTEST_SLEEP,
@@ -167,6 +126,7 @@ impl Tuner {
     }
 
     pub fn with_service(mut self, service: Service) -> Self {
+        self.commons.sharing.owe(service.top.shared_debts());
         self.commons.service = Some(service);
         self
     }
@@ -228,6 +188,7 @@ impl Tuner {
             let until_grown = elapsed.mul_f64(GROWTH_PER_TICK.share_of(growth + Bytes::kib(1)));
             self.sleep = until_grown.min(self.sleep * 9 / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
         }
+        self.forgive(now);
         let mut wake = now + self.sleep;
         if self.commons.service.is_some() && now > 2 * SETTLE {
             wake = service::on_the_beat(now + SHORTEST_SLEEP, SERVICE_SLEEP);
@@ -243,161 +204,6 @@ impl Tuner {
         // Many members make a tick slow, and then it is not run back to back.
         let floor = SHORTEST_SLEEP.max(Duration::from_micros(100) * self.members.len() as u32);
         wake.saturating_sub(self.start.elapsed()).max(floor)
-    }
-
-    /// Looks for new processes and threads, if the machine has started any.
-    fn take_census(&mut self, now: Duration) {
-        if !self.census.is_due(now) {
-            return;
-        }
-        let newest = process::newest_pid(root());
-        if newest.is_none() || newest != self.newest_pid || self.members.is_empty() {
-            self.newest_pid = newest;
-            let found = match &self.family {
-                Family::Launched => process::descendants(root(), Pid::this()),
-                Family::Only(all) => all.iter().flat_map(Folder::try_clone).collect(),
-                Family::Of(top) if top.stat().is_none() => Vec::new(),
-                Family::Of(top) => process::descendants(root(), top.pid)
-                    .into_iter()
-                    .chain(top.try_clone())
-                    .collect(),
-            };
-            for folder in found.into_iter().filter(|folder| folder.pid != Pid::this()) {
-                // What was running before the tuner has long since settled.
-                let is_old = self.weighed.is_zero() && !matches!(self.family, Family::Launched);
-                let (pid, next_try) = (folder.pid, if is_old { now } else { now + SETTLE });
-                let new = Member {
-                    folder,
-                    anonymous: Bytes::ZERO,
-                    shared: Bytes::ZERO,
-                    inherited: Bytes::MAX,
-                    next_try,
-                    target: None,
-                    denied: None,
-                };
-                self.members
-                    .entry(pid)
-                    .or_insert(new)
-                    .target
-                    .iter_mut()
-                    .for_each(Target::refresh_threads);
-            }
-        }
-        let (least, ratio) =
-            if self.commons.service.is_some() { (SERVICE_SLEEP / 2, 1000) } else { (SETTLE, 50) };
-        self.census.done(now, self.start.elapsed(), least, ratio);
-    }
-
-    /// Reads each member's size, and starts or ends its target. Returns how much they grew.
-    fn weigh_members(&mut self, now: Duration) -> Bytes {
-        let (mut growth, mut ended) = (Bytes::ZERO, false);
-        let with_shared = self.weighing_shared.is_due(now);
-        for (pid, mut member) in std::mem::take(&mut self.members) {
-            let size = member.folder.anonymous();
-            if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
-                self.retire(&mut member);
-                (member.next_try, ended) = (now + SETTLE, true);
-            }
-            let Ok(size) = size else { continue };
-            member.inherited = member.inherited.min(size);
-            growth += size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
-            if with_shared {
-                member.shared = member.folder.shared();
-            }
-            if member.target.is_none()
-                && size + member.shared >= WORTH_WATCHING
-                && now >= member.next_try
-            {
-                member.next_try = now + Duration::from_secs(1);
-                match self.target(&member.folder) {
-                    Ok(target) => (member.target, member.denied) = (Some(target), None),
-                    Err(Some(why)) => {
-                        member.denied = Some(Outcome::skipped(&member.folder, size, &why))
-                    }
-                    Err(None) => {}
-                }
-            }
-            self.members.insert(pid, member);
-        }
-        let targets = self.members.values_mut().filter_map(|member| member.target.as_mut());
-        targets.filter(|_| ended).for_each(Target::reconsider);
-        self.peak_resident = self.peak_resident.max(self.resident());
-        let (done, is_service) = (self.start.elapsed(), self.commons.service.is_some());
-        if with_shared {
-            self.weighing_shared.done(now, done, WEIGH_SHARED, if is_service { 1000 } else { 0 });
-        }
-        if is_service {
-            self.weighing.done(now, done, SERVICE_SLEEP / 4, 200);
-        }
-        growth
-    }
-
-    /// Fails with the reason, unless the process has merely ended.
-    fn target(&self, folder: &Folder) -> Result<Target, Option<String>> {
-        let process = folder.try_clone().and_then(Process::open).map_err(|error| {
-            let closed = "its memory is closed to you: it is setuid, undumpable or another user's";
-            (error.kind() == ErrorKind::PermissionDenied).then(|| closed.to_owned())
-        })?;
-        let descendant = matches!(self.family, Family::Launched);
-        let mut changer = Changer::new(process, &self.capabilities, descendant, self.start);
-        if let Some(service) = &self.commons.service {
-            let own = service.journal(folder).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => None,
-                ErrorKind::WouldBlock => Some("another pagefit is attached to it".to_owned()),
-                _ => Some(format!("cannot use its journal: {error}")),
-            })?;
-            changer.journals = Some(Journaling { own, family: service.top.clone() });
-            changer.batch = service.throttle.limit;
-            changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();
-        }
-        Ok(Target::new(changer))
-    }
-
-    /// The family's anonymous and shared memory, counting once what its processes share.
-    fn resident(&self) -> Bytes {
-        let gained = self.members.values().map(|m| m.anonymous.saturating_sub(m.inherited)).sum();
-        let shared = self.members.values().map(|m| m.shared).max().unwrap_or_default();
-        self.members.values().map(|m| m.anonymous).fold(gained, Bytes::max) + shared
-    }
-
-    fn retire(&mut self, member: &mut Member) {
-        self.outcomes.extend(member.denied.take());
-        if let Some(target) = member.target.take() {
-            self.lasting_debt += target.lasting_debt();
-            self.commons.sharing.release(member.folder.pid);
-            let (outcome, regions) = target.finish(&self.goal);
-            self.outcomes.push(outcome);
-            self.regions.extend(regions);
-        }
-        self.outcomes.sort_by_key(|outcome| std::cmp::Reverse(outcome.resident));
-        self.outcomes.truncate(MAX_OUTCOMES);
-    }
-
-    /// What the budgets leave, over the whole family.
-    fn allowance(&self) -> Allowance {
-        let (budget, huge_budget) = match self.goal {
-            Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
-            _ => (Budget::Fixed(Bytes::MAX), None),
-        };
-        let targets = || self.members.values().filter_map(|m| m.target.as_ref());
-        let debt = targets().map(|target| target.debt).sum::<Bytes>() + self.lasting_debt;
-        let promoted = targets().map(|target| target.promoted).sum();
-        let can_repay = targets().next().is_some() && self.capabilities.split_frees;
-        let own = self.resident().saturating_sub(debt);
-        // A tenth of a percentage stays unspent, since a peak is never known exactly.
-        let budget = budget.of(own.scale(0.9));
-        let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(promoted));
-        Allowance {
-            budget,
-            added: budget.saturating_sub(debt),
-            excess: debt.saturating_sub(budget),
-            slack: if can_repay {
-                self.peak_resident.saturating_sub(self.resident() + budget)
-            } else {
-                Bytes::ZERO
-            },
-            huge,
-        }
     }
 
     pub fn finish(mut self) -> Findings {

@@ -24,16 +24,20 @@ struct Keeping {
 }
 
 #[derive(Default)]
-pub struct Sharing(BTreeMap<u64, Keeping>);
+pub struct Sharing {
+    kept: BTreeMap<u64, Keeping>,
+    /// What was added to each segment. That stays when its keeper ends.
+    pub debts: BTreeMap<u64, Bytes>,
+}
 
 impl Sharing {
     /// Takes all that a process maps, and how much of that is resident. Returns what it keeps.
     pub fn claim(&mut self, pid: Pid, segments: &[Segment], mapped: Bytes) -> Vec<u64> {
-        self.0.retain(|&id, kept| kept.keeper != pid || segments.iter().any(|s| s.id == id));
+        self.kept.retain(|&id, kept| kept.keeper != pid || segments.iter().any(|s| s.id == id));
         let mut own = Vec::new();
         for &Segment { id, .. } in segments {
             let new = || Keeping { keeper: pid, mapped, waiting: Vec::new(), slowdown: 1 };
-            let kept = self.0.entry(id).or_insert_with(new);
+            let kept = self.kept.entry(id).or_insert_with(new);
             // The margin keeps equals from taking turns, which would lose what each had learned.
             if kept.keeper == pid || mapped > kept.mapped.scale(1.1) {
                 (kept.keeper, kept.mapped) = (pid, mapped);
@@ -43,17 +47,23 @@ impl Sharing {
         own
     }
 
+    pub fn owe(&mut self, debts: impl IntoIterator<Item = (u64, Bytes)>) {
+        for (id, added) in debts.into_iter().filter(|debt| debt.1 > Bytes::ZERO) {
+            *self.debts.entry(id).or_default() += added;
+        }
+    }
+
     pub fn release(&mut self, pid: Pid) {
-        self.0.retain(|_, kept| kept.keeper != pid);
+        self.kept.retain(|_, kept| kept.keeper != pid);
     }
 
     pub fn is_keeper(&self, pid: Pid) -> bool {
-        self.0.values().any(|kept| kept.keeper == pid)
+        self.kept.values().any(|kept| kept.keeper == pid)
     }
 
     /// Hands a process's samples to the keepers of their memory, and adds those that are for it.
     pub fn exchange(&mut self, pid: Pid, space: &Space, samples: &mut Vec<Sample>) {
-        if self.0.is_empty() {
+        if self.kept.is_empty() {
             return;
         }
         samples.retain(|sample| {
@@ -61,7 +71,7 @@ impl Sharing {
             else {
                 return true;
             };
-            let Some(kept) = self.0.get_mut(&id).filter(|kept| kept.keeper != pid) else {
+            let Some(kept) = self.kept.get_mut(&id).filter(|kept| kept.keeper != pid) else {
                 return true;
             };
             let address = Address(sample.address.0.wrapping_sub(base.0));
@@ -71,7 +81,7 @@ impl Sharing {
             false
         });
         for Segment { id, base } in space.areas().iter().filter_map(|area| area.segment) {
-            let kept = self.0.get_mut(&id).filter(|kept| kept.keeper == pid);
+            let kept = self.kept.get_mut(&id).filter(|kept| kept.keeper == pid);
             let here =
                 |s: Sample| Sample { address: Address(s.address.0.wrapping_add(base.0)), ..s };
             samples.extend(kept.into_iter().flat_map(|kept| kept.waiting.drain(..)).map(here));
@@ -82,7 +92,7 @@ impl Sharing {
     pub fn agree(&mut self, pid: Pid, space: &Space, own: u32) -> u32 {
         let segments = space.areas().iter().filter_map(|area| area.segment);
         segments.fold(own, |least, segment| {
-            let Some(kept) = self.0.get_mut(&segment.id) else { return least };
+            let Some(kept) = self.kept.get_mut(&segment.id) else { return least };
             if kept.keeper == pid {
                 kept.slowdown = own;
             }

@@ -62,6 +62,8 @@ pub struct Outcome {
     pub planned_mappings: usize,
     pub sampler: Option<&'static str>,
     pub samples: u64,
+    /// Whether many samples were lost, or busy threads could not be sampled.
+    pub patchy: bool,
     pub cpu_seconds: f64,
     /// Under `attach`, the percentage of its CPU time that waited for scattered memory.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -96,6 +98,7 @@ impl Outcome {
             planned_mappings: 0,
             sampler: None,
             samples: 0,
+            patchy: false,
             cpu_seconds: 0.0,
             stalled_before: None,
             stalled_after: None,
@@ -146,6 +149,16 @@ impl Outcome {
         }
         self.mappings.sort_by_key(|mapping| std::cmp::Reverse(mapping.resident));
         self.mappings.truncate(MAPPINGS);
+    }
+
+    /// Says that its samples understate its waiting, if they do.
+    pub fn warning(&self) -> Option<String> {
+        self.patchy.then(|| {
+            format!(
+                "many samples of process {} were lost, so its waiting is understated\n  fix: use sudo, or raise kernel.perf_event_mlock_kb",
+                self.pid
+            )
+        })
     }
 
     pub fn is_untouched(&self) -> bool {
@@ -254,6 +267,7 @@ impl Summary {
                 );
             }
         }
+        notes.extend(processes.iter().find_map(Outcome::warning));
         Self {
             version: VERSION,
             exit_status: status.map(Status::code),

@@ -1,8 +1,8 @@
 //! Watches one large process: scans it, samples it, and says when to act.
 
-use super::pace::Pace;
 use super::recorder::Recorder;
-use super::service::{Effect, on_the_beat};
+use super::schedule::Schedule;
+use super::service::Effect;
 use super::tripwire::Tripwire;
 use super::{Changer, Commons, Goal, Outcome};
 use pagefit_core::policy::{Allowance, Frontier, Reason};
@@ -13,8 +13,6 @@ use pagefit_linux::maps::Mapping;
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use std::time::Duration;
 
-const MILLISECOND: Duration = Duration::from_millis(1);
-const DECIDE: Duration = Duration::from_millis(40);
 /// Sampling halves its rate after this long without a gain, down to `SLOWEST`.
 const PATIENCE: Duration = Duration::from_millis(700);
 const SLOWEST: u32 = 16;
@@ -38,6 +36,7 @@ pub struct Target {
     /// The changer's totals, kept so that a tick need not add them up.
     pub debt: Bytes,
     pub promoted: Bytes,
+    is_new: bool,
     layout: Layout,
     sampler: Option<Sampler>,
     slowdown: u32,
@@ -51,21 +50,18 @@ pub struct Target {
     /// The size at the last step and at the last scan.
     size: Bytes,
     scanned_size: Bytes,
-    /// When a scan may follow a change in size, and when one is due without any.
-    scan: Pace,
-    routine_scan: Pace,
-    decide: Pace,
-    review: Pace,
+    schedule: Schedule,
     /// When samples last led to a huge page.
     gained: Duration,
     cpu_at_start: Duration,
 }
 
 impl Target {
-    pub fn new(changer: Changer) -> Self {
+    pub fn new(changer: Changer, is_service: bool) -> Self {
         Self {
             debt: Bytes::ZERO,
             promoted: Bytes::ZERO,
+            is_new: true,
             layout: Layout::default(),
             sampler: None,
             slowdown: 1,
@@ -77,10 +73,7 @@ impl Target {
             checked_areas: 0,
             size: Bytes::ZERO,
             scanned_size: Bytes::ZERO,
-            scan: Pace::default(),
-            routine_scan: Pace::default(),
-            decide: Pace::default(),
-            review: Pace::default(),
+            schedule: Schedule { is_service, ..Schedule::default() },
             gained: changer.now(),
             cpu_at_start: changer.process.folder.stat().map(|s| s.cpu_time).unwrap_or_default(),
             changer,
@@ -93,11 +86,6 @@ impl Target {
 
     pub fn outcome(&self) -> &Outcome {
         &self.changer.outcome
-    }
-
-    /// What it added to shared memory, which stays when the process ends.
-    pub fn lasting_debt(&self) -> Bytes {
-        self.changer.added_to_shared
     }
 
     pub fn refresh_threads(&mut self) {
@@ -119,7 +107,7 @@ impl Target {
         shared: Bytes,
     ) -> Duration {
         let Context { goal, capabilities, .. } = *context;
-        let (now, is_service) = (self.changer.now(), context.commons.service.is_some());
+        let (now, is_service) = (self.changer.now(), self.schedule.is_service);
         let records = matches!(goal, Goal::Record(_));
         let keeps = records || context.commons.sharing.is_keeper(self.changer.process.pid());
         let size = anonymous + if keeps { shared } else { Bytes::ZERO };
@@ -131,12 +119,19 @@ impl Target {
         let resized = std::mem::replace(&mut self.size, anonymous + shared) != self.size;
         let moved = Bytes(self.size.0.abs_diff(self.scanned_size.0)) >= capabilities.thp.pages.huge;
         let filled = resized && self.follow_frontiers(context.allowance);
-        let scans = self.routine_scan.is_due(now) || moved && self.scan.is_due(now);
+        let scans =
+            self.schedule.routine_scan.is_due(now) || moved && self.schedule.scan.is_due(now);
         if scans {
             self.scan(context, shared);
         }
+        // What a journal owes counts from the next tick, and nothing may be spent before that.
+        if std::mem::take(&mut self.is_new) && self.changer.space.promoted_bytes() > Bytes::ZERO {
+            self.count();
+            self.changer.take_stock(size);
+            return now;
+        }
         let eager = scans && !matches!(goal, Goal::Fit { plan: None, .. }) && !is_service;
-        let decides = eager || self.decide.is_due(now);
+        let decides = eager || self.schedule.decide.is_due(now);
         // A service's samples are left to gather until they are needed.
         let gathers = is_service && self.sampler.as_ref().is_some_and(Sampler::is_buffered);
         if decides || !gathers {
@@ -145,26 +140,42 @@ impl Target {
         if capabilities.perf && matches!(goal, Goal::Fit { huge_budget: None, .. }) && !is_service {
             self.tripwire.update(resized, &self.changer.backend.threads);
         }
+        let reviews = matches!(goal, Goal::Fit { .. })
+            && (self.schedule.review.is_due(now) || scans && capabilities.thp.is_always());
+        // Giving memory back has the first call on a service's turn.
+        if reviews && is_service {
+            self.review(context);
+        }
         if decides {
             self.decide(context, size);
         }
-        if matches!(goal, Goal::Fit { .. })
-            && (self.review.is_due(now) || scans && capabilities.thp.is_always())
-        {
-            let began = self.changer.now();
-            self.changer.trim(capabilities, context.allowance);
-            let (least, ratio) = if is_service { (4 * self.slowdown, 500) } else { (2, 20) };
-            self.review.done(began, self.changer.now(), DECIDE * least, ratio);
+        if reviews && !is_service {
+            self.review(context);
         }
         if filled || scans || decides {
-            (self.debt, self.promoted) = (
-                self.changer.space.debt() + self.lasting_debt(),
-                self.changer.space.promoted_bytes(),
-            );
+            self.count();
             self.changer.take_stock(size);
         }
         let sampler = self.sampler.as_ref().filter(|_| !gathers);
-        self.decide.next.min(sampler.map_or(Duration::MAX, Sampler::due))
+        self.schedule.decide.next.min(sampler.map_or(Duration::MAX, Sampler::due))
+    }
+
+    fn count(&mut self) {
+        (self.debt, self.promoted) =
+            (self.changer.space.debt(), self.changer.space.promoted_bytes());
+    }
+
+    fn review(&mut self, Context { capabilities, commons, allowance, .. }: &mut Context) {
+        let began = self.changer.now();
+        let throttle = commons.service.as_mut().map(|service| &mut service.throttle);
+        if throttle.as_ref().is_some_and(|throttle| began < throttle.next) {
+            return;
+        }
+        if let Some((changed, throttle)) = self.changer.trim(capabilities, allowance).zip(throttle)
+        {
+            throttle.done(changed, self.changer.now());
+        }
+        self.schedule.reviewed((began, self.changer.now()), self.slowdown);
     }
 
     /// Returns whether any moved.
@@ -221,17 +232,9 @@ impl Target {
             }
         }
         let ended = self.changer.now();
-        if commons.service.is_some() {
-            self.scan.done(began, ended, 100 * MILLISECOND, 100);
-            self.routine_scan.done(began, ended, 400 * MILLISECOND * self.slowdown, 2000);
-            return;
-        }
-        let explained = self
-            .frontiers
-            .iter()
-            .any(|f| !f.window.is_empty() && ended - f.moved < 20 * MILLISECOND);
-        self.scan.done(began, ended, if explained { 10 * MILLISECOND } else { MILLISECOND }, 8);
-        self.routine_scan.done(began, ended, 400 * MILLISECOND, 200);
+        let is_fresh = |moved: Duration| ended - moved < Duration::from_millis(20);
+        let explained = self.frontiers.iter().any(|f| !f.window.is_empty() && is_fresh(f.moved));
+        self.schedule.scanned((began, ended), self.slowdown, explained);
     }
 
     fn sample(&mut self, Context { goal, capabilities, commons, .. }: &mut Context) {
@@ -256,7 +259,7 @@ impl Target {
             let function = ip.and_then(|ip| self.recorder.site(ip, process, &mut commons.sites));
             self.samples.push(Sample { function, ..sample });
         });
-        outcome.sampler = Some(sampler.name());
+        (outcome.sampler, outcome.patchy) = (Some(sampler.name()), sampler.is_patchy());
         outcome.obstacle = sampler.failure().map(|e| e.to_string()).or(outcome.obstacle.take());
     }
 
@@ -272,7 +275,7 @@ impl Target {
     }
 
     /// The blocks to collapse. It also sets how fast to sample for the next choice.
-    fn choose(&mut self, allowance: Allowance, is_service: bool, now: Duration) -> Vec<Address> {
+    fn choose(&mut self, allowance: Allowance, now: Duration) -> Vec<Address> {
         let space = &mut self.changer.space;
         let quiet = now.saturating_sub(self.gained.max(space.last_grown()));
         let idle = 1 << quiet.div_duration_f64(PATIENCE).min(8.0) as u32;
@@ -281,7 +284,7 @@ impl Target {
             if allowance.huge.is_some() { 1 } else { FULL_RATE / (space.undecided() + Bytes(1)) };
         let chosen = space.choose(allowance, now);
         self.slowdown = few.max(idle).min(SLOWEST.into()) as u32;
-        if is_service {
+        if self.schedule.is_service {
             let ahead = chosen.len() >= BACKLOG && self.effect.shares().0.is_some();
             self.slowdown = self.slowdown.max(if ahead { 4 } else { 1 }).next_power_of_two();
         }
@@ -310,13 +313,12 @@ impl Target {
             }
             _ if !capabilities.makes_huge_pages() => Vec::new(),
             Goal::Everywhere => space.choose_all(began),
-            Goal::Fit { .. } => self.choose(**allowance, service.is_some(), began),
+            Goal::Fit { .. } => self.choose(**allowance, began),
         };
         self.samples.clear();
         self.slowdown = sharing.agree(pid, &self.changer.space, self.slowdown);
         self.sampler.iter_mut().for_each(|sampler| sampler.set_slowdown(self.slowdown));
         let decided = self.changer.now();
-        self.decide.done(began, decided, DECIDE, 50);
         if matches!(goal, Goal::Everywhere) {
             self.changer.advise_everywhere();
         }
@@ -327,17 +329,14 @@ impl Target {
         if handled > 0 && chosen.len() >= 4 {
             self.gained = ended;
         }
-        if let Some(service) = service {
-            if handled > 0 {
-                service.throttle.done(decided, ended);
-            }
-            self.decide.done(began, decided, MILLISECOND, 25 * self.slowdown);
-            self.decide.next = on_the_beat(self.decide.next.max(ended), DECIDE * self.slowdown);
-            if handled < chosen.len() {
-                self.decide.next = self.decide.next.min(service.throttle.next.max(ended + DECIDE));
-            }
-        } else if handled > 0 && handled < chosen.len() {
-            self.decide.next = ended + 2 * MILLISECOND;
+        sharing.owe(self.changer.shared_debts.drain(..));
+        if let Some(service) = service.as_mut().filter(|_| handled > 0) {
+            service.throttle.done(decided, ended);
+        }
+        let turn = service.as_ref().map(|service| service.throttle.next);
+        self.schedule.decided((began, decided), self.slowdown, ended);
+        if handled < chosen.len() && (handled > 0 || turn.is_some()) {
+            self.schedule.hurry(ended, turn);
         }
     }
 
@@ -346,6 +345,7 @@ impl Target {
             self.cpu_seconds();
             self.recorder.add(&self.changer.space, &self.samples);
         }
+        self.changer.tidy_journal();
         (self.changer.outcome, self.recorder.finish())
     }
 }

@@ -5,6 +5,7 @@ use pagefit_linux::process::{Folder, descendants};
 use pagefit_linux::{Pid, signals};
 use serde_json::Value;
 use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
@@ -38,9 +39,13 @@ impl Running {
         Pid(self.0.id() as i32)
     }
 
+    fn folder(&self) -> Folder {
+        Folder::open(Path::new("/"), self.pid()).unwrap()
+    }
+
     /// The huge memory of it and of each descendant, by the kernel's own count.
     fn huge(&self) -> Vec<u64> {
-        let top = Folder::open(Path::new("/"), self.pid()).unwrap();
+        let top = self.folder();
         let huge = |folder: Folder| {
             let text = folder.text("smaps_rollup").unwrap_or_default();
             let lines =
@@ -129,6 +134,75 @@ fn undo_takes_back_what_apply_did() {
     let server = Running::server(&stage, "service private hints");
     stage.ok(&format!("pagefit apply hints --pid {} --huge-budget 16M", server.pid()));
     assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(16 * MIB).into(), vec![0]));
+    server.end();
+}
+
+#[test]
+fn the_budget_holds_over_many_visits() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service gappy");
+    let (pid, budget) = (server.pid(), "--budget 256K");
+    stage.ok("pagefit plan hints -o plan");
+    for _ in 0..2 {
+        stage.ok(&format!("pagefit apply hints --pid {pid} {budget}"));
+        stage.ok(&format!("pagefit attach {pid} --plan plan {budget} --for 600ms"));
+        assert_eq!(server.huge(), [8 * MIB]);
+    }
+    server.end();
+}
+
+#[test]
+fn undo_leaves_the_huge_pages_that_the_program_has_asked_for() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service gappy");
+    let pid = server.pid();
+    stage.ok(&format!("pagefit apply hints --pid {pid} --budget 256K"));
+    stage.ok(&format!("kill -USR1 {pid}; until grep -q ' hg' /proc/{pid}/smaps; do :; done"));
+    let undone = undo(&stage, &server);
+    assert_eq!((&undone["split"], &undone["wanted"]), (&0.into(), &(8 * MIB).into()));
+    server.end();
+}
+
+#[test]
+fn nothing_is_added_to_a_file_in_dev_shm() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service gappy /dev/shm/pagefit-test-$$");
+    let said = stage.ok(&format!("pagefit apply hints --pid {} --budget 50%", server.pid())).0;
+    assert!(said.contains("/dev/shm") && server.huge() == [0], "{said}");
+    server.end();
+}
+
+#[test]
+fn a_thread_is_not_taken_for_its_process() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service busy");
+    let (pid, threads) = (server.pid(), server.folder().threads());
+    let said = stage.fails(&format!("pagefit attach {}", threads[1]), 1);
+    assert!(said.contains(&format!("a thread of process {pid}")), "{said}");
+    server.end();
+}
+
+#[test]
+fn ctrl_z_never_leaves_a_thread_paused() {
+    let stage = tunable!("service", "deny");
+    let server = Running::server(&stage, "service private");
+    // The kernel ignores SIGTSTP in a group that no shell could continue.
+    let record =
+        format!("exec deny perf_event_open errno pagefit record -o p --pid {}", server.pid());
+    let recorder = stage.command(&record).process_group(0).stderr(Stdio::null()).spawn().unwrap();
+    let (recorder, folder) = (Running(recorder), server.folder());
+    let is_traced = || !folder.text("status").unwrap().contains("TracerPid:\t0");
+    for _ in 0..50 {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !is_traced() {
+            assert!(Instant::now() < deadline);
+        }
+        signals::send(recorder.pid(), libc::SIGTSTP, None);
+        eventually(|| recorder.folder().stat().unwrap().state == 'T', || "it runs on".into());
+        assert!(!is_traced());
+        signals::send(recorder.pid(), libc::SIGCONT, None);
+    }
+    drop(recorder);
     server.end();
 }
 
@@ -265,6 +339,12 @@ fn a_busy_threaded_program_is_unharmed_by_many_cycles() {
             format!("{filter} pagefit attach {pid} --plan plan --for {}ms --json", 5 + cycle % 23);
         changed += usize::from(stage.json(&attach)["processes"][0]["collapsed"] != 0);
         if cycle % 10 == 9 {
+            // This one is killed with a thread in its hands, and undo follows at once.
+            let tuner = server.attach(&stage, "--plan plan");
+            let (folder, deadline) = (server.folder(), Instant::now() + Duration::from_secs(1));
+            let is_paused = |&thread: &Pid| folder.thread_stat(thread).unwrap().state == 't';
+            while !folder.threads().iter().any(is_paused) && Instant::now() < deadline {}
+            drop(tuner);
             undo(&stage, &server);
         }
     }

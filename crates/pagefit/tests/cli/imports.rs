@@ -71,6 +71,29 @@ fn spe_packets_give_the_walks_that_perf_finds() {
 }
 
 #[test]
+fn spe_samples_that_could_be_a_childs_come_with_a_warning() {
+    for (cpu, forks, warns) in [(0, true, true), (0, false, false), (u32::MAX, true, false)] {
+        let (stage, mut file) = (Stage::with(&[]), PerfFile::new(8, 0, BASIC & !4));
+        if forks {
+            file.fork(PID + 1);
+        }
+        file.trace(cpu, &spe_load(TABLE, true, &mut Random(1)));
+        fs::write(stage.path("file"), file.as_file()).unwrap();
+        assert_eq!(stage.ok("pagefit plan file").1.contains("name no thread"), warns);
+    }
+}
+
+#[test]
+fn a_vast_name_is_not_copied_whole() {
+    let mut file = PerfFile::new(4, 0x12d0, BASIC);
+    file.map(TABLE, 1 << 20, 3, &format!("/{}/data", "é".repeat(20_000)));
+    file.sample(TABLE, 0);
+    let profile = perf_data::read(&file.as_file()[..], None).unwrap().profile;
+    let name = profile.regions[0].name.to_string();
+    assert!(name.len() < 400 && name.contains("/data"), "{name}");
+}
+
+#[test]
 fn perfs_own_files_are_read_plain_compressed_and_piped() {
     let stage = Stage::with(&["memory"]);
     if stage.json("pagefit doctor --json")["capabilities"]["perf"] == false

@@ -96,6 +96,11 @@ impl PerfFile {
         self.side_band(10, 0, &[head, padded(name)].concat());
     }
 
+    pub fn fork(&mut self, child: u32) {
+        let pair = u64::from(PID) << 32 | u64::from(child);
+        self.side_band(7, 0, &words(&[pair, pair, self.time]));
+    }
+
     /// A load, with these bits in its data source's TLB field.
     pub fn sample(&mut self, address: u64, tlb: u64) {
         self.time += 100_000;
@@ -121,11 +126,11 @@ impl PerfFile {
         self.record(9, 2, &body);
     }
 
-    /// The output of SPE, as perf saves it.
-    pub fn trace(&mut self, packets: &[u8]) {
+    /// The output of SPE, as perf saves it. The CPU is `u32::MAX` where it records by thread.
+    pub fn trace(&mut self, cpu: u32, packets: &[u8]) {
         let size = packets.len().next_multiple_of(8);
         self.record(70, 0, &words(&[4, 8, 0]));
-        self.record(71, 0, &words(&[size as u64, 0, 0, u64::from(PID) << 32, u32::MAX.into()]));
+        self.record(71, 0, &words(&[size as u64, 0, 0, u64::from(PID) << 32, cpu.into()]));
         self.data.extend(packets.iter().chain(&[0; 8]).take(size));
     }
 
@@ -180,7 +185,7 @@ pub fn loads(pmu: u64, config: u64, fields: u64, random: &mut Random) -> PerfFil
 pub fn spe(random: &mut Random) -> PerfFile {
     let mut file = PerfFile::new(8, 0, BASIC & !4);
     let load = |_| spe_load(TABLE + random.below(1 << 28), random.below(3) > 0, random);
-    file.trace(&(0..200).flat_map(load).collect::<Vec<u8>>());
+    file.trace(u32::MAX, &(0..200).flat_map(load).collect::<Vec<u8>>());
     file
 }
 

@@ -3,6 +3,7 @@
  * the while, and ends with 0 at SIGTERM.
  */
 #include "common.h"
+#include <fcntl.h>
 #include <poll.h>
 #include <semaphore.h>
 #include <stdatomic.h>
@@ -86,13 +87,20 @@ static void serve(char *p)
 	}
 }
 
+static void save_range(const char *file, char *p)
+{
+	FILE *out = fopen(file, "w");
+
+	expect(out && fprintf(out, "%p-%p\n", p, p + SIZE) && !fclose(out));
+}
+
 /* Half of its memory is hot. It prints that half's range to the file that is named, if any. */
 static void private(char **file)
 {
 	char *cold = scattered(SIZE), *p = linked(reserve(SIZE), SIZE);
-	FILE *out = file[0] ? fopen(file[0], "w") : NULL;
 
-	expect(!out || (fprintf(out, "%p-%p\n", p, p + SIZE) && !fclose(out)));
+	if (file[0])
+		save_range(file[0], p);
 	ready();
 	serve(p);
 	expect(!huge(cold, SIZE));
@@ -128,6 +136,26 @@ static void shrinking(char **unused)
 		*(char **)(p + at) = p + (at + 7 * BLOCK) % SIZE;
 	}
 	serve(p);
+}
+
+/* The last 64 KiB of each block is never touched. The memory is its own, or the file that is named. */
+static void gappy(char **file)
+{
+	char *p = reserve(SIZE);
+	int fd = file[0] ? open(file[0], O_RDWR | O_CREAT | O_EXCL, 0600) : -1;
+
+	if (file[0]) {
+		expect(fd >= 0 && !unlink(file[0]) && !ftruncate(fd, SIZE));
+		expect(mmap(p, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == p);
+	}
+	for (size_t at = 0; at < SIZE; at += BLOCK)
+		memset(p + at, 1, BLOCK - 16 * PAGE);
+	save_range("hints", p);
+	ready();
+	while (!ending) {
+		expect(!forking || !madvise(p, SIZE, MADV_HUGEPAGE));
+		usleep(10000);
+	}
 }
 
 static void serve_own_memory(char *unused)
@@ -256,7 +284,7 @@ int main(int argc, char **argv)
 	static const struct scenario scenarios[] = {
 		{ "private", private }, { "parent", parent }, { "shared", shared },
 		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
-		{ "shrinking", shrinking }, { NULL },
+		{ "shrinking", shrinking }, { "gappy", gappy }, { NULL },
 	};
 
 	/* It must not outlive a test that fails. */

@@ -8,6 +8,7 @@ use crate::symbols::{self, GENERATED, Sites};
 use crate::unnamed;
 use pagefit_core::profile::{Name, Profile, Sample};
 use pagefit_core::{Address, Bytes, Range};
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -23,6 +24,17 @@ const HAS_BUILD_ID: u16 = 1 << 14;
 
 /// The least sampled of more regions than this become one.
 const MAX_REGIONS: usize = 2048;
+/// A name is copied to each of its mappings and sites, so a longer one keeps only its two ends.
+const MAX_NAME: usize = 400;
+
+fn shortened(name: &str) -> Cow<'_, str> {
+    if name.len() <= MAX_NAME {
+        return name.into();
+    }
+    let boundary = |from: usize| (from..).find(|&i| name.is_char_boundary(i)).unwrap_or(from);
+    let (head, tail) = (boundary(MAX_NAME / 4), boundary(name.len() - MAX_NAME / 2));
+    format!("{}...{}", &name[..head], &name[tail..]).into()
+}
 
 #[derive(Default)]
 pub struct History {
@@ -46,7 +58,12 @@ impl History {
         self.process_of.get(&thread).copied().unwrap_or(thread)
     }
 
+    pub fn has_forks(&self) -> bool {
+        self.changes.iter().any(|(_, _, change)| matches!(change, Change::Fork { .. }))
+    }
+
     fn intern(&mut self, name: &str) -> Rc<str> {
+        let name = &*shortened(name);
         self.names.get(name).cloned().unwrap_or_else(|| {
             let name: Rc<str> = name.into();
             self.text += name.len();

@@ -20,6 +20,7 @@ use stream::{Record, Visitor};
 
 const LOST: u32 = 2;
 const SAMPLE: u32 = 9;
+const AUX: u32 = 11;
 const LOST_SAMPLES: u32 = 13;
 /// From here on, records are perf's own and not the kernel's.
 const USER_KINDS: u32 = 64;
@@ -110,6 +111,8 @@ pub struct Tally {
     pub no_miss: u64,
     /// Never written, for want of room in a buffer.
     pub lost: u64,
+    /// In a recording of several processes, those that do not say whose they are.
+    pub unsigned: u64,
 }
 
 /// Turns ticks of the system counter into perf's nanoseconds.
@@ -214,6 +217,10 @@ impl Visitor for Importer {
                 let lost = fields.skip_words((kind == LOST).into()).and(fields.u64());
                 self.tally.lost = self.tally.lost.saturating_add(lost.ok_or_else(short)?);
             }
+            AUX => {
+                let flags = fields.skip_words(2).and(fields.u64()).ok_or_else(short)?;
+                self.tally.lost = self.tally.lost.saturating_add(flags & 1);
+            }
             AUXTRACE_INFO if fields.u64().is_some_and(|kind| kind as u32 == ARM_SPE) => {
                 // Later versions of this record name the PMU elsewhere, but it is the only one
                 // with a number of its own beside the dummy event.
@@ -236,6 +243,7 @@ impl Visitor for Importer {
     fn trace(
         &mut self,
         thread: u32,
+        cpu: u32,
         offset: u64,
         bytes: &mut dyn BufRead,
     ) -> Result<(), PerfError> {
@@ -244,6 +252,7 @@ impl Visitor for Importer {
         while let piece @ [_, ..] = bytes.fill_buf()? {
             let length = piece.len();
             let decoded = decoder.feed(piece, |record| {
+                self.tally.unsigned += u64::from(record.thread.is_none() && cpu != u32::MAX);
                 let thread = record.thread.or((thread != u32::MAX).then_some(thread));
                 let time = record.timestamp.zip(self.conversion).map(|(ticks, by)| by.time(ticks));
                 let drawn = Drawn {
@@ -279,7 +288,10 @@ pub fn read(input: impl BufRead, only: Option<u32>) -> Result<Recording, PerfErr
         latest: 0,
     };
     stream::read(input, &mut importer)?;
-    let Importer { history, mut pile, basis, tally, .. } = importer;
+    let Importer { history, mut pile, basis, mut tally, .. } = importer;
+    if !history.has_forks() {
+        tally.unsigned = 0;
+    }
     match only {
         _ if pile.total > 0 => {}
         _ if tally.all == 0 => return Err(PerfError::NoSamples),

@@ -38,8 +38,13 @@ pub trait Visitor {
     fn event(&mut self, event: Event, ids: Fields, offset: u64) -> Result<(), PerfError>;
     fn record(&mut self, record: Record) -> Result<(), PerfError>;
     /// Takes the hardware's output that follows an AUXTRACE record, which begins at `offset`.
-    fn trace(&mut self, thread: u32, offset: u64, bytes: &mut dyn BufRead)
-    -> Result<(), PerfError>;
+    fn trace(
+        &mut self,
+        thread: u32,
+        cpu: u32,
+        offset: u64,
+        bytes: &mut dyn BufRead,
+    ) -> Result<(), PerfError>;
 }
 
 struct Source<R> {
@@ -151,7 +156,8 @@ fn records<R: BufRead>(
             AUXTRACE => {
                 let (size, start) = (body.u64().ok_or_else(short)?, source.offset);
                 let thread = body.bytes(20).and_then(|_| body.u32()).ok_or_else(short)?;
-                source.lend(size, |trace| visitor.trace(thread, start, trace))?;
+                let cpu = body.u32().ok_or_else(short)?;
+                source.lend(size, |trace| visitor.trace(thread, cpu, start, trace))?;
             }
             COMPRESSED => unpacker.feed(body.0, offset, visitor)?,
             COMPRESSED2 => {

@@ -7,7 +7,7 @@ use crate::{spe, stall_ns};
 use pagefit_core::Address;
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_linux::pmu::{Hardware, SAMPLE_TYPE, Unit};
-use pagefit_linux::ring::Ring;
+use pagefit_linux::ring::{Haul, Ring};
 use std::time::Duration;
 
 /// A hypervisor can offer events that never fire. That shows after this many looks at a busy thread.
@@ -26,12 +26,11 @@ pub struct Counters {
 /// A data address that missed, with the address of its code and the cycles of its walk.
 type Miss = (Address, Option<Address>, Option<u16>);
 
-/// Passes on a ring's misses. Returns whether it held any record.
-fn drain(ring: &mut Ring, unit: Unit, mut take: impl FnMut(Miss)) -> bool {
-    let (layout, mut any) = (Event::with_fields(SAMPLE_TYPE), false);
+/// Passes on a ring's misses.
+fn drain(ring: &mut Ring, unit: Unit, mut take: impl FnMut(Miss)) -> Haul {
+    let layout = Event::with_fields(SAMPLE_TYPE);
     ring.set_enabled(false);
-    ring.drain(|body| {
-        any = true;
+    let mut haul = ring.drain(|body| {
         // PEBS samples nothing but misses, and older cores do not say so in the record.
         let missed = |tlb| unit == Unit::Pebs || tlb == Tlb::Miss;
         if let Some(sample) = layout.sample(body).filter(|sample| missed(sample.tlb)) {
@@ -40,14 +39,14 @@ fn drain(ring: &mut Ring, unit: Unit, mut take: impl FnMut(Miss)) -> bool {
     });
     // The rest of a damaged buffer is dropped. The next one starts with a whole record.
     _ = spe::Decoder::default().feed(ring.drain_trace(), |record| {
-        any = true;
+        haul.any = true;
         if let Some(address) = record.address.filter(|_| record.walked) {
             take((address, record.ip, record.walk_cycles));
         }
     });
     // This also restarts an event that the kernel stopped because its buffer was full.
     ring.set_enabled(true);
-    any
+    haul
 }
 
 impl Counters {
@@ -61,6 +60,10 @@ impl Counters {
 
     pub fn is_mute(&self) -> bool {
         self.silent_looks >= Some(MUTE_LOOKS)
+    }
+
+    pub fn is_patchy(&self) -> bool {
+        self.probes.is_patchy()
     }
 
     /// All of a unit's events have the same.
@@ -88,9 +91,10 @@ impl Counters {
             }
         };
         self.probes.drain(&backend.threads, now, |rings| {
-            let any = rings.iter_mut().fold(false, |any, ring| drain(ring, unit, &mut take) | any);
-            heard |= any;
-            any
+            let hauls = rings.iter_mut().map(|ring| drain(ring, unit, &mut take));
+            let haul = hauls.fold(Haul::default(), Haul::and);
+            heard |= haul.any;
+            haul
         });
         let running = backend.threads.running(process);
         let events = self.hardware.events.iter();

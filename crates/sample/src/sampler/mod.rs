@@ -137,6 +137,15 @@ impl Sampler {
         if let Means::Timer(timer) = &self.means { timer.failure } else { None }
     }
 
+    /// Whether over a tenth of its looks found samples lost, or a busy thread that had no event.
+    pub fn is_patchy(&self) -> bool {
+        match &self.means {
+            Means::Timer(timer) => timer.is_patchy(),
+            Means::Counters(counters) => counters.is_patchy(),
+            Means::Access(_) => false,
+        }
+    }
+
     /// Samples `slowdown` times less often than the full rate.
     pub fn set_slowdown(&mut self, slowdown: u32) {
         match &mut self.means {

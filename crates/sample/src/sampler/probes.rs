@@ -2,6 +2,7 @@
 
 use pagefit_linux::Pid;
 use pagefit_linux::remote::Threads;
+use pagefit_linux::ring::Haul;
 use std::collections::HashMap;
 use std::io;
 use std::time::Duration;
@@ -10,32 +11,44 @@ const MAX_PROBES: usize = 32;
 /// A thread that gives nothing for this long makes room for another.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// Each probe, with when it last gave a sample.
-pub struct Probes<T>(HashMap<Pid, (T, Duration)>);
+pub struct Probes<T> {
+    /// Each with when it last gave a sample.
+    open: HashMap<Pid, (T, Duration)>,
+    /// The looks at a busy thread, and those at which it had lost samples or had no probe.
+    looks: u64,
+    gaps: u64,
+}
 
 impl<T> Probes<T> {
     pub fn new() -> Self {
-        Self(HashMap::new())
+        Self { open: HashMap::new(), looks: 0, gaps: 0 }
+    }
+
+    /// Whether so much was missed that the totals are too low.
+    pub fn is_patchy(&self) -> bool {
+        self.gaps > 2 && self.gaps * 10 > self.looks
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.open.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.0.values().map(|(probe, _)| probe)
+        self.open.values().map(|(probe, _)| probe)
     }
 
-    /// `drain` says whether a probe had anything. Those of idle and dead threads are then closed.
+    /// Empties each probe. Those of idle and dead threads are then closed.
     pub fn drain(
         &mut self,
         threads: &Threads,
         now: Duration,
-        mut drain: impl FnMut(&mut T) -> bool,
+        mut drain: impl FnMut(&mut T) -> Haul,
     ) {
-        self.0.retain(|&thread, (probe, active)| {
-            if drain(probe) {
-                *active = now;
+        self.open.retain(|&thread, (probe, active)| {
+            let Haul { any, lost } = drain(probe);
+            self.gaps += u64::from(lost);
+            if any {
+                (*active, self.looks) = (now, self.looks + 1);
             }
             threads.exists(thread) && now - *active < PATIENCE
         });
@@ -50,13 +63,29 @@ impl<T> Probes<T> {
     ) -> Option<Pid> {
         let mut failed = None;
         for &thread in running {
-            if self.0.len() < MAX_PROBES && !self.0.contains_key(&thread) {
+            if self.open.len() < MAX_PROBES && !self.open.contains_key(&thread) {
                 match open(thread) {
-                    Ok(probe) => _ = self.0.insert(thread, (probe, now)),
-                    Err(_) => failed = Some(thread),
+                    Ok(probe) => _ = self.open.insert(thread, (probe, now)),
+                    Err(error) if pagefit_linux::process::has_ended(&error) => {}
+                    Err(_) => (failed, self.gaps) = (Some(thread), self.gaps + 1),
                 }
             }
         }
         failed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_that_can_never_be_sampled_is_noticed() {
+        let mut probes = Probes::<()>::new();
+        for _ in 0..3 {
+            assert!(!probes.is_patchy());
+            probes.cover(&[Pid(1)], Duration::ZERO, |_| Err(io::ErrorKind::OutOfMemory.into()));
+        }
+        assert!(probes.is_patchy());
     }
 }

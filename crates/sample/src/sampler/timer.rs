@@ -168,6 +168,10 @@ impl Timer {
         }
     }
 
+    pub fn is_patchy(&self) -> bool {
+        self.method == Method::Perf && self.clocks.is_patchy()
+    }
+
     pub fn due(&self) -> Duration {
         match self.method {
             _ if self.failure.is_some() => self.last + Duration::from_secs(1),
@@ -209,14 +213,7 @@ impl Timer {
             }
             return;
         }
-        self.clocks.drain(&backend.threads, now, |clock| {
-            let mut any = false;
-            clock.drain(|snapshot| {
-                any = true;
-                take(snapshot, period);
-            });
-            any
-        });
+        self.clocks.drain(&backend.threads, now, |clock| clock.drain(|seen| take(seen, period)));
         // Out of locked memory or descriptors, or denied for this process alone.
         let failed = self.clocks.cover(&running, now, |thread| Clock::open(thread, period));
         let stat = failed.and_then(|thread| process.folder.thread_stat(thread));

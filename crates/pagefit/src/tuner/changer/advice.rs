@@ -5,7 +5,7 @@ use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Reason, Space};
 use pagefit_core::{Bytes, Range};
 use pagefit_linux::Capabilities;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 impl Changer {
     pub(super) fn advise(&mut self, mapping: Range, advice: Advice) {
@@ -49,10 +49,11 @@ impl Changer {
     }
 
     /// There is no way back: a program's own opt-out, made later, would look the same as ours.
-    fn stop_bloat(&mut self, always: bool, budget: Bytes) {
+    /// Returns whether it gave any advice.
+    fn stop_bloat(&mut self, always: bool, budget: Bytes) -> bool {
         let began = self.now();
         if !self.smaps.0.is_due(began) || !self.rest.is_due(began) {
-            return;
+            return false;
         }
         let mut recounted = Vec::new();
         for mapping in self.space.bloating(always, budget) {
@@ -71,13 +72,17 @@ impl Changer {
             mappings.retain(|mapping| recounted.contains(mapping));
             mappings
         };
-        if !guilty(&self.space).is_empty() && self.learn_choices() {
-            self.advise_all(&guilty(&self.space), Advice::Small);
+        if guilty(&self.space).is_empty() || !self.learn_choices() {
+            return false;
         }
+        let mappings = guilty(&self.space);
+        self.advise_all(&mappings, Advice::Small);
+        !mappings.is_empty()
     }
 
     /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
-    pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) {
+    /// It makes one batch of changes at most, and returns when that began.
+    pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) -> Option<Duration> {
         let (began, always) = (self.now(), capabilities.thp.is_always());
         for at in self.space.due_for_a_look(always, began) {
             self.space.observe_waste(at, self.process.waste(at, self.pages), began);
@@ -85,7 +90,10 @@ impl Changer {
                 break;
             }
         }
-        self.stop_bloat(always, allowance.budget);
+        let looked = self.now();
+        if self.stop_bloat(always, allowance.budget) {
+            return Some(looked);
+        }
         let wasteful = if capabilities.split_frees {
             self.space.choose_splits(allowance.excess)
         } else {
@@ -96,7 +104,8 @@ impl Changer {
             .iter()
             .map(|&at| (at, Reason::Sparse))
             .chain(evicted.iter().map(|&at| (at, Reason::Cold)));
-        let (began, mut batch) = (self.now(), self.backend.batch(&self.process));
+        let (began, before) = (self.now(), self.outcome.split);
+        let mut batch = self.backend.batch(&self.process);
         for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + self.batch) {
             if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.base)).is_err() {
                 break;
@@ -104,5 +113,6 @@ impl Changer {
             self.space.declined(at, reason, began);
             self.outcome.split += self.pages.huge;
         }
+        (self.outcome.split > before).then_some(began)
     }
 }

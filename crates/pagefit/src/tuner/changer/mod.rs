@@ -2,12 +2,15 @@
 
 mod advice;
 mod filling;
+mod undoing;
+
+pub use undoing::Undone;
 
 use super::pace::Pace;
 use super::{Outcome, root};
 use crate::journal::Journal;
 use pagefit_core::journal::Entry;
-use pagefit_core::policy::{Advice, Allowance, Reason, Segment, Space};
+use pagefit_core::policy::{Advice, Allowance, Area, Reason, Segment, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::{Backend, Batch};
 use pagefit_linux::maps::{self, Mapping};
@@ -29,9 +32,13 @@ pub struct Changer {
     pub outcome: Outcome,
     /// The longest that a batch of changes should take.
     pub batch: Duration,
-    pub journals: Option<Journaling>,
+    journals: Option<Journaling>,
+    /// What the journal held at first, until a scan has checked it.
+    inherited: Vec<Entry>,
     /// An upper bound, since another process may already have had the pages that this one lacked.
     pub added_to_shared: Bytes,
+    /// The same by segment, until the family takes it over.
+    pub shared_debts: Vec<(u64, Bytes)>,
     pages: PageSizes,
     start: Instant,
     /// The room under the memory limits, and when to read it again.
@@ -96,6 +103,8 @@ impl Changer {
             process,
             batch: BATCH,
             journals: None,
+            inherited: Vec::new(),
+            shared_debts: Vec::new(),
             added_to_shared: Bytes::ZERO,
             pages,
             start,
@@ -104,6 +113,19 @@ impl Changer {
             troubles: 0,
             smaps: (Pace::default(), 0),
             lazy_frees: None,
+        }
+    }
+
+    /// Carries on from what the journal holds, and writes each change down.
+    pub fn keep(&mut self, journals: Journaling) {
+        self.inherited = journals.own.entries();
+        self.space.expect(&self.inherited);
+        self.journals = Some(journals);
+    }
+
+    pub fn tidy_journal(&self) {
+        if let Some(journals) = self.journals.as_ref().filter(|_| self.inherited.is_empty()) {
+            _ = journals.own.retain(|entry| self.space.bears_out(entry));
         }
     }
 
@@ -135,6 +157,9 @@ impl Changer {
         if self.process.is_current() {
             self.space.observe_mappings(tunable);
             self.space.observe_blocks(&found, self.now());
+            let exact = found.iter().all(|block| block.huge.is_some());
+            self.space.resume(&std::mem::take(&mut self.inherited), exact);
+            self.tidy_journal();
         }
         Ok(mappings)
     }
@@ -180,8 +205,8 @@ impl Changer {
     }
 
     /// Learns which mappings carry the program's own advice or lazily freed memory. That takes
-    /// `smaps`, so it is read
-    /// only when the answer matters, and ever more rarely. Returns whether it was.
+    /// `smaps`, so it is read only when the answer matters, and ever more rarely. Returns whether
+    /// it was.
     pub fn learn_choices(&mut self) -> bool {
         let began = self.now();
         if !self.smaps.0.is_due(began) {
@@ -249,6 +274,8 @@ impl Changer {
                 Err(Reason::Shared)
             } else if self.space.area_at(at).is_some_and(|area| area.lazily_freed) {
                 Err(Reason::LazilyFreed)
+            } else if added > Bytes::ZERO && self.space.area_at(at).is_some_and(Area::has_quota) {
+                Err(Reason::Quota)
             } else if fill.swapped > Bytes::ZERO {
                 Err(Reason::Cold)
             } else if room < size * 2 {
@@ -256,7 +283,7 @@ impl Changer {
             } else {
                 after.spend(size, added)
             };
-            let (journals, entry) = (self.journals.as_ref(), Entry::Collapsed(at));
+            let (journals, entry) = (self.journals.as_ref(), Entry::Collapsed { at, added });
             if verdict.is_ok() && segment.is_none() && !announce(journals, entry, &mut self.outcome)
             {
                 break;
@@ -267,10 +294,11 @@ impl Changer {
             ) {
                 Ok(Ok(())) => {
                     if let Some(Segment { id, base }) = segment {
-                        let entry =
-                            Entry::Shared { segment: id, offset: Bytes(at.0.wrapping_sub(base.0)) };
+                        let offset = Bytes(at.0.wrapping_sub(base.0));
+                        let entry = Entry::Shared { segment: id, offset, added };
                         _ = journals.map(|journals| journals.family.note(entry));
                         self.added_to_shared += added;
+                        self.shared_debts.push((id, added));
                         self.space.promoted(at, size, Bytes::ZERO, self.start.elapsed());
                     } else {
                         self.space.promoted(at, fill.own, added, self.start.elapsed());

@@ -1,0 +1,37 @@
+//! Carries on from the journal of an earlier pagefit, so that the budgets hold over both.
+
+use super::Space;
+use crate::journal::Entry;
+
+impl Space {
+    /// Makes the next scan look at the journal's blocks, however vast their mappings are.
+    pub fn expect(&mut self, entries: &[Entry]) {
+        self.strays.extend(entries.iter().filter_map(Entry::block));
+    }
+
+    /// Takes over the changes that the scan bears out. `exact` says that it tells what is huge.
+    pub fn resume(&mut self, entries: &[Entry], exact: bool) {
+        let size = self.pages.huge;
+        for &entry in entries {
+            match entry {
+                Entry::Collapsed { at, added }
+                    if self.block(at).is_some_and(|b| b.huge || !exact && b.resident == size) =>
+                {
+                    let block = self.block_mut(at);
+                    (block.huge, block.ours, block.debt) = (true, true, added.min(size));
+                }
+                Entry::Advised(range, advice) => {
+                    for area in self.areas.iter_mut().filter(|area| area.range.overlaps(range)) {
+                        area.advice = Some(advice);
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// False for a block that is not pagefit's huge page now. Another's may come to lie there.
+    pub fn bears_out(&self, entry: &Entry) -> bool {
+        entry.block().is_none_or(|at| self.block(at).is_some_and(|block| block.ours))
+    }
+}

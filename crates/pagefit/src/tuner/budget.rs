@@ -1,0 +1,66 @@
+//! Keeps the budgets over the whole family.
+
+use super::{Goal, Tuner};
+use pagefit_core::journal::Entry;
+use pagefit_core::policy::Allowance;
+use pagefit_core::{Budget, Bytes};
+use pagefit_linux::Process;
+use pagefit_linux::maps::Mapping;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+impl Tuner {
+    /// The family's anonymous and shared memory, counting once what its processes share.
+    pub(super) fn resident(&self) -> Bytes {
+        let gained = self.members.values().map(|m| m.anonymous.saturating_sub(m.inherited)).sum();
+        let shared = self.members.values().map(|m| m.shared).max().unwrap_or_default();
+        self.members.values().map(|m| m.anonymous).fold(gained, Bytes::max) + shared
+    }
+
+    /// What the budgets leave, over the whole family.
+    pub(super) fn allowance(&self) -> Allowance {
+        let (budget, huge_budget) = match self.goal {
+            Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
+            _ => (Budget::Fixed(Bytes::MAX), None),
+        };
+        let targets = || self.members.values().filter_map(|m| m.target.as_ref());
+        let shared = self.commons.sharing.debts.values().copied();
+        let debt: Bytes = targets().map(|target| target.debt).chain(shared).sum();
+        let promoted = targets().map(|target| target.promoted).sum();
+        let can_repay = targets().next().is_some() && self.capabilities.split_frees;
+        let own = self.resident().saturating_sub(debt);
+        // A tenth of a percentage stays unspent, since a peak is never known exactly.
+        let budget = budget.of(own.scale(0.9));
+        let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(promoted));
+        Allowance {
+            budget,
+            added: budget.saturating_sub(debt),
+            excess: debt.saturating_sub(budget),
+            slack: if can_repay {
+                self.peak_resident.saturating_sub(self.resident() + budget)
+            } else {
+                Bytes::ZERO
+            },
+            huge,
+        }
+    }
+
+    /// Gives the budget back what was added to shared memory that no member maps any more.
+    pub(super) fn forgive(&mut self, now: Duration) {
+        if self.commons.sharing.debts.is_empty() || !self.forgiving.is_due(now) {
+            return;
+        }
+        let mappings = self.members.values().flat_map(|member| {
+            member.folder.try_clone().and_then(Process::open).and_then(|p| p.mappings())
+        });
+        let mapped: BTreeSet<u64> =
+            mappings.flatten().filter_map(|m| Mapping::segment(&m)).map(|s| s.id).collect();
+        self.commons.sharing.debts.retain(|id, _| mapped.contains(id));
+        if let Some(service) = &self.commons.service {
+            _ = service.top.retain(
+                |entry| !matches!(entry, Entry::Shared { segment, .. } if !mapped.contains(segment)),
+            );
+        }
+        self.forgiving.done(now, self.start.elapsed(), Duration::from_secs(5), 2000);
+    }
+}

@@ -1,0 +1,37 @@
+//! All that a tuner learned.
+
+use super::Outcome;
+use pagefit_core::Bytes;
+use pagefit_core::profile::{Profile, Region};
+use pagefit_linux::Capabilities;
+use pagefit_sample::sampler::Source;
+use pagefit_sample::symbols::Sites;
+use std::cell::LazyCell;
+use std::time::Duration;
+
+pub struct Findings {
+    pub capabilities: LazyCell<Capabilities>,
+    pub elapsed: Duration,
+    pub peak_resident: Bytes,
+    /// Largest first.
+    pub outcomes: Vec<Outcome>,
+    pub(super) regions: Vec<Region>,
+    pub(super) sites: Sites,
+}
+
+impl Findings {
+    /// What a recording found.
+    pub fn into_profile(self, source: Source) -> Profile {
+        let sampler = self.outcomes.iter().find_map(|outcome| outcome.sampler);
+        let mut profile = Profile {
+            seconds: self.elapsed.as_secs_f64(),
+            cpu_seconds: self.outcomes.iter().fold(0.0, |sum, outcome| sum + outcome.cpu_seconds),
+            peak_resident: self.peak_resident,
+            basis: source.basis(),
+            regions: self.regions,
+            ..Profile::new(sampler.unwrap_or("timer"), self.capabilities.thp.pages)
+        };
+        self.sites.resolve(&mut profile);
+        profile
+    }
+}

@@ -1,0 +1,150 @@
+//! Finds the family's processes, weighs them, and starts and ends their targets.
+
+use super::target::Target;
+use super::{
+    Changer, Family, Journaling, Outcome, SERVICE_SLEEP, SETTLE, Tuner, WORTH_WATCHING, root,
+};
+use pagefit_core::Bytes;
+use pagefit_linux::process::{self, Folder};
+use pagefit_linux::{Pid, Process};
+use std::io::ErrorKind;
+use std::time::Duration;
+
+/// Shared memory is weighed this often, since that costs more.
+const WEIGH_SHARED: Duration = Duration::from_millis(500);
+/// The summary keeps the largest this many processes.
+const MAX_OUTCOMES: usize = 256;
+
+pub struct Member {
+    pub folder: Folder,
+    pub anonymous: Bytes,
+    pub shared: Bytes,
+    /// Its least size since it was first seen. A forked child shares that much with its parent.
+    pub inherited: Bytes,
+    /// When to try next to make it a target.
+    next_try: Duration,
+    pub target: Option<Target>,
+    denied: Option<Outcome>,
+}
+
+impl Tuner {
+    /// Looks for new processes and threads, if the machine has started any.
+    pub(super) fn take_census(&mut self, now: Duration) {
+        if !self.census.is_due(now) {
+            return;
+        }
+        let newest = process::newest_pid(root());
+        if newest.is_none() || newest != self.newest_pid || self.members.is_empty() {
+            self.newest_pid = newest;
+            let found = match &self.family {
+                Family::Launched => process::descendants(root(), Pid::this()),
+                Family::Only(all) => all.iter().flat_map(Folder::try_clone).collect(),
+                Family::Of(top) if top.stat().is_none() => Vec::new(),
+                Family::Of(top) => process::descendants(root(), top.pid)
+                    .into_iter()
+                    .chain(top.try_clone())
+                    .collect(),
+            };
+            for folder in found.into_iter().filter(|folder| folder.pid != Pid::this()) {
+                // What was running before the tuner has long since settled.
+                let is_old = self.weighed.is_zero() && !matches!(self.family, Family::Launched);
+                let (pid, next_try) = (folder.pid, if is_old { now } else { now + SETTLE });
+                let new = Member {
+                    folder,
+                    anonymous: Bytes::ZERO,
+                    shared: Bytes::ZERO,
+                    inherited: Bytes::MAX,
+                    next_try,
+                    target: None,
+                    denied: None,
+                };
+                self.members
+                    .entry(pid)
+                    .or_insert(new)
+                    .target
+                    .iter_mut()
+                    .for_each(Target::refresh_threads);
+            }
+        }
+        let (least, ratio) =
+            if self.commons.service.is_some() { (SERVICE_SLEEP / 2, 1000) } else { (SETTLE, 50) };
+        self.census.done(now, self.start.elapsed(), least, ratio);
+    }
+
+    /// Reads each member's size, and starts or ends its target. Returns how much they grew.
+    pub(super) fn weigh_members(&mut self, now: Duration) -> Bytes {
+        let (mut growth, mut ended) = (Bytes::ZERO, false);
+        let with_shared = self.weighing_shared.is_due(now);
+        for (pid, mut member) in std::mem::take(&mut self.members) {
+            let size = member.folder.anonymous();
+            if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
+                self.retire(&mut member);
+                (member.next_try, ended) = (now + SETTLE, true);
+            }
+            let Ok(size) = size else { continue };
+            member.inherited = member.inherited.min(size);
+            growth += size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
+            if with_shared {
+                member.shared = member.folder.shared();
+            }
+            if member.target.is_none()
+                && size + member.shared >= WORTH_WATCHING
+                && now >= member.next_try
+            {
+                member.next_try = now + Duration::from_secs(1);
+                match self.target(&member.folder) {
+                    Ok(target) => (member.target, member.denied) = (Some(target), None),
+                    Err(Some(why)) => {
+                        member.denied = Some(Outcome::skipped(&member.folder, size, &why))
+                    }
+                    Err(None) => {}
+                }
+            }
+            self.members.insert(pid, member);
+        }
+        let targets = self.members.values_mut().filter_map(|member| member.target.as_mut());
+        targets.filter(|_| ended).for_each(Target::reconsider);
+        self.peak_resident = self.peak_resident.max(self.resident());
+        let (done, is_service) = (self.start.elapsed(), self.commons.service.is_some());
+        if with_shared {
+            self.weighing_shared.done(now, done, WEIGH_SHARED, if is_service { 1000 } else { 0 });
+        }
+        if is_service {
+            self.weighing.done(now, done, SERVICE_SLEEP / 4, 200);
+        }
+        growth
+    }
+
+    /// Fails with the reason, unless the process has merely ended.
+    fn target(&self, folder: &Folder) -> Result<Target, Option<String>> {
+        let process = folder.try_clone().and_then(Process::open).map_err(|error| {
+            let closed = "its memory is closed to you: it is setuid, undumpable or another user's";
+            (error.kind() == ErrorKind::PermissionDenied).then(|| closed.to_owned())
+        })?;
+        let descendant = matches!(self.family, Family::Launched);
+        let mut changer = Changer::new(process, &self.capabilities, descendant, self.start);
+        if let Some(service) = &self.commons.service {
+            let own = service.journal(folder).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => None,
+                ErrorKind::WouldBlock => Some("another pagefit is attached to it".to_owned()),
+                _ => Some(format!("cannot use its journal: {error}")),
+            })?;
+            changer.keep(Journaling { own, family: service.top.clone() });
+            changer.batch = service.throttle.limit;
+            changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();
+        }
+        Ok(Target::new(changer, self.commons.service.is_some()))
+    }
+
+    pub(super) fn retire(&mut self, member: &mut Member) {
+        self.outcomes.extend(member.denied.take());
+        if let Some(target) = member.target.take() {
+            self.commons.sharing.release(member.folder.pid);
+            let (outcome, regions) = target.finish(&self.goal);
+            self.outcomes.push(outcome);
+            self.regions.extend(regions);
+        }
+        self.outcomes.sort_by_key(|outcome| std::cmp::Reverse(outcome.resident));
+        self.outcomes.truncate(MAX_OUTCOMES);
+    }
+}

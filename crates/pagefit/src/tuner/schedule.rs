@@ -1,0 +1,57 @@
+//! When a target's chores are next due. A service's are spaced far wider than a launched program's.
+
+use super::pace::Pace;
+use super::service::on_the_beat;
+use std::time::Duration;
+
+const MILLISECOND: Duration = Duration::from_millis(1);
+const DECIDE: Duration = Duration::from_millis(40);
+
+/// From when to when a chore ran.
+pub type Span = (Duration, Duration);
+
+#[derive(Default)]
+pub struct Schedule {
+    pub is_service: bool,
+    /// When a scan may follow a change in size, and when one is due without any.
+    pub scan: Pace,
+    pub routine_scan: Pace,
+    pub decide: Pace,
+    pub review: Pace,
+}
+
+impl Schedule {
+    /// `explained` says that filling ahead accounts for the growth.
+    pub fn scanned(&mut self, (began, ended): Span, slowdown: u32, explained: bool) {
+        if self.is_service {
+            self.scan.done(began, ended, 100 * MILLISECOND, 100);
+            self.routine_scan.done(began, ended, 400 * MILLISECOND * slowdown, 2000);
+        } else {
+            self.scan.done(began, ended, if explained { 10 * MILLISECOND } else { MILLISECOND }, 8);
+            self.routine_scan.done(began, ended, 400 * MILLISECOND, 200);
+        }
+    }
+
+    pub fn reviewed(&mut self, (began, ended): Span, slowdown: u32) {
+        let (least, ratio) = if self.is_service { (4 * slowdown, 500) } else { (2, 20) };
+        self.review.done(began, ended, DECIDE * least, ratio);
+    }
+
+    /// The span leaves out the changes that followed, which lasted until `now`.
+    pub fn decided(&mut self, (began, ended): Span, slowdown: u32, now: Duration) {
+        if self.is_service {
+            self.decide.done(began, ended, MILLISECOND, 25 * slowdown);
+            self.decide.next = on_the_beat(self.decide.next.max(now), DECIDE * slowdown);
+        } else {
+            self.decide.done(began, ended, DECIDE, 50);
+        }
+    }
+
+    /// Chosen blocks are left over. A service's must wait for its `turn`.
+    pub fn hurry(&mut self, now: Duration, turn: Option<Duration>) {
+        self.decide.next = match turn {
+            Some(turn) => self.decide.next.min(turn.max(now + DECIDE)),
+            None => now + 2 * MILLISECOND,
+        };
+    }
+}
