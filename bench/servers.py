@@ -117,7 +117,8 @@ class Redis(Server):
         return Turn(rate, p99, worst)
 
     def take_turn(self) -> None:
-        self.results.append(self.load("get", 400_000))
+        rate = self.results[0].rate if self.results else 400_000
+        self.results.append(self.load("get", int(rate * TURN)))
 
     def turns(self) -> list[Turn]:
         return self.results

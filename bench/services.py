@@ -6,6 +6,7 @@ pagefit attaches to. pagefit and its clock run only in that one's turns.
 
 import argparse
 import random
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from turns import Runner, warm_free_memory
 
 DEADLINE = 60
 # Tuning is over once nothing more has become huge for this many turns.
-SETTLED = 8
+SETTLED = 12
 MEASURED = 40
 # One turn of each server, by variant.
 Turns = dict[str, Turn]
@@ -32,7 +33,8 @@ class Trial:
     tuning: list[Turns]
     tuned: list[Turns]
     seconds: float
-    huge_mib: int
+    # Under attach, and with huge pages everywhere.
+    huge_mib: tuple[int, int]
     # The tuner's share of one core, once it has settled.
     cpu: float
 
@@ -84,12 +86,13 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
         for _ in range(MEASURED):
             take_turns(names)
         cpu = (tuner.cpu_seconds() - cpu) / (tuner.seconds - seconds)
+        print(f"{kind.__name__}: MiB huge by turn:", *sizes[::4], file=sys.stderr)
         turns = {name: server.turns() for name, server in servers.items()}
         return Trial(
             [{name: turns[name][i] for name in ("default", "attach")} for i in range(busy)],
             [{name: turns[name][i] for name in names} for i in range(-MEASURED, 0)],
             times[busy],
-            tuned.huge_mib(),
+            (tuned.huge_mib(), servers["everywhere"].huge_mib()),
             cpu,
         )
 
@@ -125,7 +128,7 @@ def describe(trials: list[Trial]) -> dict[str, str]:
         "gain": interval(tuned, gain),
         "share of the head-room": interval(tuned, lambda turns: gain(turns) / head_room(turns)),
         "seconds of tuning": ", ".join(f"{t.seconds:.0f}" for t in trials),
-        "MiB made huge": ", ".join(str(t.huge_mib) for t in trials),
+        "MiB made huge": ", ".join("{} of {}".format(*t.huge_mib) for t in trials),
         "p99 while tuning": interval(tuning, change("attach", "p99")),
         "slowest request while tuning": interval(tuning, change("attach", "worst")),
         "p99 afterwards": interval(tuned, change("attach", "p99")),

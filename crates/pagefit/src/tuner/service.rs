@@ -21,10 +21,11 @@ impl Throttle {
         Self { limit, next: Duration::ZERO }
     }
 
-    /// One change cannot be cut short, so a batch that overran is followed by a longer rest.
+    /// One change cannot be cut short, so a batch seldom takes just the limit. The rest makes up
+    /// for that.
     pub fn done(&mut self, began: Duration, ended: Duration) {
-        let overrun = (ended - began).div_duration_f64(self.limit).clamp(1.0, 40.0);
-        self.next = began + PERIOD.mul_f64(overrun);
+        let used = (ended - began).div_duration_f64(self.limit).clamp(0.5, 40.0);
+        self.next = began + PERIOD.mul_f64(used);
     }
 }
 
