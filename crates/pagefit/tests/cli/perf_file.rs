@@ -215,5 +215,7 @@ pub fn recordings() -> [PerfFile; 3] {
             &mut Random(4),
         )
     };
-    [plain(), compressed(plain()), spe(&mut Random(5))]
+    let mut forking = plain();
+    forking.fork(PID + 1);
+    [forking, compressed(plain()), spe(&mut Random(5))]
 }
