@@ -6,6 +6,7 @@ use crate::output::{self, VERSION, failure};
 use crate::page::{self, Page, Tuned};
 use crate::samples::Samples;
 use anyhow::Result;
+use pagefit_core::plan::Plan;
 use pagefit_core::{Bytes, StoredError, verdict};
 use std::path::Path;
 
@@ -32,8 +33,15 @@ pub fn report(options: cli::Report) -> Result<()> {
     let tuned = options.summary.as_deref().map(load_summary).transpose()?;
     let (samples, request) =
         (Samples::load(source, *pid)?, super::plan::request(options.tlb, options.budgets));
-    let covered = saved.as_ref().map(|plan| samples.coverage_by(plan).unwrap_or(0.0));
     let plan = saved.unwrap_or_else(|| samples.plan(&request));
+    let large = Plan { translations: plan.large().cloned().collect(), ..plan.clone() };
+    let covered = match options.plan {
+        Some(_) => samples.coverage_by(&large).unwrap_or(0.0),
+        None => {
+            let own: u64 = large.translations.iter().map(|t| t.samples).sum();
+            100.0 * own as f64 / plan.samples.max(1) as f64
+        }
+    };
     let (profile, counts) = samples.into_parts();
     // Only pagefit's own recordings know the time and the memory that a verdict needs.
     let verdict = (profile.peak_resident > Bytes::ZERO).then(|| verdict::judge(&profile, &request));
@@ -43,7 +51,7 @@ pub fn report(options: cli::Report) -> Result<()> {
         counts: &counts,
         verdict: verdict.as_ref(),
         plan: &plan,
-        covered: covered.unwrap_or(plan.coverage),
+        covered,
         tuned: tuned.as_ref(),
     };
     destination.save(|out| out.write_all(page::render(&page).as_bytes()))?;

@@ -41,7 +41,7 @@ pub struct Page<'a> {
     pub counts: &'a Histogram,
     pub verdict: Option<&'a Verdict>,
     pub plan: &'a Plan,
-    /// The percentage of these samples that the plan covers.
+    /// The percentage of these samples that the plan's large pages cover.
     pub covered: f64,
     pub tuned: Option<&'a Tuned>,
 }

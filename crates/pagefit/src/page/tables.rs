@@ -104,12 +104,11 @@ pub fn plan(page: &Page) -> Markup {
         } @else {
             p {
                 (plan.translations.len()) " translations, " (plan.bytes) " in all, for a TLB of "
-                (plan.entries) " entries (" (text(&plan.tlb)) "). They cover "
-                (format!("{:.1}%", page.covered)) " of these " (noun)
+                (plan.entries) " entries (" (text(&plan.tlb)) "). The large ones cover "
+                (format!("{:.1}%", page.covered)) " of these " (noun) "."
                 @if let Some(expected) = plan.expected_coverage {
-                    (format!(", and should cover {expected:.0}% of those not sampled"))
+                    (format!(" The whole plan should cover {expected:.0}% of those not sampled."))
                 }
-                "."
             }
             (table(&["range", "mapping", ">translations", ">size", noun], rows))
         }

@@ -122,10 +122,11 @@ class Report(unittest.TestCase):
         self.assertEqual(sum(counts), 12500)
 
     def test_the_tables_and_the_curve_agree_with_the_samples(self):
-        self.show("", "--huge-budget", "64M")
+        # This TLB has entries to spare, which the plan gives to base pages.
+        self.show("", "--huge-budget", "64M", "--tlb", "zen3")
         for table in ("#mappings", "#functions"):
             self.assertEqual(self.each(f"{table} .share"), ["80.0%", "20.0%"])
-        self.assertRegex(self.each("#curve circle")[0], r"^the plan: 64 MiB, 4[0-3]\.\d%$")
+        self.assertRegex(self.each("#curve circle")[0], r"^the plan: 64 MiB, 40\.\d%$")
         on_curve = """document.querySelector('path.best')
             .isPointInStroke(new DOMPoint(node.cx.baseVal.value, node.cy.baseVal.value))"""
         self.assertEqual(self.each("#curve circle", on_curve), [True])
