@@ -140,8 +140,8 @@ touched = [int(line, 16) for line in open('touched')]
 blocks = {at >> 21 for at in touched}
 print(len(touched), 'samples in', len(blocks), 'blocks')
 assert len(blocks) == 32 and all(start <= at < end for at in touched)"
-		kill $pid
-		wait $pid
+		# Its own last check would take the kernel's huge pages for pagefit's.
+		kill -9 $pid
 	done
 }
 

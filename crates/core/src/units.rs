@@ -135,7 +135,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
         };
         Duration::try_from_secs_f64(number * seconds).ok().filter(|d| !d.is_zero())
     };
-    parse().ok_or_else(|| UnitError::new(text, "a duration such as 500ms, 30s or 5m"))
+    parse().ok_or_else(|| UnitError::new(text, "a duration above zero, such as 500ms, 30s or 5m"))
 }
 
 /// A percentage, kept in millionths of a percent so that 99.9% of 1000 is exactly 999.

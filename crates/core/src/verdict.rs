@@ -10,6 +10,8 @@ use serde::Serialize;
 const REMOVED: f64 = 1.0 / 3.0;
 /// So this percentage of the time is worth 5%.
 const WORTHWHILE: f64 = 15.0;
+/// Fewer seconds of CPU time than this tell nothing.
+const IDLE: f64 = 0.05;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Verdict {
@@ -57,11 +59,17 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         format!(
             "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
         )
+    } else if profile.cpu_seconds < IDLE {
+        "it was idle, so there is nothing to judge by; try again under load".into()
     } else if stalled < WORTHWHILE && percent(&|_| 1.0) >= WORTHWHILE {
         "the memory that it waits for is in huge pages already".into()
     } else if covered < WORTHWHILE && misaligned >= (stalled / 2.0).max(1.0) {
         fix = Some(ALIGN_SHARED);
-        format!("{misaligned:.0}% of its time waits for {}", Reason::Misaligned.describe())
+        format!(
+            "{misaligned:.0}% of its time waits for {}; with the fix it might save {:.0}%",
+            Reason::Misaligned.describe(),
+            misaligned * REMOVED
+        )
     } else if stalled < WORTHWHILE {
         format!("only {stalled:.0}% of its time waits for scattered memory")
     } else if fits {
@@ -73,7 +81,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     } else {
         would_help = true;
         format!(
-            "{stalled:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
+            "{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
         )
     };
     Verdict {
@@ -84,7 +92,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         seconds: profile.seconds,
         misses: profile.miss_count(),
         stalled,
-        gain: if fits { 0.0 } else { covered * REMOVED },
+        gain: if fits || profile.cpu_seconds < IDLE { 0.0 } else { covered * REMOVED },
         resident: profile.peak_resident,
         hot,
         tlb_reach: reach,

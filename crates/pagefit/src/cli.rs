@@ -6,6 +6,9 @@ use pagefit_core::{Budget, Bytes, Percent, Tlb, parse_duration, tlb};
 use pagefit_linux::Pid;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
+const RECORD_USAGE: &str = "pagefit record [OPTIONS] -o PROFILE -- CMD...
+       pagefit record [OPTIONS] -o PROFILE --pid PID [--for DURATION]";
+
 /// Right-sized pages for any Linux program.
 #[derive(Parser)]
 #[command(name = "pagefit", version, after_help = "Start with: pagefit run -- ./program")]
@@ -25,6 +28,7 @@ pub enum Command {
     /// Time a program with default pages, with huge pages everywhere, and under pagefit
     Bench(Bench),
     /// Find where a program misses the TLB, and whether pagefit would help; changes nothing
+    #[command(override_usage = RECORD_USAGE)]
     Record(Record),
     /// Choose page sizes from a profile, perf.data, a miss list, access counts or hints
     Plan(Plan),

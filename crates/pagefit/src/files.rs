@@ -156,7 +156,9 @@ impl Destination {
     }
 
     fn failure(&self, error: &io::Error) -> anyhow::Error {
-        let what = format!("cannot write {}: {}", self.path.display(), error.kind())
+        let name =
+            if self.path == Path::new("-") { Path::new("standard output") } else { &self.path };
+        let what = format!("cannot write {}: {}", name.display(), error.kind())
             .replace("entity not found", "no such folder");
         failure(what, "name a file in a folder that exists, has room, and that you may write to")
     }

@@ -1,7 +1,7 @@
 //! What pagefit changed in each running process, kept so that it can be taken back.
 //!
-//! A change is written down before it is made, so the journal is whole even after a kill. Its lock
-//! keeps a second pagefit off the process.
+//! A change is written down before it is made, so the journal is whole even after a kill. Holding
+//! it keeps a second pagefit off the process.
 
 use crate::output::failure;
 use crate::tuner::root;
@@ -10,25 +10,36 @@ use pagefit_core::Bytes;
 use pagefit_core::journal::{self, Entry};
 use pagefit_linux::Pid;
 use pagefit_linux::process::Folder;
-use rustix::fs::{FlockOperation, flock};
+use rustix::fs::{FlockOperation, OFlags, flock};
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::rc::{Rc, Weak};
+
+pub const ATTACHED: &str = "another pagefit is attached to it";
+pub const END_THE_OTHER: &str = "end that one first, with Ctrl-C or kill";
 
 /// The folder that holds this user's journals.
 pub struct Journals {
     folder: PathBuf,
     /// Begins each name, since a pid means something in one namespace only.
     namespace: String,
+    /// By inode. A process has one over all its programs, though each has its own journal.
+    claims: RefCell<BTreeMap<u64, Weak<File>>>,
 }
 
 pub struct Journal {
     file: RefCell<File>,
     path: PathBuf,
     entries: RefCell<BTreeSet<Entry>>,
+    _claim: Option<Rc<File>>,
+}
+
+fn folder_of(user: u32) -> PathBuf {
+    format!("/tmp/pagefit-{user}").into()
 }
 
 fn is_private(folder: &Path) -> bool {
@@ -52,7 +63,7 @@ impl Journals {
         let folders: Vec<PathBuf> = match std::env::var_os("PAGEFIT_JOURNALS") {
             Some(chosen) => vec![chosen.into()],
             None => (user.is_root().then(|| "/run/pagefit".into()).into_iter())
-                .chain([format!("/tmp/pagefit-{}", user.as_raw()).into()])
+                .chain([folder_of(user.as_raw())])
                 .collect(),
         };
         let Some(folder) = folders.iter().find(|folder| is_private(folder)).cloned() else {
@@ -62,7 +73,8 @@ impl Journals {
             ));
         };
         let namespace = fs::metadata(root().join("proc/self/ns/pid")).map_or(0, |m| m.ino());
-        let journals = Self { folder, namespace: format!("{namespace}-") };
+        let journals =
+            Self { folder, namespace: format!("{namespace}-"), claims: RefCell::default() };
         journals.sweep();
         Ok(journals)
     }
@@ -81,6 +93,7 @@ impl Journals {
 
     /// Removes the journals of processes that are gone.
     pub fn sweep(&self) {
+        self.claims.borrow_mut().retain(|_, claim| claim.strong_count() > 0);
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let parts: Vec<&str> =
@@ -98,9 +111,39 @@ impl Journals {
         Some(self.folder.join(self.name(process)?))
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The process's owner, if that is another user and keeps a journal of it. It is not read: root
+    /// does not act on what a user wrote.
+    pub fn other_keeper(&self, process: &Folder) -> Option<u32> {
+        let owner = process.file(".", OFlags::RDONLY).and_then(|dir| dir.metadata()).ok()?.uid();
+        let theirs = folder_of(owner);
+        let journal = fs::symlink_metadata(theirs.join(self.name(process)?));
+        (theirs != self.folder && journal.is_ok() && owner != rustix::process::geteuid().as_raw())
+            .then_some(owner)
+    }
+
+    /// Users share no folder, so they meet at a file in /proc that only those who may tune the
+    /// process can open.
+    fn claim(&self, process: &Folder) -> io::Result<Option<Rc<File>>> {
+        let Ok(file) = process.file("pagemap", OFlags::RDONLY) else { return Ok(None) };
+        let mut claims = self.claims.borrow_mut();
+        let claim = claims.entry(file.metadata()?.ino()).or_default();
+        if let Some(held) = claim.upgrade() {
+            return Ok(Some(held));
+        }
+        flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+        let held = Rc::new(file);
+        *claim = Rc::downgrade(&held);
+        Ok(Some(held))
+    }
+
     /// Fails with `WouldBlock` while another pagefit has it.
     pub fn take(&self, process: &Folder) -> io::Result<Journal> {
         let path = self.path(process).ok_or(io::ErrorKind::NotFound)?;
+        let _claim = self.claim(process)?;
         let mut file = locked(&path)?;
         // Its last holder may have removed or replaced it meanwhile.
         if file.metadata()?.nlink() == 0 {
@@ -110,7 +153,7 @@ impl Journals {
         file.read_to_string(&mut text)?;
         let entries = journal::parse(&text)
             .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-        let journal = Journal { file: file.into(), path, entries: entries.into() };
+        let journal = Journal { file: file.into(), path, entries: entries.into(), _claim };
         if !text.ends_with('\n') {
             journal.rewrite()?;
         }
@@ -121,10 +164,9 @@ impl Journals {
     pub fn take_or_explain(&self, process: &Folder) -> Result<Journal> {
         let pid = process.pid;
         self.take(process).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => failure(
-                format!("another pagefit is attached to process {pid}"),
-                "end that one first, with Ctrl-C or kill",
-            ),
+            io::ErrorKind::WouldBlock => {
+                failure(format!("another pagefit is attached to process {pid}"), END_THE_OTHER)
+            }
             _ => failure(
                 format!("cannot use the journal of process {pid}: {error}"),
                 format!(

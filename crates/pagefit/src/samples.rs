@@ -8,6 +8,7 @@ use pagefit_core::planner::{self, GRAIN, Histogram, MAX_PAGES, Request};
 use pagefit_core::profile::{Kind, Profile};
 use pagefit_linux::Pid;
 use pagefit_sample::perf_data::{Recording, Tally};
+use pagefit_sample::text::Content;
 use pagefit_sample::unnamed;
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -22,6 +23,8 @@ pub struct Samples {
     pub counts: Histogram,
     /// The entries that no process can map.
     pub skipped: u64,
+    /// Whether they are hints, whose counts only stand for their order.
+    pub are_ranks: bool,
 }
 
 fn describe(Recording { profile, counts, tally }: &Recording) {
@@ -67,7 +70,12 @@ impl Samples {
             }
             (Input::Saved(mut profile), _) => {
                 profile.regions.retain(|region| pid.is_none_or(|pid| pid == region.pid));
-                Self { counts: profile.histogram(), profile: Some(profile), skipped: 0 }
+                Self {
+                    counts: profile.histogram(),
+                    profile: Some(profile),
+                    skipped: 0,
+                    are_ranks: false,
+                }
             }
             (Input::Perf(recording), _) => {
                 describe(&recording);
@@ -76,10 +84,12 @@ impl Samples {
                     profile: Some(profile),
                     counts,
                     skipped: tally.in_kernel + tally.without_address,
+                    are_ranks: false,
                 }
             }
             (Input::Text(_), Some(pid)) => return Err(lacks(pid, "it holds bare addresses")),
             (Input::Text(import), None) => {
+                let are_ranks = matches!(import.content, Content::Hints(_));
                 let counts = import.content.into_histogram().map_err(|error| {
                     failure(
                         format!("cannot plan from {name}: {error}"),
@@ -89,7 +99,7 @@ impl Samples {
                 if import.skipped > 0 {
                     output::note(&format!("skipped {} kernel or null addresses", import.skipped));
                 }
-                Self { profile: None, counts, skipped: import.skipped }
+                Self { profile: None, counts, skipped: import.skipped, are_ranks }
             }
         };
         if samples.counts.is_coarse() {

@@ -91,6 +91,12 @@ fn ends_a_column(rest: &[u8]) -> bool {
     rest.first().is_none_or(|byte| b" \t,;\"#".contains(byte))
 }
 
+fn is_decimal(word: &[u8]) -> bool {
+    (14..=15).contains(&word.len())
+        && !word.starts_with(b"0")
+        && word.iter().all(u8::is_ascii_digit)
+}
+
 fn parse(line: &[u8]) -> Option<Entry> {
     let (first, rest) = hex(line.strip_prefix(b"\"").unwrap_or(line))?;
     if let Some(hits) = rest.trim_ascii_start().strip_prefix(b"->") {
@@ -119,11 +125,8 @@ fn parse(line: &[u8]) -> Option<Entry> {
     // Neither a short word such as "dd" nor a long decimal number is taken for hex.
     let word = &line[..line.len() - rest.len()];
     let is_word = word.len() < 4 && first > 0 && !word.starts_with(b"0") && !rest.is_empty();
-    let is_decimal = (14..=15).contains(&word.len())
-        && !word.starts_with(b"0")
-        && word.iter().all(u8::is_ascii_digit);
     let is_count = rest.trim_ascii_start().starts_with(b"=>");
-    (ends_a_column(rest) && !is_word && !is_decimal && !is_count)
+    (ends_a_column(rest) && !is_word && !is_decimal(word) && !is_count)
         .then_some(Entry::Miss(Address(first)))
 }
 
@@ -139,7 +142,21 @@ struct Reader {
 
 fn complaint(line: &[u8], form: Option<&str>) -> String {
     let shown: String = String::from_utf8_lossy(line).chars().take(40).collect();
-    format!("{shown:?} is not {}", form.unwrap_or("a hex address, 0xPAGE -> HITS or 0xSTART-0xEND"))
+    let has = |part: &[u8]| line.windows(part.len()).any(|window| window == part);
+    let is_grouped = |w: &[u8]| {
+        b", ".contains(&w[1]) && w[0].is_ascii_digit() && w[2..].iter().all(u8::is_ascii_digit)
+    };
+    let why = if is_decimal(line.split(|byte| ends_a_column(&[*byte])).next().unwrap_or(line)) {
+        "; it looks decimal, and if it is hex it needs 0x"
+    } else if has(b"->") && line.windows(5).any(is_grouped) {
+        "; a count takes no thousands separator"
+    } else if has(b": ") {
+        "; if this is from `perf script`, give it -F addr, or give pagefit the perf.data"
+    } else {
+        ""
+    };
+    let form = form.unwrap_or("a hex address, 0xPAGE -> HITS or 0xSTART-0xEND");
+    format!("{shown:?} is not {form}{why}")
 }
 
 impl Reader {

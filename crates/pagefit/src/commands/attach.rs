@@ -3,7 +3,7 @@
 use super::record::{self, Answer};
 use crate::cli;
 use crate::files::{self, Destination};
-use crate::journal::Journals;
+use crate::journal::{ATTACHED, END_THE_OTHER, Journals};
 use crate::output::{self, VERSION, failure};
 use crate::tuner::{Family, Service, Summary, Throttle, Tuner};
 use anyhow::Result;
@@ -55,8 +55,13 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
     }
     let mut text = record::sentence(&verdict);
     if verdict.would_help {
+        let cli::Budgets { budget, huge_budget } = options.budgets;
+        let flags: String = [("budget", budget), ("huge-budget", huge_budget)]
+            .into_iter()
+            .filter_map(|(flag, value)| Some(format!(" --{flag} {}", String::from(value?))))
+            .collect();
         text += &format!(
-            "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: pagefit attach {pid}\n",
+            "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: pagefit attach {pid}{flags}\n",
             verdict.hot, verdict.resident, verdict.gain
         );
     }
@@ -73,6 +78,11 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     remote::prepare();
     let (process, journals) = (super::open(pid)?, Journals::open()?);
     let top = Rc::new(journals.take_or_explain(&process.folder)?);
+    if let Some(user) = journals.other_keeper(&process.folder) {
+        output::note(&format!(
+            "warning: user {user} has tuned it before; your budgets and --undo leave that out"
+        ));
+    }
     let service = Service { throttle: Throttle::new(options.stall_limit), journals, top };
     let family = Family::Of(process.folder.try_clone()?);
     let mut tuner = Tuner::new(super::goal(options.budgets, plan), family).with_service(service);
@@ -108,11 +118,11 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     } else {
         output::print(&format!("{summary}\n"))?;
     }
-    let obstacles = summary.processes.iter().map(|outcome| outcome.obstacle.as_ref());
+    let obstacles = summary.processes.iter().map(|p| Some((p.pid, p.obstacle.as_ref()?)));
     match obstacles.collect::<Option<Vec<_>>>().as_deref() {
-        Some([first, ..]) if !changed => Err(failure(
-            format!("cannot tune process {pid}: {first}"),
-            "use sudo, or see pagefit doctor",
+        Some([(pid, cause), ..]) if !changed => Err(failure(
+            format!("cannot tune process {pid}: {cause}"),
+            if *cause == ATTACHED { END_THE_OTHER } else { "use sudo, or see pagefit doctor" },
         )),
         _ => Ok(()),
     }

@@ -64,7 +64,7 @@ pub fn runs(plan: &Plan) -> Vec<(Range, Bytes, u64)> {
     runs
 }
 
-fn table(Report { plan, checked_coverage, .. }: &Report) -> String {
+fn table(Report { plan, checked_coverage, .. }: &Report, are_ranks: bool) -> String {
     let runs = runs(plan);
     let row = |&(range, size, samples): &(Range, Bytes, u64)| {
         let region = plan.region_at(range);
@@ -95,11 +95,15 @@ fn table(Report { plan, checked_coverage, .. }: &Report) -> String {
     let counts = if counts.is_empty() { "no translations".into() } else { counts.join(", ") };
     text +=
         &format!("\n{counts}: {} for {} TLB entries ({})\n", plan.bytes, plan.entries, plan.tlb);
-    text += &format!("covers {:.2}% of the {} samples", plan.coverage, plan.samples);
-    text.extend(
-        plan.expected_coverage
-            .map(|share| format!(", and should cover {share:.0}% of unseen misses")),
-    );
+    if are_ranks {
+        text += "hints have no counts, so the shares only follow their order and sizes";
+    } else {
+        text += &format!("covers {:.2}% of the {} samples", plan.coverage, plan.samples);
+        text.extend(
+            plan.expected_coverage
+                .map(|share| format!(", and should cover {share:.0}% of unseen misses")),
+        );
+    }
     text.extend(
         checked_coverage.map(|share| format!("\ncovers {share:.1}% of the other recording")),
     );
@@ -118,7 +122,7 @@ pub fn plan(options: cli::Plan) -> Result<()> {
     let destination =
         options.path.as_deref().map(|path| Destination::new(path)?.spares(inputs)).transpose()?;
     let samples = Samples::load(&options.input.profile, options.input.pid)?;
-    let (plan, skipped) = (samples.plan(&request), samples.skipped);
+    let (plan, skipped, are_ranks) = (samples.plan(&request), samples.skipped, samples.are_ranks);
     drop(samples);
     let covered: u64 = plan.translations.iter().map(|t| t.samples).sum();
     if plan.samples == 0 {
@@ -143,7 +147,7 @@ pub fn plan(options: cli::Plan) -> Result<()> {
     let checked_coverage = options.check.as_deref().map(|path| check(&plan, path)).transpose()?;
     let report = Report { plan: &plan, skipped, checked_coverage };
     let text = match if options.output.json { Format::Json } else { options.format } {
-        Format::Table => table(&report),
+        Format::Table => table(&report, are_ranks),
         Format::Json => output::json(&report)?,
         Format::Hints => plan.translations.iter().map(|t| format!("{}\n", t.range())).collect(),
     };

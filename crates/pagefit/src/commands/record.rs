@@ -108,7 +108,11 @@ pub fn record(options: cli::Record) -> Result<()> {
     report +=
         &format!("{} {samples} in {:.1} s, saved in {path}\n", verdict.misses, verdict.seconds);
     if verdict.would_help {
-        report += "next: pagefit report PROFILE -o FILE.html shows them; pagefit bench -- CMD measures the gain\n";
+        let then = match options.pid {
+            Some(pid) => format!("pagefit attach {pid} tunes it"),
+            None => "pagefit bench -- CMD measures the gain".into(),
+        };
+        report += &format!("next: pagefit report PROFILE -o FILE.html shows them; {then}\n");
     }
     output::print(&report)
 }

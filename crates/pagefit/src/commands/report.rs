@@ -8,21 +8,29 @@ use crate::samples::Samples;
 use anyhow::Result;
 use pagefit_core::plan::Plan;
 use pagefit_core::{Bytes, StoredError, verdict};
+use serde::Deserialize;
 use std::path::Path;
 
 fn load_summary(path: &Path) -> Result<Tuned> {
     const FIX: &str =
         "save one with: pagefit run --summary FILE -- CMD, or pagefit attach PID --summary FILE";
-    let decode = |json: &[u8]| -> Result<Tuned, StoredError> {
-        Ok(serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))?)
-    };
-    match files::load(path, None, decode, FIX)? {
-        Input::Saved(summary) => Ok(summary),
-        _ => Err(failure(
-            format!("cannot read {}: line 1: these are samples, not a summary", path.display()),
-            FIX,
-        )),
+    #[derive(Deserialize)]
+    struct Stored {
+        format: String,
     }
+    let decode = |json: &[u8]| -> Result<Result<Tuned, String>, StoredError> {
+        let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
+        match serde_json::from_slice(json) {
+            Ok(Stored { format }) => Ok(Err(format!("it is a {format}"))),
+            Err(_) => Ok(Ok(serde_json::from_slice(json)?)),
+        }
+    };
+    let what = match files::load(path, None, decode, FIX)? {
+        Input::Saved(Ok(summary)) => return Ok(summary),
+        Input::Saved(Err(what)) => what,
+        _ => "line 1: these are samples".into(),
+    };
+    Err(failure(format!("cannot read {}: {what}, not a summary", path.display()), FIX))
 }
 
 pub fn report(options: cli::Report) -> Result<()> {
@@ -43,6 +51,12 @@ pub fn report(options: cli::Report) -> Result<()> {
         }
     };
     let (profile, counts) = samples.into_parts();
+    if options.plan.is_some() && covered == 0.0 && !large.translations.is_empty() {
+        output::note("warning: the plan covers none of these samples; is it another program's?");
+    }
+    if tuned.as_ref().is_some_and(|tuned| tuned.is_foreign_to(&profile)) {
+        output::note("warning: the summary is of other programs than these samples");
+    }
     // Only pagefit's own recordings know the time and the memory that a verdict needs.
     let verdict = (profile.peak_resident > Bytes::ZERO).then(|| verdict::judge(&profile, &request));
     let page = Page {

@@ -100,12 +100,12 @@ fn table(report: &Report) -> String {
     };
     if report.omitted > 0 {
         text += &format!(
-            "{} smaller or idler processes were not sampled; --limit takes more\n",
+            "smaller or idler processes not sampled: {}; --limit takes more\n",
             report.omitted
         );
     }
     if report.closed > 0 {
-        text += &format!("{} large processes are closed to you; sudo shows them\n", report.closed);
+        text += &format!("large processes closed to you: {}; sudo shows them\n", report.closed);
     }
     if let Some(best) = report.processes.iter().find(|row| row.would_help == Some(true)) {
         text += &format!(

@@ -53,13 +53,14 @@ pub fn undo(options: cli::Attach) -> Result<()> {
     let (pid, start) = (options.pid, Instant::now());
     let (top, journals) = (super::open(pid)?, Journals::open()?);
     let capabilities = Capabilities::probe(root());
-    let (mut report, mut found) = (Undone::default(), false);
+    let (mut report, mut found, mut other) = (Undone::default(), false, None);
     let mut throttle = Throttle::new(options.stall_limit);
     // The named process stays locked, so that no attach begins meanwhile.
     let lock = journals.take_or_explain(&top.folder)?;
     let below = process::descendants(root(), pid).into_iter().flat_map(Process::open);
     for process in std::iter::once(top).chain(below) {
         let member = process.pid();
+        other = other.or_else(|| journals.other_keeper(&process.folder));
         let has_own =
             member != pid && journals.path(&process.folder).is_some_and(|path| path.exists());
         let own = has_own.then(|| journals.take_or_explain(&process.folder)).transpose()?;
@@ -68,7 +69,9 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         else {
             continue;
         };
-        found = true;
+        if !std::mem::replace(&mut found, true) && !options.output.json {
+            output::note(&format!("undoing process {pid}; if this is cut short, run it again"));
+        }
         super::attach::check_access(&process, &capabilities)?;
         let (folder, mut changer) =
             (process.folder.try_clone()?, Changer::new(process, &capabilities, false, start));
@@ -82,13 +85,21 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         }
     }
     if options.output.json {
-        output::print(&output::json(&Report { version: VERSION, undone: report })?)
+        output::print(&output::json(&Report { version: VERSION, undone: report })?)?;
     } else if found {
         let rest = describe(&report, &capabilities);
-        output::print(&format!("process {pid}: {} is back in small pages\n{rest}", report.split))
-    } else {
+        output::print(&format!("process {pid}: {} is back in small pages\n{rest}", report.split))?;
+    } else if other.is_none() {
         output::print(&format!(
-            "process {pid}: nothing to undo. Only your own attach and apply count, not another user's or pagefit run's.\n"
-        ))
+            "process {pid}: nothing to undo by the journals in {}\n  they hold your own attach and apply, not another user's or pagefit run's\n",
+            output::text(&journals.folder().to_string_lossy())
+        ))?;
+    }
+    match other {
+        Some(user) => Err(failure(
+            format!("what user {user} did to process {pid} is not undone"),
+            format!("sudo -u '#{user}' pagefit attach {pid} --undo"),
+        )),
+        None => Ok(()),
     }
 }

@@ -24,6 +24,16 @@ pub struct Tuned {
     processes: Vec<TunedProcess>,
 }
 
+impl Tuned {
+    /// Whether the profile names its programs, and none of them was tuned.
+    pub fn is_foreign_to(&self, profile: &Profile) -> bool {
+        let mut named =
+            profile.regions.iter().map(|r| file_name(&r.program)).filter(|n| !n.is_empty());
+        let was_tuned = |name| self.processes.iter().any(|p| file_name(&p.program) == name);
+        named.clone().next().is_some() && !self.processes.is_empty() && !named.any(was_tuned)
+    }
+}
+
 #[derive(Deserialize)]
 struct TunedProcess {
     pid: u32,
@@ -84,10 +94,10 @@ fn heading(page: &Page) -> Markup {
                 .then_some((stalled, "of CPU time waits for scattered memory".into())),
         );
     }
-    facts.push((
-        page.planned_size().to_string(),
-        format!("of large pages cover {:.0}% of the {samples}", page.covered),
-    ));
+    if page.planned_size() > Bytes::ZERO {
+        let cover = format!("of large pages cover {:.0}% of the {samples}", page.covered);
+        facts.push((page.planned_size().to_string(), cover));
+    }
     html! {
         header {
             h1 { "TLB misses of " (page.subject()) }

@@ -126,7 +126,7 @@ impl Tuner {
         if let Some(service) = &self.commons.service {
             let own = service.journal(folder).map_err(|error| match error.kind() {
                 ErrorKind::NotFound => None,
-                ErrorKind::WouldBlock => Some("another pagefit is attached to it".to_owned()),
+                ErrorKind::WouldBlock => Some(crate::journal::ATTACHED.to_owned()),
                 _ => Some(format!("cannot use its journal: {error}")),
             })?;
             changer.keep(Journaling { own, family: service.top.clone() });

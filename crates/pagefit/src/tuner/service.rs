@@ -66,6 +66,11 @@ impl Stretch {
     }
 }
 
+/// The time before ends when this share of the memory has been changed.
+const STEP: f64 = 0.1;
+/// Changes wait no longer than this for enough of that time to be seen.
+const BASELINE: Duration = Duration::from_secs(2);
+
 /// Compares the time before most of the changes with the time after them.
 #[derive(Default)]
 pub struct Effect {
@@ -84,7 +89,7 @@ impl Effect {
             return;
         }
         let Some(earlier) = self.cpu.replace(cpu) else { return };
-        if changed > self.changed + 0.1 {
+        if changed > self.changed + STEP {
             (self.after, self.changed) = (Stretch::default(), changed);
         }
         let stretch = if self.changed == 0.0 { &mut self.before } else { &mut self.after };
@@ -93,6 +98,11 @@ impl Effect {
             (stretch.stalled, stretch.misses) =
                 (stretch.stalled + miss.seconds(), stretch.misses + 1);
         }
+    }
+
+    /// The share of memory that may be changed at this age, if more would spoil the comparison.
+    pub fn room(&self, age: Duration) -> Option<f64> {
+        (age < BASELINE && self.before.share().is_none()).then_some(STEP)
     }
 
     pub fn shares(&self) -> (Option<f64>, Option<f64>) {

@@ -53,6 +53,7 @@ pub struct Target {
     schedule: Schedule,
     /// When samples last led to a huge page.
     gained: Duration,
+    met: Duration,
     cpu_at_start: Duration,
 }
 
@@ -75,6 +76,7 @@ impl Target {
             scanned_size: Bytes::ZERO,
             schedule: Schedule { is_service, ..Schedule::default() },
             gained: changer.now(),
+            met: changer.now(),
             cpu_at_start: changer.process.folder.stat().map(|s| s.cpu_time).unwrap_or_default(),
             changer,
         }
@@ -306,7 +308,7 @@ impl Target {
         sharing.exchange(pid, space, &mut self.samples);
         space.observe_samples(&self.samples, began);
         self.slowdown = SLOWEST;
-        let chosen = match goal {
+        let mut chosen = match goal {
             Goal::Record(_) => {
                 self.record();
                 Vec::new()
@@ -315,6 +317,12 @@ impl Target {
             Goal::Everywhere => space.choose_all(began),
             Goal::Fit { .. } => self.choose(**allowance, began),
         };
+        let compares = service.is_some() && matches!(goal, Goal::Fit { plan: None, .. });
+        if let Some(share) = self.effect.room(began - self.met).filter(|_| compares) {
+            let room = Bytes((share * size.0 as f64) as u64);
+            let left = room.saturating_sub(self.changer.outcome.collapsed);
+            chosen.truncate((left / capabilities.thp.pages.huge) as usize);
+        }
         self.samples.clear();
         self.slowdown = sharing.agree(pid, &self.changer.space, self.slowdown);
         self.sampler.iter_mut().for_each(|sampler| sampler.set_slowdown(self.slowdown));

@@ -98,10 +98,12 @@ fn a_server_is_tried_tuned_and_put_back() {
 
     let tuner = server.attach(&stage, "");
     server.await_huge(&[64]);
-    for flag in ["--undo", "--for 1s"] {
-        assert!(
-            stage.fails(&format!("pagefit attach {pid} {flag}"), 1).contains("another pagefit")
-        );
+    // Another user has other journals.
+    for (journals, flag) in
+        [("journals", "--undo"), ("journals", "--for 1s"), ("other", "--for 1s")]
+    {
+        let second = format!("PAGEFIT_JOURNALS={journals} pagefit attach {pid} {flag}");
+        assert!(stage.fails(&second, 1).contains("another pagefit"));
     }
     assert!(tuner.end().contains("64 MiB of 128 MiB on huge pages"));
     assert_eq!(server.huge(), [64 * MIB]);
@@ -109,6 +111,45 @@ fn a_server_is_tried_tuned_and_put_back() {
     assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(64 * MIB).into(), vec![0]));
     server.end();
     assert_eq!(stage.ok("ls journals").0, "");
+}
+
+#[test]
+fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private");
+    let dry_run = format!("pagefit attach {} --dry-run --for 1500ms", server.pid());
+    let said = stage.ok(&format!("{dry_run} --huge-budget 45%")).0;
+    assert!(said.ends_with(" --huge-budget 45%\n"), "{said}");
+    signals::send(server.pid(), libc::SIGSTOP, None);
+    assert!(stage.ok(&dry_run).0.contains("it was idle"));
+}
+
+#[test]
+fn a_quick_attach_first_sees_the_time_before() {
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private");
+    let attach = format!("pagefit attach {} --stall-limit 250ms --for 450ms", server.pid());
+    stage.ok(&attach);
+    assert!(server.huge()[0] <= 12 * MIB, "{:?}", server.huge());
+    server.end();
+}
+
+#[test]
+fn roots_undo_says_that_the_owner_has_something_to_undo() {
+    if !is_root() && skip("it needs root") {
+        return;
+    }
+    let stage = tunable!("service");
+    let server = Running::server(&stage, "service private hints");
+    let (pid, usual) = (server.pid(), "env -u PAGEFIT_JOURNALS pagefit");
+    stage.ok(&format!("{usual} apply hints --pid {pid} --huge-budget 16M"));
+    let undo = format!("pagefit attach {pid} --undo");
+    let done = stage.command_as_caller(&format!("PAGEFIT_JOURNALS=roots {undo}")).output().unwrap();
+    let said = String::from_utf8_lossy(&done.stderr);
+    assert!(!done.status.success() && said.contains(&format!("'#65534' {undo}")), "{said}");
+    stage.ok(&format!("{usual} attach {pid} --undo"));
+    assert_eq!(server.huge(), [0]);
+    server.end();
 }
 
 #[test]

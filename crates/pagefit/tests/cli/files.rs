@@ -54,6 +54,9 @@ fn empty_truncated_and_foreign_files_are_named_with_place_and_cause() {
             ("echo '{\"a\": 1}'", "other JSON"),
             ("head -c 999 pagefit", "binary"),
             ("printf 'some\\nwords\\n'", "is not a hex address"),
+            ("echo 140000000000000", "looks decimal"),
+            ("echo '0x7f3a10204 -> 1,000'", "thousands separator"),
+            ("yes 'gzip 71 3.5: 1 page-faults: 7f3a1' | head -3", "-F addr"),
         ] {
             let message = stage.fails(&format!("{make} > bad; pagefit {command}"), code);
             assert!(
