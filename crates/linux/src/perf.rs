@@ -105,6 +105,13 @@ impl FaultAlarm {
     }
 }
 
+/// A clock with this period stays well clear of the kernel's throttle.
+pub fn shortest_period() -> Duration {
+    let text = std::fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate");
+    let rate = text.ok().and_then(|text| text.trim().parse::<u32>().ok());
+    Duration::from_secs(2) / rate.unwrap_or(100_000).max(1)
+}
+
 pub struct Clock(Ring);
 
 impl Clock {
@@ -114,6 +121,10 @@ impl Clock {
 
     pub fn set_period(&self, period: Duration) {
         self.0.set_period(period.as_nanos() as u64);
+    }
+
+    pub fn set_enabled(&self, enabled: bool) {
+        self.0.set_enabled(enabled);
     }
 
     /// Takes every sample that has arrived.

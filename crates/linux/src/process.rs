@@ -34,6 +34,7 @@ pub struct Stat {
     pub state: char,
     pub parent: Pid,
     pub cpu_time: Duration,
+    pub user_time: Duration,
     /// When it began, from the machine's start.
     pub started: Duration,
     /// Where its first stack lies, which each `exec` changes. Zero to those who may not trace it.
@@ -55,6 +56,7 @@ impl Stat {
             state: fields[0].chars().next()?,
             parent: Pid(fields.get(1)?.parse().ok()?),
             cpu_time: time(number(11)?.saturating_add(number(12)?)),
+            user_time: time(number(11)?),
             started: time(number(19).unwrap_or(0)),
             stack: number(25).unwrap_or(0),
         })
@@ -64,6 +66,15 @@ impl Stat {
         let now = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
         Duration::from_secs(now.tv_sec as u64).saturating_sub(self.started)
     }
+}
+
+/// What a thread has used since it began.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub cpu: Duration,
+    pub user: Duration,
+    /// Context switches, of both kinds.
+    pub switches: u64,
 }
 
 /// A process's folder in /proc. Unlike [`Process`] it needs no permission, and outlives `exec`.
@@ -97,6 +108,14 @@ impl Folder {
 
     pub fn thread_stat(&self, thread: Pid) -> Option<Stat> {
         Stat::parse(&self.text(&format!("task/{thread}/stat")).ok()?)
+    }
+
+    pub fn thread_usage(&self, thread: Pid) -> Option<Usage> {
+        let stat = self.thread_stat(thread)?;
+        let status = self.text(&format!("task/{thread}/status")).ok()?;
+        let switches = crate::number(&status, "voluntary_ctxt_switches")?
+            + crate::number(&status, "nonvoluntary_ctxt_switches")?;
+        Some(Usage { cpu: stat.cpu_time, user: stat.user_time, switches })
     }
 
     /// The process that this is a thread of. /proc has a folder for each thread's id too.

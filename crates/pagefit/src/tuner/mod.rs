@@ -34,7 +34,7 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
-use target::Context;
+use target::{Context, Target};
 
 /// The TLB reaches about this far with base pages, so a smaller process has nothing to gain.
 pub const WORTH_WATCHING: Bytes = Bytes::mib(8);
@@ -142,18 +142,26 @@ impl Tuner {
             (SignalSet::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]), Instant::now());
         stop.block();
         let left = || duration.map_or(Duration::MAX, |all| all.saturating_sub(start.elapsed()));
-        while stop.take(self.tick().min(left())).is_none()
-            && !left().is_zero()
-            && self.has_members()
-        {
+        // Ctrl-Z waits for the end of a burst of samples, which would otherwise go on and on.
+        let mut suspension = None;
+        loop {
+            suspension.get_or_insert_with(|| SignalSet::of(&[libc::SIGTSTP]).defer());
+            let sleep = self.tick().min(left());
+            suspension.take_if(|_| self.targets().all(|target| target.deadline().is_none()));
+            if stop.take(sleep).is_some() || left().is_zero() || !self.has_members() {
+                return;
+            }
             progress(self);
         }
     }
 
+    fn targets(&self) -> impl Iterator<Item = &Target> {
+        self.members.values().filter_map(|member| member.target.as_ref())
+    }
+
     /// The memory in huge pages at present, and all of it.
     pub fn standing(&self) -> (Bytes, Bytes) {
-        let targets = self.members.values().filter_map(|member| member.target.as_ref());
-        (targets.map(|target| target.outcome().huge).sum(), self.resident())
+        (self.targets().map(|target| target.outcome().huge).sum(), self.resident())
     }
 
     /// Works until the job's program has ended.

@@ -136,7 +136,7 @@ impl Target {
         let decides = eager || self.schedule.decide.is_due(now);
         // A service's samples are left to gather until they are needed.
         let gathers = is_service && self.sampler.as_ref().is_some_and(Sampler::is_buffered);
-        if decides || !gathers {
+        if decides || !gathers || self.deadline().is_some_and(|deadline| deadline <= now) {
             self.sample(context);
         }
         if capabilities.perf && matches!(goal, Goal::Fit { huge_budget: None, .. }) && !is_service {
@@ -159,7 +159,13 @@ impl Target {
             self.changer.take_stock(size);
         }
         let sampler = self.sampler.as_ref().filter(|_| !gathers);
-        self.schedule.decide.next.min(sampler.map_or(Duration::MAX, Sampler::due))
+        let due = sampler.map(Sampler::due).or(self.deadline());
+        self.schedule.decide.next.min(due.unwrap_or(Duration::MAX))
+    }
+
+    /// Until when sampling slows the process, if it does at present.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.sampler.as_ref()?.deadline()
     }
 
     fn count(&mut self) {

@@ -3,6 +3,7 @@
 mod access;
 mod hardware;
 mod probes;
+mod ticker;
 mod timer;
 
 use access::AccessBits;
@@ -163,6 +164,11 @@ impl Sampler {
             Means::Counters(_) => true,
             Means::Access(_) => false,
         }
+    }
+
+    /// When [`Self::poll`] must be called, buffered or not, because the process is slowed until then.
+    pub fn deadline(&self) -> Option<Duration> {
+        if let Means::Timer(timer) = &self.means { timer.deadline() } else { None }
     }
 
     /// When [`Self::poll`] next has work.

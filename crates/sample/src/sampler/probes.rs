@@ -37,6 +37,10 @@ impl<T> Probes<T> {
         self.open.values().map(|(probe, _)| probe)
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.open.values_mut().map(|(probe, _)| probe)
+    }
+
     /// Empties each probe. Those of idle and dead threads are then closed.
     pub fn drain(
         &mut self,

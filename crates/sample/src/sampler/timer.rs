@@ -1,17 +1,16 @@
 //! Samples a process without a PMU: a timer catches its threads while they wait for memory.
 
 use super::probes::Probes;
+use super::ticker::Ticker;
 use super::{DRAIN, Layout, Sink, Subject, holds};
 use crate::decode::{self, Expr, Site, Value};
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_core::{Address, Bytes};
 use pagefit_linux::Process;
-use pagefit_linux::perf::Clock;
 use pagefit_linux::remote::{Paused, RemoteError, Snapshot};
 use std::collections::HashMap;
 use std::time::Duration;
 
-const PERF_PERIOD: Duration = Duration::from_millis(1);
 const PTRACE_PERIOD: Duration = Duration::from_millis(3);
 /// Sites are forgotten this often, because a JIT compiler reuses its addresses.
 const SITE_LIFE: Duration = Duration::from_secs(20);
@@ -125,7 +124,7 @@ impl Interpreter {
 pub struct Timer {
     method: Method,
     interpreter: Interpreter,
-    clocks: Probes<Clock>,
+    clocks: Probes<Ticker>,
     /// Whether it may turn to stops if the clocks cannot be opened.
     may_stop: bool,
     /// The sampling period is multiplied by this.
@@ -158,13 +157,9 @@ impl Timer {
         self.method == Method::Perf
     }
 
-    fn period(&self) -> Duration {
-        self.slowdown * if self.method == Method::Perf { PERF_PERIOD } else { PTRACE_PERIOD }
-    }
-
     pub fn set_slowdown(&mut self, slowdown: u32) {
         if std::mem::replace(&mut self.slowdown, slowdown) != slowdown {
-            self.clocks.iter().for_each(|clock| clock.set_period(self.period()));
+            self.clocks.iter_mut().for_each(|clock| clock.set_slowdown(slowdown));
         }
     }
 
@@ -172,12 +167,16 @@ impl Timer {
         self.method == Method::Perf && self.clocks.is_patchy()
     }
 
+    pub fn deadline(&self) -> Option<Duration> {
+        self.clocks.iter().filter_map(Ticker::deadline).min()
+    }
+
     pub fn due(&self) -> Duration {
         match self.method {
             _ if self.failure.is_some() => self.last + Duration::from_secs(1),
             Method::Perf if self.clocks.is_empty() => self.last + DRAIN / 4,
-            Method::Perf => self.last + DRAIN,
-            Method::Ptrace => self.last + self.period(),
+            Method::Perf => self.deadline().unwrap_or(self.last + DRAIN),
+            Method::Ptrace => self.last + PTRACE_PERIOD * self.slowdown,
         }
     }
 
@@ -186,7 +185,7 @@ impl Timer {
             self.interpreter.sites.clear();
             self.forgot = now;
         }
-        let (elapsed, period) = (now - std::mem::replace(&mut self.last, now), self.period());
+        let elapsed = now - std::mem::replace(&mut self.last, now);
         let running = backend.threads.running(process);
         let mut take = |snapshot: &Snapshot, weight: Duration| {
             let weight_ns = Some(u32::try_from(weight.as_nanos()).unwrap_or(u32::MAX));
@@ -206,16 +205,16 @@ impl Timer {
                 let snapshot =
                     Paused::new(process, thread, backend.access).map(|paused| paused.snapshot());
                 self.failure = snapshot.err().filter(|&error| error != RemoteError::NotNow);
-                snapshot
-                    .into_iter()
-                    .flatten()
-                    .for_each(|s| take(&s, elapsed.min(4 * period) * running.len() as u32));
+                let weight = elapsed.min(4 * PTRACE_PERIOD * self.slowdown) * running.len() as u32;
+                snapshot.into_iter().flatten().for_each(|s| take(&s, weight));
             }
             return;
         }
-        self.clocks.drain(&backend.threads, now, |clock| clock.drain(|seen| take(seen, period)));
+        self.clocks
+            .drain(&backend.threads, now, |clock| clock.poll(&process.folder, now, &mut take));
         // Out of locked memory or descriptors, or denied for this process alone.
-        let failed = self.clocks.cover(&running, now, |thread| Clock::open(thread, period));
+        let open = |thread| Ticker::open(&process.folder, thread, self.slowdown, now);
+        let failed = self.clocks.cover(&running, now, open);
         let stat = failed.and_then(|thread| process.folder.thread_stat(thread));
         if self.may_stop && self.clocks.is_empty() && stat.is_some_and(|stat| stat.state == 'R') {
             self.method = Method::Ptrace;

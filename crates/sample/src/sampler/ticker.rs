@@ -1,0 +1,141 @@
+//! One thread's sampling clock, which runs only in short bursts if the thread often sleeps.
+//!
+//! The kernel sets and cancels the clock's timer at each context switch, whatever its period, and
+//! in a VM each of those traps to the host. A clock that is switched off costs nothing.
+//!
+//! `PERF_EVENT_IOC_REFRESH` would end a burst without a wake-up, but hangs Linux 6.16 and 6.17.
+
+use pagefit_linux::Pid;
+use pagefit_linux::perf::{self, Clock};
+use pagefit_linux::process::{Folder, Usage};
+use pagefit_linux::remote::Snapshot;
+use pagefit_linux::ring::Haul;
+use std::io;
+use std::time::Duration;
+
+const PERIOD: Duration = Duration::from_millis(1);
+/// A thread whose turns on a CPU are shorter than this gets bursts.
+const SHORT_TURN: Duration = Duration::from_micros(500);
+/// That is judged over at least this much of its CPU time.
+const EVIDENCE: Duration = Duration::from_millis(20);
+/// At the full rate, each cycle has one burst, or one look at the thread's turns.
+const CYCLE: Duration = Duration::from_millis(240);
+const BURST: Duration = Duration::from_millis(4);
+const BURST_PERIOD: Duration = Duration::from_micros(100);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Steady,
+    Resting,
+    Bursting { until: Duration },
+}
+
+pub struct Ticker {
+    clock: Clock,
+    thread: Pid,
+    mode: Mode,
+    slowdown: u32,
+    /// When the last cycle began.
+    began: Duration,
+    judged: Usage,
+    /// The thread's user time that samples have stood for.
+    accounted: Duration,
+    /// Whether the last burst gave a sample.
+    was_busy: bool,
+}
+
+/// None if too little ran to tell.
+fn has_short_turns(earlier: Usage, usage: Usage) -> Option<bool> {
+    let cpu = usage.cpu.saturating_sub(earlier.cpu);
+    let turns = usage.switches.saturating_sub(earlier.switches) as f64;
+    (cpu >= EVIDENCE).then(|| turns > cpu.div_duration_f64(SHORT_TURN))
+}
+
+impl Ticker {
+    pub fn open(process: &Folder, thread: Pid, slowdown: u32, now: Duration) -> io::Result<Self> {
+        let mut ticker = Self {
+            clock: Clock::open(thread, PERIOD * slowdown)?,
+            thread,
+            mode: Mode::Steady,
+            slowdown,
+            began: now,
+            judged: Usage::default(),
+            accounted: Duration::ZERO,
+            was_busy: true,
+        };
+        process.thread_usage(thread).into_iter().for_each(|usage| ticker.judge(usage));
+        Ok(ticker)
+    }
+
+    pub fn set_slowdown(&mut self, slowdown: u32) {
+        self.slowdown = slowdown;
+        if self.mode == Mode::Steady {
+            self.clock.set_period(PERIOD * slowdown);
+        }
+    }
+
+    /// When a burst that is under way must be ended, by [`Self::poll`].
+    pub fn deadline(&self) -> Option<Duration> {
+        if let Mode::Bursting { until } = self.mode { Some(until) } else { None }
+    }
+
+    fn judge(&mut self, usage: Usage) {
+        let Some(short) = has_short_turns(self.judged, usage) else { return };
+        self.judged = usage;
+        if short && self.mode == Mode::Steady {
+            self.clock.set_enabled(false);
+            self.clock.set_period(BURST_PERIOD.max(perf::shortest_period()));
+            (self.mode, self.accounted) = (Mode::Resting, usage.user);
+        } else if !short && self.mode == Mode::Resting {
+            self.clock.set_period(PERIOD * self.slowdown);
+            self.clock.set_enabled(true);
+            self.mode = Mode::Steady;
+        }
+    }
+
+    /// Passes on each new sample, with the time that it stands for.
+    pub fn poll(
+        &mut self,
+        process: &Folder,
+        now: Duration,
+        mut take: impl FnMut(&Snapshot, Duration),
+    ) -> Haul {
+        // All threads keep the same beat, so that their bursts share a wake-up.
+        let cycle = |time: Duration| time.as_micros() / (CYCLE * self.slowdown).as_micros();
+        let is_due = cycle(now) != cycle(self.began);
+        match self.mode {
+            Mode::Steady => {
+                let haul = self.clock.drain(|seen| take(seen, PERIOD * self.slowdown));
+                if is_due {
+                    self.began = now;
+                    process.thread_usage(self.thread).into_iter().for_each(|u| self.judge(u));
+                }
+                return haul;
+            }
+            Mode::Resting if is_due => {
+                (self.mode, self.began) = (Mode::Bursting { until: now + BURST }, now);
+                self.clock.set_enabled(true);
+            }
+            Mode::Bursting { until } if now >= until => self.end_burst(process, take),
+            _ => {}
+        }
+        Haul { any: self.was_busy, lost: false }
+    }
+
+    /// A burst slows the thread, so its samples share out the user time that the kernel counted.
+    /// One that is lost only leaves more to the others.
+    fn end_burst(&mut self, process: &Folder, mut take: impl FnMut(&Snapshot, Duration)) {
+        self.clock.set_enabled(false);
+        let mut seen = Vec::new();
+        (self.mode, self.was_busy) = (Mode::Resting, self.clock.drain(|s| seen.push(*s)).any);
+        let Some(usage) = process.thread_usage(self.thread) else { return };
+        // A burst with a sample or two leaves most of its cycle to the next ones.
+        let most = CYCLE * self.slowdown / 8;
+        let share = usage.user.saturating_sub(self.accounted) / seen.len().max(1) as u32;
+        for snapshot in &seen {
+            take(snapshot, share.min(most));
+            self.accounted += share.min(most);
+        }
+        self.judge(usage);
+    }
+}
