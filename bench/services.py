@@ -33,7 +33,7 @@ class Trial:
     tuning: list[Turns]
     tuned: list[Turns]
     seconds: float
-    # Under attach, and with huge pages everywhere.
+    # By the deadline under attach, and with huge pages everywhere.
     huge_mib: tuple[int, int]
     # The tuner's share of one core, once it has settled.
     cpu: float
@@ -77,22 +77,33 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
                 tuner.serve(tuned) if name == "attach" else servers[name].take_turn()
 
         sizes, times = [0], [0.0]
-        while tuner.seconds < DEADLINE and (len(sizes) <= SETTLED or sizes[-SETTLED] < sizes[-1]):
-            take_turns(["default", "attach"])
+
+        def is_tuning() -> bool:
             sizes.append(tuned.huge_mib())
             times.append(tuner.seconds)
+            return len(sizes) <= SETTLED or sizes[-SETTLED] < sizes[-1]
+
+        take_turns(["default", "attach"])
+        while is_tuning() and tuner.seconds < DEADLINE:
+            take_turns(["default", "attach"])
         busy = next(turn for turn, size in enumerate(sizes) if size >= 0.99 * sizes[-1])
-        cpu, seconds = tuner.cpu_seconds(), tuner.seconds
+        first, huge = len(sizes) - 1, (sizes[-1], servers["everywhere"].huge_mib())
         for _ in range(MEASURED):
             take_turns(names)
+        while is_tuning():
+            take_turns(["attach"])
+        cpu, seconds = tuner.cpu_seconds(), tuner.seconds
+        for _ in range(MEASURED):
+            take_turns(["attach"])
         cpu = (tuner.cpu_seconds() - cpu) / (tuner.seconds - seconds)
         print(f"{kind.__name__}: MiB huge by turn:", *sizes[::4], file=sys.stderr)
         turns = {name: server.turns() for name, server in servers.items()}
+        later = {name: own[0 if name == "everywhere" else first :] for name, own in turns.items()}
         return Trial(
             [{name: turns[name][i] for name in ("default", "attach")} for i in range(busy)],
-            [{name: turns[name][i] for name in names} for i in range(-MEASURED, 0)],
+            [{name: later[name][i] for name in names} for i in range(MEASURED)],
             times[busy],
-            (tuned.huge_mib(), servers["everywhere"].huge_mib()),
+            huge,
             cpu,
         )
 
@@ -132,7 +143,8 @@ def describe(trials: list[Trial]) -> dict[str, str]:
         "p99 while tuning": interval(tuning, change("attach", "p99")),
         "slowest request while tuning": interval(tuning, change("attach", "worst")),
         "p99 afterwards": interval(tuned, change("attach", "p99")),
-        "pagefit's share of a core afterwards": ", ".join(f"{t.cpu:.2%}" for t in trials),
+        "p99 with huge pages everywhere": interval(tuned, change("everywhere", "p99")),
+        "pagefit's share of a core once settled": ", ".join(f"{t.cpu:.2%}" for t in trials),
     }
 
 

@@ -67,7 +67,7 @@ impl Tuner {
             }
         }
         let (least, ratio) =
-            if self.commons.service.is_some() { (SERVICE_SLEEP / 2, 1000) } else { (SETTLE, 50) };
+            if self.family.is_service() { (SERVICE_SLEEP / 2, 1000) } else { (SETTLE, 50) };
         self.census.done(now, self.start.elapsed(), least, ratio);
     }
 
@@ -105,7 +105,7 @@ impl Tuner {
         let targets = self.members.values_mut().filter_map(|member| member.target.as_mut());
         targets.filter(|_| ended).for_each(Target::reconsider);
         self.peak_resident = self.peak_resident.max(self.resident());
-        let (done, is_service) = (self.start.elapsed(), self.commons.service.is_some());
+        let (done, is_service) = (self.start.elapsed(), self.family.is_service());
         if with_shared {
             self.weighing_shared.done(now, done, WEIGH_SHARED, if is_service { 1000 } else { 0 });
         }
@@ -133,7 +133,7 @@ impl Tuner {
             changer.batch = service.throttle.limit;
             changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();
         }
-        Ok(Target::new(changer, self.commons.service.is_some()))
+        Ok(Target::new(changer, self.family.is_service()))
     }
 
     pub(super) fn retire(&mut self, member: &mut Member) {

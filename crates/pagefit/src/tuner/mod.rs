@@ -69,6 +69,13 @@ pub enum Family {
     Only(Vec<Folder>),
 }
 
+impl Family {
+    /// Whether others started it. It is then looked at seldom, even if it is only recorded.
+    fn is_service(&self) -> bool {
+        !matches!(self, Self::Launched)
+    }
+}
+
 /// What the targets have in common.
 #[derive(Default)]
 struct Commons {
@@ -198,7 +205,7 @@ impl Tuner {
         }
         self.forgive(now);
         let mut wake = now + self.sleep;
-        if self.commons.service.is_some() && now > 2 * SETTLE {
+        if self.family.is_service() && now > 2 * SETTLE {
             wake = service::on_the_beat(now + SHORTEST_SLEEP, SERVICE_SLEEP);
         }
         let (goal, allowance) = (&self.goal, &mut self.allowance());

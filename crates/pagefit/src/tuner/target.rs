@@ -258,7 +258,7 @@ impl Target {
         let Some(sampler) = self
             .sampler
             .as_mut()
-            .filter(|s| s.due() <= now || commons.service.is_some() && s.is_buffered())
+            .filter(|s| s.due() <= now || self.schedule.is_service && s.is_buffered())
         else {
             return;
         };

@@ -1,6 +1,7 @@
 //! `attach`, `--undo` and `top`, on servers that are already running.
 
 use crate::support::{Stage, is_root, skip, tunable};
+use pagefit_core::profile::Profile;
 use pagefit_linux::process::{Folder, descendants};
 use pagefit_linux::{Pid, signals};
 use serde_json::Value;
@@ -244,6 +245,30 @@ fn ctrl_z_never_leaves_a_thread_paused() {
         signals::send(recorder.pid(), libc::SIGCONT, None);
     }
     drop(recorder);
+    server.end();
+}
+
+#[test]
+fn a_thread_that_often_sleeps_is_sampled_seldom_and_still_judged_and_tuned() {
+    let stage = tunable!("service");
+    if !stage.json("pagefit doctor --json").to_string().contains("the timer sampler works") {
+        skip("perf events are denied");
+        return;
+    }
+    let server = Running::server(&stage, "service requests hot");
+    std::thread::sleep(Duration::from_millis(300));
+    let record =
+        format!("pagefit record --source timer --json -o p --for 6s --pid {}", server.pid());
+    let verdict = stage.json(&record);
+    let profile = Profile::from_json(&std::fs::read(stage.path("p")).unwrap()).unwrap();
+    let rate = profile.miss_count() as f64 / profile.cpu_seconds;
+    eprintln!("{rate} a second; {verdict}");
+    // A steady clock gives ten misses a second for each percent of time that waits.
+    let stalled = verdict["stalled"].as_f64().unwrap();
+    assert!(stalled > 25.0 && rate < 7.0 * stalled, "{rate} a second; {verdict}");
+    let tuner = server.attach(&stage, "");
+    server.await_huge(&[64]);
+    tuner.end();
     server.end();
 }
 

@@ -220,6 +220,37 @@ static void saver(char **unused)
 	follow_ring(p, SIZE);
 }
 
+static sem_t asked, answered;
+
+static void *ask(void *unused)
+{
+	for (;;) {
+		sem_post(&asked);
+		while (sem_wait(&answered))
+			;
+	}
+	return NULL;
+}
+
+/* As a database's worker does, it sleeps between short requests. Half of its memory is hot. */
+static void requests(char **file)
+{
+	char *cold = scattered(SIZE), *p = linked(reserve(SIZE), SIZE);
+	pthread_t client;
+
+	save_range(file[0], p);
+	expect(cold && !sem_init(&asked, 0, 0) && !sem_init(&answered, 0, 0));
+	expect(!pthread_create(&client, NULL, ask, NULL));
+	ready();
+	while (!ending) {
+		if (sem_wait(&asked))
+			continue;
+		for (int i = 0; i < 400; i++)
+			p = *(char *volatile *)p;
+		sem_post(&answered);
+	}
+}
+
 #define WORKERS 3
 #define SHARE (8 * MIB)
 
@@ -284,7 +315,8 @@ int main(int argc, char **argv)
 	static const struct scenario scenarios[] = {
 		{ "private", private }, { "parent", parent }, { "shared", shared },
 		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
-		{ "shrinking", shrinking }, { "gappy", gappy }, { NULL },
+		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
+		{ NULL },
 	};
 
 	/* It must not outlive a test that fails. */

@@ -20,7 +20,7 @@ const SHORT_TURN: Duration = Duration::from_micros(500);
 const EVIDENCE: Duration = Duration::from_millis(20);
 /// At the full rate, each cycle has one burst, or one look at the thread's turns.
 const CYCLE: Duration = Duration::from_millis(240);
-const BURST: Duration = Duration::from_millis(4);
+const BURST: Duration = Duration::from_millis(2);
 const BURST_PERIOD: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
