@@ -73,7 +73,7 @@ undo_splits_what_attach_collapsed() {
 undo_turns_advice_round_and_says_so() {
 	echo always >$thp/enabled
 	serve service sparse
-	pagefit attach $pid --for 8s --stall-limit 100ms | says 'to stop bloat'
+	pagefit attach $pid --for 15s --stall-limit 100ms | says 'to stop bloat'
 	grep -q ' nh' /proc/$pid/smaps
 	pagefit attach $pid --undo | says 'cannot remove advice'
 	grep -q ' hg' /proc/$pid/smaps

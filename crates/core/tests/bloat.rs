@@ -37,3 +37,13 @@ fn blocks_that_were_only_caught_filling_do_not_stop_a_mapping() {
     assert!(!is_stopped(Bytes::ZERO));
     assert!(is_stopped(Bytes::mib(1)));
 }
+
+#[test]
+fn waste_is_fresh_until_its_third_look() {
+    let mut space = space_with_four_huge_pages();
+    let fresh = [Bytes::ZERO, Bytes::mib(1), Bytes::mib(1)].map(|waste| {
+        space.observe_waste(mapping().start, Some(waste), NOW);
+        space.has_fresh_waste()
+    });
+    assert_eq!(fresh, [false, true, false]);
+}

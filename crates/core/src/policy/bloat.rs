@@ -70,6 +70,11 @@ impl Space {
         self.blocks_in(mapping).iter().filter(|b| !b.ours && Self::is_sparse(b))
     }
 
+    /// Whether the kernel's large pages have just shown waste, so that more may be found.
+    pub fn has_fresh_waste(&self) -> bool {
+        self.blocks.iter().any(|b| !b.ours && b.setbacks == 0 && b.looks < 3 && Self::is_sparse(b))
+    }
+
     /// The blocks to read again before a mapping is stopped, longest unseen first. A fill in order
     /// makes each block look sparse in its turn, and those old looks must not add up.
     pub fn due_for_a_recount(&self, mapping: Range) -> Vec<Address> {

@@ -32,8 +32,13 @@ impl Schedule {
         }
     }
 
-    pub fn reviewed(&mut self, (began, ended): Span, slowdown: u32) {
-        let (least, ratio) = if self.is_service { (4 * slowdown, 500) } else { (2, 20) };
+    /// `fruitful` says that reviews are finding waste.
+    pub fn reviewed(&mut self, (began, ended): Span, slowdown: u32, fruitful: bool) {
+        let (least, ratio) = match (self.is_service, fruitful) {
+            (true, false) => (4 * slowdown, 500),
+            (true, true) => (4, 25),
+            (false, _) => (2, 20),
+        };
         self.review.done(began, ended, DECIDE * least, ratio);
     }
 

@@ -183,7 +183,8 @@ impl Target {
         {
             throttle.done(changed, self.changer.now());
         }
-        self.schedule.reviewed((began, self.changer.now()), self.slowdown);
+        let fruitful = self.changer.space.has_fresh_waste();
+        self.schedule.reviewed((began, self.changer.now()), self.slowdown, fruitful);
     }
 
     /// Returns whether any moved.

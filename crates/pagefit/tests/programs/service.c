@@ -123,10 +123,12 @@ static void sparse(char **unused)
 /* At SIGUSR1 it gives back all but a page of each block, and goes on reading those. */
 static void shrinking(char **unused)
 {
-	char *p = linked(reserve(SIZE), SIZE);
+	char *p = linked(reserve(SIZE), SIZE), *bait = reserve(BLOCK);
 
-	/* khugepaged passes over a process that has no mapping for it. */
-	expect(!madvise(reserve(BLOCK), BLOCK, MADV_HUGEPAGE));
+	/* khugepaged passes over a process that has never touched a mapping for it. */
+	expect(!madvise(bait, BLOCK, MADV_HUGEPAGE));
+	*(volatile char *)bait = 1;
+	expect(!madvise(bait, BLOCK, MADV_DONTNEED));
 	ready();
 	while (!forking)
 		follow_ring(p, SIZE);
