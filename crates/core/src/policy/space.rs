@@ -413,6 +413,11 @@ impl Space {
         self.stray_debt + self.blocks.iter().map(|b| b.debt).sum()
     }
 
+    /// The memory in huge pages, whoever made them.
+    pub fn huge_bytes(&self) -> Bytes {
+        self.blocks.iter().filter(|b| b.huge).map(|b| b.resident).sum()
+    }
+
     /// The memory in huge pages that pagefit made.
     pub fn promoted_bytes(&self) -> Bytes {
         self.pages.huge * self.blocks.iter().filter(|b| b.ours).count() as u64

@@ -168,7 +168,9 @@ impl Tuner {
 
     /// The memory in huge pages at present, and all of it.
     pub fn standing(&self) -> (Bytes, Bytes) {
-        (self.targets().map(|target| target.outcome().huge).sum(), self.resident())
+        // Sizes are read more often than page tables, which may still show what was freed.
+        let all = self.resident();
+        (self.targets().map(|target| target.huge).sum::<Bytes>().min(all), all)
     }
 
     /// Works until the job's program has ended.

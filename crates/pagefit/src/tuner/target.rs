@@ -36,6 +36,7 @@ pub struct Target {
     /// The changer's totals, kept so that a tick need not add them up.
     pub debt: Bytes,
     pub promoted: Bytes,
+    pub huge: Bytes,
     is_new: bool,
     layout: Layout,
     sampler: Option<Sampler>,
@@ -62,6 +63,7 @@ impl Target {
         Self {
             debt: Bytes::ZERO,
             promoted: Bytes::ZERO,
+            huge: Bytes::ZERO,
             is_new: true,
             layout: Layout::default(),
             sampler: None,
@@ -169,8 +171,9 @@ impl Target {
     }
 
     fn count(&mut self) {
-        (self.debt, self.promoted) =
-            (self.changer.space.debt(), self.changer.space.promoted_bytes());
+        let space = &self.changer.space;
+        (self.debt, self.promoted, self.huge) =
+            (space.debt(), space.promoted_bytes(), space.huge_bytes());
     }
 
     fn review(&mut self, Context { capabilities, commons, allowance, .. }: &mut Context) {
