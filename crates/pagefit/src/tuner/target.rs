@@ -88,10 +88,6 @@ impl Target {
         self.changer.process.is_current()
     }
 
-    pub fn outcome(&self) -> &Outcome {
-        &self.changer.outcome
-    }
-
     pub fn refresh_threads(&mut self) {
         self.changer.backend.threads.refresh(&self.changer.process);
     }
