@@ -36,7 +36,8 @@ class Server(ABC):
     def spawn(self, command: str) -> subprocess.Popen[bytes]:
         with (self.folder / f"{self.variant}.log").open("a") as log:
             child = subprocess.Popen(
-                f"exec {NOBODY}{command}",
+                # A shell's background job ignores SIGQUIT, which `stop` needs.
+                f"exec env --default-signal {NOBODY}{command}",
                 shell=True,
                 cwd=self.folder,
                 env=environment(self.folder),
