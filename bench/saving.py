@@ -63,12 +63,13 @@ def peak_mib(folder: Path, variant: str) -> float:
         server.start()
         server.cli("config set dbfilename saved.rdb")
         if variant == "attach":
-            server.spawn(f"env PAGEFIT_JOURNALS=journals ./pagefit attach {server.pid}")
+            attach = f"./pagefit attach {server.pid} --stall-limit 50ms"
+            server.spawn(f"env PAGEFIT_JOURNALS=journals {attach}")
             deadline = time.monotonic() + 120
             while server.huge_mib() < 700:
                 server.take_turn()
                 if time.monotonic() > deadline:
-                    sys.exit("pagefit did not tune Redis")
+                    sys.exit(f"pagefit did not tune Redis\n{(folder / 'attach.log').read_text()}")
         meter.start()
         stack.callback(meter.join)
         stack.callback(meter.ending.set)

@@ -96,6 +96,7 @@ class Redis(Server):
         is_first = not (self.folder / "dump.rdb").exists()
         huge = VARIANTS["everywhere"] if self.variant == "everywhere" else ""
         options = f"--port 0 --unixsocket {self.variant}.socket --save '' --rdbcompression no"
+        options += " --enable-protected-configs yes"
         self.spawn(f"{prefix} {huge} redis-server {options}")
         self.until(f"redis-cli {self.socket} ping 2>&1 | grep -q PONG")
         if is_first:
