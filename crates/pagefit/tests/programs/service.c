@@ -39,8 +39,11 @@ __attribute__((noinline)) void follow_ring(char *p, size_t size)
 {
 	char *at = p;
 
-	for (size_t i = 0; i < 16 * size / PAGE; i++)
+	for (size_t left = 16 * size / PAGE; left; left--) {
 		at = *(char *volatile *)at;
+		/* This keeps the count behind the load. */
+		__asm__ volatile("" : "+r"(left) : "r"(at));
+	}
 	expect(at == p);
 }
 
