@@ -9,7 +9,7 @@ use pagefit_core::Bytes;
 use pagefit_core::policy::{Segment, Space};
 use pagefit_core::profile::Sample;
 use pagefit_linux::Pid;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Samples beyond this many wait for no keeper.
 const MAX_WAITING: usize = 1 << 14;
@@ -21,6 +21,8 @@ struct Keeping {
     waiting: Vec<Sample>,
     /// How fast the keeper wants samples.
     slowdown: u32,
+    /// For each process that maps it, the offsets of the huge pages that it has yet to map whole.
+    unmapped: BTreeMap<Pid, BTreeSet<u64>>,
 }
 
 #[derive(Default)]
@@ -36,8 +38,15 @@ impl Sharing {
         self.kept.retain(|&id, kept| kept.keeper != pid || segments.iter().any(|s| s.id == id));
         let mut own = Vec::new();
         for &Segment { id, .. } in segments {
-            let new = || Keeping { keeper: pid, mapped, waiting: Vec::new(), slowdown: 1 };
+            let new = || Keeping {
+                keeper: pid,
+                mapped,
+                waiting: Vec::new(),
+                slowdown: 1,
+                unmapped: BTreeMap::new(),
+            };
             let kept = self.kept.entry(id).or_insert_with(new);
+            kept.unmapped.entry(pid).or_default();
             // The margin keeps equals from taking turns, which would lose what each had learned.
             if kept.keeper == pid || mapped > kept.mapped.scale(1.1) {
                 (kept.keeper, kept.mapped) = (pid, mapped);
@@ -55,6 +64,44 @@ impl Sharing {
 
     pub fn release(&mut self, pid: Pid) {
         self.kept.retain(|_, kept| kept.keeper != pid);
+        self.kept.values_mut().for_each(|kept| _ = kept.unmapped.remove(&pid));
+    }
+
+    /// Tells the others which of these blocks a keeper has made huge.
+    pub fn publish(&mut self, pid: Pid, space: &Space, blocks: &[Address]) {
+        for &at in blocks.iter().filter(|&&at| space.block(at).is_some_and(|block| block.huge)) {
+            let Some(Segment { id, base }) = space.area_at(at).and_then(|area| area.segment) else {
+                continue;
+            };
+            let all = self.kept.get_mut(&id).into_iter().flat_map(|kept| &mut kept.unmapped);
+            for (_, offsets) in all.filter(|(other, _)| **other != pid) {
+                offsets.insert(at.0.wrapping_sub(base.0));
+            }
+        }
+    }
+
+    /// Takes one published block that this process has room to map whole.
+    pub fn next_unmapped(&mut self, pid: Pid, space: &Space) -> Option<Address> {
+        let huge = space.pages().huge;
+        // A hole punched since would be filled, which a file system with a quota may not afford.
+        let mut open = space.areas().iter().filter(|a| a.barred(huge).is_none() && !a.has_quota());
+        open.find_map(|area| {
+            let Segment { id, base } = area.segment?;
+            let offsets = self.kept.get_mut(&id)?.unmapped.get_mut(&pid)?;
+            let offset_of = |at: Address| at.0.wrapping_sub(base.0);
+            let offset = *offsets.range(offset_of(area.range.start)..).next()?;
+            (offset + huge.0 <= offset_of(area.range.end) && offsets.remove(&offset))
+                .then_some(Address(base.0.wrapping_add(offset)))
+        })
+    }
+
+    /// Gives back a block that [`Self::next_unmapped`] took.
+    pub fn put_back(&mut self, pid: Pid, space: &Space, at: Address) {
+        let Some(Segment { id, base }) = space.area_at(at).and_then(|area| area.segment) else {
+            return;
+        };
+        let offsets = self.kept.get_mut(&id).and_then(|kept| kept.unmapped.get_mut(&pid));
+        offsets.into_iter().for_each(|offsets| _ = offsets.insert(at.0.wrapping_sub(base.0)));
     }
 
     pub fn is_keeper(&self, pid: Pid) -> bool {

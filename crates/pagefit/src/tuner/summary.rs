@@ -142,6 +142,8 @@ impl Outcome {
             self.mappings.push(MappingOutcome { name, range, resident, huge, left_small });
         }
         self.huge = self.mappings.iter().map(|mapping| mapping.huge).sum();
+        // The kernel's count of resident memory lags behind the page tables.
+        self.resident = self.resident.max(self.huge);
         self.added = space.debt() + added_to_shared;
         self.left_small.clear();
         for (&reason, &size) in self.mappings.iter().flat_map(|mapping| &mapping.left_small) {

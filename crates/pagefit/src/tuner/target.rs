@@ -338,13 +338,18 @@ impl Target {
         }
         let is_turn = service.as_ref().is_none_or(|service| decided >= service.throttle.next);
         let handled = if is_turn { self.changer.promote(&chosen, allowance) } else { 0 };
+        // Before Linux 6.6 a collapse leaves the other processes their small mappings.
+        if !capabilities.pagemap_scan {
+            sharing.publish(pid, &self.changer.space, &chosen[..handled]);
+        }
+        let mapped = is_turn && handled == 0 && self.changer.map_whole(sharing);
         let ended = self.changer.now();
         // A stray block now and then is no new phase.
         if handled > 0 && chosen.len() >= 4 {
             self.gained = ended;
         }
         sharing.owe(self.changer.shared_debts.drain(..));
-        if let Some(service) = service.as_mut().filter(|_| handled > 0) {
+        if let Some(service) = service.as_mut().filter(|_| handled > 0 || mapped) {
             service.throttle.done(decided, ended);
         }
         let turn = service.as_ref().map(|service| service.throttle.next);

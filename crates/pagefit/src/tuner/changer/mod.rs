@@ -7,6 +7,7 @@ mod undoing;
 pub use undoing::Undone;
 
 use super::pace::Pace;
+use super::sharing::Sharing;
 use super::{Outcome, root};
 use crate::journal::Journal;
 use pagefit_core::journal::Entry;
@@ -238,6 +239,28 @@ impl Changer {
             Reason::Fragmented | Reason::MemoryLimit => self.held_up(reason, began),
             _ => {}
         }
+    }
+
+    /// Maps whole the huge pages that another process made in shared memory, for one batch. That
+    /// copies nothing. Returns whether there were any.
+    pub fn map_whole(&mut self, sharing: &mut Sharing) -> bool {
+        let (began, pid, mut any) = (self.now(), self.process.pid(), false);
+        if !self.rest.is_due(began) {
+            return false;
+        }
+        let mut batch = self.backend.batch(&self.process);
+        while self.start.elapsed() < began + self.batch
+            && let Some(at) = sharing.next_unmapped(pid, &self.space)
+        {
+            if let Err(error) = batch.collapse(Range::at(at, self.pages.huge)) {
+                drop(batch);
+                sharing.put_back(pid, &self.space, at);
+                self.obstructed(error);
+                break;
+            }
+            any = true;
+        }
+        any
     }
 
     /// Collapses blocks in order for one batch. Returns how many it dealt with.
