@@ -128,11 +128,11 @@ access_bits_find_the_pages_in_use() {
 	fi
 	busybox su user -c "PATH=$PATH pagefit record --source access -o p -- true" 2>&1 | says 'only root'
 	# Only a page walk sets the bit, and QEMU's TLB holds everything until another program runs.
-	for _ in 1 2; do yes >/dev/null & done
+	for cpu in $(seq "$(nproc)"); do busybox taskset $((1 << (cpu - 1))) yes >/dev/null & done
 	for setting in never always; do
 		echo $setting >$thp/enabled
 		serve service private hot
-		pagefit record --source access -o profile --pid $pid --for 4s 2>&1 | says 'clears the access bits'
+		pagefit record --source access -o profile --pid $pid --for 10s 2>&1 | says 'clears the access bits'
 		pagefit export profile >touched
 		python3 -c "
 start, end = (int(word, 16) for word in open('hot').read().split('-'))

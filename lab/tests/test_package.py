@@ -30,6 +30,11 @@ class Package(GuestTest):
                 printf '#!/bin/sh\\necho "%s $2"\\n' $hooks >$hooks/show
                 chmod +x $hooks/show
             done
+            # Debian's base packages own the link /lib; without an owner, the purge would take it.
+            mkdir -p /var/lib/dpkg/info
+            printf '/.\\n/lib\\n/etc/passwd\\n' >/var/lib/dpkg/info/base.list
+            printf '%s\\n' 'Package: base' 'Status: install ok installed' 'Version: 1' \\
+                'Architecture: all' >>/var/lib/dpkg/status
             dpkg --install *.deb
             test -s /boot/vmlinuz-*-pagefit
             dpkg --purge "$(dpkg-deb --field *.deb Package)"
