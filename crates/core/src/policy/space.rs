@@ -19,6 +19,14 @@ pub struct Segment {
 }
 
 impl Segment {
+    pub fn offset_of(self, at: Address) -> Bytes {
+        Bytes(at.0.wrapping_sub(self.base.0))
+    }
+
+    pub fn address_of(self, offset: Bytes) -> Address {
+        Address(self.base.0.wrapping_add(offset.0))
+    }
+
     /// A huge page of it can be mapped only where its offset and its address agree.
     pub fn barred(self, huge: Bytes) -> Option<Reason> {
         (self.base.align_down(huge) != self.base).then_some(Reason::Misaligned)

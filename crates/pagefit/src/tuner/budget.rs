@@ -23,11 +23,10 @@ impl Tuner {
             Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
             _ => (Budget::Fixed(Bytes::MAX), None),
         };
-        let targets = || self.members.values().filter_map(|m| m.target.as_ref());
         let shared = self.commons.sharing.debts.values().copied();
-        let debt: Bytes = targets().map(|target| target.debt).chain(shared).sum();
-        let promoted = targets().map(|target| target.promoted).sum();
-        let can_repay = targets().next().is_some() && self.capabilities.split_frees;
+        let debt: Bytes = self.targets().map(|target| target.debt).chain(shared).sum();
+        let promoted = self.targets().map(|target| target.promoted).sum();
+        let can_repay = self.targets().next().is_some() && self.capabilities.split_frees;
         let own = self.resident().saturating_sub(debt);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let budget = budget.of(own.scale(0.9));

@@ -22,7 +22,7 @@ struct Keeping {
     /// How fast the keeper wants samples.
     slowdown: u32,
     /// For each process that maps it, the offsets of the huge pages that it has yet to map whole.
-    unmapped: BTreeMap<Pid, BTreeSet<u64>>,
+    unmapped: BTreeMap<Pid, BTreeSet<Bytes>>,
 }
 
 #[derive(Default)]
@@ -70,38 +70,34 @@ impl Sharing {
     /// Tells the others which of these blocks a keeper has made huge.
     pub fn publish(&mut self, pid: Pid, space: &Space, blocks: &[Address]) {
         for &at in blocks.iter().filter(|&&at| space.block(at).is_some_and(|block| block.huge)) {
-            let Some(Segment { id, base }) = space.area_at(at).and_then(|area| area.segment) else {
-                continue;
-            };
-            let all = self.kept.get_mut(&id).into_iter().flat_map(|kept| &mut kept.unmapped);
-            for (_, offsets) in all.filter(|(other, _)| **other != pid) {
-                offsets.insert(at.0.wrapping_sub(base.0));
+            let Some(segment) = space.area_at(at).and_then(|area| area.segment) else { continue };
+            let Some(kept) = self.kept.get_mut(&segment.id) else { continue };
+            for (_, offsets) in kept.unmapped.iter_mut().filter(|(other, _)| **other != pid) {
+                offsets.insert(segment.offset_of(at));
             }
         }
     }
 
-    /// Takes one published block that this process has room to map whole.
-    pub fn next_unmapped(&mut self, pid: Pid, space: &Space) -> Option<Address> {
+    /// A published block that this process has room to map whole.
+    pub fn next_unmapped(&self, pid: Pid, space: &Space) -> Option<(Segment, Address)> {
         let huge = space.pages().huge;
         // A hole punched since would be filled, which a file system with a quota may not afford.
         let mut open = space.areas().iter().filter(|a| a.barred(huge).is_none() && !a.has_quota());
         open.find_map(|area| {
-            let Segment { id, base } = area.segment?;
-            let offsets = self.kept.get_mut(&id)?.unmapped.get_mut(&pid)?;
-            let offset_of = |at: Address| at.0.wrapping_sub(base.0);
-            let offset = *offsets.range(offset_of(area.range.start)..).next()?;
-            (offset + huge.0 <= offset_of(area.range.end) && offsets.remove(&offset))
-                .then_some(Address(base.0.wrapping_add(offset)))
+            let segment = area.segment?;
+            let offsets = self.kept.get(&segment.id)?.unmapped.get(&pid)?;
+            let offset = *offsets.range(segment.offset_of(area.range.start)..).next()?;
+            (offset + huge <= segment.offset_of(area.range.end))
+                .then_some((segment, segment.address_of(offset)))
         })
     }
 
-    /// Gives back a block that [`Self::next_unmapped`] took.
-    pub fn put_back(&mut self, pid: Pid, space: &Space, at: Address) {
-        let Some(Segment { id, base }) = space.area_at(at).and_then(|area| area.segment) else {
-            return;
-        };
-        let offsets = self.kept.get_mut(&id).and_then(|kept| kept.unmapped.get_mut(&pid));
-        offsets.into_iter().for_each(|offsets| _ = offsets.insert(at.0.wrapping_sub(base.0)));
+    /// Strikes off a block that [`Self::next_unmapped`] gave.
+    pub fn strike_off(&mut self, pid: Pid, segment: Segment, at: Address) {
+        if let Some(offsets) = self.kept.get_mut(&segment.id).and_then(|k| k.unmapped.get_mut(&pid))
+        {
+            offsets.remove(&segment.offset_of(at));
+        }
     }
 
     pub fn is_keeper(&self, pid: Pid) -> bool {
@@ -114,23 +110,22 @@ impl Sharing {
             return;
         }
         samples.retain(|sample| {
-            let Some(Segment { id, base }) = space.area_at(sample.address).and_then(|a| a.segment)
+            let Some(segment) = space.area_at(sample.address).and_then(|a| a.segment) else {
+                return true;
+            };
+            let Some(kept) = self.kept.get_mut(&segment.id).filter(|kept| kept.keeper != pid)
             else {
                 return true;
             };
-            let Some(kept) = self.kept.get_mut(&id).filter(|kept| kept.keeper != pid) else {
-                return true;
-            };
-            let address = Address(sample.address.0.wrapping_sub(base.0));
+            let address = Address(segment.offset_of(sample.address).0);
             kept.waiting.extend(
                 (kept.waiting.len() < MAX_WAITING).then_some(Sample { address, ..*sample }),
             );
             false
         });
-        for Segment { id, base } in space.areas().iter().filter_map(|area| area.segment) {
-            let kept = self.kept.get_mut(&id).filter(|kept| kept.keeper == pid);
-            let here =
-                |s: Sample| Sample { address: Address(s.address.0.wrapping_add(base.0)), ..s };
+        for segment in space.areas().iter().filter_map(|area| area.segment) {
+            let kept = self.kept.get_mut(&segment.id).filter(|kept| kept.keeper == pid);
+            let here = |s: Sample| Sample { address: segment.address_of(Bytes(s.address.0)), ..s };
             samples.extend(kept.into_iter().flat_map(|kept| kept.waiting.drain(..)).map(here));
         }
     }

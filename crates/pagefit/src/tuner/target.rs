@@ -338,7 +338,8 @@ impl Target {
         }
         let is_turn = service.as_ref().is_none_or(|service| decided >= service.throttle.next);
         let handled = if is_turn { self.changer.promote(&chosen, allowance) } else { 0 };
-        // Before Linux 6.6 a collapse leaves the other processes their small mappings.
+        // Before Linux 6.6 a collapse leaves the other processes their small mappings. 6.7's
+        // `PAGEMAP_SCAN` is the nearest feature that can be probed.
         if !capabilities.pagemap_scan {
             sharing.publish(pid, &self.changer.space, &chosen[..handled]);
         }

@@ -250,14 +250,14 @@ impl Changer {
         }
         let mut batch = self.backend.batch(&self.process);
         while self.start.elapsed() < began + self.batch
-            && let Some(at) = sharing.next_unmapped(pid, &self.space)
+            && let Some((segment, at)) = sharing.next_unmapped(pid, &self.space)
         {
             if let Err(error) = batch.collapse(Range::at(at, self.pages.huge)) {
                 drop(batch);
-                sharing.put_back(pid, &self.space, at);
                 self.obstructed(error);
                 break;
             }
+            sharing.strike_off(pid, segment, at);
             any = true;
         }
         any
@@ -316,8 +316,8 @@ impl Changer {
                 |()| collapse(&mut batch, &mut self.space, Range::at(at, size)),
             ) {
                 Ok(Ok(())) => {
-                    if let Some(Segment { id, base }) = segment {
-                        let offset = Bytes(at.0.wrapping_sub(base.0));
+                    if let Some(segment) = segment {
+                        let (id, offset) = (segment.id, segment.offset_of(at));
                         let entry = Entry::Shared { segment: id, offset, added };
                         _ = journals.map(|journals| journals.family.note(entry));
                         self.added_to_shared += added;
