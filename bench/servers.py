@@ -129,6 +129,8 @@ class Redis(Server):
 class Postgres(Server):
     """pgbench keeps its connections, and is stopped between turns."""
 
+    SCRIPT = "-S"
+
     def __init__(self, folder: Path, variant: str) -> None:
         super().__init__(folder, variant)
         self.spans: list[tuple[float, float]] = []
@@ -150,7 +152,7 @@ class Postgres(Server):
         self.shell(
             f'{programs}/psql -c "create extension pg_prewarm; checkpoint; {warm}" {address}'
         )
-        load = f"-n -S -M prepared -c 4 -T 9999 -l --log-prefix {data}.times"
+        load = f"-n {self.SCRIPT} -M prepared -c 4 -T 9999 -l --log-prefix {data}.times"
         self.spawn(f"{programs}/pgbench {load} {address}")
         time.sleep(10)
         self.children[1].send_signal(signal.SIGSTOP)
@@ -182,3 +184,9 @@ class Postgres(Server):
             Turn(len(own) / (ended - began), own[len(own) * 99 // 100] / 1e3, own[-1] / 1e3)
             for own, (began, ended) in zip(map(sorted, latencies), self.spans, strict=True)
         ]
+
+
+class PostgresLookups(Postgres):
+    """Each query reads 200 random rows, so that the time goes to the buffers, not the socket."""
+
+    SCRIPT = "-f lookups.sql"

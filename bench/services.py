@@ -17,7 +17,7 @@ from statistics import fmean, geometric_mean
 
 from report import header, row
 from run import NOBODY, environment, stage
-from servers import Postgres, Redis, Server, Turn
+from servers import Postgres, PostgresLookups, Redis, Server, Turn
 from turns import Runner, warm_free_memory
 
 DEADLINE = 60
@@ -149,7 +149,11 @@ def describe(trials: list[Trial]) -> dict[str, str]:
 
 
 def main() -> None:
-    kinds: dict[str, type[Server]] = {"redis": Redis, "postgres": Postgres}
+    kinds: dict[str, type[Server]] = {
+        "redis": Redis,
+        "postgres": Postgres,
+        "lookups": PostgresLookups,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--server", choices=kinds)

@@ -3,36 +3,37 @@
 import json
 import sys
 import tempfile
+from operator import itemgetter
 from pathlib import Path
 
-from report import header, read, row, saved
+from report import change, header, read, row, saved
 from run import shell, stage
 from workloads import INPUTS, WORKLOADS
 
 WORTHWHILE = 0.05
+VARIANTS = ("everywhere", "online")
 
 
 def main(log: Path) -> None:
     results, right = read(log), []
-    header("workload", "head-room", "`online` saves", "waiting", "verdict", "right")
+    header("workload", *VARIANTS, "waiting", "faulting", "expected gain", "verdict", "right")
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
         stage(Path(name), INPUTS)
         for workload in (w for w in WORKLOADS if w.name in results):
-            gains = {
-                variant: saved(rounds, variant)
-                for variant in ("everywhere", "online")
-                if (rounds := [r for r in results[workload.name] if variant in r])
+            runs = {
+                v: own for v in VARIANTS if (own := [r for r in results[workload.name] if v in r])
             }
             quiet = "sh -c 'exec \"$@\" >/dev/null' sh"
             command = f"./pagefit record --json -o profile -- {quiet} {workload.command}"
             answer = json.loads(shell(command, Path(name)))
             # The controls are not run with huge pages everywhere.
-            gain = gains.get("everywhere", gains.get("online", 0))
+            truth = "everywhere" if "everywhere" in runs else "online"
+            gain = saved(runs[truth], truth)
             right.append(answer["would_help"] == (gain >= WORTHWHILE))
             row(
                 workload.name,
-                *(f"{gains[v]:.1%}" if v in gains else "" for v in ("everywhere", "online")),
-                f"{answer['stalled']:.0f}%",
+                *(change(runs[v], v, itemgetter("seconds")) if v in runs else "" for v in VARIANTS),
+                *(f"{answer[key]:.0f}%" for key in ("stalled", "faulting", "gain")),
                 "helps" if answer["would_help"] else "does not",
                 "yes" if right[-1] else "**no**",
             )

@@ -166,6 +166,10 @@ pub struct Profile {
     pub seconds: f64,
     /// The CPU time that the recorded processes used meanwhile.
     pub cpu_seconds: f64,
+    /// The part of that which went to small faults on blocks that they filled. An estimate, made
+    /// only for a command that pagefit started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault_seconds: Option<f64>,
     /// The most anonymous and shared memory that they held at once. Zero if unknown.
     pub peak_resident: Bytes,
     /// The kind of sample that stands for misses: accesses do, if the sampler cannot tell.
@@ -187,6 +191,7 @@ impl Profile {
             pages,
             seconds: 0.0,
             cpu_seconds: 0.0,
+            fault_seconds: None,
             peak_resident: Bytes::ZERO,
             basis: Kind::Miss,
             regions: Vec::new(),
@@ -213,6 +218,16 @@ impl Profile {
             })?;
         }
         Ok(profile)
+    }
+
+    /// The memory in blocks that are full of small pages, and could have been huge from the start.
+    pub fn filled_small(&self) -> Bytes {
+        let filled = |region: &Region| {
+            let full = region.blocks.iter().filter(|block| block.1 == self.pages.huge);
+            (self.pages.huge * full.count() as u64).saturating_sub(region.huge)
+        };
+        let is_open = |r: &&Region| r.barred.is_none() && !matches!(r.name, Name::Shared { .. });
+        self.regions.iter().filter(is_open).map(filled).sum()
     }
 
     /// A region's misses, each with its address.

@@ -8,8 +8,12 @@ use serde::Serialize;
 
 /// Huge pages remove about this share of a stall.
 const REMOVED: f64 = 1.0 / 3.0;
-/// So this percentage of the time is worth 5%.
-const WORTHWHILE: f64 = 15.0;
+/// Filling ahead removes about this share of the small faults' time. The pages must still be cleared.
+const FAULTS_REMOVED: f64 = 0.5;
+/// The percentage of CPU time that is worth saving.
+const WORTHWHILE_GAIN: f64 = 5.0;
+/// The percentage spent waiting that gives that much.
+const WORTHWHILE: f64 = WORTHWHILE_GAIN / REMOVED;
 /// Fewer seconds of CPU time than this tell nothing.
 const IDLE: f64 = 0.05;
 
@@ -24,6 +28,8 @@ pub struct Verdict {
     pub misses: usize,
     /// The percentage of CPU time spent waiting for scattered memory in small pages.
     pub stalled: f64,
+    /// The percentage spent in page faults that `run` can avoid.
+    pub faulting: f64,
     /// The percentage of CPU time that huge pages should save. An estimate.
     pub gain: f64,
     pub resident: Bytes,
@@ -51,6 +57,12 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let misaligned = percent(&|r| f64::from(u8::from(r.barred == Some(Reason::Misaligned))));
     let (reach, covered) = (profile.pages.base * entries.into(), stalled * plan.coverage / 100.0);
     let fits = plan.coverage >= 50.0 && hot <= reach;
+    let is_idle = profile.cpu_seconds < IDLE;
+    // Nothing is filled ahead where huge pages are scarce.
+    let faults = profile.fault_seconds.filter(|_| request.huge_budget.is_none() && !is_idle);
+    let faulting = faults.map_or(0.0, |own| (100.0 * own / profile.cpu_seconds).clamp(0.0, 100.0));
+    let by_misses = if fits || is_idle { 0.0 } else { covered * REMOVED };
+    let gain = by_misses + faulting * FAULTS_REMOVED;
     let (mut would_help, mut fix) = (false, None);
     let reason = if profile.regions.is_empty() {
         "too little of its memory can be tuned; files, stacks and opted-out memory cannot".into()
@@ -59,8 +71,14 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         format!(
             "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
         )
-    } else if profile.cpu_seconds < IDLE {
+    } else if is_idle {
         "it was idle, so there is nothing to judge by; try again under load".into()
+    } else if by_misses < WORTHWHILE_GAIN && gain >= WORTHWHILE_GAIN {
+        would_help = true;
+        format!(
+            "{faulting:.0}% of its time goes to page faults on {} that it fills, and {stalled:.0}% waits for scattered memory",
+            profile.filled_small()
+        )
     } else if stalled < WORTHWHILE && percent(&|_| 1.0) >= WORTHWHILE {
         "the memory that it waits for is in huge pages already".into()
     } else if covered < WORTHWHILE && misaligned >= (stalled / 2.0).max(1.0) {
@@ -92,7 +110,8 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         seconds: profile.seconds,
         misses: profile.miss_count(),
         stalled,
-        gain: if fits || profile.cpu_seconds < IDLE { 0.0 } else { covered * REMOVED },
+        faulting,
+        gain,
         resident: profile.peak_resident,
         hot,
         tlb_reach: reach,

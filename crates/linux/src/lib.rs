@@ -4,6 +4,7 @@ pub mod backend;
 pub mod capabilities;
 pub mod coalesce;
 pub mod cpu;
+pub mod faults;
 pub mod idle;
 pub mod launch;
 pub mod limits;

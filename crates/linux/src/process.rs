@@ -35,6 +35,7 @@ pub struct Stat {
     pub parent: Pid,
     pub cpu_time: Duration,
     pub user_time: Duration,
+    pub minor_faults: u64,
     /// When it began, from the machine's start.
     pub started: Duration,
     /// Where its first stack lies, which each `exec` changes. Zero to those who may not trace it.
@@ -57,6 +58,7 @@ impl Stat {
             parent: Pid(fields.get(1)?.parse().ok()?),
             cpu_time: time(number(11)?.saturating_add(number(12)?)),
             user_time: time(number(11)?),
+            minor_faults: number(7)?,
             started: time(number(19).unwrap_or(0)),
             stack: number(25).unwrap_or(0),
         })

@@ -11,7 +11,7 @@ use pagefit_core::verdict::{self, Verdict};
 use pagefit_linux::launch::{self, Verdict as Ending};
 use pagefit_linux::pmu::Unit;
 use pagefit_linux::signals::Status;
-use pagefit_linux::{Capabilities, Pid, remote};
+use pagefit_linux::{Capabilities, Pid, faults, remote};
 use pagefit_sample::sampler::{Refusal, Source};
 use serde::Serialize;
 use std::time::Duration;
@@ -94,7 +94,12 @@ pub fn record(options: cli::Record) -> Result<()> {
                 status.code()
             ));
         }
-        profile(tuner.finish(), source)?
+        let findings = tuner.finish();
+        let taken: u64 = findings.outcomes.iter().map(|outcome| outcome.minor_faults).sum();
+        let mut profile = profile(findings, source)?;
+        let avoidable = taken.min(profile.filled_small() / profile.pages.base);
+        profile.fault_seconds = Some(avoidable as f64 * faults::cost().as_secs_f64());
+        profile
     };
     profile.command = options.command.iter().map(|a| a.to_string_lossy().into_owned()).collect();
     destination.save_json(&profile)?;

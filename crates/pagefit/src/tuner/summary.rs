@@ -65,6 +65,8 @@ pub struct Outcome {
     /// Whether many samples were lost, or busy threads could not be sampled.
     pub patchy: bool,
     pub cpu_seconds: f64,
+    #[serde(skip)]
+    pub minor_faults: u64,
     /// Under `attach`, the percentage of its CPU time that waited for scattered memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_before: Option<f64>,
@@ -100,6 +102,7 @@ impl Outcome {
             samples: 0,
             patchy: false,
             cpu_seconds: 0.0,
+            minor_faults: 0,
             stalled_before: None,
             stalled_after: None,
             obstacle: None,

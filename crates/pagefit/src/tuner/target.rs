@@ -56,10 +56,12 @@ pub struct Target {
     gained: Duration,
     met: Duration,
     cpu_at_start: Duration,
+    faults_at_start: u64,
 }
 
 impl Target {
     pub fn new(changer: Changer, is_service: bool) -> Self {
+        let stat = changer.process.folder.stat();
         Self {
             debt: Bytes::ZERO,
             promoted: Bytes::ZERO,
@@ -79,7 +81,8 @@ impl Target {
             schedule: Schedule { is_service, ..Schedule::default() },
             gained: changer.now(),
             met: changer.now(),
-            cpu_at_start: changer.process.folder.stat().map(|s| s.cpu_time).unwrap_or_default(),
+            cpu_at_start: stat.as_ref().map_or(Duration::ZERO, |stat| stat.cpu_time),
+            faults_at_start: stat.map_or(0, |stat| stat.minor_faults),
             changer,
         }
     }
@@ -197,6 +200,7 @@ impl Target {
         let Changer { outcome, process, .. } = &mut self.changer;
         if let Some(stat) = process.folder.stat() {
             outcome.cpu_seconds = stat.cpu_time.saturating_sub(self.cpu_at_start).as_secs_f64();
+            outcome.minor_faults = stat.minor_faults.saturating_sub(self.faults_at_start);
         }
         outcome.cpu_seconds
     }

@@ -65,6 +65,16 @@ fn record_changes_nothing_and_tells_a_gain_from_none() {
 }
 
 #[test]
+fn record_counts_the_faults_that_filling_ahead_avoids() {
+    let stage = tunable!("memory");
+    let dense = stage.json("pagefit record --json -o p -- memory fresh-dense");
+    assert_eq!(dense["would_help"], true, "{dense}");
+    assert!(dense["reason"].as_str().unwrap().contains("page faults"), "{dense}");
+    let sparse = stage.json("pagefit record --json -o p -- memory fresh-sparse");
+    assert_eq!((&sparse["would_help"], &sparse["faulting"]), (&false.into(), &0.0.into()));
+}
+
+#[test]
 fn a_plans_claim_holds_on_a_separate_run() {
     let stage = tunable!("pattern");
     for shape in ["uniform", "hot-sparse"] {

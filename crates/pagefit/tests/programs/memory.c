@@ -380,6 +380,27 @@ static void faulting(char **unused)
 	}
 }
 
+/* Spends its time on first touches, `stride` bytes apart, and waits for no scattered memory. */
+static void touch_fresh(size_t size, size_t stride)
+{
+	char *p = reserve(size);
+
+	settle();
+	for (size_t at = 0; at < size; at += stride)
+		p[at] = 1;
+	usleep(100000);
+}
+
+static void fresh_dense(char **unused)
+{
+	touch_fresh(8 * SIZE, PAGE);
+}
+
+static void fresh_sparse(char **unused)
+{
+	touch_fresh(16 * SIZE, 2 * PAGE);
+}
+
 int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
@@ -391,7 +412,8 @@ int main(int argc, char **argv)
 		{ "hold", hold }, { "planned", planned }, { "bloat", bloat }, { "mthp", mthp },
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
 		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
-		{ "faulting", faulting }, { NULL },
+		{ "faulting", faulting }, { "fresh-dense", fresh_dense },
+		{ "fresh-sparse", fresh_sparse }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);
