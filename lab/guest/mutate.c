@@ -5,8 +5,6 @@
  */
 #include "lib/lab.h"
 
-#define MUTATION "/sys/kernel/debug/contig_mutation"
-
 int main(int argc, char **argv)
 {
 	size_t unit, group;

@@ -14,13 +14,6 @@
 
 static char *memory;
 
-static void run_on(int cpu)
-{
-	cpu_set_t one = { { 1UL << cpu } };
-
-	expect(!sched_setaffinity(0, sizeof(one), &one));
-}
-
 static void map(size_t size)
 {
 	memory = size == SMALL ? map_aligned(size, HUGE_PAGE) : mmap(NULL, size, RW, ANONYMOUS, -1, 0);
@@ -346,7 +339,8 @@ static void hugetlb_keeps_its_own_contiguous_bit(void)
 
 static void bad_values_change_nothing(void)
 {
-	static const char *const files[] = { "fold", "place", "tlb_entries", "hold_secs" };
+	static const char *const files[] = { "fold", "place", "tlb_entries", "hold_secs",
+					     "promote", "cpu_percent", "sleep_ms", "max_holes" };
 	static const char *const bad[] = { "\n", "on", "-1", "1 2", "0x1", "1048577", "always never",
 					   "99999999999999999999" };
 	char path[64], *before;
@@ -359,9 +353,9 @@ static void bad_values_change_nothing(void)
 		expect(!strcmp(before, read_file(path)));
 	}
 	for (int i = 0; i < 4; i++) {
-		expect(prctl(PR_SET_COALESCE, i ? FOLD : 2, i == 1 ? 3 : OFF, i == 2, i == 3) < 0);
+		expect(prctl(PR_SET_COALESCE, i ? FOLD : FEATURES, i == 1 ? 3 : OFF, i == 2, i == 3) < 0);
 		expect_equal(errno, EINVAL);
-		expect(prctl(PR_GET_COALESCE, i ? FOLD : 2, i == 1, i == 2, i == 3) < 0);
+		expect(prctl(PR_GET_COALESCE, i ? FOLD : FEATURES, i == 1, i == 2, i == 3) < 0);
 		expect_equal(errno, EINVAL);
 	}
 	expect_equal(prctl(PR_GET_COALESCE, FOLD, 0, 0, 0), DEFAULT);

@@ -2,8 +2,8 @@
 /*
  * stress SECONDS SEED
  * Threads do mixed operations to neighbouring pages of the same groups, and check every page
- * that they touch against a model. A memory limit keeps reclaim and swap at work. The guest needs
- * swap and two NUMA nodes.
+ * that they touch against a model. A memory limit keeps reclaim and swap at work, and the promotion
+ * worker runs throughout. The guest needs swap and two NUMA nodes.
  */
 #include "lib/lab.h"
 
@@ -205,9 +205,27 @@ static void collapse(struct span *span)
 	madvise(span->start, span->size, MADV_COLLAPSE);
 }
 
+static void give_hint(struct span *span)
+{
+	static const int sizes[] = { HINT_32M, HINT_2M, HINT_64K, HINT_4K };
+
+	expect(!hint(span->start, span->size, HINT_CLEAR, 0));
+	/* The largest size that the span is aligned for, mostly. */
+	for (size_t i = draw(span->random, 4) ? 0 : draw(span->random, 4); i < COUNT(sizes); i++) {
+		if (hint(span->start, span->size, sizes[i], 0) != EINVAL)
+			break;
+	}
+}
+
+static void demote(struct span *span)
+{
+	if (!hint(span->start, HUGE_PAGE <= span->size ? HUGE_PAGE : 1, DEMOTE, 0))
+		expect(!hint(span->start, HUGE_PAGE, HINT_CLEAR, 0));
+}
+
 static void (*const actions[])(struct span *) = {
 	verify, verify, rewrite, rewrite, discard, free_lazily, protect, move_and_return,
-	watch, pin, merge, page_out, age, migrate, collapse,
+	watch, pin, merge, page_out, age, migrate, collapse, give_hint, demote,
 };
 
 static void release(struct span *span, size_t count)
@@ -274,7 +292,8 @@ int main(int argc, char **argv)
 {
 	static const char *const events[] = {
 		"coalesce_fold_pte", "coalesce_unfold_pte", "coalesce_fold_pmd", "coalesce_unfold_pmd",
-		"pswpout", "pswpin", "pgmigrate_success", "thp_split_pmd",
+		"pswpout", "pswpin", "pgmigrate_success", "thp_split_pmd", "coalesce_promote_pte",
+		"coalesce_refold", "coalesce_hint",
 	};
 	pthread_t threads[THREADS];
 	long before[COUNT(events)];
@@ -285,6 +304,9 @@ int main(int argc, char **argv)
 		       "echo 100M >memory.high && echo $PPID >cgroup.procs"));
 	write_file("/sys/kernel/mm/ksm/run", "1");
 	write_file("/proc/sys/kernel/numa_balancing", "1");
+	hurry_promotion();
+	write_file(COALESCE "cpu_percent", "25");
+	expect(!prctl(PR_SET_COALESCE, PROMOTE, ON, 0, 0));
 	for (size_t i = 0; i < COUNT(events); i++)
 		before[i] = vmstat(events[i]);
 	for (struct arena *arena = arenas; arena < arenas + COUNT(arenas); arena++) {

@@ -53,6 +53,11 @@ class Mutations(GuestTest):
     def test_a_misaligned_group_is_caught(self):
         self.check("misalign", "misaligned group", True)
 
+    def test_a_dropped_unfold_in_stage_2_is_caught(self):
+        outcome = debug_guest("vm-tests mutate", timeout=60)
+        self.assertIn("kvm/hyp/pgtable.c", outcome.console)
+        self.assertTrue(any(found.startswith("vm 0") for found in outcome.violations))
+
     def test_the_same_steps_pass_without_a_mutation(self):
         outcome = debug_guest("for size in 64K 32M mthp; do mutate none $size; done")
         self.succeeded(outcome)
@@ -66,7 +71,3 @@ class Walking(GuestTest):
         census, _, huge = text.splitlines()
         self.assertEqual(json.loads(census)[str(32 << 20)], 128 << 20)
         self.assertEqual(huge.split(), ["PmdCoalesced:", str(128 << 10), "kB"])
-
-    def test_stage_2_is_walked(self):
-        census = json.loads(self.succeeded(debug_guest("tiny-vm")))
-        self.assertEqual(census[str(2 << 20)], 32 << 20)

@@ -30,6 +30,29 @@ class Series(GuestTest):
     def test_placement_and_switches(self):
         self.passes("place-tests")
 
+    def test_promotion(self):
+        self.passes("promote-tests")
+
+    def test_promotion_compacts_movable_fragments(self):
+        self.passes("fragment 99 promote-tests compaction", nodes=1, memory=1 << 30)
+
+    @only_in_full
+    def test_promotion_falls_back_among_unmovable_fragments(self):
+        self.passes("fragment -u 90 promote-tests fallback", nodes=1, memory=1 << 30)
+
+    def test_hints(self):
+        self.passes("hint-tests")
+
+    def test_hints_and_demotion_where_huge_pages_are_scarce(self):
+        self.passes("fragment -u 90 hint-tests scarce", nodes=1, memory=1 << 30)
+
+    def test_stage_2(self):
+        self.passes("vm-tests")
+
+    def test_stage_2_under_stress(self):
+        seconds = 300 if FULL else 15
+        print(self.passes(f"vm-tests stress {seconds}", timeout=seconds + 300))
+
     def test_stress(self):
         seconds = int(os.environ.get("STRESS_SECONDS", 1800 if FULL else 30))
         print(self.passes(f"stress {seconds} 1", timeout=seconds + 300))

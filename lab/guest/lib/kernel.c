@@ -3,6 +3,7 @@
 #include "lab.h"
 
 #include <linux/userfaultfd.h>
+#include <sched.h>
 #include <sys/ioctl.h>
 
 int try_write(const char *path, const char *text)
@@ -94,16 +95,56 @@ double fragmentation(size_t *free_bytes)
 }
 
 /* Without a fork, which would unfold the very groups that are to be checked. */
-void check_tables(void)
+const char *ask_host(const char *request)
 {
 	int port = open("/dev/lab/control", O_RDWR);
-	char answer[16] = "";
+	static char answer[1024];
+	ssize_t size = 0, more;
 
-	expect(port >= 0 && write(port, "check\n", 6) == 6);
-	expect(read(port, answer, sizeof(answer) - 1) > 0);
+	expect(port >= 0 && dprintf(port, "%s\n", request) > 0);
+	do {
+		more = read(port, answer + size, sizeof(answer) - 1 - size);
+		expect(more > 0);
+		size += more;
+	} while (answer[size - 1] != '\n');
 	close(port);
-	if (strcmp(answer, "ok\n"))
+	answer[size] = 0;
+	return answer;
+}
+
+void check_tables(void)
+{
+	if (strcmp(ask_host("check"), "ok\n"))
 		fail("the host found broken page tables");
+}
+
+void run_on(int cpu)
+{
+	cpu_set_t one = { { 1UL << cpu } };
+
+	expect(!sched_setaffinity(0, sizeof(one), &one));
+}
+
+/* A huge page is aged through its first frame. */
+void mark_idle(const char *start, size_t size)
+{
+	int bitmap = open("/sys/kernel/mm/page_idle/bitmap", O_WRONLY);
+	int map = open("/proc/self/pagemap", O_RDONLY);
+	uint64_t *entries = malloc(size / PAGE * 8);
+	ssize_t length = size / PAGE * 8;
+
+	expect(pread(map, entries, length, (uintptr_t)start / PAGE * 8) == length);
+	for (size_t i = 0; i < size / PAGE;) {
+		uint64_t word = FRAME(entries[i]) / 64, bits = 0;
+
+		for (; i < size / PAGE && FRAME(entries[i]) / 64 == word; i++)
+			bits |= entries[i] >> 63 << FRAME(entries[i]) % 64;
+		if (bits)
+			expect(pwrite(bitmap, &bits, 8, word * 8) == 8);
+	}
+	free(entries);
+	close(map);
+	close(bitmap);
 }
 
 uint64_t pagemap(const void *address)

@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -24,6 +25,7 @@
 #define ANONYMOUS	(MAP_PRIVATE | MAP_ANONYMOUS)
 #define COALESCE	"/sys/kernel/mm/coalesce/"
 #define THP		"/sys/kernel/mm/transparent_hugepage/"
+#define MUTATION	"/sys/kernel/debug/contig_mutation"
 #define COUNT(array)	(sizeof(array) / sizeof(*(array)))
 
 #ifndef MADV_COLLAPSE
@@ -33,8 +35,9 @@
 /* The series' interface, written out again so that a change to it fails a test. */
 #define PR_SET_COALESCE	0x434f4153
 #define PR_GET_COALESCE	0x434f4147
-enum { FOLD, PLACE };
+enum { FOLD, PLACE, PROMOTE, FEATURES };
 enum { DEFAULT, ON, OFF };
+enum { HINT_4K = 0x434f4800, HINT_64K, HINT_2M, HINT_32M, HINT_CLEAR, DEMOTE };
 
 #define expect(condition) \
 	((condition) ? (void)0 : fail("%s:%d: %s (%m)", __func__, __LINE__, #condition))
@@ -69,8 +72,22 @@ long vmstat(const char *name);
 long smaps(const void *start, size_t size, const char *field);
 /* The share of free memory that lies in blocks smaller than a huge page. */
 double fragmentation(size_t *free_bytes);
+/* The host's answer to a request of lab-ask. It lasts until the next call. */
+const char *ask_host(const char *request);
 /* Has the host check every page table in the guest. */
 void check_tables(void);
+
+void run_on(int cpu);
+/* Ages a range in every page table that maps it, a VM's too. */
+void mark_idle(const char *start, size_t size);
+
+/* These give advice through process_madvise, and return 0 or an errno. A pid of 0 is the caller. */
+int hint_all(pid_t pid, const struct iovec *ranges, size_t count, int advice, unsigned int rank);
+int hint(void *start, size_t size, int advice, unsigned int rank);
+/* Lets the promotion worker run without its pauses. */
+void hurry_promotion(void);
+/* Waits until a sweep has begun and ended. Only one process may be promoting. */
+void await_sweep(void);
 
 uint64_t mix(uint64_t value);
 uint64_t draw(uint64_t *state, uint64_t limit);
@@ -82,7 +99,8 @@ char *map_aligned(size_t size, size_t alignment);
 void fill(char *start, size_t size, uint64_t seed);
 bool holds(const char *start, size_t size, uint64_t seed);
 uint64_t pagemap(const void *address);
-#define frame(address) (pagemap(address) & ((1UL << 55) - 1))
+#define FRAME(entry) ((entry) & ((1UL << 55) - 1))
+#define frame(address) FRAME(pagemap(address))
 
 /* Takes a reference to a page that lasts until exit, so that the kernel cannot move it. */
 void pin_with_pipe(void *address);

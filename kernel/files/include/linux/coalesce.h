@@ -24,13 +24,30 @@ DECLARE_STATIC_KEY_FALSE(coalesce_key);
 /* For each feature, a bit for each of a process's choices that turns it on. */
 extern u8 coalesce_modes[];
 
-static inline bool coalesce_mm_enabled(struct mm_struct *mm, int feature)
+/* Added to the choices of a process that has been given a size hint. */
+#define COALESCE_HINTED		4
+
+static inline bool __coalesce_mm_enabled(struct mm_struct *mm, int feature,
+					 u8 mask)
 {
 	return static_branch_unlikely(&coalesce_key) &&
 	       READ_ONCE(coalesce_modes[feature]) &
-	       BIT(READ_ONCE(mm->coalesce[feature])) &&
+	       BIT(READ_ONCE(mm->coalesce[feature]) & mask) &&
 	       !test_bit(MMF_DISABLE_THP, &mm->flags);
 }
+
+static inline bool coalesce_mm_enabled(struct mm_struct *mm, int feature)
+{
+	return __coalesce_mm_enabled(mm, feature, U8_MAX);
+}
+
+/* A hint turns a feature's mechanism on, but not its policy for other memory. */
+static inline bool coalesce_mm_chosen(struct mm_struct *mm, int feature)
+{
+	return __coalesce_mm_enabled(mm, feature, COALESCE_HINTED - 1);
+}
+
+void coalesce_mm_hinted(struct mm_struct *mm);
 
 static inline bool coalesce_enabled(struct vm_area_struct *vma, int feature)
 {
@@ -43,9 +60,13 @@ static inline bool coalesce_enabled(struct vm_area_struct *vma, int feature)
 
 static inline void coalesce_mm_init(struct mm_struct *mm)
 {
-	if (current->mm)
-		memcpy(mm->coalesce, current->mm->coalesce,
-		       sizeof(mm->coalesce));
+	int i;
+
+	for (i = 0; current->mm && i < sizeof(mm->coalesce); i++)
+		mm->coalesce[i] = READ_ONCE(current->mm->coalesce[i]) & ~COALESCE_HINTED;
+#ifdef CONFIG_COALESCE_PROMOTION
+	memset(&mm->promotion, 0, sizeof(mm->promotion));
+#endif
 }
 
 /* Alignment costs address randomness, so it is not a caller's to impose. */

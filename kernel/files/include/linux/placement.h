@@ -10,6 +10,8 @@
 #include <linux/sched.h>
 
 #define PLACEMENT_NEW_RUN	ULONG_MAX
+/* Any page that breaks up no huge block. Its frame then replaces this. */
+#define PLACEMENT_FRAGMENT	(ULONG_MAX - 1)
 
 /* A wish for the frame of the task's next allocation. */
 struct placement {
@@ -76,6 +78,8 @@ static inline struct placement *placement_claim(unsigned int order, int type)
 
 struct page *placement_take(struct placement *wish, struct zone *zone,
 			    int highest_zoneidx);
+unsigned long placement_find_huge_run(struct zone *zone);
+bool placement_is_held(unsigned long pfn, unsigned int order);
 bool __placement_holds(struct zone *zone, struct page *page,
 		       unsigned int order, int type);
 

@@ -10,6 +10,8 @@ struct placement_zone {
 	unsigned long small_spares;
 	/* Where the search for a run of huge pages goes on. */
 	unsigned long cursor;
+	/* The same for promotion's three searches. Only its worker looks. */
+	unsigned long promotion_cursors[3];
 	/* Runs whose first page may not be in a page table yet. */
 	struct placement_recent {
 		unsigned long key;

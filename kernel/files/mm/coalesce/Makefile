@@ -2,3 +2,7 @@
 
 obj-y					:= control.o fold.o
 obj-$(CONFIG_COALESCE_PLACEMENT)	+= frames.o placement.o sizes.o
+obj-$(CONFIG_COALESCE_PROMOTION)	+= evict.o promote.o reuse.o runs.o survey.o \
+					   worker.o
+obj-$(CONFIG_COALESCE_HINTS)		+= hints.o
+obj-$(CONFIG_COALESCE_DEMOTION)		+= demote.o

@@ -11,10 +11,21 @@
 #define CREATE_TRACE_POINTS
 #include <trace/events/coalesce.h>
 
-#define NR_FEATURES	(IS_ENABLED(CONFIG_COALESCE_PLACEMENT) ? 2 : 1)
+#ifdef CONFIG_COALESCE_PROMOTION
+#include "promotion.h"
+#else
+static inline void promotion_enlist(struct mm_struct *mm)
+{
+}
+#endif
 
-#define ALWAYS		(BIT(PR_COALESCE_ON) | BIT(PR_COALESCE_DEFAULT))
-#define ON_REQUEST	BIT(PR_COALESCE_ON)
+#define NR_FEATURES	(1 + IS_ENABLED(CONFIG_COALESCE_PLACEMENT) + \
+			 IS_ENABLED(CONFIG_COALESCE_PROMOTION))
+
+#define ON_REQUEST	(BIT(PR_COALESCE_ON) | \
+			 BIT(PR_COALESCE_ON | COALESCE_HINTED) | \
+			 BIT(PR_COALESCE_DEFAULT | COALESCE_HINTED))
+#define ALWAYS		(ON_REQUEST | BIT(PR_COALESCE_DEFAULT))
 #define NEVER		0
 
 DEFINE_STATIC_KEY_FALSE(coalesce_key);
@@ -22,7 +33,18 @@ DEFINE_STATIC_KEY_FALSE(coalesce_key);
 u8 coalesce_modes[] __read_mostly = {
 	[PR_COALESCE_FOLD] = ON_REQUEST,
 	[PR_COALESCE_PLACE] = NR_FEATURES > 1 ? ON_REQUEST : NEVER,
+#ifdef CONFIG_COALESCE_PROMOTION
+	[PR_COALESCE_PROMOTE] = ON_REQUEST,
+#endif
 };
+
+void coalesce_mm_hinted(struct mm_struct *mm)
+{
+	int feature;
+
+	for (feature = 0; feature < NR_FEATURES; feature++)
+		set_mask_bits(&mm->coalesce[feature], 0, COALESCE_HINTED);
+}
 
 int coalesce_prctl(int option, unsigned long feature, unsigned long choice,
 		   unsigned long arg4, unsigned long arg5)
@@ -34,14 +56,16 @@ int coalesce_prctl(int option, unsigned long feature, unsigned long choice,
 	feature = array_index_nospec(feature, NR_FEATURES);
 
 	if (option == PR_GET_COALESCE)
-		return choice ? -EINVAL : READ_ONCE(choices[feature]);
+		return choice ? -EINVAL : READ_ONCE(choices[feature]) & ~COALESCE_HINTED;
 	if (choice > PR_COALESCE_OFF)
 		return -EINVAL;
 
 	/* First, so that no hook acts before all of them are patched in. */
 	if (choice == PR_COALESCE_ON)
 		static_branch_enable(&coalesce_key);
-	WRITE_ONCE(choices[feature], choice);
+	set_mask_bits(&choices[feature], COALESCE_HINTED - 1, choice);
+	if (choice == PR_COALESCE_ON && feature > PR_COALESCE_PLACE)
+		promotion_enlist(current->mm);
 	return 0;
 }
 
@@ -93,11 +117,12 @@ static struct kobj_attribute fold_attr = __ATTR_RW(fold);
 #ifdef CONFIG_COALESCE_PLACEMENT
 #include <linux/placement.h>
 
-static int number_store(const char *buf, unsigned int *number, unsigned int max)
+static int number_store(const char *buf, unsigned int *number, unsigned int min,
+			unsigned int max)
 {
 	unsigned int value;
 
-	if (kstrtouint(buf, 10, &value) || value > max)
+	if (kstrtouint(buf, 10, &value) || value < min || value > max)
 		return -EINVAL;
 	WRITE_ONCE(*number, value);
 	return 0;
@@ -125,7 +150,7 @@ static ssize_t tlb_entries_store(struct kobject *kobj,
 				 struct kobj_attribute *attr, const char *buf,
 				 size_t count)
 {
-	return number_store(buf, &placement_tlb_entries, SZ_1M) ?: count;
+	return number_store(buf, &placement_tlb_entries, 0, SZ_1M) ?: count;
 }
 
 static ssize_t hold_secs_show(struct kobject *kobj,
@@ -138,7 +163,7 @@ static ssize_t hold_secs_store(struct kobject *kobj,
 			       struct kobj_attribute *attr, const char *buf,
 			       size_t count)
 {
-	return number_store(buf, &placement_hold_secs, 3600) ?: count;
+	return number_store(buf, &placement_hold_secs, 0, 3600) ?: count;
 }
 
 static struct kobj_attribute place_attr = __ATTR_RW(place);
@@ -146,12 +171,86 @@ static struct kobj_attribute tlb_entries_attr = __ATTR_RW(tlb_entries);
 static struct kobj_attribute hold_secs_attr = __ATTR_RW(hold_secs);
 #endif /* CONFIG_COALESCE_PLACEMENT */
 
+#ifdef CONFIG_COALESCE_PROMOTION
+static ssize_t promote_show(struct kobject *kobj, struct kobj_attribute *attr,
+			    char *buf)
+{
+	return mode_show(PR_COALESCE_PROMOTE, buf);
+}
+
+static ssize_t promote_store(struct kobject *kobj, struct kobj_attribute *attr,
+			     const char *buf, size_t count)
+{
+	if (mode_store(PR_COALESCE_PROMOTE, buf))
+		return -EINVAL;
+	if (READ_ONCE(coalesce_modes[PR_COALESCE_PROMOTE]) != NEVER)
+		promotion_start();
+	return count;
+}
+
+static ssize_t cpu_percent_show(struct kobject *kobj,
+				struct kobj_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "%u\n", READ_ONCE(promotion_cpu_percent));
+}
+
+static ssize_t cpu_percent_store(struct kobject *kobj,
+				 struct kobj_attribute *attr, const char *buf,
+				 size_t count)
+{
+	if (number_store(buf, &promotion_cpu_percent, 1, 100))
+		return -EINVAL;
+	promotion_start();
+	return count;
+}
+
+static ssize_t sleep_ms_show(struct kobject *kobj,
+			     struct kobj_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "%u\n", READ_ONCE(promotion_sleep_ms));
+}
+
+static ssize_t sleep_ms_store(struct kobject *kobj,
+			      struct kobj_attribute *attr, const char *buf,
+			      size_t count)
+{
+	if (number_store(buf, &promotion_sleep_ms, 10, 600000))
+		return -EINVAL;
+	promotion_start();
+	return count;
+}
+
+static ssize_t max_holes_show(struct kobject *kobj,
+			      struct kobj_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "%u\n", READ_ONCE(promotion_max_holes));
+}
+
+static ssize_t max_holes_store(struct kobject *kobj,
+			       struct kobj_attribute *attr, const char *buf,
+			       size_t count)
+{
+	return number_store(buf, &promotion_max_holes, 0, HPAGE_PMD_NR - 1) ?: count;
+}
+
+static struct kobj_attribute promote_attr = __ATTR_RW(promote);
+static struct kobj_attribute cpu_percent_attr = __ATTR_RW(cpu_percent);
+static struct kobj_attribute sleep_ms_attr = __ATTR_RW(sleep_ms);
+static struct kobj_attribute max_holes_attr = __ATTR_RW(max_holes);
+#endif /* CONFIG_COALESCE_PROMOTION */
+
 static struct attribute *coalesce_attrs[] = {
 	&fold_attr.attr,
 #ifdef CONFIG_COALESCE_PLACEMENT
 	&place_attr.attr,
 	&tlb_entries_attr.attr,
 	&hold_secs_attr.attr,
+#endif
+#ifdef CONFIG_COALESCE_PROMOTION
+	&promote_attr.attr,
+	&cpu_percent_attr.attr,
+	&sleep_ms_attr.attr,
+	&max_holes_attr.attr,
 #endif
 	NULL,
 };

@@ -34,6 +34,20 @@ static bool is_held(struct page *block)
 				   READ_ONCE(placement_hold_secs) * HZ;
 }
 
+/* Whether an aligned extent has frames that await their group's faults. A guess. */
+bool placement_is_held(unsigned long pfn, unsigned int order)
+{
+	unsigned long i, step = order > COALESCE_ORDER ? HPAGE_PMD_NR : 1;
+
+	for (i = 0; i < BIT(order); i += step) {
+		struct page *page = pfn_to_online_page(pfn + i);
+
+		if (page && PageBuddy(page) && is_held(page))
+			return true;
+	}
+	return false;
+}
+
 /* The smallest order from @order up whose list starts with an unheld block. */
 static struct page *first_unheld(struct zone *zone, unsigned int order, int type)
 {
@@ -143,7 +157,7 @@ static bool is_free_huge_run(struct zone *zone, unsigned long pfn)
  * A run of huge pages is larger than any block, so no list holds them. This is a
  * next-fit search without the lock. Returns the first frame, or 0 for none.
  */
-static unsigned long find_huge_run(struct zone *zone)
+unsigned long placement_find_huge_run(struct zone *zone)
 {
 	unsigned long start = ALIGN(zone->zone_start_pfn + 1, HUGE_RUN_PAGES);
 	unsigned long end = ALIGN_DOWN(zone_end_pfn(zone), HUGE_RUN_PAGES);
@@ -228,7 +242,7 @@ static noinline struct page *start_run(struct zone *zone,
 	unsigned long slot = wish->addr >> (PAGE_SHIFT + order);
 	unsigned int index = slot % COALESCE_NR;
 	unsigned long key = ((unsigned long)wish->mm << 16) + slot - index + order;
-	unsigned long flags, run = order ? find_huge_run(zone) : 0;
+	unsigned long flags, run = order ? placement_find_huge_run(zone) : 0;
 	struct placement_recent *recent;
 	struct page *page = NULL;
 
@@ -283,6 +297,29 @@ static noinline struct page *take_after_drain(struct zone *zone,
 	return take_frame(zone, page, wish);
 }
 
+static noinline struct page *take_fragment(struct zone *zone,
+					   struct placement *wish)
+{
+	struct page *page;
+	unsigned long flags;
+	unsigned int order;
+
+	spin_lock_irqsave(&zone->lock, flags);
+	page = first_unheld(zone, 0, MIGRATE_MOVABLE);
+	if (page && buddy_order(page) >= HPAGE_PMD_ORDER)
+		page = NULL;
+	if (page) {
+		order = buddy_order(page);
+		free_block_remove(zone, page, order);
+		while (order--)
+			free_block_insert(zone, page + BIT(order), order, false);
+		__mod_zone_page_state(zone, NR_FREE_PAGES, -1);
+		wish->pfn = page_to_pfn(page);
+	}
+	spin_unlock_irqrestore(&zone->lock, flags);
+	return page;
+}
+
 static __always_inline struct page *continue_run(struct zone *zone,
 						 struct placement *wish)
 {
@@ -310,8 +347,10 @@ static __always_inline struct page *take_from(struct zone *zone,
 				      zone_page_state(zone, NR_FREE_PAGES) / 2)
 		return NULL;
 
+	if (wish->pfn < PLACEMENT_FRAGMENT)
+		return continue_run(zone, wish);
 	return wish->pfn == PLACEMENT_NEW_RUN ? start_run(zone, wish) :
-						continue_run(zone, wish);
+						take_fragment(zone, wish);
 }
 
 /*

@@ -7,6 +7,7 @@
  */
 
 #include <linux/placement.h>
+#include <linux/size_hints.h>
 #include <linux/vmstat.h>
 
 #include "../internal.h"
@@ -81,9 +82,12 @@ static void submit(struct placement *wish, struct mm_struct *mm,
 void __placement_begin_pte(struct placement *wish, struct vm_fault *vmf)
 {
 	unsigned int index = pte_index(vmf->address) % COALESCE_NR;
-	pte_t *pte = pte_offset_map(vmf->pmd, vmf->address);
 	bool anchored;
+	pte_t *pte;
 
+	if (hinted_below(vmf->vma->vm_mm, vmf->address, COALESCE_ORDER))
+		return;
+	pte = pte_offset_map(vmf->pmd, vmf->address);
 	if (!pte)
 		return;
 	anchored = anchor(wish, pte - index, index, 0);
@@ -100,6 +104,9 @@ void __placement_begin_pmd(struct placement *wish, struct vm_area_struct *vma,
 			   unsigned long addr, pmd_t *pmd)
 {
 	unsigned int index = pmd_index(addr) % COALESCE_NR;
+
+	if (hinted_below(vma->vm_mm, addr, HPAGE_PMD_ORDER + COALESCE_ORDER))
+		return;
 
 	/* Runs of huge pages are scarce, so none starts where none can finish. */
 	if (!anchor(wish, pmd - index, index, HPAGE_PMD_ORDER))

@@ -24,7 +24,7 @@ bool __placement_wants_small(struct vm_area_struct *vma, unsigned long vm_flags)
 {
 	return is_within_reach(vma->vm_end - vma->vm_start) &&
 	       !(vm_flags & VM_HUGEPAGE) &&
-	       coalesce_enabled(vma, PR_COALESCE_PLACE) &&
+	       coalesce_mm_chosen(vma->vm_mm, PR_COALESCE_PLACE) &&
 	       coalesce_enabled(vma, PR_COALESCE_FOLD);
 }
 
@@ -49,7 +49,7 @@ static unsigned long find_range(unsigned long len, unsigned long offset,
 unsigned long placement_mmap_hint(unsigned long len, unsigned long flags,
 				  vm_flags_t vm_flags)
 {
-	if (!coalesce_mm_enabled(current->mm, PR_COALESCE_PLACE) ||
+	if (!coalesce_mm_chosen(current->mm, PR_COALESCE_PLACE) ||
 	    flags & (MAP_FIXED | MAP_SHARED | MAP_STACK | MAP_GROWSDOWN) ||
 	    len < COALESCE_PMD_SIZE || is_within_reach(len))
 		return 0;
@@ -64,7 +64,8 @@ unsigned long placement_mremap_hint(struct vm_area_struct *vma,
 {
 	unsigned long keep = COALESCE_PTE_SIZE, size;
 
-	if (!coalesce_enabled(vma, PR_COALESCE_PLACE) || old_len < keep)
+	if (!coalesce_enabled(vma, PR_COALESCE_PLACE) ||
+	    !coalesce_mm_chosen(vma->vm_mm, PR_COALESCE_PLACE) || old_len < keep)
 		return 0;
 
 	if (old_len >= COALESCE_PMD_SIZE)

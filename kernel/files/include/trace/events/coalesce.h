@@ -59,6 +59,112 @@ TRACE_EVENT(coalesce_place,
 		  __entry->order, __entry->wanted, __entry->pfn)
 );
 
+#ifdef CONFIG_COALESCE_PROMOTION
+TRACE_EVENT(coalesce_promote,
+
+	TP_PROTO(struct mm_struct *mm, unsigned long addr, unsigned int order,
+		 unsigned long copied),
+
+	TP_ARGS(mm, addr, order, copied),
+
+	TP_STRUCT__entry(
+		__field(struct mm_struct *, mm)
+		__field(unsigned long, addr)
+		__field(unsigned int, order)
+		__field(unsigned long, copied)
+	),
+
+	TP_fast_assign(
+		__entry->mm = mm;
+		__entry->addr = addr;
+		__entry->order = order;
+		__entry->copied = copied;
+	),
+
+	TP_printk("mm=%p addr=%#lx order=%u copied=%lu", __entry->mm,
+		  __entry->addr, __entry->order, __entry->copied)
+);
+#endif
+
+#ifdef CONFIG_COALESCE_HINTS
+TRACE_EVENT(coalesce_hint,
+
+	TP_PROTO(struct mm_struct *mm, unsigned long start, unsigned long end,
+		 int advice, unsigned int rank),
+
+	TP_ARGS(mm, start, end, advice, rank),
+
+	TP_STRUCT__entry(
+		__field(struct mm_struct *, mm)
+		__field(unsigned long, start)
+		__field(unsigned long, end)
+		__field(int, advice)
+		__field(unsigned int, rank)
+	),
+
+	TP_fast_assign(
+		__entry->mm = mm;
+		__entry->start = start;
+		__entry->end = end;
+		__entry->advice = advice;
+		__entry->rank = rank;
+	),
+
+	TP_printk("mm=%p start=%#lx end=%#lx advice=%#x rank=%u", __entry->mm,
+		  __entry->start, __entry->end, __entry->advice, __entry->rank)
+);
+#endif
+
+#ifdef CONFIG_COALESCE_DEMOTION
+TRACE_EVENT(coalesce_demote,
+
+	TP_PROTO(struct mm_struct *mm, unsigned long addr, unsigned long pfn),
+
+	TP_ARGS(mm, addr, pfn),
+
+	TP_STRUCT__entry(
+		__field(struct mm_struct *, mm)
+		__field(unsigned long, addr)
+		__field(unsigned long, pfn)
+	),
+
+	TP_fast_assign(
+		__entry->mm = mm;
+		__entry->addr = addr;
+		__entry->pfn = pfn;
+	),
+
+	TP_printk("mm=%p addr=%#lx pfn=%#lx", __entry->mm, __entry->addr,
+		  __entry->pfn)
+);
+#endif
+
+#ifdef CONFIG_KVM_COALESCE
+TRACE_EVENT(coalesce_stage2,
+
+	TP_PROTO(struct mm_struct *mm, u64 start, u64 end, bool folded),
+
+	TP_ARGS(mm, start, end, folded),
+
+	TP_STRUCT__entry(
+		__field(struct mm_struct *, mm)
+		__field(u64, start)
+		__field(u64, end)
+		__field(bool, folded)
+	),
+
+	TP_fast_assign(
+		__entry->mm = mm;
+		__entry->start = start;
+		__entry->end = end;
+		__entry->folded = folded;
+	),
+
+	TP_printk("mm=%p start=%#llx end=%#llx folded=%d", __entry->mm,
+		  __entry->start, __entry->end, __entry->folded)
+);
+#endif
+
 #endif /* _TRACE_COALESCE_H */
 
 #include <trace/define_trace.h>
