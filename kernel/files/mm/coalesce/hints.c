@@ -73,7 +73,7 @@ static int by_rank(const void *left, const void *right)
 	return (a->start > b->start) - (a->start < b->start);
 }
 
-/* Lists up to @room hinted ranges that call for promotion, the first first. */
+/* Lists up to @room hinted ranges that call for promotion, by rank. */
 unsigned int hints_in_order(struct mm_struct *mm, struct sweep_range *ranges,
 			    unsigned int room)
 {

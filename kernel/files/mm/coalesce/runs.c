@@ -54,9 +54,11 @@ static unsigned long free_huge_blocks(struct zone *zone)
 	unsigned long blocks = 0;
 	unsigned int order;
 
-	for (order = HPAGE_PMD_ORDER; order < NR_PAGE_ORDERS; order++)
+	for (order = HPAGE_PMD_ORDER; order < NR_PAGE_ORDERS; order++) {
+		/* A stale count costs one attempt. */
 		blocks += data_race(zone->free_area[order].nr_free) <<
 			  (order - HPAGE_PMD_ORDER);
+	}
 	return blocks;
 }
 
@@ -77,7 +79,7 @@ static bool consider(struct offer *best, struct turn *turn, struct zone *zone,
 		free_blocks += bill.pages == before;
 	}
 
-	/* A huge page that finds no block to move to would be split. */
+	/* Each huge page that is in the way needs a block to move to. */
 	if (bill.huge_pages && bill.huge_pages + free_blocks > free_huge_blocks(zone))
 		return false;
 	if (!zone_watermark_ok(zone, 0, high_wmark_pages(zone) + cost,
