@@ -161,7 +161,7 @@ static void bad_hints_change_nothing(void)
 	expect_refused(memory + RUN, 0, HINT_4K, 0, EINVAL);
 	expect_refused((void *)-PAGE, 2 * PAGE, HINT_4K, 0, EINVAL);
 	expect_refused(memory + RUN, RUN, HINT_2M, 65536, EINVAL);
-	expect_refused(memory + RUN, RUN, DEMOTE + 1, 0, EINVAL);
+	expect_refused(memory + RUN, RUN, HINT_BPF + 1, 0, EINVAL);
 	expect_refused(memory + HUGE_PAGE, HUGE_PAGE, HINT_2M, 0, EEXIST);
 	expect_refused(memory + 2 * RUN, HUGE_PAGE, HINT_2M, 0, EEXIST);
 	expect_refused(memory + 3 * RUN, RUN, HINT_2M, 0, ENOMEM);

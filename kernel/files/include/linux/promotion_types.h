@@ -8,6 +8,8 @@
 struct promotion_mm {
 	/* Set once, by the first hint. */
 	struct hint_set *hints;
+	/* Names the process to a BPF program. With 0, none is asked. */
+	u32 cookie;
 	/* Guarded by the worker's queue lock. A sweep holds a count of the mm. */
 	struct list_head queue;
 	bool sweeping;

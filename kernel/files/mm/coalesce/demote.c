@@ -83,17 +83,14 @@ static int scatter(struct mm_struct *mm, unsigned long addr, struct list_head *l
 	return error;
 }
 
-/* A block that is not the process's own huge page is left as it is. */
-static int demote_block(struct mm_struct *mm, unsigned long addr)
+/* Drops mmap_lock. A block that is not the process's own huge page is left. */
+int demote_block_and_unlock(struct mm_struct *mm, unsigned long addr)
 {
-	struct vm_area_struct *vma;
+	struct vm_area_struct *vma = vma_lookup(mm, addr);
 	struct folio_walk walk;
 	struct folio *folio;
 	LIST_HEAD(list);
 
-	if (mmap_read_lock_killable(mm))
-		return -EINTR;
-	vma = vma_lookup(mm, addr);
 	folio = vma && vma_is_anonymous(vma) ? folio_walk_start(&walk, vma, addr, 0) : NULL;
 	if (folio) {
 		if (folio_order(folio) == HPAGE_PMD_ORDER && folio_test_anon(folio) &&
@@ -103,6 +100,15 @@ static int demote_block(struct mm_struct *mm, unsigned long addr)
 	}
 	mmap_read_unlock(mm);
 	return list_empty(&list) ? 0 : scatter(mm, addr, &list);
+}
+
+static int demote_block(struct mm_struct *mm, unsigned long addr)
+{
+	if (has_cookie(mm) && !bpf_demotes(mm, addr, true))
+		return 0;
+	if (fatal_signal_pending(current) || mmap_read_lock_killable(mm))
+		return -EINTR;
+	return demote_block_and_unlock(mm, addr);
 }
 
 /* Returns the bytes that it got through, or an error if there are none. */
@@ -116,8 +122,7 @@ ssize_t demote_ranges(struct mm_struct *mm, const struct sweep_range *ranges,
 		unsigned long addr;
 
 		for (addr = ranges[i].start; addr < ranges[i].end; addr += PMD_SIZE) {
-			int error = fatal_signal_pending(current) ? -EINTR :
-								    demote_block(mm, addr);
+			int error = demote_block(mm, addr);
 
 			if (error)
 				return done ?: error;

@@ -53,8 +53,9 @@ int __hinted_order(struct mm_struct *mm, unsigned long addr, unsigned int order)
 	struct hint_set *set = READ_ONCE(mm->promotion.hints);
 	unsigned long size = PAGE_SIZE << order, index = ALIGN_DOWN(addr, size);
 	void *hint = mt_find(&set->tree, &index, index + size - 1);
+	int found = hint ? order_of(hint) : NO_HINT;
 
-	return hint ? order_of(hint) : NO_HINT;
+	return has_cookie(mm) ? bpf_chosen_order(mm, addr, order, found) : found;
 }
 
 unsigned int hints_count(struct mm_struct *mm)
@@ -344,7 +345,25 @@ static ssize_t advise(struct mm_struct *mm, const struct sweep_range *ranges,
 	return total;
 }
 
-/* process_madvise() for the advice of is_hint_advice(). Its flags are a rank. */
+/* A process with a cookie has a set of hints, if an empty one, so faults ask. */
+static int give_cookie(int pidfd, unsigned int cookie)
+{
+	struct mm_struct *mm = get_hintable_mm(pidfd);
+
+	if (IS_ERR(mm))
+		return PTR_ERR(mm);
+	WRITE_ONCE(mm->promotion.cookie, cookie);
+	if (cookie) {
+		static_branch_enable(&coalesce_key);
+		get_set(mm);
+		coalesce_mm_hinted(mm);
+		promotion_enlist(mm);
+	}
+	mmput(mm);
+	return 0;
+}
+
+/* process_madvise() for is_hint_advice(). Its flags are a rank, or a cookie. */
 ssize_t hints_madvise(int pidfd, const struct iovec __user *vec, size_t vlen,
 		      int advice, unsigned int rank)
 {
@@ -353,6 +372,9 @@ ssize_t hints_madvise(int pidfd, const struct iovec __user *vec, size_t vlen,
 	struct mm_struct *mm;
 	ssize_t result;
 
+	if (advice == MADV_HINT_BPF)
+		return IS_ENABLED(CONFIG_COALESCE_BPF) && !vlen ?
+		       give_cookie(pidfd, rank) : -EINVAL;
 	if (vlen > UIO_MAXIOV || rank > (order ? MAX_RANK : 0) ||
 	    (advice == MADV_DEMOTE && !IS_ENABLED(CONFIG_COALESCE_DEMOTION)))
 		return -EINVAL;

@@ -234,11 +234,19 @@ unsigned long promote_step(struct turn *turn, unsigned long addr,
 	if (next != addr)
 		return next;
 
+	next = pmd_addr_end(addr, end);
+	if (has_cookie(turn->mm) && !is_table && bpf_demotes(turn->mm, addr, false)) {
+		turn->work += HPAGE_PMD_NR * WORK_PER_COPY;
+		if (lock_for_turn(turn))
+			demote_block_and_unlock(turn->mm, addr & PMD_MASK);
+		return next;
+	}
+
+	/* A BPF program is asked about each huge page of a run. */
 	if (IS_ALIGNED(addr, COALESCE_PMD_SIZE) &&
 	    promote_group(turn, addr, HPAGE_PMD_ORDER))
-		return addr + COALESCE_PMD_SIZE;
+		return has_cookie(turn->mm) ? next : addr + COALESCE_PMD_SIZE;
 
-	next = pmd_addr_end(addr, end);
 	if (!is_table || (IS_ALIGNED(addr, PMD_SIZE) && promote_block(turn, addr)))
 		return next;
 

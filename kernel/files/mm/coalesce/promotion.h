@@ -86,6 +86,7 @@ bool claim_run(struct claim *claim, const struct group *group);
 bool claim_block(struct claim *claim, int nid);
 void claim_release(struct claim *claim);
 void runs_look_again(void);
+unsigned long free_huge_blocks(struct zone *zone);
 
 /* evict.c */
 
@@ -125,6 +126,18 @@ static inline unsigned int hints_in_order(struct mm_struct *mm,
 
 ssize_t demote_ranges(struct mm_struct *mm, const struct sweep_range *ranges,
 		      size_t count);
+int demote_block_and_unlock(struct mm_struct *mm, unsigned long addr);
+
+/* bpf.c */
+
+static __always_inline bool has_cookie(struct mm_struct *mm)
+{
+	return IS_ENABLED(CONFIG_COALESCE_BPF) && READ_ONCE(mm->promotion.cookie);
+}
+
+int bpf_chosen_order(struct mm_struct *mm, unsigned long addr,
+		     unsigned int order, int hint);
+bool bpf_demotes(struct mm_struct *mm, unsigned long addr, bool advised);
 
 /* mm/khugepaged.c */
 

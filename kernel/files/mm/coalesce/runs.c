@@ -49,7 +49,7 @@ void claim_release(struct claim *claim)
 	}
 }
 
-static unsigned long free_huge_blocks(struct zone *zone)
+unsigned long free_huge_blocks(struct zone *zone)
 {
 	unsigned long blocks = 0;
 	unsigned int order;

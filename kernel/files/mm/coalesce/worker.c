@@ -127,7 +127,7 @@ static bool list_ranges(struct mm_struct *mm)
 
 	sweep->next = 0;
 	sweep->count = hints_in_order(mm, sweep->ranges, room);
-	if (coalesce_mm_chosen(mm, PR_COALESCE_PROMOTE))
+	if (coalesce_mm_chosen(mm, PR_COALESCE_PROMOTE) || has_cookie(mm))
 		sweep->ranges[sweep->count++] = (struct sweep_range){ 0, TASK_SIZE_MAX };
 	return true;
 }

@@ -6,6 +6,9 @@
 #define _TRACE_COALESCE_H
 
 #include <linux/tracepoint.h>
+#ifdef CONFIG_COALESCE_BPF
+#include <linux/coalesce_bpf.h>
+#endif
 
 TRACE_EVENT(coalesce_fold,
 
@@ -163,6 +166,29 @@ TRACE_EVENT(coalesce_stage2,
 	TP_printk("mm=%p start=%#llx end=%#llx folded=%d", __entry->mm,
 		  __entry->start, __entry->end, __entry->folded)
 );
+#endif
+
+#ifdef CONFIG_COALESCE_BPF
+#ifndef DECLARE_TRACE_WRITABLE
+#define DECLARE_TRACE_WRITABLE(call, proto, args, size) \
+	DECLARE_TRACE(call, PARAMS(proto), PARAMS(args))
+#define COALESCE_DEFINED_WRITABLE
+#endif
+
+DECLARE_TRACE_WRITABLE(coalesce_size,
+
+	TP_PROTO(struct coalesce_query *query),
+
+	TP_ARGS(query),
+
+	sizeof(struct coalesce_query)
+);
+
+/* The pass that makes the BPF probe has a definition of its own. */
+#ifdef COALESCE_DEFINED_WRITABLE
+#undef COALESCE_DEFINED_WRITABLE
+#undef DECLARE_TRACE_WRITABLE
+#endif
 #endif
 
 #endif /* _TRACE_COALESCE_H */
