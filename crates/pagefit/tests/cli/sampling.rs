@@ -71,7 +71,12 @@ fn record_counts_the_faults_that_filling_ahead_avoids() {
     assert_eq!(dense["would_help"], true, "{dense}");
     assert!(dense["reason"].as_str().unwrap().contains("page faults"), "{dense}");
     let sparse = stage.json("pagefit record --json -o p -- memory fresh-sparse");
-    assert_eq!((&sparse["would_help"], &sparse["faulting"]), (&false.into(), &0.0.into()));
+    // Both fill 10 MiB densely at the start, to be noticed.
+    let faulting = |verdict: &serde_json::Value| verdict["faulting"].as_f64().unwrap();
+    assert!(
+        sparse["would_help"] == false && faulting(&sparse) * 8.0 < faulting(&dense),
+        "{sparse}"
+    );
 }
 
 #[test]

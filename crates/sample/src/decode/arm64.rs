@@ -9,7 +9,7 @@ const SP: u8 = 31;
 
 /// Decodes around `ip`, given the code that ends there and the code that starts there.
 pub fn site(before: &[u8], after: &[u8], _ip: u64) -> Site {
-    let decode = |word: &[u8; 4]| step(Word(u32::from_le_bytes(*word)));
+    let decode = |word: &[u8; 4]| Step { length: 4, ..step(Word(u32::from_le_bytes(*word))) };
     let earlier: Vec<Step> = before.as_rchunks().1.iter().map(decode).collect();
     Site::new(&earlier, after.first_chunk().map(decode))
 }

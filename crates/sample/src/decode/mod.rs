@@ -97,6 +97,8 @@ pub struct Step {
     defines: Option<(u8, Expr)>,
     /// Whether the next instruction is reached only from elsewhere, or after a call.
     leaves: bool,
+    /// In bytes.
+    length: u64,
 }
 
 /// The ways to an address at one sampled instruction, over the sampled registers.
@@ -107,6 +109,8 @@ pub struct Site {
     pub before: Vec<Expr>,
     /// Whether that access comes directly before.
     pub adjacent: bool,
+    /// How many bytes before the sampled instruction it starts.
+    pub skid: u64,
     /// For the sampled instruction itself, which is what some cores report.
     pub at: Option<Expr>,
 }
@@ -120,6 +124,7 @@ impl Site {
             return site;
         };
         site.adjacent = i + 1 == steps.len();
+        site.skid = steps[i..].iter().map(|step| step.length).sum();
         site.before.push(rebuild(access, steps, i, 5));
         if let Some((register, Expr::Load(_))) = steps[i].defines
             && site.before[0] != *access

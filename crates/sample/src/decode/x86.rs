@@ -99,6 +99,7 @@ fn step(i: &Instruction, factory: &mut InstructionInfoFactory) -> Step {
         access: (accesses && !local).then(|| address(i)),
         writes: written.fold(0, |mask, used| mask | 1 << used.register().full_register().number()),
         defines: definition(i),
+        length: i.len() as u64,
         leaves: !matches!(i.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch),
     }
 }

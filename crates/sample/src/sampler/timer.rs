@@ -29,11 +29,13 @@ struct Trail {
     rising: bool,
     /// How often it kept its direction. Random addresses give a third, and a sweep nearly one.
     steadiness: f32,
+    /// How much more often it rose than fell. This shows a sweep that starts over every few samples.
+    drift: f32,
 }
 
 impl Default for Trail {
     fn default() -> Self {
-        Self { last: Address(0), rising: true, steadiness: 0.45 }
+        Self { last: Address(0), rising: true, steadiness: 0.45, drift: 0.0 }
     }
 }
 
@@ -46,14 +48,17 @@ impl Trail {
         }
         let kept = std::mem::replace(&mut self.rising, at > last) == (at > last);
         self.steadiness += (f32::from(u8::from(kept)) - self.steadiness) / 12.0;
-        if self.steadiness > 0.62 { Kind::Access } else { Kind::Miss }
+        self.drift += (if self.rising { 1.0 } else { -1.0 } - self.drift) / 12.0;
+        if self.steadiness > 0.62 || self.drift.abs() > 0.4 { Kind::Access } else { Kind::Miss }
     }
 }
 
 /// Turns register snapshots into samples.
 #[derive(Default)]
 struct Interpreter {
-    sites: HashMap<Address, (Site, [Trail; 3])>,
+    sites: HashMap<Address, Site>,
+    /// By the instruction that makes the access, whose samples skid to several places.
+    trails: HashMap<Address, [Trail; 3]>,
     /// How often a miss lay directly before the sampled instruction, and how often at it.
     votes: (u64, u64),
     turn: usize,
@@ -85,10 +90,8 @@ impl Interpreter {
         if snapshot.faulted {
             return None;
         }
-        let (site, trails) = self
-            .sites
-            .entry(snapshot.ip)
-            .or_insert_with(|| (read_site(process, snapshot.ip), Default::default()));
+        let ip = snapshot.ip;
+        let site = &*self.sites.entry(ip).or_insert_with(|| read_site(process, ip));
         let load = |at: u64| {
             let (at, mut word) = (Address(at).untagged(), [0; 8]);
             (holds(&layout.readable, at) && process.read(at, &mut word))
@@ -97,6 +100,8 @@ impl Interpreter {
         let mut follow = |expr: Option<&Expr>, trail: usize| {
             let Value { known, exact } = expr?.evaluate(&snapshot.general, &load);
             let at = Some(Address(known).untagged()).filter(|&at| holds(&layout.tunable, at))?;
+            let skid = Bytes(if trail < 2 { site.skid } else { 0 });
+            let trails = self.trails.entry(ip - skid).or_default();
             Some((at, if exact { trails[trail].classify(at) } else { Kind::Miss }, !exact))
         };
         let mut found = [
@@ -183,6 +188,7 @@ impl Timer {
     pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
         if now - self.forgot > SITE_LIFE {
             self.interpreter.sites.clear();
+            self.interpreter.trails.clear();
             self.forgot = now;
         }
         let elapsed = now - std::mem::replace(&mut self.last, now);
@@ -238,7 +244,10 @@ mod tests {
             Some(x.wrapping_mul(6364136223846793005).wrapping_add(1))
         });
         assert!(miss_share(random.map(|x| x >> 34)) > 0.95);
-        assert!(miss_share((0..).map(|i| (i % 50) << 22)) < 0.05);
+        for samples_in_a_pass in [4, 5, 6, 7, 50] {
+            assert!(miss_share((0..).map(|i| (i % samples_in_a_pass) << 22)) < 0.05);
+            assert!(miss_share((0..).map(|i| (99 - i % samples_in_a_pass) << 22)) < 0.05);
+        }
         assert!(miss_share((0..).map(|i| 0x10000 + i % 4096)) < 0.01);
     }
 }
