@@ -3,7 +3,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so own_time.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/scripts/*.sh lab/guest/*.sh)
-PYTHON := bench crates/pagefit/tests/browser lab lab/run kernel/export kernel/package
+PYTHON := bench crates/pagefit/tests/browser lab lab/run kernel/export kernel/package kernel/bpf/build
 VENV := build/venv
 ROUNDS ?= 5
 

@@ -6,12 +6,11 @@ import struct
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 from host.arch import ARM64
-from host.cache import ROOT, cached, run
 from host.guest import Machine, boot
 from host.kernels import kernel
+from host.tracing import plugin
 
 from . import THP, header, output_of, row
 
@@ -34,22 +33,13 @@ class Cost:
         return sum(n for name, n in self.by_function.items() if name not in CLEARING)
 
 
-def plugin() -> Path:
-    source = ROOT / "lab/host/counter.c"
-
-    def build(folder: Path) -> None:
-        run("cc", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", "-o", folder / "plugin", source)
-
-    return cached("counter", [source], build) / "plugin"
-
-
 def measure(flavour: str, setting: str, arguments: str, switched_on: bool = True) -> Cost:
     built = kernel(ARM64, flavour)
     lines = (built / "System.map").read_text().splitlines()
     symbols = sorted((int(a, 16), name) for a, kind, name in map(str.split, lines) if kind in "tT")
     address_of, image = {name: at for at, name in symbols}, (built / "image").read_bytes()
     with tempfile.NamedTemporaryFile("r") as log:
-        options = f"{plugin()},toggle={address_of['__arm64_sys_getpgid']},log={log.name}"
+        options = f"{plugin('counter')},toggle={address_of['__arm64_sys_getpgid']},log={log.name}"
         # With icount the timer ticks by instructions, so that its work is a fixed, small share.
         extra = ("-plugin", options, "-icount", "shift=0,sleep=off")
         machine = Machine(kernel=flavour, cpus=1, policy=switched_on, qemu_arguments=extra)

@@ -1,9 +1,9 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# lab-ask check | process PID | vm NUMBER
-# Has the host check all page tables, or count one owner's memory by translation size.
-if ! echo "$*" | grep -Eqx 'check|booted|(process|vm|status) [0-9]+'; then
-	echo 'usage: lab-ask check | process PID | vm NUMBER' >&2
+# lab-ask check | [pages] process PID | [pages] vm NUMBER
+# Has the host check all page tables, or count or list one owner's memory by translation size.
+if ! echo "$*" | grep -Eqx 'check|booted|((pages )?(process|vm)|status|experiment) [0-9]+'; then
+	echo 'usage: lab-ask check | [pages] process PID | [pages] vm NUMBER' >&2
 	exit 2
 elif [ "$1" = process ] && [ ! -d "/proc/$2" ]; then
 	echo "lab-ask: there is no process $2" >&2
@@ -18,5 +18,5 @@ if [ "$answer" = unchecked ]; then
 	echo "lab-ask: the host reads page tables only with the lab's own arm64 kernels" >&2
 	exit 3
 fi
-echo "$answer"
+if [ "$1" = pages ]; then echo "$answer" | tr ';' '\n'; else echo "$answer"; fi
 [ "$answer" != violated ]

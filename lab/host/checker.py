@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .pagetables import Group, PageTables, census, judge
+from .pagetables import Group, PageTables, census, judge, listing
 
 # A group that looks half changed gets this many seconds, in turn, to be finished.
 GRACES = (0.05, 0.25, 1.0)
@@ -65,9 +65,11 @@ class Checker:
         self.violations.update(group.describe(problem) for group, problem in doubts)
 
     def answer(self, request: str) -> str:
-        """The guest sends `check`, or an owner such as `process 12` for its census."""
+        """The guest sends `check`, an owner such as `process 12`, or `pages` and an owner."""
         if request == "check":
             self.check()
             return "violated" if self.violations else "ok"
         with self.monitor.paused():
+            if request.startswith("pages "):
+                return ";".join(listing(self.tables.all_groups(request.removeprefix("pages "))))
             return json.dumps(census(self.tables.all_groups(request)))

@@ -29,6 +29,8 @@ ALARM = re.compile(
 )
 BOOT_SECONDS = 120
 Sink = Callable[[bytes], object]
+# Called with the number of a `lab-ask experiment NUMBER`, while that waits.
+Experiment = Callable[[Checker, int], object]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Machine:
     swap: int = 0
     # Whether the series is switched on, where the kernel has it.
     policy: bool = True
+    # Whether it has QEMU and bpftool, which few tests need.
+    tools: bool = False
     timeout: float = float("inf")
     qemu_arguments: tuple[str, ...] = ()
 
@@ -97,7 +101,8 @@ def command_line(
         cpus = "".join(f",cpus={cpu}" for cpu in range(node, machine.cpus, len(banks)))
         words += ["-object", f"memory-backend-file,id=bank{node},{backend}"]
         words += ["-numa", f"node,memdev=bank{node}{cpus}"]
-    disks = [(rootfs(arch) / "disk", "on"), (folder / "payload", "off"), (folder / "swap", "off")]
+    root = rootfs(arch, machine.tools) / "disk"
+    disks = [(root, "on"), (folder / "payload", "off"), (folder / "swap", "off")]
     # On arm64's bus, the device that is added last is found first.
     for number, (disk, snapshot) in enumerate(reversed(disks) if arch is ARM64 else disks):
         options = f"file={str(disk).replace(',', ',,')},format=raw,cache=unsafe,snapshot={snapshot}"
@@ -120,7 +125,9 @@ class Session:
         ends: dict[str, socket.socket],
         sinks: dict[str, Sink],
         make_checker: Callable[[], Checker | None],
+        experiment: Experiment | None,
     ) -> None:
+        self.experiment = experiment
         self.ends, self.sinks, self.make_checker = ends, sinks, make_checker
         self.checker: Checker | None = None
         self.booted = False
@@ -132,6 +139,8 @@ class Session:
             self.booted, self.checker = True, self.make_checker()
         elif request.startswith("status "):
             self.outcome.status = int(request.split()[1])
+        elif self.checker and self.experiment and request.startswith("experiment "):
+            self.experiment(self.checker, int(request.split()[1]))
         elif self.checker:
             return self.checker.answer(request)
         else:
@@ -173,6 +182,7 @@ def boot(
     command: Sequence[str],
     copies: Sequence[Path] = (),
     sinks: dict[str, Sink] | None = None,
+    experiment: Experiment | None = None,
 ) -> Outcome:
     """Output goes to the sinks named `stdout` and `stderr`, or else into the outcome."""
     built = kernel_of(machine)
@@ -209,7 +219,7 @@ def boot(
             layout = json.loads((built / "layout.json").read_text())
             return Checker(Monitor(ends["monitor"]), PageTables(memory, layout))
 
-        outcome = Session(ends, sinks or {}, make_checker).serve(machine.timeout)
+        outcome = Session(ends, sinks or {}, make_checker, experiment).serve(machine.timeout)
         if not outcome.timed_out and qemu.wait():
             raise LabError(f"QEMU failed:\n{(folder / 'errors').read_text()}")
         return outcome

@@ -160,3 +160,23 @@ def census(groups: Iterator[Group]) -> dict[str, int]:
     sizes["full_huge_groups"] = sum(n for n in resident.values() if n == span(2) * GROUP)
     sizes["resident"] = resident.total()
     return dict(sizes)
+
+
+def listing(groups: Iterator[Group]) -> list[str]:
+    """A `0xSTART-0xEND SIZE` line for each run of translations of one size."""
+    leaves = sorted(
+        (group.address + i * span(group.level), span(group.level), bool(entry & CONTIGUOUS))
+        for group in groups
+        for i, entry in enumerate(group.entries)
+        if group.is_leaf(entry)
+    )
+    runs: list[list[int]] = []
+    for address, length, folded in leaves:
+        size = length * GROUP if folded else length
+        if runs and runs[-1][1:] == [address, size]:
+            runs[-1][1] += length
+        else:
+            runs.append([address, address + length, size])
+    # A pause may catch a group in mid-change.
+    whole = ((a, b, 4096 if (a | b) % size else size) for a, b, size in runs)
+    return [f"{start:#x}-{end:#x} {size}" for start, end, size in whole]

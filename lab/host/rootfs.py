@@ -13,6 +13,7 @@ PROGRAMS = "python3 liblinear-tools redis-server jellyfish sqlite3 xz-utils zstd
 LIBRARIES = "libnuma-dev libcap-dev"
 # A test installs the kernel's package with these.
 PACKAGING = "dpkg debianutils diffutils"
+TOOLS = "qemu-system-arm bpftool"
 # What maintainer scripts would have made.
 LINKS = {
     "bin": "usr/bin",
@@ -57,9 +58,9 @@ def unpack(package: Path, tree: Path) -> None:
     run("sh", "-ec", script, "sh", package, tree)
 
 
-def rootfs(arch: Arch) -> Path:
+def rootfs(arch: Arch, tools: bool = False) -> Path:
     """A folder with `disk`, an ext4 image, and `tree`, its content."""
-    packages = f"{SYSTEM} {PROGRAMS} {LIBRARIES} {PACKAGING}".split()
+    packages = f"{SYSTEM} {PROGRAMS} {LIBRARIES} {PACKAGING} {TOOLS if tools else ''}".split()
 
     def build(folder: Path) -> None:
         say(f"fetching Debian's {arch.debian} packages for the guest")
@@ -80,4 +81,5 @@ def rootfs(arch: Arch) -> Path:
         (tree / "etc/group").write_text("root:x:0:\nuser:x:1000:\n")
         run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", tree, folder / "disk", "8G")
 
-    return cached(f"rootfs-{arch.name}", [Path(__file__), Path("/etc/debian_version")], build)
+    inputs: list[str | Path] = [Path(__file__), Path("/etc/debian_version"), *packages]
+    return cached(f"rootfs-{arch.name}", inputs, build)

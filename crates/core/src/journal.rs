@@ -1,5 +1,6 @@
 //! The lines of a journal: the changes that pagefit made to one process.
 
+use crate::hints::Hint;
 use crate::policy::Advice;
 use crate::{Address, Bytes, Range};
 use std::collections::BTreeSet;
@@ -21,12 +22,19 @@ pub enum Entry {
         added: Bytes,
     },
     Advised(Range, Advice),
+    Hinted(Hint),
+    /// The process was handed to the BPF policy.
+    Delegated,
 }
 
 impl Entry {
     /// The block of its own memory that it is about, if any.
     pub fn block(&self) -> Option<Address> {
         if let Self::Collapsed { at, .. } = *self { Some(at) } else { None }
+    }
+
+    pub fn hint(&self) -> Option<Hint> {
+        if let Self::Hinted(hint) = *self { Some(hint) } else { None }
     }
 }
 
@@ -43,6 +51,10 @@ impl fmt::Display for Entry {
             }
             Self::Advised(Range { start, end }, Advice::Large) => write!(f, "large {start} {end}"),
             Self::Advised(Range { start, end }, Advice::Small) => write!(f, "small {start} {end}"),
+            Self::Hinted(Hint { rank, size, range }) => {
+                write!(f, "hint {} {} {:#x} {rank:#x}", range.start, range.end, size.0)
+            }
+            Self::Delegated => f.write_str("bpf"),
         }
     }
 }
@@ -58,6 +70,11 @@ fn entry(line: &str) -> Option<Entry> {
         }
         ("large", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Large)),
         ("small", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Small)),
+        ("hint", &[start, end, size, rank]) => {
+            let (rank, size) = (rank.0.try_into().ok()?, Bytes(size.0));
+            Some(Entry::Hinted(Hint { rank, size, range: Range::new(start, end) }))
+        }
+        ("bpf", []) => Some(Entry::Delegated),
         _ => None,
     }
 }

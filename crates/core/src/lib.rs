@@ -1,6 +1,7 @@
 //! The decisions of pagefit, as pure functions: no I/O and no `unsafe`.
 #![forbid(unsafe_code)]
 
+pub mod hints;
 pub mod journal;
 pub mod plan;
 pub mod planner;
@@ -13,4 +14,6 @@ pub mod verdict;
 
 pub use stored::StoredError;
 pub use tlb::Tlb;
-pub use units::{Address, Budget, Bytes, PageSizes, Percent, Range, UnitError, parse_duration};
+pub use units::{
+    Address, Budget, Bytes, GROUP, PageSizes, Percent, Range, UnitError, parse_duration,
+};

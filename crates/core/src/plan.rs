@@ -1,8 +1,9 @@
 //! Which ranges get which translation size, and how a plan finds them again in another run.
 
+use crate::hints::{Hint, LAST_RANK, rank_of};
 use crate::profile::{Name, Profile, file_name};
 use crate::stored::{self, StoredError, require};
-use crate::{Address, Budget, Bytes, Range};
+use crate::{Address, Budget, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "pagefit-plan";
@@ -50,15 +51,17 @@ impl PlannedRegion {
         if self.fills && self.is_hot_throughout() {
             return vec![mapping];
         }
-        // Alignment slack changes a mapping's size a little without moving anything in it.
-        let ratio = mapping.size().share_of(self.range.size());
-        let stretch = if (0.97..1.03).contains(&ratio) { 1.0 } else { ratio };
-        let moved = |at: Address| mapping.start + at.since(self.range.start).scale(stretch);
-        self.hot
-            .iter()
-            .map(|r| Range::new(moved(r.start), moved(r.end)).intersect(mapping))
-            .collect()
+        self.hot.iter().map(|&hot| moved(hot, self.range, mapping)).collect()
     }
+}
+
+/// Moves and stretches a part of one mapping onto another.
+fn moved(part: Range, from: Range, to: Range) -> Range {
+    // Alignment slack changes a mapping's size a little without moving anything in it.
+    let ratio = to.size().share_of(from.size());
+    let stretch = if (0.97..1.03).contains(&ratio) { 1.0 } else { ratio };
+    let moved = |at: Address| to.start + at.since(from.start).scale(stretch);
+    Range::new(moved(part.start), moved(part.end)).intersect(to)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,6 +107,53 @@ impl Plan {
     /// The translations above the base page, best first.
     pub fn large(&self) -> impl Iterator<Item = &Translation> {
         self.translations.iter().filter(|t| t.size > self.sizes[0])
+    }
+
+    /// The large translations as ranked wishes, in the kernel's sizes.
+    fn ranked(&self, pages: PageSizes) -> impl Iterator<Item = (Hint, u64)> {
+        let count = self.large().count();
+        self.large().enumerate().map(move |(i, t)| {
+            let size = pages.with_groups().into_iter().rfind(|&size| size <= t.size);
+            let size = size.unwrap_or(pages.base);
+            (Hint { rank: rank_of(i, count), size, range: t.range() }, t.samples)
+        })
+    }
+
+    /// The wishes for a recorded range, moved onto `mapping`. The rest of that takes groups of
+    /// small pages, which cost no memory, unless the plan was made without that size.
+    pub fn hints_for(&self, recorded: Range, mapping: Range, pages: PageSizes) -> Vec<Hint> {
+        let own = self.ranked(pages).filter(|(hint, _)| hint.range.overlaps(recorded));
+        let own = own.map(|(hint, _)| Hint { range: moved(hint.range, recorded, mapping), ..hint });
+        let [base, group, ..] = pages.with_groups();
+        let size = if self.sizes.contains(&group) { group } else { base };
+        own.chain([Hint { rank: LAST_RANK, size, range: mapping }]).collect()
+    }
+
+    /// The same for a region. One that was hot throughout is so again, whatever its size.
+    pub fn hints_in(&self, region: &PlannedRegion, mapping: Range, pages: PageSizes) -> Vec<Hint> {
+        let mut hints = self.hints_for(region.range, mapping, pages);
+        let largest = hints.iter().map(|hint| hint.size).fold(pages.base, Bytes::max);
+        if let Some(rest) = hints.last_mut().filter(|_| region.fills && region.is_hot_throughout())
+        {
+            rest.size = largest;
+        }
+        hints
+    }
+
+    /// For each rank, its samples for each byte as a multiple of the mean of all.
+    pub fn benefits(&self, pages: PageSizes) -> Vec<f64> {
+        let mut totals = vec![(0, 0); usize::from(LAST_RANK) + 1];
+        for (hint, samples) in self.ranked(pages).filter(|(hint, _)| hint.size >= pages.huge) {
+            let total = &mut totals[usize::from(hint.rank)];
+            *total = (total.0 + samples, total.1 + hint.range.size().0);
+        }
+        let density = |(samples, bytes): (u64, u64)| samples as f64 / bytes.max(1) as f64;
+        let mean = density(totals.iter().fold((0, 0), |all, t| (all.0 + t.0, all.1 + t.1)));
+        // A rank with no translation of its own stands for memory that was hot throughout.
+        totals
+            .into_iter()
+            .map(|t| if t.1 > 0 && mean > 0.0 { density(t) / mean } else { 1.0 })
+            .collect()
     }
 
     /// Whether it can find its memory in another run.

@@ -380,6 +380,9 @@ impl fmt::Display for Range {
     }
 }
 
+/// Entries of one page table that the pagefit kernel folds into one translation.
+pub const GROUP: u64 = 16;
+
 /// The base page, and the huge page that one entry of the next table level maps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageSizes {
@@ -391,5 +394,10 @@ impl PageSizes {
     /// A page table fills one page with 8-byte entries.
     pub fn for_base(base: Bytes) -> Self {
         Self { base, huge: base * (base.0 / 8) }
+    }
+
+    /// The pagefit kernel's translation sizes, smallest first.
+    pub fn with_groups(self) -> [Bytes; 4] {
+        [self.base, self.base * GROUP, self.huge, self.huge * GROUP]
     }
 }

@@ -1,3 +1,4 @@
+use pagefit_core::hints::Hint;
 use pagefit_core::journal::{BadLine, Entry, parse, write};
 use pagefit_core::policy::{Advice, Origin, Residency, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
@@ -40,7 +41,9 @@ proptest! {
         numbers in prop::collection::vec(any::<u64>(), 0..9),
         cut in any::<prop::sample::Index>(),
     ) {
-        let entry = |&n: &u64| match n % 3 {
+        let entry = |&n: &u64| match n % 5 {
+            3 => Entry::Hinted(Hint { rank: n as u16, size: Bytes(!n), range: Range::new(Address(n / 2), Address(n)) }),
+            4 => Entry::Delegated,
             0 => Entry::Collapsed { at: Address(n), added: Bytes(n / 3) },
             1 => Entry::Shared { segment: n, offset: Bytes(!n), added: Bytes(n) },
             _ => Entry::Advised(Range::new(Address(n / 2), Address(n)), Advice::Large),

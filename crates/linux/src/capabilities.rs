@@ -1,7 +1,7 @@
 //! What this kernel, and the sandbox around pagefit, allow. Features are tried, never inferred
 //! from a version.
 
-use crate::coalesce::Coalescing;
+use crate::coalesce::{Coalescing, Switch};
 use crate::pmu::Hardware;
 use crate::process::Folder;
 use crate::signals::{self, Status};
@@ -20,6 +20,8 @@ pub struct Capabilities {
     pub tlb: Tlb,
     /// The pagefit kernel's switches.
     pub coalescing: Option<Coalescing>,
+    /// Whether it takes size hints, and promotes by them.
+    pub hints: bool,
     /// `MADV_COLLAPSE`, from Linux 6.1.
     pub collapse: bool,
     /// The other advice that pagefit gives.
@@ -132,9 +134,12 @@ impl Capabilities {
         });
         let first_page = Range::at(Address(0), thp.pages.base);
         let cheap = collapse && advise && thp.pages.huge <= pagefit_core::Bytes::mib(2);
+        let coalescing = Coalescing::read(root);
         Self {
             tlb: crate::cpu::tlb(),
-            coalescing: Coalescing::read(root),
+            coalescing,
+            hints: coalescing.is_some_and(|c| c.switch().min(c.promote) != Switch::Never)
+                && works(|| crate::hints::are_known(thp.pages)),
             collapse,
             advise,
             perf: works(|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),

@@ -4,9 +4,6 @@ use crate::capabilities::works;
 use serde::Serialize;
 use std::{fs, path::Path};
 
-/// Entries of one page table that the kernel folds into one translation.
-pub const GROUP: u64 = 16;
-
 const PR_SET_COALESCE: libc::c_int = 0x434f_4153;
 const PR_GET_COALESCE: libc::c_int = 0x434f_4147;
 const FEATURES: [libc::c_ulong; 2] = [0, 1];
@@ -38,6 +35,7 @@ impl Switch {
 pub struct Coalescing {
     pub fold: Switch,
     pub place: Switch,
+    pub promote: Switch,
 }
 
 impl Coalescing {
@@ -45,7 +43,9 @@ impl Coalescing {
     pub fn read(root: &Path) -> Option<Self> {
         let dir = root.join("sys/kernel/mm/coalesce");
         let fold = Switch::read(&dir.join("fold"))?;
-        Some(Self { fold, place: Switch::read(&dir.join("place")).unwrap_or(Switch::Never) })
+        let [place, promote] =
+            ["place", "promote"].map(|name| Switch::read(&dir.join(name)).unwrap_or(Switch::Never));
+        Some(Self { fold, place, promote })
     }
 
     /// Groups form only where both features are on.

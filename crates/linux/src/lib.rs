@@ -1,10 +1,12 @@
 //! The Linux interfaces that pagefit reads and drives.
 
 pub mod backend;
+pub mod bpf;
 pub mod capabilities;
 pub mod coalesce;
 pub mod cpu;
 pub mod faults;
+pub mod hints;
 pub mod idle;
 pub mod launch;
 pub mod limits;

@@ -40,6 +40,8 @@ pub enum Command {
     Apply(Apply),
     /// List a process's translation sizes and contiguity, by mapping
     Show(Show),
+    /// Model the TLB misses of an address trace
+    Sim(Sim),
     /// Say what this machine supports, and how to get the rest
     Doctor(Output),
 }
@@ -275,6 +277,9 @@ pub struct Apply {
     /// The process to change
     #[arg(long, value_parser = pid)]
     pub pid: Pid,
+    /// On the pagefit kernel, fill this pinned map of the BPF policy, and leave the rest to that
+    #[arg(long, value_name = "MAP")]
+    pub bpf: Option<PathBuf>,
     #[command(flatten)]
     pub budgets: Budgets,
     #[command(flatten)]
@@ -286,6 +291,30 @@ pub struct Show {
     /// The process to look at
     #[arg(value_parser = pid)]
     pub pid: Pid,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+/// The default sizes are a Neoverse N1's.
+#[derive(Args)]
+pub struct Sim {
+    /// The program's data accesses
+    pub trace: PathBuf,
+    /// Its translation sizes, as `lab-ask pages` prints them
+    #[arg(long, value_name = "FILE")]
+    pub pages: PathBuf,
+    /// The entries of the first level, which is fully associative
+    #[arg(long, value_name = "N", default_value_t = 48, value_parser = value_parser!(u32).range(1..=4096))]
+    pub l1_entries: u32,
+    /// The entries of the second level
+    #[arg(long, value_name = "N", default_value_t = 1280, value_parser = value_parser!(u32).range(1..=1 << 20))]
+    pub entries: u32,
+    /// The entries in each of its sets
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=4096))]
+    pub ways: u32,
+    /// Also save the misses, as a miss list for `pagefit plan`
+    #[arg(long, value_name = "FILE")]
+    pub misses: Option<PathBuf>,
     #[command(flatten)]
     pub output: Output,
 }

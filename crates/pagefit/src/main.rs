@@ -54,6 +54,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Export(options) => commands::export::export(options),
         Command::Top(options) => commands::top::top(options),
         Command::Show(options) => commands::show::show(options),
+        Command::Sim(options) => commands::sim::sim(options),
         Command::Bench(options) => commands::bench::bench(options),
     };
     result.map_or_else(

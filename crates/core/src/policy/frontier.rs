@@ -5,7 +5,7 @@
 //! block after them, the witness, stays small. When the fill arrives there in order, the credit
 //! is repaid and the window moves on. If it never does, the loss is one window.
 
-use super::{Advice, Space};
+use super::{Advice, Area, Space};
 use crate::{Address, Bytes};
 use std::time::Duration;
 
@@ -86,11 +86,10 @@ impl Space {
         let resident = |at: Address| self.block(at).map_or(Bytes::ZERO, |b| b.resident);
         let mut found = Vec::new();
         for block in self.blocks.iter().filter(|b| b.growth > Bytes::ZERO && !b.huge) {
-            let Some(area) =
-                self.area_at(block.at).filter(|a| a.own_choice.is_none() && a.segment.is_none())
-            else {
-                continue;
-            };
+            // Hints from a plan give the faults themselves the right size.
+            let open =
+                |a: &&Area| a.own_choice.is_none() && a.segment.is_none() && a.sized.is_empty();
+            let Some(area) = self.area_at(block.at).filter(open) else { continue };
             for descending in [false, true] {
                 let mut frontier = Frontier {
                     witness: block.at,

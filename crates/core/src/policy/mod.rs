@@ -4,11 +4,14 @@
 //! then asks for. Times are measured from any fixed moment.
 
 mod bloat;
+mod demote;
 mod frontier;
+mod hinting;
 mod promote;
 mod resume;
 mod space;
 
+pub use demote::ROUND;
 pub use frontier::{Fill, Frontier, Step};
 pub use promote::Allowance;
 pub use space::{Advice, Area, Block, Origin, Residency, Segment, Space};
@@ -34,6 +37,7 @@ pub enum Reason {
     Misaligned,
     Waiting,
     Quota,
+    Hinted,
 }
 
 impl Reason {
@@ -54,6 +58,7 @@ impl Reason {
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
             Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
             Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",
+            Self::Hinted => "hinted, so the kernel will promote it when it can",
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Which blocks repay a huge page.
 
+use super::hinting::rank_for;
 use super::{Area, Block, Reason, Space};
 use crate::{Address, Bytes, Range};
 use std::time::Duration;
@@ -101,7 +102,7 @@ impl Space {
                 let own = if block.count >= OWN { block.stall } else { 0.0 };
                 let spread = area.stall * block.resident.share_of(resident);
                 let added = self.expected_addition(block.at, block.resident);
-                let trusted = added + block.resident < self.pages.huge;
+                let trusted = added + block.resident < self.pages.huge && area.sized.is_empty();
                 let planned = self.is_planned(area, block) || block.torn || (trusted && !scarce);
                 // Scarce pages go by the block's own record, unless the mapping has only a whole one.
                 let stall = match scarce {
@@ -112,7 +113,7 @@ impl Space {
                 };
                 let rate = stall / watched
                     + if planned && (!scarce || block.count > 0.0) { least } else { 0.0 };
-                if rate >= least {
+                if rate >= least && !self.is_demoted(block.at) {
                     found.push(Candidate { index: span.start + i, rate, added });
                 } else {
                     cold.push(span.start + i);
@@ -130,7 +131,7 @@ impl Space {
         let value = |c: &Candidate| c.rate / (c.added + size.scale(1.0 / 64.0)).0 as f64;
         candidates.sort_by(|a, b| value(b).total_cmp(&value(a)));
         let mut chosen = Vec::new();
-        for Candidate { index, added, .. } in candidates {
+        for Candidate { index, added, rate } in candidates {
             let block = &mut self.blocks[index];
             // Emptier blocks leave a quarter of the budget to memory that is about to be used,
             // and wait until they stop filling, since each page touched makes them cheaper.
@@ -147,6 +148,7 @@ impl Space {
                 allowance.spend(size, added)
             };
             block.reason = fits.err();
+            block.wanted = block.wanted.or(fits.ok().map(|()| rank_for(rate)));
             chosen.extend(fits.ok().map(|()| block.at));
         }
         chosen

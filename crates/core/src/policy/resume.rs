@@ -1,6 +1,7 @@
 //! Carries on from the journal of an earlier pagefit, so that the budgets hold over both.
 
 use super::Space;
+use crate::hints::Hint;
 use crate::journal::Entry;
 
 impl Space {
@@ -18,7 +19,8 @@ impl Space {
                     if self.block(at).is_some_and(|b| b.huge || !exact && b.resident == size) =>
                 {
                     let block = self.block_mut(at);
-                    (block.huge, block.ours, block.debt) = (true, true, added.min(size));
+                    (block.huge, block.ours, block.debt) =
+                        (true, true, block.debt.max(added.min(size)));
                 }
                 Entry::Advised(range, advice) => {
                     for area in self.areas.iter_mut().filter(|area| area.range.overlaps(range)) {
@@ -30,8 +32,14 @@ impl Space {
         }
     }
 
-    /// False for a block that is not pagefit's huge page now. Another's may come to lie there.
+    /// False for a block that is not pagefit's huge page, nor hinted to become one. Another's may
+    /// come to lie there.
     pub fn bears_out(&self, entry: &Entry) -> bool {
-        entry.block().is_none_or(|at| self.block(at).is_some_and(|block| block.ours))
+        entry.block().is_none_or(|at| {
+            let hinted = |hint: &Hint| hint.size >= self.pages.huge && hint.range.contains(at);
+            self.block(at).is_some_and(|block| block.ours)
+                || self.awaited.binary_search(&at).is_ok()
+                || self.bequeathed.iter().any(hinted)
+        })
     }
 }

@@ -1,9 +1,12 @@
 //! What is known of one address space: its mappings, their blocks, and the heat of each.
 
 use super::Reason;
-use crate::plan::{Plan, Translation};
+use super::demote::Usage;
+use crate::hints::Hint;
+use crate::plan::{Plan, PlannedRegion, Translation};
 use crate::profile::{Kind, Name, Sample};
 use crate::{Address, Bytes, PageSizes, Range};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// Samples lose half their weight in this time, so that a new phase takes over.
@@ -74,6 +77,8 @@ pub struct Area {
     /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
     pub planned: Vec<Range>,
     pub(super) fills: bool,
+    /// The sizes that it gives them and the rest, best first, where the kernel takes hints.
+    pub sized: Vec<Hint>,
     /// Decayed count of the samples that fell somewhere in it, and the seconds they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
@@ -118,6 +123,8 @@ pub struct Block {
     /// Whether pagefit's huge page came apart with nothing freed, as writes after a fork make it.
     /// The kernel then keeps all of that page beside the copies, until it is short of memory.
     pub(super) torn: bool,
+    /// Its rank among the hints, once it has been found to repay a huge page.
+    pub(super) wanted: Option<u16>,
 
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
@@ -159,6 +166,12 @@ pub struct Space {
     pub(super) plan_was_wrong: bool,
     cooled: Option<Duration>,
     pub(super) strays: Vec<Address>,
+    /// Whether the kernel takes hints. The next three are empty otherwise.
+    pub(super) hinting: bool,
+    /// The hints that an earlier pagefit left.
+    pub(super) bequeathed: Vec<Hint>,
+    pub(super) awaited: Vec<Address>,
+    pub(super) usage: BTreeMap<Address, Usage>,
     next_id: u32,
     next_order: u32,
 }
@@ -178,6 +191,10 @@ impl Space {
             plan_was_wrong: false,
             cooled: None,
             strays,
+            hinting: false,
+            bequeathed: Vec::new(),
+            awaited: Vec::new(),
+            usage: BTreeMap::new(),
             next_id: 0,
             next_order: 0,
         }
@@ -279,6 +296,7 @@ impl Space {
             lazily_freed: false,
             planned,
             fills: false,
+            sized: Vec::new(),
             count: 0.0,
             stall: 0.0,
         }
@@ -287,11 +305,26 @@ impl Space {
     /// Looks each mapping up in a saved plan. Returns how many were found. A plan that was made
     /// from this very process, or from bare addresses, is taken at its addresses.
     pub fn follow(&mut self, plan: &Plan, program: &str, pid: u32) -> usize {
+        let found = self.locate(plan, program, pid);
+        // The smaller translations are then left to the hints.
+        for area in self.areas.iter_mut().filter(|a| self.hinting && a.segment.is_none()) {
+            let huge = area.sized.iter().filter(|hint| hint.size >= self.pages.huge);
+            area.planned = Range::merge(huge.map(|hint| hint.range));
+        }
+        found
+    }
+
+    fn locate(&mut self, plan: &Plan, program: &str, pid: u32) -> usize {
         let is_still_there = |range: Range| !range.overlapping(&self.areas, |a| a.range).is_empty();
         if plan.is_for(pid, is_still_there) {
             let large = Range::merge(plan.large().map(Translation::range));
             for area in &mut self.areas {
                 area.planned = area.range.overlapping(&large, |r| *r).to_vec();
+                let is_known = !area.planned.is_empty() || plan.region_at(area.range).is_some();
+                area.sized = match self.hinting && is_known {
+                    true => plan.hints_for(area.range, area.range, self.pages),
+                    false => Vec::new(),
+                };
             }
             return self
                 .areas
@@ -303,6 +336,8 @@ impl Space {
         for area in &mut self.areas {
             let region = plan.find(program, &area.name, area.range.size());
             area.planned = region.map(|r| r.hot_in(area.range)).unwrap_or_default();
+            let sized = |r: &PlannedRegion| plan.hints_in(r, area.range, self.pages);
+            area.sized = region.filter(|_| self.hinting).map(sized).unwrap_or_default();
             // What is added to shared memory can be neither seen nor given back.
             area.fills =
                 !self.plan_was_wrong && area.segment.is_none() && region.is_some_and(|r| r.fills);
@@ -341,6 +376,7 @@ impl Space {
             }
             block.torn &= whole && !huge;
             (block.resident, block.huge) = (seen.resident, huge);
+            self.claim_hinted(&mut block);
             self.blocks.push(block);
         }
         // A move during this scan shows only in the next.
@@ -375,6 +411,9 @@ impl Space {
         for sample in samples.iter().filter(|s| s.kind == Kind::Miss) {
             let Some(area) = self.area_index(sample.address) else { continue };
             let seconds = sample.seconds();
+            if !sample.inexact {
+                self.note_use(sample.address);
+            }
             let at = sample.address.align_down(self.pages.huge);
             match self.blocks.binary_search_by_key(&at, |b| b.at) {
                 _ if sample.inexact => {
@@ -406,6 +445,9 @@ impl Space {
     pub fn declined(&mut self, at: Address, reason: Reason, now: Duration) {
         let block = self.block_mut(at);
         (block.huge, block.ours, block.reason) = (false, false, Some(reason));
+        // The kernel can make room in the background, where a collapse could not.
+        let may_pass = matches!(reason, Reason::Fragmented | Reason::Slow | Reason::Busy);
+        block.wanted = block.wanted.filter(|_| may_pass);
         block.set_back(now);
     }
 

@@ -27,6 +27,8 @@ struct Report {
     collapsed: Bytes,
     added: Bytes,
     left_small: BTreeMap<Reason, Bytes>,
+    /// By translation size, on the pagefit kernel.
+    hinted: BTreeMap<Bytes, Bytes>,
     /// Counts of ranges.
     skipped_kernel: u64,
     skipped_unmapped: u64,
@@ -37,10 +39,12 @@ struct Report {
 fn locate(plan: &Plan, changer: &mut Changer, pid: Pid) -> Vec<Range> {
     let is_still_there =
         |range: Range| changer.space.areas().iter().any(|area| area.range.overlaps(range));
-    if plan.is_for(pid.0 as u32, is_still_there) {
-        return plan.large().map(Translation::range).collect();
-    }
-    if changer.space.follow(plan, &changer.outcome.program, pid.0 as u32) == 0 {
+    let is_its_own = plan.is_for(pid.0 as u32, is_still_there);
+    let found = changer.space.follow(plan, &changer.outcome.program, pid.0 as u32);
+    if is_its_own {
+        let least = if changer.is_hinting() { changer.space.pages().huge } else { Bytes::ZERO };
+        return plan.large().filter(|t| t.size >= least).map(Translation::range).collect();
+    } else if found == 0 {
         output::note("warning: the plan matches no mapping of this program");
     }
     changer.space.areas().iter().flat_map(|area| area.planned.clone()).collect()
@@ -116,17 +120,21 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     let mut changer = Changer::new(process, &capabilities, false, Instant::now());
     let shared_debt: Bytes = own.shared_debts().iter().map(|debt| debt.1).sum();
     changer.keep(Journaling { family: own.clone(), own });
+    changer.start_hinting(&capabilities);
     changer.scan().map_err(gone)?;
 
+    let mut benefits = Vec::new();
     let mut report = Report { version: VERSION, ..Report::default() };
     let cli::Budgets { mut budget, mut huge_budget } = options.budgets;
     let ranges = match input {
         Input::Saved(plan) => {
             (budget, huge_budget) = (budget.or(plan.budget), huge_budget.or(plan.huge_budget));
+            benefits = plan.benefits(capabilities.thp.pages);
             locate(&plan, &mut changer, pid)
         }
         Input::Text(Import { content: Content::Hints(hints), skipped }) => {
             report.skipped_kernel = skipped;
+            changer.space.follow_ranges(&hints);
             hints
         }
         Input::Text(_) | Input::Perf(_) => {
@@ -142,17 +150,15 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         * changer.space.blocks().iter().filter(|b| b.huge).count() as u64;
     let debt = changer.space.debt() + shared_debt;
     let budget = budget.unwrap_or(Budget::DEFAULT).of(resident.saturating_sub(debt));
-    collapse(
-        &blocks,
-        &mut changer,
-        Allowance {
-            budget,
-            added: budget.saturating_sub(debt),
-            excess: Bytes::ZERO,
-            slack: Bytes::ZERO,
-            huge: huge_budget.map(|cap| cap.of(resident).saturating_sub(already)),
-        },
-    );
+    let room = huge_budget.map(|cap| cap.of(resident).saturating_sub(already));
+    if let Some(map) = &options.bpf {
+        changer.delegate(map, &benefits, room)?;
+    } else {
+        let (added, none) = (budget.saturating_sub(debt), Bytes::ZERO);
+        let allowance = Allowance { budget, added, excess: none, slack: none, huge: room };
+        collapse(&blocks, &mut changer, allowance);
+        changer.update_hints(room.map(|room| room.saturating_sub(changer.outcome.collapsed)));
+    }
     if let Some(obstacle) = changer.outcome.obstacle_if_untouched() {
         return Err(failure(
             format!("cannot change process {pid}: {obstacle}"),
@@ -164,13 +170,18 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     (report.collapsed, report.added) =
         (changer.outcome.collapsed, changer.space.debt() + changer.added_to_shared);
     for block in blocks.iter().filter_map(|&at| changer.space.block(at)) {
-        let reason = barred(&changer, block.at).or(block.reason).or(changer.outcome.held_back);
+        let awaited = changer.space.awaited().binary_search(&block.at).ok().map(|_| Reason::Hinted);
+        let reason =
+            barred(&changer, block.at).or(awaited).or(block.reason).or(changer.outcome.held_back);
         *if block.huge {
             &mut report.huge
         } else {
             report.left_small.entry(reason.unwrap_or(Reason::Busy)).or_default()
         } += block.resident;
     }
+    report.hinted = changer.outcome.hinted.clone();
+    // The kernel has smaller translations for these.
+    report.skipped_small *= u64::from(report.hinted.is_empty());
     if options.output.json {
         return output::print(&output::json(&report)?);
     }
@@ -184,6 +195,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
             .iter()
             .map(|(reason, size)| format!("  {size} left in small pages: {}\n", reason.describe())),
     );
+    text.extend(changer.outcome.describe_hints().map(|hints| format!("  {hints}\n")));
     let skipped = [
         (report.skipped_kernel, "in the kernel"),
         (report.skipped_unmapped, "not mapped"),

@@ -5,6 +5,7 @@ use crate::output::{self, VERSION};
 use crate::tuner::root;
 use anyhow::Result;
 use pagefit_linux::coalesce::{Coalescing, Switch};
+use pagefit_linux::idle::IdlePages;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, remote};
 use serde::Serialize;
@@ -46,6 +47,21 @@ fn coalescing(c: &Capabilities) -> Check {
         },
         "its 64 KiB and 32 MiB translations are switched off",
         &format!("echo prctl | sudo tee {}", files.join(" ")),
+    )
+}
+
+fn hints(c: &Capabilities) -> Check {
+    let demotes = IdlePages::open(root()).is_ok();
+    check(
+        "size hints",
+        c.hints || c.coalescing.is_none_or(|c| c.switch() == Switch::Never),
+        match (c.hints, demotes) {
+            (false, _) => "they need the pagefit kernel (optional)",
+            (true, true) => "hot memory is promoted in the background, and cold memory demoted",
+            (true, false) => "hot memory is promoted in the background; demotion needs root",
+        },
+        "promotion is switched off, or process_madvise is denied",
+        "echo prctl | sudo tee /sys/kernel/mm/coalesce/promote",
     )
 }
 
@@ -122,6 +138,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
         check("huge pages", c.obstacle().is_none(), &setting, cause, fix),
         check("mTHP sizes", true, &smaller, "", ""),
         coalescing(c),
+        hints(c),
         check(
             "collapse",
             c.collapse,

@@ -10,6 +10,7 @@ pub mod record;
 pub mod report;
 pub mod run;
 pub mod show;
+pub mod sim;
 pub mod top;
 pub mod undo;
 

@@ -10,6 +10,7 @@ use pagefit_core::plan::{Plan, Translation};
 use pagefit_core::planner::Request;
 use pagefit_core::profile::file_name;
 use pagefit_core::{Bytes, Range, Tlb};
+use pagefit_linux::coalesce::{Coalescing, Switch};
 use pagefit_linux::thp::{self, Thp};
 use serde::Serialize;
 use std::path::Path;
@@ -32,7 +33,10 @@ pub fn request(tlb: Option<Tlb>, Budgets { budget, huge_budget }: Budgets) -> Re
     let mut request = Request::for_tlb(tlb.unwrap_or_else(pagefit_linux::cpu::tlb));
     if tlb.is_none() {
         let pages = Thp::read(root(), thp::base_page()).pages;
-        request.sizes = vec![pages.base, pages.huge];
+        request.sizes = match Coalescing::read(root()).filter(|c| c.switch() != Switch::Never) {
+            Some(_) => pages.with_groups().to_vec(),
+            None => vec![pages.base, pages.huge],
+        };
     }
     Request { budget, huge_budget, ..request }
 }

@@ -20,6 +20,7 @@ struct Report {
 fn describe(report: &Undone, capabilities: &Capabilities) -> String {
     let if_split = |holds: bool| if holds { report.split } else { Bytes::ZERO };
     let lines = [
+        (report.unhinted, "has lost its size hints"),
         (report.gone, "was in small pages again already, or has been freed or moved"),
         (
             report.forked,

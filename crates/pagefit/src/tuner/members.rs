@@ -2,7 +2,7 @@
 
 use super::target::Target;
 use super::{
-    Changer, Family, Journaling, Outcome, SERVICE_SLEEP, SETTLE, Tuner, WORTH_WATCHING, root,
+    Changer, Family, Goal, Journaling, Outcome, SERVICE_SLEEP, SETTLE, Tuner, WORTH_WATCHING, root,
 };
 use pagefit_core::Bytes;
 use pagefit_linux::process::{self, Folder};
@@ -132,6 +132,9 @@ impl Tuner {
             changer.keep(Journaling { own, family: service.top.clone() });
             changer.batch = service.throttle.limit;
             changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();
+        }
+        if matches!(self.goal, Goal::Fit { .. }) {
+            changer.start_hinting(&self.capabilities);
         }
         Ok(Target::new(changer, self.family.is_service()))
     }

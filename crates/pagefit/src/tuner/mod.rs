@@ -18,6 +18,7 @@ pub use findings::Findings;
 pub use service::{Service, Throttle};
 pub use summary::{MappingOutcome, Outcome, Summary, full_name};
 
+use changer::Demand;
 use members::Member;
 use pace::Pace;
 use pagefit_core::plan::Plan;
@@ -81,6 +82,7 @@ impl Family {
 struct Commons {
     sharing: Sharing,
     sites: Sites,
+    demand: Demand,
     service: Option<Service>,
 }
 

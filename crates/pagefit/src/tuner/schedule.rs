@@ -18,6 +18,7 @@ pub struct Schedule {
     pub routine_scan: Pace,
     pub decide: Pace,
     pub review: Pace,
+    pub hint: Pace,
 }
 
 impl Schedule {
@@ -40,6 +41,11 @@ impl Schedule {
             (false, _) => (2, 20),
         };
         self.review.done(began, ended, DECIDE * least, ratio);
+    }
+
+    pub fn hinted(&mut self, (began, ended): Span) {
+        let (least, ratio) = if self.is_service { (250, 200) } else { (10, 20) };
+        self.hint.done(began, ended, MILLISECOND * least, ratio);
     }
 
     /// The span leaves out the changes that followed, which lasted until `now`.

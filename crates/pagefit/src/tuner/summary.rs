@@ -58,7 +58,10 @@ pub struct Outcome {
     pub collapsed: Bytes,
     pub filled_ahead: Bytes,
     pub split: Bytes,
+    pub demoted: Bytes,
     pub sticky: Vec<Sticky>,
+    /// The memory that has hints on the pagefit kernel, by translation size.
+    pub hinted: BTreeMap<Bytes, Bytes>,
     pub planned_mappings: usize,
     pub sampler: Option<&'static str>,
     pub samples: u64,
@@ -96,7 +99,9 @@ impl Outcome {
             collapsed: Bytes::ZERO,
             filled_ahead: Bytes::ZERO,
             split: Bytes::ZERO,
+            demoted: Bytes::ZERO,
             sticky: Vec::new(),
+            hinted: BTreeMap::new(),
             planned_mappings: 0,
             sampler: None,
             samples: 0,
@@ -167,7 +172,16 @@ impl Outcome {
     }
 
     pub fn is_untouched(&self) -> bool {
-        self.collapsed + self.filled_ahead == Bytes::ZERO && self.sticky.is_empty()
+        self.collapsed + self.filled_ahead == Bytes::ZERO
+            && self.sticky.is_empty()
+            && self.hinted.is_empty()
+    }
+
+    /// A line for the hints, if there are any.
+    pub fn describe_hints(&self) -> Option<String> {
+        let sizes = self.hinted.iter().rev().map(|(size, memory)| format!("{memory} as {size}"));
+        let sizes: Vec<String> = sizes.collect();
+        (!sizes.is_empty()).then(|| format!("hinted {}", sizes.join(", ")))
     }
 
     /// What kept pagefit from making any change at all.
@@ -203,6 +217,12 @@ impl Display for Outcome {
                 f,
                 "\n  it waited for scattered memory {before:.0}% of the time before, and {after:.0}% after"
             )?;
+        }
+        if let Some(hints) = self.describe_hints() {
+            write!(f, "\n  {hints}")?;
+        }
+        if self.demoted > Bytes::ZERO {
+            write!(f, "\n  {} went cold, and gave its huge pages to other memory", self.demoted)?;
         }
         if let Some(obstacle) = &self.obstacle {
             write!(f, "\n  tuning stopped: {obstacle}")?;

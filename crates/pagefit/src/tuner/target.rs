@@ -155,6 +155,9 @@ impl Target {
         if reviews && !is_service {
             self.review(context);
         }
+        if (scans || decides) && self.changer.is_hinting() {
+            self.hint(context);
+        }
         if filled || scans || decides {
             self.count();
             self.changer.take_stock(size);
@@ -171,8 +174,18 @@ impl Target {
 
     fn count(&mut self) {
         let space = &self.changer.space;
+        let awaited = space.pages().huge * space.awaited().len() as u64;
         (self.debt, self.promoted, self.huge) =
-            (space.debt(), space.promoted_bytes(), space.huge_bytes());
+            (space.debt(), space.promoted_bytes() + awaited, space.huge_bytes());
+    }
+
+    fn hint(&mut self, Context { commons, allowance, .. }: &mut Context) {
+        let began = self.changer.now();
+        if self.schedule.hint.is_due(began) {
+            self.changer.update_hints(allowance.huge);
+            self.schedule.hinted((began, self.changer.now()));
+            self.changer.redistribute(&mut commons.demand, allowance.huge.map(|_| Bytes::ZERO));
+        }
     }
 
     fn review(&mut self, Context { capabilities, commons, allowance, .. }: &mut Context) {

@@ -1,19 +1,26 @@
 //! Carries the policy's choices out on one process, checking each against fresh facts first.
 
 mod advice;
+mod delegating;
+mod demoting;
 mod filling;
+mod hinting;
 mod undoing;
 
+pub use demoting::Demand;
 pub use undoing::Undone;
 
 use super::pace::Pace;
 use super::sharing::Sharing;
 use super::{Outcome, root};
 use crate::journal::Journal;
+use demoting::Round;
+use hinting::Hints;
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Area, Reason, Segment, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::{Backend, Batch};
+use pagefit_linux::hints::Hinter;
 use pagefit_linux::maps::{self, Mapping};
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, limits, process};
@@ -51,6 +58,8 @@ pub struct Changer {
     smaps: (Pace, u32),
     /// The machine's count of lazy frees when it was.
     lazy_frees: Option<u64>,
+    hints: Option<Hints>,
+    round: Round,
 }
 
 /// Where the changes are written down.
@@ -114,6 +123,8 @@ impl Changer {
             troubles: 0,
             smaps: (Pace::default(), 0),
             lazy_frees: None,
+            hints: None,
+            round: Round::default(),
         }
     }
 
@@ -122,6 +133,16 @@ impl Changer {
         self.inherited = journals.own.entries();
         self.space.expect(&self.inherited);
         self.journals = Some(journals);
+    }
+
+    /// Uses hints from now on if the kernel takes them, carrying on from those in the journal.
+    pub fn start_hinting(&mut self, capabilities: &Capabilities) {
+        let hinter = capabilities.hints.then(|| Hinter::open(&self.process, self.pages).ok());
+        self.hints = hinter.flatten().map(Hints::new);
+        if let Some(hints) = &mut self.hints {
+            hints.standing = self.inherited.iter().filter_map(Entry::hint).collect();
+            self.space.start_hinting(hints.standing.iter().copied().collect());
+        }
     }
 
     pub fn tidy_journal(&self) {

@@ -1,13 +1,15 @@
 //! Takes back what a journal lists, and reads back what the kernel did.
 
-use super::Changer;
+use super::{Changer, hinting};
 use crate::journal::Journal;
 use crate::tuner::Throttle;
+use pagefit_core::hints::Hint;
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::Advice;
 use pagefit_core::{Address, Bytes, Range};
 use pagefit_linux::Capabilities;
 use pagefit_linux::backend::Batch;
+use pagefit_linux::hints::Hinter;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::remote::RemoteError;
 use serde::Serialize;
@@ -23,6 +25,8 @@ pub struct Undone {
     pub gone: Bytes,
     /// The mappings whose advice was turned round.
     pub readvised: Bytes,
+    /// The memory whose hints were removed.
+    pub unhinted: Bytes,
     /// What stays huge, by reason.
     pub wanted: Bytes,
     pub forked: Bytes,
@@ -125,6 +129,24 @@ impl Changer {
         Ok(blocks)
     }
 
+    /// It comes first, or the kernel would make again what is split.
+    fn remove_hints(&mut self, journal: &Journal, undone: &mut Undone) -> Result<(), RemoteError> {
+        let entries = journal.entries();
+        let hints: Vec<Hint> = entries.iter().filter_map(Entry::hint).collect();
+        let is_delegated = entries.contains(&Entry::Delegated);
+        if hints.is_empty() && !is_delegated {
+            return Ok(());
+        }
+        let hinter = Hinter::open(&self.process, self.pages)?;
+        hinting::clear(&hinter, &hints)?;
+        if is_delegated {
+            hinter.delegate(0)?;
+        }
+        undone.unhinted += hints.iter().map(|hint| hint.range.size()).sum();
+        _ = journal.retain(|entry| !matches!(entry, Entry::Hinted(_) | Entry::Delegated));
+        Ok(())
+    }
+
     pub fn take_back(
         &mut self,
         journal: &Journal,
@@ -132,6 +154,7 @@ impl Changer {
         throttle: &mut Throttle,
         undone: &mut Undone,
     ) -> Result<(), RemoteError> {
+        self.remove_hints(journal, undone)?;
         let (entries, mappings) = (journal.entries(), self.process.detailed_mappings()?);
         let shared = entries.iter().filter(|entry| matches!(entry, Entry::Shared { .. }));
         undone.shared += self.pages.huge * shared.count() as u64;

@@ -1,0 +1,170 @@
+//! Which hints a process should have on the pagefit kernel.
+//!
+//! A fault takes a huge page wherever a hint allows one. So such a hint goes only to a block that
+//! is full, or that a plan says will be, and hints add nothing that the budget has not seen.
+
+use super::{Area, Block, Reason, Space};
+use crate::hints::{Hint, LAST_RANK, Sheet, rank_of};
+use crate::{Address, Bytes, GROUP, Range};
+use std::collections::BTreeMap;
+
+/// A group of huge pages with this many samples is hot.
+const HOT_GROUP: f64 = 2.5;
+
+/// Two ranks for each halving of the stalled seconds a second.
+pub(super) fn rank_for(rate: f64) -> u16 {
+    (-2.0 * rate.log2()).clamp(0.0, f64::from(LAST_RANK - 1)) as u16
+}
+
+impl Space {
+    /// The kernel takes hints, and these are there from an earlier pagefit.
+    pub fn start_hinting(&mut self, standing: Vec<Hint>) {
+        (self.hinting, self.bequeathed) = (true, standing);
+    }
+
+    pub fn stop_hinting(&mut self) {
+        self.hinting = false;
+        self.awaited.clear();
+        self.usage.clear();
+    }
+
+    /// Takes the ranges of a hints file, hottest first. Each gets the largest size that it holds.
+    pub fn follow_ranges(&mut self, ranges: &[Range]) {
+        let sizes = self.pages.with_groups();
+        for (i, &range) in ranges.iter().enumerate().filter(|_| self.hinting) {
+            let size = sizes.into_iter().rfind(|&size| !range.inner(size).is_empty());
+            let size = size.unwrap_or(sizes[0]);
+            let first = self.areas.partition_point(|area| area.range.end <= range.start);
+            for area in self.areas[first..].iter_mut().take_while(|a| a.range.start < range.end) {
+                area.sized.push(Hint { rank: rank_of(i, ranges.len()), size, range });
+            }
+        }
+    }
+
+    fn hintable(&self) -> impl Iterator<Item = &Area> {
+        let open = |a: &&Area| a.segment.is_none() && a.barred(self.pages.huge).is_none();
+        self.areas.iter().filter(open).filter(|area| !area.lazily_freed)
+    }
+
+    /// Huge pages that are hot should join their runs, and stay so when they come apart.
+    fn want_hot_huge_pages(&mut self) {
+        let (size, watched) = (self.pages.huge * GROUP, self.watched.max(0.25));
+        let same_group = |a: &Block, b: &Block| a.at.align_down(size) == b.at.align_down(size);
+        for group in self.blocks.chunk_by_mut(same_group) {
+            if group.iter().map(|b| b.count).sum::<f64>() >= HOT_GROUP {
+                let rate = group.iter().map(|b| b.stall).sum::<f64>() / watched / GROUP as f64;
+                for block in group.iter_mut().filter(|b| b.huge) {
+                    block.wanted.get_or_insert(rank_for(rate));
+                }
+            }
+        }
+    }
+
+    /// The area's wishes from a plan, and then those from an earlier pagefit.
+    fn wishes<'a>(&'a self, area: &'a Area) -> impl Iterator<Item = Hint> + 'a {
+        let all = area.sized.iter().chain(&self.bequeathed);
+        all.map(|&hint| Hint { range: hint.range.intersect(area.range), ..hint })
+            .filter(|hint| !hint.range.is_empty())
+    }
+
+    /// Each block that should be huge, with its rank and the largest size that it may be part of.
+    fn wanted_blocks(&self) -> BTreeMap<Address, (u16, Bytes)> {
+        let (huge, mut wanted) = (self.pages.huge, BTreeMap::new());
+        for area in self.hintable() {
+            for wish in self.wishes(area).filter(|wish| wish.size >= huge) {
+                let nearest = |at: Address| (at + huge.scale(0.5)).align_down(huge);
+                let blocks = Range::new(nearest(wish.range.start), nearest(wish.range.end));
+                for at in blocks.intersect(area.range.inner(huge)).steps(huge) {
+                    wanted.entry(at).or_insert((wish.rank, wish.size));
+                }
+            }
+            for block in self.blocks_in(area.range) {
+                if let Some(rank) = block.wanted {
+                    wanted.entry(block.at).or_insert((rank, huge * GROUP));
+                }
+            }
+        }
+        wanted.retain(|&at, _| !self.is_demoted(at));
+        wanted
+    }
+
+    /// Best first. `room` is what `--huge-budget` leaves for blocks that are not huge yet.
+    pub fn hints(&mut self, room: Option<Bytes>) -> Vec<Hint> {
+        self.want_hot_huge_pages();
+        let ([base, small_group, huge, huge_group], mut sheet) =
+            (self.pages.with_groups(), Sheet::new(self.pages));
+        for area in self.hintable() {
+            for group in self.demoted_in(area.range) {
+                sheet.wish(Hint { rank: 0, size: base, range: group.intersect(area.range) });
+            }
+        }
+
+        let mut ranked: Vec<_> = self.wanted_blocks().into_iter().collect();
+        ranked.sort_by_key(|&(_, (rank, _))| rank);
+        let (mut granted, mut awaited) = (BTreeMap::new(), Vec::new());
+        for (at, (rank, most)) in ranked {
+            let (block, range) = (self.block(at), Range::at(at, huge));
+            let fills = self.area_at(at).is_some_and(|area| area.fills);
+            if block.is_some_and(|b| b.huge) {
+                granted.insert(at, (rank, most));
+            } else if room.is_some_and(|room| room < huge * (awaited.len() as u64 + 1)) {
+                sheet.wish(Hint { rank, size: small_group, range });
+            } else if fills || block.is_some_and(|b| b.resident == huge) {
+                granted.insert(at, (rank, most));
+                awaited.push(at);
+            } else {
+                sheet.spare(range);
+            }
+        }
+        let granted: Vec<_> = granted.into_iter().collect();
+        for group in
+            granted.chunk_by(|a, b| a.0.align_down(huge_group) == b.0.align_down(huge_group))
+        {
+            let is_run = group.iter().filter(|(_, (_, most))| *most >= huge_group).count();
+            if is_run as u64 == GROUP {
+                let rank = group.iter().map(|(_, (rank, _))| *rank).fold(LAST_RANK, u16::min);
+                sheet.wish(Hint {
+                    rank,
+                    size: huge_group,
+                    range: Range::at(group[0].0, huge_group),
+                });
+            }
+            for &(at, (rank, _)) in group {
+                sheet.wish(Hint { rank, size: huge, range: Range::at(at, huge) });
+            }
+        }
+
+        for area in self.hintable() {
+            let kept_out = |b: &&Block| {
+                !b.huge && matches!(b.reason, Some(Reason::Sparse | Reason::HugeBudget))
+            };
+            for block in self.blocks_in(area.range).iter().filter(kept_out) {
+                let range = Range::at(block.at, huge);
+                sheet.wish(Hint { rank: LAST_RANK - 1, size: small_group, range });
+            }
+            for wish in self.wishes(area) {
+                sheet.wish(Hint { size: wish.size.min(small_group), ..wish });
+            }
+        }
+        awaited.sort_unstable();
+        self.awaited = awaited;
+        sheet.finish()
+    }
+
+    /// The blocks that are hinted as huge and were not so yet, in address order.
+    pub fn awaited(&self) -> &[Address] {
+        &self.awaited
+    }
+
+    /// Counts the huge pages that hints have brought about as pagefit's own.
+    pub(super) fn claim_hinted(&mut self, block: &mut Block) {
+        if block.huge
+            && let Ok(i) = self.awaited.binary_search(&block.at)
+        {
+            self.awaited.remove(i);
+            // One that a fault made holds memory that only the plan vouches for.
+            block.vouched = if block.ours { block.vouched } else { block.growth };
+            block.ours = true;
+        }
+    }
+}

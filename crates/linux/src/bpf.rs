@@ -1,0 +1,65 @@
+//! Fills the pinned map of the cost-benefit policy, kernel/bpf/cost_benefit.c.
+
+use crate::check;
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+const MAP_UPDATE_ELEM: i32 = 2;
+const OBJ_GET: i32 = 7;
+const LRU_HASH: u64 = 9;
+
+#[repr(C)]
+pub struct Key {
+    pub address: u64,
+    pub cookie: u32,
+    pub order: u32,
+}
+
+#[repr(C)]
+pub struct Entry {
+    /// The bytes that the whole plan wants in huge pages.
+    pub wanted: u64,
+    /// The misses that a huge page here saves, in thousandths of the plan's mean.
+    pub benefit: u32,
+    pub order: u16,
+    pub is_whole: u16,
+}
+
+pub struct Benefits {
+    map: OwnedFd,
+    pub capacity: u64,
+}
+
+/// # Safety
+/// The words must be the command's attributes, and any pointers among them valid for it.
+unsafe fn bpf<const N: usize>(command: i32, words: [u64; N]) -> io::Result<i64> {
+    // SAFETY: the kernel takes the attributes that are left out to be zero.
+    check(unsafe { libc::syscall(libc::SYS_bpf, command, &words, size_of_val(&words)) })
+}
+
+impl Benefits {
+    /// Fails with `InvalidData` if something else is pinned there.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: the path is a C string, and the result is a new descriptor.
+        let map = unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, [path.as_ptr() as u64])? as i32) };
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_raw_fd()))?;
+        let number = |key| crate::number(&info, key).unwrap_or(0);
+        let shape = [number("key_size"), number("value_size")];
+        if shape != [size_of::<Key>() as u64, size_of::<Entry>() as u64]
+            || number("map_type") != LRU_HASH
+        {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not the policy's map"));
+        }
+        Ok(Self { map, capacity: number("max_entries") })
+    }
+
+    pub fn insert(&self, key: &Key, entry: &Entry) -> io::Result<()> {
+        let (key, entry) = (std::ptr::from_ref(key) as u64, std::ptr::from_ref(entry) as u64);
+        // SAFETY: `open` checked that the kernel reads just a `Key` and an `Entry`.
+        unsafe { bpf(MAP_UPDATE_ELEM, [self.map.as_raw_fd() as u64, key, entry]) }.map(drop)
+    }
+}

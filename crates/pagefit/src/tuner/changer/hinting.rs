@@ -1,0 +1,103 @@
+//! Keeps a process's hints on the pagefit kernel as the policy wants them.
+
+use super::{Changer, announce};
+use pagefit_core::hints::Hint;
+use pagefit_core::journal::Entry;
+use pagefit_core::{Bytes, Range};
+use pagefit_linux::hints::{Hinter, MAX_RANGES};
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+
+pub struct Hints {
+    pub(super) hinter: Hinter,
+    /// What pagefit has given, as far as it knows: a hint also ends with its mapping.
+    pub(super) standing: BTreeSet<Hint>,
+    /// What is wanted where the program or another tool has a hint of its own, which stands.
+    barred: BTreeSet<Hint>,
+}
+
+pub(super) fn clear(hinter: &Hinter, hints: &[Hint]) -> io::Result<()> {
+    let ranges = Range::merge(hints.iter().map(|hint| hint.range));
+    ranges.chunks(MAX_RANGES).try_for_each(|ranges| hinter.clear(ranges))
+}
+
+impl Hints {
+    pub fn new(hinter: Hinter) -> Self {
+        Self { hinter, standing: BTreeSet::new(), barred: BTreeSet::new() }
+    }
+
+    /// All are of one size and rank. One that fails is found by halving.
+    fn give(&mut self, hints: &[Hint]) -> io::Result<()> {
+        let ranges: Vec<Range> = hints.iter().map(|hint| hint.range).collect();
+        match self.hinter.give(&ranges, hints[0].size, hints[0].rank) {
+            Ok(()) => self.standing.extend(hints),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+            Err(_) if hints.len() > 1 => {
+                return hints.chunks(hints.len().div_ceil(2)).try_for_each(|half| self.give(half));
+            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => self.barred.extend(hints),
+            // The mapping has changed since the scan.
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// The kernel sweeps a process as soon as it gets a hint, so one is given again.
+    pub(super) fn prompt(&mut self) {
+        let mut large = self.standing.iter().filter(|hint| hint.size > Bytes::kib(4));
+        if let Some(&hint) = large.next().filter(|&&hint| clear(&self.hinter, &[hint]).is_ok()) {
+            self.standing.remove(&hint);
+        }
+    }
+}
+
+impl Changer {
+    pub fn is_hinting(&self) -> bool {
+        self.hints.is_some()
+    }
+
+    /// `room` is what `--huge-budget` leaves, beside the blocks that are awaited already.
+    pub fn update_hints(&mut self, room: Option<Bytes>) {
+        let Some(hints) = self.hints.as_mut().filter(|_| self.process.is_current()) else { return };
+        let awaited = self.pages.huge * self.space.awaited().len() as u64;
+        let wanted: BTreeSet<Hint> =
+            self.space.hints(room.map(|room| room + awaited)).into_iter().collect();
+        let stale: Vec<Hint> = hints.standing.difference(&wanted).copied().collect();
+        let mut result = if stale.is_empty() { Ok(()) } else { clear(&hints.hinter, &stale) };
+        if result.is_ok() {
+            hints.standing.retain(|hint| wanted.contains(hint));
+        }
+        hints.barred.retain(|hint| wanted.contains(hint));
+        let fresh: Vec<Hint> = wanted
+            .difference(&hints.standing)
+            .filter(|h| !hints.barred.contains(h))
+            .copied()
+            .collect();
+
+        let journals = self.journals.as_ref();
+        let blocks = self.space.awaited().iter();
+        let entries = blocks.map(|&at| Entry::Collapsed { at, added: Bytes::ZERO });
+        let mut entries = entries.chain(fresh.iter().map(|&hint| Entry::Hinted(hint)));
+        if entries.all(|entry| announce(journals, entry, &mut self.outcome)) {
+            let alike = fresh.chunk_by(|a, b| (a.rank, a.size) == (b.rank, b.size));
+            let mut calls = alike.flat_map(|alike| alike.chunks(MAX_RANGES));
+            result = result.and_then(|()| calls.try_for_each(|call| hints.give(call)));
+        }
+        if let Some(journals) = journals {
+            let stands = |e: &Entry| !matches!(e, Entry::Hinted(h) if !hints.standing.contains(h));
+            _ = journals.own.retain(stands);
+        }
+        // What the program sheds as it ends does not count.
+        let total: Bytes = hints.standing.iter().map(|hint| hint.range.size()).sum();
+        if total.share_of(self.outcome.hinted.values().copied().sum::<Bytes>() + Bytes(1)) >= 0.5 {
+            self.outcome.hinted.clear();
+            for hint in &hints.standing {
+                *self.outcome.hinted.entry(hint.size).or_default() += hint.range.size();
+            }
+        }
+        if result.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
+            self.hints = None;
+            self.space.stop_hinting();
+        }
+    }
+}

@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * workload SHAPE MIB NAME
+ * Fills MIB of memory, writes its pid and addresses to the file NAME, and then reads it until it
+ * is killed. It fails on a wrong word. With GATE set, it first writes the same to that file, and
+ * leaves the memory untouched until the file is removed.
+ *
+ *   join      a hash join: the front is read once, and the table in the last quarter is probed
+ *   skewed    a fifth of the 2 MiB blocks take 95% of the reads
+ *   uniform   every word is as likely as any other
+ */
+#include "lib/lab.h"
+
+#define WORD	sizeof(uint64_t)
+/* One word in this many is written, which keeps filling quick under emulation. */
+#define STRIDE	64
+#define BLOCK	(HUGE_PAGE / WORD / STRIDE)
+
+static uint64_t *memory, random_state = 1;
+
+static void announce(const char *name, size_t size)
+{
+	FILE *file = fopen("announcement", "w");
+
+	expect(file);
+	fprintf(file, "%d %p %p\n", getpid(), memory, (char *)memory + size);
+	expect(!fclose(file) && !rename("announcement", name));
+}
+
+static void check(size_t slot)
+{
+	expect(memory[slot * STRIDE] == ~slot);
+}
+
+int main(int argc, char **argv)
+{
+	const char *shape = argc == 4 ? argv[1] : "", *gate = getenv("GATE");
+	size_t size, slots, blocks, *order;
+
+	if (strcmp(shape, "join") && strcmp(shape, "skewed") && strcmp(shape, "uniform"))
+		fail("usage: workload join|skewed|uniform MIB NAME");
+	size = atol(argv[2]) * MIB;
+	slots = size / WORD / STRIDE;
+	blocks = size / HUGE_PAGE;
+	order = calloc(blocks, sizeof(*order));
+	shuffle(order, blocks, 1);
+	/* glibc can be told to take this from HugeTLB. */
+	memory = getenv("GLIBC_TUNABLES") ? malloc(size) : (void *)map_aligned(size, GROUP * HUGE_PAGE);
+	expect(memory && blocks >= 5);
+	if (gate)
+		announce(gate, size);
+	while (gate && !access(gate, F_OK))
+		usleep(10000);
+
+	for (size_t slot = 0; slot < slots; slot++)
+		memory[slot * STRIDE] = ~slot;
+	announce(argv[3], size);
+
+	while (*shape == 'j')
+		check(slots - 1 - draw(&random_state, slots / 4));
+	while (*shape == 'u')
+		check(draw(&random_state, slots));
+	for (uint64_t i = 0;; i++) {
+		size_t block = order[draw(&random_state, i % 20 ? blocks / 5 : blocks)];
+
+		check(block * BLOCK + draw(&random_state, BLOCK));
+	}
+}
