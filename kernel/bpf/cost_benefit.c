@@ -88,4 +88,4 @@ int cost_benefit(struct bpf_raw_tracepoint_args *context)
 	return 0;
 }
 
-char license[] SEC("license") = "GPL";
+char _license[] SEC("license") = "GPL";

@@ -4,13 +4,15 @@ import sys
 
 from host.cache import LabError
 
-from . import coverage, faults
+from . import coverage, faults, joins, promotion
 
 EXPERIMENTS = {
     "large": coverage.large,
     "small": coverage.small,
     "fragmented": coverage.fragmented,
     "faults": faults.main,
+    "promotion": promotion.main,
+    "joins": joins.main,
 }
 
 if not set(sys.argv[1:]) <= set(EXPERIMENTS):

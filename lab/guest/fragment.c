@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
- * fragment [-u] [-s SEED] [-k KIB] [-n MIB] PERCENT CMD...
+ * fragment [-u] [-s SEED] [-k KIB] [-n MIB] [-r] PERCENT CMD...
  * Runs CMD while PERCENT of the free memory lies in blocks smaller than 2 MiB.
  *
  * It takes all free memory as huge pages, keeps a page in each KIB (2048) of some, and frees the
  * rest. -u pins the kept pages, so that compaction cannot move them. -n fails unless MIB stay
- * free. The seed and the frame numbers decide the choices, so a fresh guest repeats them.
+ * free. -r spares or breaks whole aligned runs of 32 MiB.
+ * The seed and the frame numbers decide the choices, so a fresh guest repeats them.
  */
 #include "lib/lab.h"
 
@@ -13,6 +14,7 @@
 
 static uint64_t seed = 1;
 static size_t stride = HUGE_PAGE;
+static size_t together = PAGE;
 static bool unmovable;
 
 static struct block {
@@ -41,7 +43,7 @@ static size_t take_all(void)
 		*at = 1;
 		if (!(pagemap(at + PAGE) >> 63))
 			break;
-		blocks[count++] = (struct block){ at, mix(frame(at) + mix(seed)) };
+		blocks[count++] = (struct block){ at, mix(frame(at) / (together / PAGE) + mix(seed)) };
 	}
 	/* Or khugepaged would put the broken ones together again. */
 	expect(!madvise(start, most * HUGE_PAGE, MADV_NOHUGEPAGE));
@@ -95,7 +97,7 @@ static char *change(const char *path, const char *value)
 
 static __attribute__((noreturn)) void usage(void)
 {
-	fputs("usage: fragment [-u] [-s SEED] [-k KIB] [-n MIB] PERCENT CMD...\n"
+	fputs("usage: fragment [-u] [-s SEED] [-k KIB] [-n MIB] [-r] PERCENT CMD...\n"
 	      "  PERCENT is 0 to 99, and KIB a power of two from 8 to 2048\n", stderr);
 	exit(2);
 }
@@ -117,9 +119,11 @@ int main(int argc, char **argv)
 	double wanted, reached;
 	int option, status;
 
-	while ((option = getopt(argc, argv, "+us:k:n:")) != -1) {
+	while ((option = getopt(argc, argv, "+urs:k:n:")) != -1) {
 		if (option == 'u')
 			unmovable = true;
+		else if (option == 'r')
+			together = GROUP * HUGE_PAGE;
 		else if (option == 's')
 			seed = number(optarg, UINT32_MAX);
 		else if (option == 'k')

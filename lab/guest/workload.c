@@ -8,6 +8,7 @@
  *   join      a hash join: the front is read once, and the table in the last quarter is probed
  *   skewed    a fifth of the 2 MiB blocks take 95% of the reads
  *   uniform   every word is as likely as any other
+ *   writes    passes over the blocks in a scattered order, and counts up a word in each page
  */
 #include "lib/lab.h"
 
@@ -32,13 +33,27 @@ static void check(size_t slot)
 	expect(memory[slot * STRIDE] == ~slot);
 }
 
+static void count_up(const size_t *order, size_t blocks, uint64_t pass)
+{
+	for (size_t i = 0; i < blocks; i++) {
+		for (size_t slot = 0; slot < BLOCK; slot += PAGE / WORD / STRIDE) {
+			size_t at = order[i] * BLOCK + slot;
+
+			expect(memory[at * STRIDE]++ == ~at + pass);
+		}
+		usleep(20000);
+	}
+	dprintf(STDOUT_FILENO, "pass\n");
+}
+
 int main(int argc, char **argv)
 {
 	const char *shape = argc == 4 ? argv[1] : "", *gate = getenv("GATE");
 	size_t size, slots, blocks, *order;
 
-	if (strcmp(shape, "join") && strcmp(shape, "skewed") && strcmp(shape, "uniform"))
-		fail("usage: workload join|skewed|uniform MIB NAME");
+	if (strcmp(shape, "join") && strcmp(shape, "skewed") && strcmp(shape, "uniform") &&
+	    strcmp(shape, "writes"))
+		fail("usage: workload join|skewed|uniform|writes MIB NAME");
 	size = atol(argv[2]) * MIB;
 	slots = size / WORD / STRIDE;
 	blocks = size / HUGE_PAGE;
@@ -56,6 +71,8 @@ int main(int argc, char **argv)
 		memory[slot * STRIDE] = ~slot;
 	announce(argv[3], size);
 
+	for (uint64_t pass = 0; *shape == 'w'; pass++)
+		count_up(order, blocks, pass);
 	while (*shape == 'j')
 		check(slots - 1 - draw(&random_state, slots / 4));
 	while (*shape == 'u')

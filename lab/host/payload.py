@@ -52,7 +52,7 @@ def pack(archive: Path, arch: Arch, copies: Sequence[Path], command: Sequence[st
     with tarfile.open(archive, "w", dereference=True) as tar:
         tar.add(pagefit(arch), "usr/local/bin/pagefit")
         tar.add(programs(arch), "usr/local/bin")
-        for file in GUEST.glob("*.sh"):
+        for file in (*GUEST.glob("*.sh"), *GUEST.glob("*.py")):
             tar.add(file, f"usr/local/bin/{file.stem}")
         for path in copies:
             tar.add(path, f"work/{path.absolute().name}")

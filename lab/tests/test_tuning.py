@@ -72,7 +72,9 @@ class Hints(GuestTest):
             until lab-ask pages process $pid | grep -q "$end 33554432"; do sleep 1; done
             kill $pid; wait; echo == summary; cat summary
 
-            pagefit record -o profile -- timeout 8 workload join 256 x >&2
+            workload join 256 x &
+            await-file x >/dev/null; begin x
+            pagefit record -o profile --pid $pid --for 3s >&2; kill $pid; wait
             pagefit plan profile --tlb n1 --entries 64 -o plan >&2
             echo always >/sys/kernel/mm/transparent_hugepage/enabled
             pagefit run --plan plan -- workload join 256 y &
@@ -93,11 +95,11 @@ class Hints(GuestTest):
         seen = self.output(
             """
             mount -t bpf none /sys/fs/bpf
-            bpftool prog load cost_benefit.o /sys/fs/bpf/policy pinmaps /sys/fs/bpf autoattach
-            hand_over() { pagefit apply plan --pid $pid --bpf /sys/fs/bpf/benefits >&2; }
+            bpftool prog load cost_benefit.o /sys/fs/bpf/policy pinmaps /sys/fs/bpf
+            hand_over() { pagefit apply plan --pid $pid --bpf /sys/fs/bpf >&2; }
             workload uniform 128 w &
             await-file w >/dev/null; begin w; make_plan
-            if pagefit apply plan --pid $pid --bpf /sys/fs/bpf/policy; then exit 1; fi
+            if pagefit apply plan --pid $pid --bpf /tmp; then exit 1; fi
             hand_over; settle; look promoted
             pagefit attach $pid --undo --stall-limit 250ms >&2; look undone; kill $pid; wait
 
@@ -110,7 +112,7 @@ class Hints(GuestTest):
             echo 50 >/sys/kernel/mm/coalesce/sleep_ms
             workload uniform 128 y &
             await-file y >/dev/null; begin y; make_plan; hand_over; settle; look ample
-            fragment -u 99 sleep 15; look short
+            fragment -u 90 sh -c 'echo 99 >/proc/sys/vm/nr_hugepages; sleep 10'; look short
             """,
             [bpf.policy()],
             tools=True,

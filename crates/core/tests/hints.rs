@@ -29,8 +29,12 @@ fn space(resident: Range, huge: bool) -> Space {
 }
 
 fn scan(space: &mut Space, resident: Range, huge: bool) {
+    scan_at(space, resident, huge, Duration::ZERO);
+}
+
+fn scan_at(space: &mut Space, resident: Range, huge: bool, now: Duration) {
     let seen = |at| Residency { at, resident: PAGES.huge, huge: Some(huge) };
-    space.observe_blocks(&resident.steps(PAGES.huge).map(seen).collect::<Vec<_>>(), Duration::ZERO);
+    space.observe_blocks(&resident.steps(PAGES.huge).map(seen).collect::<Vec<_>>(), now);
 }
 
 fn sample(space: &mut Space, range: Range, now: Duration) {
@@ -99,7 +103,10 @@ fn samples_lead_to_hints_and_what_the_kernel_then_promotes_is_ours() {
     assert_eq!(sizes(&mut space, None), [(32768, mib(64, 96))]);
     scan(&mut space, mib(64, 96), true);
     assert_eq!((space.promoted_bytes(), space.awaited()), (Bytes::mib(32), &[][..]));
+    // A page that the kernel is moving is missing from one scan.
     scan(&mut space, mib(64, 94), true);
+    assert_eq!(space.promoted_bytes(), Bytes::mib(32));
+    scan_at(&mut space, mib(64, 94), true, ROUND);
     assert_eq!(sizes(&mut space, None), [(2048, mib(64, 94))]);
 }
 

@@ -1,4 +1,4 @@
-//! Fills the pinned map of the cost-benefit policy, kernel/bpf/cost_benefit.c.
+//! Attaches a pinned BPF policy, and fills its map. See kernel/bpf/cost_benefit.c.
 
 use crate::check;
 use std::ffi::CString;
@@ -8,7 +8,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 const MAP_UPDATE_ELEM: i32 = 2;
+const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
+const RAW_TRACEPOINT_OPEN: i32 = 17;
 const LRU_HASH: u64 = 9;
 
 #[repr(C)]
@@ -40,12 +42,34 @@ unsafe fn bpf<const N: usize>(command: i32, words: [u64; N]) -> io::Result<i64> 
     check(unsafe { libc::syscall(libc::SYS_bpf, command, &words, size_of_val(&words)) })
 }
 
+fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
+}
+
+fn pinned(path: &Path) -> io::Result<OwnedFd> {
+    let path = c_path(path)?;
+    // SAFETY: the path is a C string, and the result is a new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, [path.as_ptr() as u64])? as i32) })
+}
+
+/// Puts a pinned program on the kernel's hook, for as long as the file `link` exists.
+pub fn attach(program: &Path, link: &Path) -> io::Result<()> {
+    if link.exists() {
+        return Ok(());
+    }
+    let (program, link) = (pinned(program)?, c_path(link)?);
+    let hook = [c"coalesce_size".as_ptr() as u64, program.as_raw_fd() as u64];
+    // SAFETY: both names are C strings, and the first result is a new descriptor.
+    unsafe {
+        let attached = OwnedFd::from_raw_fd(bpf(RAW_TRACEPOINT_OPEN, hook)? as i32);
+        bpf(OBJ_PIN, [link.as_ptr() as u64, attached.as_raw_fd() as u64]).map(drop)
+    }
+}
+
 impl Benefits {
     /// Fails with `InvalidData` if something else is pinned there.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let path = CString::new(path.as_os_str().as_bytes())?;
-        // SAFETY: the path is a C string, and the result is a new descriptor.
-        let map = unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, [path.as_ptr() as u64])? as i32) };
+        let map = pinned(path)?;
         let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", map.as_raw_fd()))?;
         let number = |key| crate::number(&info, key).unwrap_or(0);
         let shape = [number("key_size"), number("value_size")];

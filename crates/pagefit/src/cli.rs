@@ -277,8 +277,8 @@ pub struct Apply {
     /// The process to change
     #[arg(long, value_parser = pid)]
     pub pid: Pid,
-    /// On the pagefit kernel, fill this pinned map of the BPF policy, and leave the rest to that
-    #[arg(long, value_name = "MAP")]
+    /// On the pagefit kernel, leave the sizes to the BPF policy that is pinned in this folder
+    #[arg(long, value_name = "FOLDER")]
     pub bpf: Option<PathBuf>,
     #[command(flatten)]
     pub budgets: Budgets,

@@ -3,13 +3,18 @@
 //! A fault takes a huge page wherever a hint allows one. So such a hint goes only to a block that
 //! is full, or that a plan says will be, and hints add nothing that the budget has not seen.
 
-use super::{Area, Block, Reason, Space};
+use super::{Area, Block, Reason, Residency, Space};
 use crate::hints::{Hint, LAST_RANK, Sheet, rank_of};
 use crate::{Address, Bytes, GROUP, Range};
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 /// A group of huge pages with this many samples is hot.
 const HOT_GROUP: f64 = 2.5;
+const TRANSIT: Duration = Duration::from_millis(250);
+/// A block counts as full from this share, since pages that are being moved do not show.
+const FULL: f64 = 15.0 / 16.0;
 
 /// Two ranks for each halving of the stalled seconds a second.
 pub(super) fn rank_for(rate: f64) -> u16 {
@@ -109,7 +114,7 @@ impl Space {
                 granted.insert(at, (rank, most));
             } else if room.is_some_and(|room| room < huge * (awaited.len() as u64 + 1)) {
                 sheet.wish(Hint { rank, size: small_group, range });
-            } else if fills || block.is_some_and(|b| b.resident == huge) {
+            } else if fills || block.is_some_and(|b| b.resident >= huge.scale(FULL)) {
                 granted.insert(at, (rank, most));
                 awaited.push(at);
             } else {
@@ -154,6 +159,29 @@ impl Space {
     /// The blocks that are hinted as huge and were not so yet, in address order.
     pub fn awaited(&self) -> &[Address] {
         &self.awaited
+    }
+
+    /// A block that the kernel is copying looks empty, so it is gone only after a while.
+    pub(super) fn with_blocks_in_transit<'a>(
+        &mut self,
+        scan: &'a [Residency],
+        now: Duration,
+    ) -> Cow<'a, [Residency]> {
+        let mut all = Cow::Borrowed(scan);
+        for block in self.blocks.iter_mut().filter(|_| self.hinting) {
+            let is_found = scan.binary_search_by_key(&block.at, |seen| seen.at).is_ok();
+            block.missed = block.missed.or(Some(now)).filter(|_| !is_found);
+            let Block { at, resident, huge, .. } = *block;
+            let is_mapped =
+                !Range::at(at, resident).overlapping(&self.areas, |a| a.range).is_empty();
+            if is_mapped && block.missed.is_some_and(|since| now < since + TRANSIT) {
+                all.to_mut().push(Residency { at, resident, huge: Some(huge) });
+            }
+        }
+        if let Cow::Owned(all) = &mut all {
+            all.sort_by_key(|seen| seen.at);
+        }
+        all
     }
 
     /// Counts the huge pages that hints have brought about as pagefit's own.

@@ -125,6 +125,8 @@ pub struct Block {
     pub(super) torn: bool,
     /// Its rank among the hints, once it has been found to repay a huge page.
     pub(super) wanted: Option<u16>,
+    /// Since when scans have not found it.
+    pub(super) missed: Option<Duration>,
 
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
@@ -348,6 +350,7 @@ impl Space {
 
     /// Takes a scan of every block that holds memory, in address order.
     pub fn observe_blocks(&mut self, scan: &[Residency], now: Duration) {
+        let scan = &*self.with_blocks_in_transit(scan, now);
         let is_gone = |b: &&Block| scan.binary_search_by_key(&b.at, |seen| seen.at).is_err();
         // Blocks that vanish may have been moved by `mremap`, and then turn up whole elsewhere.
         let moved = self.blocks.iter().filter(is_gone).any(|b| b.ours);

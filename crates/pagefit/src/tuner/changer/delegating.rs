@@ -11,7 +11,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::path::Path;
 
-const LOAD: &str = "as root, load the policy as docs/kernel.md says, and name its map `benefits`";
+const LOAD: &str = "as root: bpftool prog load cost_benefit.o FOLDER/policy pinmaps FOLDER";
+const BUILD: &str = "build the kernel with CONFIG_COALESCE_BPF";
 
 impl Changer {
     /// `benefits` are by rank. A rank that has none counts as average.
@@ -23,7 +24,10 @@ impl Changer {
         let Some(hinter) = self.hints.as_ref().map(|hints| &hints.hinter) else {
             return Err(refused(&"this kernel takes no size hints", "see pagefit doctor"));
         };
-        let map = Benefits::open(path).map_err(|error| refused(&error, LOAD))?;
+        let map = Benefits::open(&path.join("benefits")).map_err(|error| refused(&error, LOAD))?;
+        bpf::attach(&path.join("policy"), &path.join("link")).map_err(|error| {
+            refused(&error, if path.join("policy").exists() { BUILD } else { LOAD })
+        })?;
         let wishes = self.space.hints(room);
         let extents = hints::extents(&wishes, pages);
         if extents.len() as u64 > map.capacity / 2 {
@@ -50,7 +54,7 @@ impl Changer {
             return Ok(());
         }
         hinter.delegate(cookie).map_err(|error| match error.kind() {
-            ErrorKind::InvalidInput => refused(&error, "build the kernel with CONFIG_COALESCE_BPF"),
+            ErrorKind::InvalidInput => refused(&error, BUILD),
             _ => refused(&error, "use sudo"),
         })?;
         for hint in wishes {

@@ -1,0 +1,48 @@
+"""The thesis's two hash joins, in memory that has enough whole runs for only one."""
+
+from host.guest import Machine, boot
+from host.layouts import HUGE_GROUP, HUGE_PAGE, MIB, addresses, bytes_by_size, sections
+
+from . import header, output_of, row
+
+SIZE, HOT, LOOKS = 512 * MIB, 128 * MIB, 45
+SCRIPT = f"""
+    look() {{ echo "== $1 $2"; cat $1; lab-ask pages process "$(cut -d' ' -f1 $1)"; }}
+    for join in first second; do
+        busybox su $0 -c "PATH=$PATH; pagefit run -- workload join {SIZE // MIB} $join" &
+        await-file $join >&2
+    done
+    for i in $(seq {LOOKS}); do look first $i; look second $i; sleep 2; done
+    kill -0 $(cut -d' ' -f1 first second)
+    echo == demoted; awk '/^coalesce_demote/ {{ print $2 }}' /proc/vmstat
+"""
+
+
+def hot_share(look: str) -> float:
+    end = addresses(look)[1]
+    return bytes_by_size(look, end - HOT, end)[HUGE_GROUP] / HOT
+
+
+def huge_bytes(look: str) -> int:
+    return sum(n for size, n in bytes_by_size(look, *addresses(look)).items() if size >= HUGE_PAGE)
+
+
+def main() -> None:
+    header(
+        ["demotion", "first's hot range at 32 MiB: least, mean, last", "second's: at first, last"]
+        + ["looks until the second has it all", "huge pages demoted", "lost by both, net"]
+    )
+    # Only root can read access bits.
+    for title, user in (("off", "user"), ("on", "root")):
+        command = ["fragment", "-u", "-r", "60", "sh", "-ec", SCRIPT, user]
+        seen = sections(output_of(boot(Machine(memory=1536 * MIB, timeout=900), command)))
+        looks = [[seen[f"{join} {i + 1}"] for i in range(LOOKS)] for join in ("first", "second")]
+        first, second = ([hot_share(look) for look in own] for own in looks)
+        row(
+            title,
+            f"{min(first):.0%}, {sum(first) / LOOKS:.0%}, {first[-1]:.0%}",
+            f"{second[0]:.0%}, {second[-1]:.0%}",
+            second.index(1) if 1 in second else "never",
+            f"{int(seen['demoted']) * HUGE_PAGE // MIB} MiB",
+            f"{sum(max(0, huge_bytes(own[0]) - huge_bytes(own[-1])) for own in looks) // MIB} MiB",
+        )

@@ -1,0 +1,148 @@
+"""Modelled misses in fragmented memory, when each system has had the same CPU time to promote."""
+
+import json
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from host.checker import Checker
+from host.guest import Machine, boot
+from host.layouts import HUGE_PAGE, MIB, bytes_by_size
+from host.tracing import Modelled, Tracer, pagefit
+
+from . import THP, header, output_of, row
+
+ACCESSES = 8_000_000
+REDIS_LOOP = """while true do
+    local keys = math.random(20) > 1 and 40000 or 200000
+    redis.call("getrange", "key:" .. 200000 - math.random(keys), 900, 901) end"""
+# Each starts `$under PROGRAM`, and sets `pid` once its memory is filled.
+WORKLOADS = {
+    **{
+        shape: f"$under workload {shape} 512 w & pid=$(await-file w | cut -d' ' -f1)"
+        for shape in ("join", "skewed", "uniform")
+    },
+    "redis": f"""$under redis-server --port 0 --unixsocket s --save '' --enable-debug-command yes \\
+            --disable-thp no --busy-reply-threshold 0 >&2 &
+        until [ -e s ]; do sleep 1; done
+        redis-cli -s s debug populate 200000 key 2000 >&2
+        pid=$(pidof redis-server); redis-cli -s s eval '{REDIS_LOOP}' 0 & sleep 1""",
+}
+PRELUDE = f"""
+    echo 4000000000 >{THP}/khugepaged/scan_sleep_millisecs
+    [ ! -d /sys/kernel/mm/coalesce ] || echo 100 >/sys/kernel/mm/coalesce/cpu_percent
+    # Hundredths of a second, of every task that promotes or compacts.
+    ticks() {{
+        awk '$2 ~ /khugepaged|kcoalesced|kcompactd|pagefit/ {{ n += $14 + $15 }} END {{ print n }}' \\
+            /proc/[0-9]*/stat
+    }}
+    copied() {{
+        awk '/^thp_collapse_alloc / {{ n += 512 * $2 }} /^coalesce_copied/ {{ n += $2 }}
+            END {{ print n + 0 }}' /proc/vmstat
+    }}
+    # Until the time is used up, or nothing has been copied for three seconds.
+    promote() {{
+        quiet=0
+        while [ $quiet -lt 30 ] && [ $(($(ticks) - idle)) -lt $limit ]; do
+            [ "${{last-}}" = "$(copied)" ] && quiet=$((quiet + 1)) || quiet=0
+            last=$(copied); usleep 100000
+        done
+        used=$(($(ticks) - idle))
+    }}
+    khugepaged() {{
+        echo 0 | tee {THP}/khugepaged/scan_sleep_millisecs {THP}/khugepaged/alloc_sleep_millisecs >&2
+        promote
+        echo 4000000000 >{THP}/khugepaged/scan_sleep_millisecs
+    }}
+    used=0 idle=$(ticks)
+"""
+
+
+@dataclass(frozen=True)
+class System:
+    kernel: str = "stock"
+    before: str = ""
+    after: str = "khugepaged"
+
+
+HUGETLB = "echo 264 >/proc/sys/vm/nr_hugepages; export GLIBC_TUNABLES=glibc.malloc.hugetlb=2"
+# HawkEye faults as THP does, and promotes first where most access bits are set.
+ACCESS_BITS = """pagefit record --source access --pid $pid --for 3s -o bits >&2
+    pagefit plan bits --sizes 4K,2M -o coverage >&2
+    pagefit apply coverage --pid $pid >&2 & promote; kill $! || true"""
+# All of the tuner's own time counts too.
+PAGEFIT = System("pagefit", "under='pagefit run --plan plan --'", "promote")
+PEERS = {
+    "THP": System(),
+    "mTHP": System(before=f"echo always >{THP}/hugepages-64kB/enabled"),
+    "access bits": System(after=ACCESS_BITS),
+    "THP, no limit": System(before="limit=100000"),
+    "HugeTLB": System(before=HUGETLB, after=""),
+}
+
+
+@dataclass
+class Result:
+    modelled: Modelled
+    ticks: int
+    copied: int
+    output: str
+
+    @property
+    def huge(self) -> int:
+        return sum(n for size, n in bytes_by_size(self.modelled.pages).items() if size >= HUGE_PAGE)
+
+
+def measure(folder: Path, system: System, workload: str, prefix: str, limit: int) -> Result:
+    tracer, seen = Tracer(folder, ACCESSES), list[Modelled]()
+
+    def trace(checker: Checker, pid: int) -> None:
+        seen.append(tracer.model(checker, pid))
+
+    script = f"""{PRELUDE}limit={limit}\n{system.before}\n{workload}\n{system.after}
+        echo "cost $used $(copied)"; lab-ask experiment $pid >&2"""
+    machine = Machine(
+        kernel=system.kernel, memory=768 * MIB, timeout=900, qemu_arguments=tracer.arguments
+    )
+    command = [*prefix.split(), "sh", "-ec", script]
+    output = output_of(boot(machine, command, list(folder.glob("plan")), experiment=trace))
+    ((ticks, pages),) = re.findall(r"cost (\d+) (\d+)", output)
+    return Result(seen[0], int(ticks), int(pages) * 4096, output)
+
+
+def make_plan(folder: Path, workload: str) -> None:
+    """From another run, on base pages: pagefit names its mappings, and the model gives misses."""
+    record = "pagefit record -o profile --pid $pid --for 1s >&2; cat profile; echo"
+    result = measure(
+        folder, System(before=f"echo never >{THP}/enabled", after=record), workload, "", 0
+    )
+    profile = json.loads(result.output[: result.output.rindex("cost ")])
+    misses = result.modelled.misses.read_text().split()
+    misses = misses[:: len(misses) // 50_000 + 1]
+    for region in profile["regions"]:
+        start, end = (int(region["range"][side], 16) for side in ("start", "end"))
+        own = (at for at in misses if start <= int(at, 16) < end)
+        region["samples"] = [{"address": at, "time_us": 0, "kind": "miss"} for at in own]
+    (folder / "profile").write_text(json.dumps(profile))
+    pagefit("plan", folder / "profile", "--tlb", "neoverse-n1", "-o", folder / "plan")
+
+
+def main() -> None:
+    """WORKLOADS names some of them."""
+    header(["workload", "index", "system", "misses in 1000", "in 2 MiB or more", "copied", "CPU"])
+    for name in os.environ.get("WORKLOADS", " ".join(WORKLOADS)).split():
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            make_plan(folder, WORKLOADS[name])
+            for index in (50, 99):
+                limit = 100_000
+                for title, system in {"pagefit": PAGEFIT, **PEERS}.items():
+                    result = measure(folder, system, WORKLOADS[name], f"fragment {index}", limit)
+                    limit = result.ticks if system is PAGEFIT else limit
+                    row(
+                        *(name, f"{index}%", title, f"{result.modelled.misses_in_1000:.2f}"),
+                        *(f"{size // MIB} MiB" for size in (result.huge, result.copied)),
+                        f"{result.ticks / 100:.1f} s",
+                    )
