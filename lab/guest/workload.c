@@ -30,7 +30,11 @@ static void announce(const char *name, size_t size)
 
 static void check(size_t slot)
 {
-	expect(memory[slot * STRIDE] == ~slot);
+	const uint64_t *word = memory + slot * STRIDE;
+
+	/* A plain load may overwrite its index, and hide the address from the timer sampler. */
+	if (__atomic_load_n(word, __ATOMIC_ACQUIRE) != ~slot)
+		fail("the word at %p is wrong", word);
 }
 
 static void count_up(const size_t *order, size_t blocks, uint64_t pass)

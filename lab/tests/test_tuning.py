@@ -69,7 +69,9 @@ class Hints(GuestTest):
         seen = self.output("""
             pagefit run --summary summary -- workload join 128 w &
             await-file w >/dev/null; begin w
-            until lab-ask pages process $pid | grep -q "$end 33554432"; do sleep 1; done
+            for _ in $(seq 60); do
+                lab-ask pages process $pid | grep -q "$end 33554432" && break || sleep 1
+            done
             kill $pid; wait; echo == summary; cat summary
 
             workload join 256 x &
@@ -110,9 +112,9 @@ class Hints(GuestTest):
             await-file x >/dev/null; look faulted; kill $pid; wait
 
             echo 50 >/sys/kernel/mm/coalesce/sleep_ms
-            workload uniform 128 y &
+            fragment -u -r 70 workload uniform 128 y &
             await-file y >/dev/null; begin y; make_plan; hand_over; settle; look ample
-            fragment -u 90 sh -c 'echo 99 >/proc/sys/vm/nr_hugepages; sleep 10'; look short
+            echo 999 >/proc/sys/vm/nr_hugepages; settle; look short
             """,
             [bpf.policy()],
             tools=True,

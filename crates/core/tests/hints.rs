@@ -107,6 +107,8 @@ fn samples_lead_to_hints_and_what_the_kernel_then_promotes_is_ours() {
     scan(&mut space, mib(64, 94), true);
     assert_eq!(space.promoted_bytes(), Bytes::mib(32));
     scan_at(&mut space, mib(64, 94), true, ROUND);
+    assert_eq!(sizes(&mut space, None), []);
+    scan_at(&mut space, mib(64, 94), false, ROUND);
     assert_eq!(sizes(&mut space, None), [(2048, mib(64, 94))]);
 }
 

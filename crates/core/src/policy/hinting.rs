@@ -51,16 +51,16 @@ impl Space {
         self.areas.iter().filter(open).filter(|area| !area.lazily_freed)
     }
 
-    /// Huge pages that are hot should join their runs, and stay so when they come apart.
+    /// Huge pages in a hot group should join their runs, and stay so when they come apart.
     fn want_hot_huge_pages(&mut self) {
         let (size, watched) = (self.pages.huge * GROUP, self.watched.max(0.25));
         let same_group = |a: &Block, b: &Block| a.at.align_down(size) == b.at.align_down(size);
         for group in self.blocks.chunk_by_mut(same_group) {
-            if group.iter().map(|b| b.count).sum::<f64>() >= HOT_GROUP {
-                let rate = group.iter().map(|b| b.stall).sum::<f64>() / watched / GROUP as f64;
-                for block in group.iter_mut().filter(|b| b.huge) {
-                    block.wanted.get_or_insert(rank_for(rate));
-                }
+            let rate = group.iter().map(|b| b.stall).sum::<f64>() / watched / GROUP as f64;
+            let is_hot = group.iter().map(|b| b.count).sum::<f64>() >= HOT_GROUP;
+            let rank = group.iter().find_map(|b| b.wanted).or(is_hot.then(|| rank_for(rate)));
+            for block in group.iter_mut().filter(|b| b.huge) {
+                block.wanted = block.wanted.or(rank);
             }
         }
     }
@@ -134,7 +134,11 @@ impl Space {
                     range: Range::at(group[0].0, huge_group),
                 });
             }
-            for &(at, (rank, _)) in group {
+            for &(at, (rank, most)) in group {
+                // A hint would keep the rest of the group out of this page's run.
+                if most > huge && self.block(at).is_some_and(|b| b.huge) {
+                    sheet.spare(Range::at(at, huge));
+                }
                 sheet.wish(Hint { rank, size: huge, range: Range::at(at, huge) });
             }
         }
