@@ -13,9 +13,7 @@
 #include "lib/lab.h"
 
 #define WORD	sizeof(uint64_t)
-/* One word in this many is written, which keeps filling quick under emulation. */
-#define STRIDE	64
-#define BLOCK	(HUGE_PAGE / WORD / STRIDE)
+#define BLOCK	(HUGE_PAGE / WORD)
 
 static uint64_t *memory, random_state = 1;
 
@@ -30,20 +28,21 @@ static void announce(const char *name, size_t size)
 
 static void check(size_t slot)
 {
-	const uint64_t *word = memory + slot * STRIDE;
+	const uint64_t *word = memory + slot;
 
-	/* A plain load may overwrite its index, and hide the address from the timer sampler. */
-	if (__atomic_load_n(word, __ATOMIC_ACQUIRE) != ~slot)
+	/* An indexed load may overwrite its index, and hide the address from the timer sampler. */
+	asm("" : "+r"(word));
+	if (*word != ~slot)
 		fail("the word at %p is wrong", word);
 }
 
 static void count_up(const size_t *order, size_t blocks, uint64_t pass)
 {
 	for (size_t i = 0; i < blocks; i++) {
-		for (size_t slot = 0; slot < BLOCK; slot += PAGE / WORD / STRIDE) {
+		for (size_t slot = 0; slot < BLOCK; slot += PAGE / WORD) {
 			size_t at = order[i] * BLOCK + slot;
 
-			expect(memory[at * STRIDE]++ == ~at + pass);
+			expect(memory[at]++ == ~at + pass);
 		}
 		usleep(20000);
 	}
@@ -59,7 +58,7 @@ int main(int argc, char **argv)
 	    strcmp(shape, "writes"))
 		fail("usage: workload join|skewed|uniform|writes MIB NAME");
 	size = atol(argv[2]) * MIB;
-	slots = size / WORD / STRIDE;
+	slots = size / WORD;
 	blocks = size / HUGE_PAGE;
 	order = calloc(blocks, sizeof(*order));
 	shuffle(order, blocks, 1);
@@ -72,7 +71,7 @@ int main(int argc, char **argv)
 		usleep(10000);
 
 	for (size_t slot = 0; slot < slots; slot++)
-		memory[slot * STRIDE] = ~slot;
+		memory[slot] = ~slot;
 	announce(argv[3], size);
 
 	for (uint64_t pass = 0; *shape == 'w'; pass++)

@@ -13,6 +13,8 @@ use std::time::Duration;
 /// A group of huge pages with this many samples is hot.
 const HOT_GROUP: f64 = 2.5;
 const TRANSIT: Duration = Duration::from_millis(250);
+/// Samples of a fill may arrive this long after a scan has seen it.
+const FIRST_TOUCHES: Duration = Duration::from_millis(500);
 /// A block counts as full from this share, since pages that are being moved do not show.
 const FULL: f64 = 15.0 / 16.0;
 
@@ -188,8 +190,12 @@ impl Space {
         all
     }
 
-    /// Counts the huge pages that hints have brought about as pagefit's own.
-    pub(super) fn claim_hinted(&mut self, block: &mut Block) {
+    /// Takes a scanned block. A huge page that a hint has brought about is pagefit's own.
+    pub(super) fn note_hinted(&mut self, block: &mut Block, now: Duration) {
+        if self.hinting && block.growth * 2 >= self.pages.huge {
+            let area = self.area_at_mut(block.at).filter(|area| !area.sized.is_empty());
+            area.into_iter().for_each(|area| area.filling = now + FIRST_TOUCHES);
+        }
         if block.huge
             && let Ok(i) = self.awaited.binary_search(&block.at)
         {

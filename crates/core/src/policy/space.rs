@@ -79,6 +79,8 @@ pub struct Area {
     pub(super) fills: bool,
     /// The sizes that it gives them and the rest, best first, where the kernel takes hints.
     pub sized: Vec<Hint>,
+    /// Until when its samples are taken to be of first touches, which the plan has allowed for.
+    pub(super) filling: Duration,
     /// Decayed count of the samples that fell somewhere in it, and the seconds they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
@@ -299,6 +301,7 @@ impl Space {
             planned,
             fills: false,
             sized: Vec::new(),
+            filling: Duration::ZERO,
             count: 0.0,
             stall: 0.0,
         }
@@ -379,7 +382,7 @@ impl Space {
             }
             block.torn &= whole && !huge;
             (block.resident, block.huge) = (seen.resident, huge);
-            self.claim_hinted(&mut block);
+            self.note_hinted(&mut block, now);
             self.blocks.push(block);
         }
         // A move during this scan shows only in the next.
@@ -413,6 +416,9 @@ impl Space {
         }
         for sample in samples.iter().filter(|s| s.kind == Kind::Miss) {
             let Some(area) = self.area_index(sample.address) else { continue };
+            if now < self.areas[area].filling {
+                continue;
+            }
             let seconds = sample.seconds();
             if !sample.inexact {
                 self.note_use(sample.address);
