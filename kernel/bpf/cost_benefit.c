@@ -82,7 +82,8 @@ int cost_benefit(struct bpf_raw_tracepoint_args *context)
 			query->answer = SMALL_GROUP;
 	} else if (entry->order >= HUGE_PAGE && entry->benefit < price) {
 		query->answer = SMALL_GROUP;
-	} else {
+	} else if (entry->order < HUGE_PAGE || query->event != COALESCE_AT_FAULT) {
+		/* A huge fault would add memory, and the mapping may be a new one. */
 		query->answer = entry->order;
 	}
 	return 0;

@@ -4,7 +4,7 @@ import sys
 
 from host.cache import LabError
 
-from . import coverage, faults, joins, promotion
+from . import coverage, faults, joins, promotion, refolding
 
 EXPERIMENTS = {
     "large": coverage.large,
@@ -12,6 +12,7 @@ EXPERIMENTS = {
     "fragmented": coverage.fragmented,
     "faults": faults.main,
     "promotion": promotion.main,
+    "refolding": refolding.main,
     "joins": joins.main,
 }
 

@@ -69,6 +69,27 @@ static void faults_take_the_hinted_sizes(void)
 	}
 }
 
+static void faults_ignore_a_hint_for_later(void)
+{
+	write_file(THP "enabled", "madvise");
+	map(SIZE);
+	expect(!hint(memory, SIZE, HINT_32M, LATER | 7));
+	fill(memory + RUN, PAGE, 1);
+	fill(memory, RUN, 1);
+	await_sweep();
+	expect_equal(smaps(memory, SIZE, "PmdCoalesced:"), RUN);
+	expect_equal(smaps(memory, SIZE, "Rss:"), RUN + PAGE);
+}
+
+static void locked_memory_is_not_demoted(void)
+{
+	map(RUN);
+	expect(!hint(memory, RUN, HINT_2M, 0));
+	fill(memory, RUN, 1);
+	expect(!mlock(memory, RUN) && !hint(memory, RUN, DEMOTE, 0));
+	expect_equal(smaps(memory, RUN, "AnonHugePages:"), RUN);
+}
+
 static void promotion_gives_the_hinted_sizes(void)
 {
 	fill_small(SIZE);
@@ -160,7 +181,7 @@ static void bad_hints_change_nothing(void)
 	expect_refused(memory + RUN, PAGE, DEMOTE, 0, EINVAL);
 	expect_refused(memory + RUN, 0, HINT_4K, 0, EINVAL);
 	expect_refused((void *)-PAGE, 2 * PAGE, HINT_4K, 0, EINVAL);
-	expect_refused(memory + RUN, RUN, HINT_2M, 65536, EINVAL);
+	expect_refused(memory + RUN, RUN, HINT_2M, 2 * LATER, EINVAL);
 	expect_refused(memory + RUN, RUN, HINT_BPF + 1, 0, EINVAL);
 	expect_refused(memory + HUGE_PAGE, HUGE_PAGE, HINT_2M, 0, EEXIST);
 	expect_refused(memory + 2 * RUN, HUGE_PAGE, HINT_2M, 0, EEXIST);
@@ -234,6 +255,8 @@ static void only_who_may_tune_a_process_may_hint_it(void)
 
 static const struct test tests[] = {
 	TEST(faults_take_the_hinted_sizes),
+	TEST(faults_ignore_a_hint_for_later),
+	TEST(locked_memory_is_not_demoted),
 	TEST(promotion_gives_the_hinted_sizes),
 	TEST(other_memory_keeps_its_policy),
 	TEST(ranges_are_promoted_by_rank),

@@ -13,7 +13,16 @@ pub const LAST_RANK: u16 = 63;
 pub struct Hint {
     pub rank: u16,
     pub size: Bytes,
+    /// Whether faults take huge pages for it, which can add memory. They always obey a small size.
+    pub at_faults: bool,
     pub range: Range,
+}
+
+impl Hint {
+    /// What the hints of one system call have in common.
+    pub fn kind(&self) -> (u16, Bytes, bool) {
+        (self.rank, self.size, self.at_faults)
+    }
 }
 
 /// The rank of an item in a list that is best first. The last rank stays free.
@@ -47,13 +56,16 @@ impl Sheet {
 
     /// Gives what is free of the range that size, and its unaligned ends smaller ones. The ends
     /// never get base pages, which would only take from them what they may have by chance.
-    pub fn wish(&mut self, Hint { rank, size: most, range }: Hint) {
+    pub fn wish(&mut self, Hint { rank, size: most, range, at_faults }: Hint) {
         let [base, large @ ..] = self.pages.with_groups();
         let sizes = if most < large[0] { &[base][..] } else { &large[..] };
         for &size in sizes.iter().rev().filter(|&&size| size <= most && !range.is_empty()) {
             let parts = self.gaps(range).into_iter().map(|gap| gap.inner(size));
             for range in parts.filter(|part| !part.is_empty()) {
-                self.taken.insert(range.start, Hint { rank, size, range });
+                self.taken.insert(
+                    range.start,
+                    Hint { rank, size, range, at_faults: at_faults && size >= self.pages.huge },
+                );
             }
         }
     }
@@ -61,7 +73,8 @@ impl Sheet {
     /// Keeps later wishes out of a range.
     pub fn spare(&mut self, range: Range) {
         for range in self.gaps(range) {
-            self.taken.insert(range.start, Hint { rank: 0, size: Bytes::ZERO, range });
+            self.taken
+                .insert(range.start, Hint { rank: 0, size: Bytes::ZERO, range, at_faults: false });
         }
     }
 
@@ -70,8 +83,7 @@ impl Sheet {
         let mut hints: Vec<Hint> =
             self.taken.into_values().filter(|hint| hint.size > Bytes::ZERO).collect();
         hints.dedup_by(|next, last| {
-            let joins =
-                (next.rank, next.size, next.range.start) == (last.rank, last.size, last.range.end);
+            let joins = next.range.start == last.range.end && next.kind() == last.kind();
             last.range.end = if joins { next.range.end } else { last.range.end };
             joins
         });

@@ -51,7 +51,7 @@ impl fmt::Display for Entry {
             }
             Self::Advised(Range { start, end }, Advice::Large) => write!(f, "large {start} {end}"),
             Self::Advised(Range { start, end }, Advice::Small) => write!(f, "small {start} {end}"),
-            Self::Hinted(Hint { rank, size, range }) => {
+            Self::Hinted(Hint { rank, size, range, .. }) => {
                 write!(f, "hint {} {} {:#x} {rank:#x}", range.start, range.end, size.0)
             }
             Self::Delegated => f.write_str("bpf"),
@@ -72,7 +72,12 @@ fn entry(line: &str) -> Option<Entry> {
         ("small", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Small)),
         ("hint", &[start, end, size, rank]) => {
             let (rank, size) = (rank.0.try_into().ok()?, Bytes(size.0));
-            Some(Entry::Hinted(Hint { rank, size, range: Range::new(start, end) }))
+            Some(Entry::Hinted(Hint {
+                rank,
+                size,
+                range: Range::new(start, end),
+                at_faults: false,
+            }))
         }
         ("bpf", []) => Some(Entry::Delegated),
         _ => None,

@@ -1,6 +1,6 @@
 use pagefit_core::hints::{Hint, LAST_RANK, Sheet, extents};
-use pagefit_core::plan::Plan;
-use pagefit_core::policy::{Allowance, Origin, ROUND, Residency, Space};
+use pagefit_core::plan::{Plan, PlannedRegion};
+use pagefit_core::policy::{Advice, Allowance, Origin, ROUND, Residency, Space};
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use proptest::prelude::*;
@@ -44,7 +44,7 @@ fn sample(space: &mut Space, range: Range, now: Duration) {
 
 /// In address order, as (KiB of a translation, range).
 fn sizes(space: &mut Space, room: Option<Bytes>) -> Vec<(u64, Range)> {
-    let mut hints = space.hints(room);
+    let mut hints = space.hints(room, Bytes::MAX);
     hints.sort_by_key(|hint| hint.range);
     let runs = hints.chunk_by(|a, b| a.size == b.size && a.range.end == b.range.start);
     runs.map(|run| {
@@ -77,7 +77,7 @@ fn a_plan_gives_its_sizes_and_the_rest_its_smallest_free_one() {
         (64, mib(160, 288)),
     ];
     assert_eq!(sizes(&mut space, None), expected);
-    assert_eq!(space.hints(None)[0].range, mib(128, 160));
+    assert_eq!(space.hints(None, Bytes::MAX)[0].range, mib(128, 160));
     assert_eq!(sizes(&mut space, Some(Bytes::mib(32)))[0], (64, mib(32, 128)));
 
     space.follow(&plan(&[4, 2048], &[mib(32, 34)]), "", 1);
@@ -112,6 +112,49 @@ fn samples_lead_to_hints_and_what_the_kernel_then_promotes_is_ours() {
     assert_eq!(sizes(&mut space, None), [(2048, mib(64, 94))]);
 }
 
+#[test]
+fn faults_take_huge_pages_only_on_a_plans_word_and_within_the_credit() {
+    let mut plan = plan(&[4, 64, 2048, 32768], &[mib(64, 96), mib(128, 160), mib(192, 224)]);
+    let mut space = space(mib(32, 96), false);
+    let eager = |space: &mut Space, credit| -> Vec<Range> {
+        space.hints(None, credit).iter().filter(|h| h.at_faults).map(|h| h.range).collect()
+    };
+    space.follow(&plan, "", 1);
+    assert_eq!(eager(&mut space, Bytes::MAX), []);
+
+    let (name, range) = (space.areas()[0].name.clone(), mib(1056, 1312));
+    plan.translations.iter_mut().for_each(|t| t.start = t.start + Bytes::mib(1024));
+    let (program, resident) = ("p".into(), range.size());
+    plan.regions = vec![PlannedRegion {
+        program,
+        pid: 2,
+        name,
+        range,
+        resident,
+        fills: true,
+        hot: Vec::new(),
+    }];
+    space.follow(&plan, "p", 1);
+    assert_eq!(eager(&mut space, Bytes::MAX), [mib(128, 160), mib(192, 224)]);
+    assert_eq!(eager(&mut space, Bytes::mib(32)), [mib(128, 160)]);
+    assert_eq!(eager(&mut space, Bytes::ZERO), []);
+
+    space.area_at_mut(Address(32 << 20)).unwrap().own_choice = Some(Advice::Large);
+    assert!(space.hints(None, Bytes::MAX).iter().all(|hint| hint.size >= PAGES.huge));
+}
+
+#[test]
+fn a_page_that_cannot_move_holds_up_no_other_and_old_probes_demote_nothing() {
+    let mut space = space(mib(32, 160), true);
+    let mut chosen = Vec::new();
+    for now in (0..8).map(|round| ROUND * round) {
+        let bits: Vec<_> = space.choose_probes(now).into_iter().map(|at| (at, false)).collect();
+        space.end_round(if now == ROUND * 4 { &[] } else { &bits }, now);
+        chosen.push(space.choose_demotions(now).first().map(|at| at.0 >> 20));
+    }
+    assert_eq!(chosen[3..], [Some(32), None, Some(96), None, None]);
+}
+
 /// Runs rounds in which only `touched` is used. Returns the probes of it, and the demotions by round.
 fn rounds(space: &mut Space, rounds: std::ops::Range<u32>, touched: Range) -> (usize, Vec<usize>) {
     let (mut probes, mut demotions) = (0, Vec::new());
@@ -120,7 +163,7 @@ fn rounds(space: &mut Space, rounds: std::ops::Range<u32>, touched: Range) -> (u
             space.choose_probes(now).into_iter().map(|at| (at, touched.contains(at))).collect();
         probes += usize::from(bits.iter().any(|bit| bit.1));
         space.end_round(&bits, now + ROUND);
-        let blocks = space.choose_demotions();
+        let blocks = space.choose_demotions(now);
         blocks.iter().for_each(|&at| space.declined(at, pagefit_core::policy::Reason::Cold, now));
         demotions.push(blocks.len());
     }
@@ -131,7 +174,7 @@ fn rounds(space: &mut Space, rounds: std::ops::Range<u32>, touched: Range) -> (u
 fn only_clear_access_bits_demote_and_at_a_limited_rate() {
     let mut space = space(mib(32, 288), true);
     (0..60).for_each(|round| space.end_round(&[], ROUND * round));
-    assert_eq!(space.choose_demotions(), []);
+    assert_eq!(space.choose_demotions(ROUND * 60), []);
 
     // One block in use keeps its whole group, which is probed ever more rarely.
     let (probes, demotions) = rounds(&mut space, 60..120, mib(222, 288));
@@ -163,7 +206,7 @@ proptest! {
     ) {
         let (mut sheet, ladder) = (Sheet::new(PAGES), PAGES.with_groups());
         let wish = |&(start, pages, size, rank): &(u64, u64, usize, u16)| {
-            Hint { rank, size: ladder[size], range: Range::at(Address(start << 12), PAGES.base * pages) }
+            Hint { rank, size: ladder[size], range: Range::at(Address(start << 12), PAGES.base * pages), at_faults: false }
         };
         wishes.iter().for_each(|w| sheet.wish(wish(w)));
         let mut hints = sheet.finish();

@@ -42,7 +42,7 @@ proptest! {
         cut in any::<prop::sample::Index>(),
     ) {
         let entry = |&n: &u64| match n % 5 {
-            3 => Entry::Hinted(Hint { rank: n as u16, size: Bytes(!n), range: Range::new(Address(n / 2), Address(n)) }),
+            3 => Entry::Hinted(Hint { rank: n as u16, size: Bytes(!n), range: Range::new(Address(n / 2), Address(n)), at_faults: false }),
             4 => Entry::Delegated,
             0 => Entry::Collapsed { at: Address(n), added: Bytes(n / 3) },
             1 => Entry::Shared { segment: n, offset: Bytes(!n), added: Bytes(n) },

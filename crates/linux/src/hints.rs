@@ -9,6 +9,7 @@ const HINT_4K: i32 = 0x434f_4800;
 const HINT_CLEAR: i32 = 0x434f_4804;
 const DEMOTE: i32 = 0x434f_4805;
 const HINT_BPF: i32 = 0x434f_4806;
+const LATER: u32 = 0x1_0000;
 /// The most ranges in one call.
 pub const MAX_RANGES: usize = 1024;
 
@@ -42,10 +43,16 @@ impl Hinter {
     }
 
     /// Fails with `AlreadyExists` where there is a hint.
-    pub fn give(&self, ranges: &[Range], size: Bytes, rank: u16) -> io::Result<()> {
+    pub fn give(
+        &self,
+        ranges: &[Range],
+        (rank, size, at_faults): (u16, Bytes, bool),
+    ) -> io::Result<()> {
         let step = self.pages.with_groups().iter().position(|&known| known == size);
         let step = step.ok_or(io::ErrorKind::InvalidInput)? as i32;
-        self.call(ranges, HINT_4K + step, if step > 0 { rank.into() } else { 0 }).map(drop)
+        let later = if size >= self.pages.huge && !at_faults { LATER } else { 0 };
+        self.call(ranges, HINT_4K + step, if step > 0 { u32::from(rank) | later } else { 0 })
+            .map(drop)
     }
 
     pub fn clear(&self, ranges: &[Range]) -> io::Result<()> {

@@ -17,10 +17,7 @@ pub enum TraceError {
 }
 
 /// Streams the trace through `visit`.
-pub fn read_trace(
-    mut reader: impl Read,
-    mut visit: impl FnMut(Address) -> io::Result<()>,
-) -> Result<(), TraceError> {
+pub fn read_trace(mut reader: impl Read, mut visit: impl FnMut(Address)) -> Result<(), TraceError> {
     let (mut chunk, mut count) = (Vec::new(), 0);
     reader.by_ref().take(HEADER.len() as u64).read_to_end(&mut chunk)?;
     if chunk != HEADER {
@@ -30,7 +27,7 @@ pub fn read_trace(
         chunk.clear();
         reader.by_ref().take(CHUNK).read_to_end(&mut chunk)?;
         let (words, rest) = chunk.as_chunks();
-        words.iter().try_for_each(|&word| visit(Address(u64::from_le_bytes(word))))?;
+        words.iter().for_each(|&word| visit(Address(u64::from_le_bytes(word))));
         count += words.len() as u64;
         if !rest.is_empty() {
             return Err(TraceError::Truncated(count + 1));

@@ -51,7 +51,7 @@ fn bad_input_is_refused_with_its_place() {
         let error = PageMap::read(text.as_bytes()).unwrap_err().to_string();
         assert!(error.starts_with(cause), "{error}");
     }
-    let error = |trace: &[u8]| read_trace(trace, |_| Ok(())).unwrap_err().to_string();
+    let error = |trace: &[u8]| read_trace(trace, drop).unwrap_err().to_string();
     assert!(error(b"0x1000\n").contains("does not begin"));
     assert!(error(&[&HEADER[..], &[0; 800_003]].concat()).ends_with("access 100001"));
 }

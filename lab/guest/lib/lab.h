@@ -38,6 +38,7 @@
 enum { FOLD, PLACE, PROMOTE, FEATURES };
 enum { DEFAULT, ON, OFF };
 enum { HINT_4K = 0x434f4800, HINT_64K, HINT_2M, HINT_32M, HINT_CLEAR, DEMOTE, HINT_BPF };
+#define LATER		0x10000
 
 #define expect(condition) \
 	((condition) ? (void)0 : fail("%s:%d: %s (%m)", __func__, __LINE__, #condition))

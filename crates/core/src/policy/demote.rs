@@ -19,6 +19,8 @@ const EVIDENCE: u32 = 2;
 /// The most groups to probe, and to demote, in one round.
 const PROBED: usize = 64;
 const DEMOTED: usize = 2;
+/// Huge pages that a demotion left, as pinned ones, wait this long for the next.
+const RETRY: Duration = Duration::from_secs(20);
 
 /// How much one aligned group of blocks is used.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +28,8 @@ pub(super) struct Usage {
     /// The moving average of the rounds in which it was touched.
     average: f64,
     samples: u32,
+    /// Whether its access bits stayed clear in the round that has just ended.
+    is_idle: bool,
     is_demoted: bool,
     demotions: u32,
     /// The probes in a row that found it touched, and when the next is due.
@@ -37,6 +41,7 @@ impl Usage {
     const NEW: Self = Self {
         average: 1.0,
         samples: 0,
+        is_idle: false,
         is_demoted: false,
         demotions: 0,
         touches: 0,
@@ -89,6 +94,7 @@ impl Space {
             let bits = group.overlapping(probed, |&(at, _)| Range::at(at, self.pages.huge));
             let sampled = std::mem::take(&mut usage.samples) >= EVIDENCE;
             let touched = bits.iter().any(|&(_, touched)| touched);
+            usage.is_idle = !(bits.is_empty() || sampled || touched);
             if sampled || !bits.is_empty() || usage.is_demoted {
                 usage.observe(sampled || touched);
             }
@@ -119,22 +125,24 @@ impl Space {
         groups.dedup();
         groups.retain(|group| {
             let usage = self.usage.entry(group.start).or_insert(Usage::NEW);
-            !usage.is_demoted && usage.next_probe <= now
+            usage.next_probe <= now
         });
         groups.into_iter().take(PROBED).flat_map(|group| self.demotable(group)).collect()
     }
 
     /// The blocks to demote in this round. From now on their groups are hinted as small.
-    pub fn choose_demotions(&mut self) -> Vec<Address> {
-        let cold = self.usage.iter().filter(|(_, usage)| usage.average < COLD);
+    pub fn choose_demotions(&mut self, now: Duration) -> Vec<Address> {
+        let cold = self.usage.iter().filter(|(_, usage)| usage.is_idle && usage.average < COLD);
         let groups = cold.map(|(&at, _)| self.group_of(at));
         let groups: Vec<Range> =
             groups.filter(|&group| self.demotable(group).next().is_some()).take(DEMOTED).collect();
         for &group in &groups {
-            self.usage.entry(group.start).and_modify(|usage| usage.is_demoted = true);
+            self.usage.entry(group.start).and_modify(|usage| {
+                (usage.is_demoted, usage.is_idle, usage.next_probe) = (true, false, now + RETRY)
+            });
             let span = self.span(group);
             for block in &mut self.blocks[span] {
-                (block.wanted, block.ours, block.reason) = (None, false, Some(Reason::Cold));
+                (block.wanted, block.reason) = (None, Some(Reason::Cold));
             }
         }
         groups.into_iter().flat_map(|group| self.demotable(group)).collect()

@@ -1,7 +1,7 @@
 //! Which hints a process should have on the pagefit kernel.
 //!
-//! A fault takes a huge page wherever a hint allows one. So such a hint goes only to a block that
-//! is full, or that a plan says will be, and hints add nothing that the budget has not seen.
+//! A hint for huge pages is left to promotion, which adds no memory. Faults follow it only where a
+//! plan says that the mapping fills, and only on credit that is repaid as the pages are seen used.
 
 use super::{Area, Block, Reason, Residency, Space};
 use crate::hints::{Hint, LAST_RANK, Sheet, rank_of};
@@ -15,6 +15,8 @@ const HOT_GROUP: f64 = 2.5;
 const TRANSIT: Duration = Duration::from_millis(250);
 /// Samples of a fill may arrive this long after a scan has seen it.
 const FIRST_TOUCHES: Duration = Duration::from_millis(500);
+/// The huge pages that faults may take on a plan's word, beyond what is known to be in use.
+const FIRST_CREDIT: Bytes = Bytes::mib(256);
 /// A block counts as full from this share, since pages that are being moved do not show.
 const FULL: f64 = 15.0 / 16.0;
 
@@ -43,7 +45,12 @@ impl Space {
             let size = size.unwrap_or(sizes[0]);
             let first = self.areas.partition_point(|area| area.range.end <= range.start);
             for area in self.areas[first..].iter_mut().take_while(|a| a.range.start < range.end) {
-                area.sized.push(Hint { rank: rank_of(i, ranges.len()), size, range });
+                area.sized.push(Hint {
+                    rank: rank_of(i, ranges.len()),
+                    size,
+                    range,
+                    at_faults: false,
+                });
             }
         }
     }
@@ -95,63 +102,87 @@ impl Space {
         wanted
     }
 
-    /// Best first. `room` is what `--huge-budget` leaves for blocks that are not huge yet.
-    pub fn hints(&mut self, room: Option<Bytes>) -> Vec<Hint> {
+    /// Best first. `room` is what `--huge-budget` leaves for blocks that are not huge yet, and
+    /// `credit` the most that faults may add.
+    pub fn hints(&mut self, room: Option<Bytes>, credit: Bytes) -> Vec<Hint> {
+        let (resident, vouched) = self
+            .blocks
+            .iter()
+            .fold((FIRST_CREDIT, Bytes::ZERO), |s, b| (s.0 + b.resident, s.1 + b.vouched));
+        let mut credit = credit.min(resident.saturating_sub(vouched * 2));
         self.want_hot_huge_pages();
         let ([base, small_group, huge, huge_group], mut sheet) =
             (self.pages.with_groups(), Sheet::new(self.pages));
-        for area in self.hintable() {
+        for area in self.hintable().filter(|area| area.own_choice.is_none()) {
             for group in self.demoted_in(area.range) {
-                sheet.wish(Hint { rank: 0, size: base, range: group.intersect(area.range) });
+                sheet.wish(Hint {
+                    rank: 0,
+                    size: base,
+                    range: group.intersect(area.range),
+                    at_faults: false,
+                });
             }
         }
 
         let mut ranked: Vec<_> = self.wanted_blocks().into_iter().collect();
         ranked.sort_by_key(|&(_, (rank, _))| rank);
-        let (mut granted, mut awaited) = (BTreeMap::new(), Vec::new());
+        let (mut granted, mut awaited, mut refused) = (BTreeMap::new(), Vec::new(), Vec::new());
         for (at, (rank, most)) in ranked {
             let (block, range) = (self.block(at), Range::at(at, huge));
             let fills = self.area_at(at).is_some_and(|area| area.fills);
+            let hint = Hint { rank, size: most, range, at_faults: false };
             if block.is_some_and(|b| b.huge) {
-                granted.insert(at, (rank, most));
+                granted.insert(at, hint);
             } else if room.is_some_and(|room| room < huge * (awaited.len() as u64 + 1)) {
-                sheet.wish(Hint { rank, size: small_group, range });
-            } else if fills || block.is_some_and(|b| b.resident >= huge.scale(FULL)) {
-                granted.insert(at, (rank, most));
+                refused.push(Hint { size: small_group, ..hint });
+            } else if block.is_none() && fills && credit >= huge {
+                credit = credit.saturating_sub(huge);
+                granted.insert(at, Hint { at_faults: true, ..hint });
+                awaited.push(at);
+            } else if block.is_some_and(|b| fills || b.resident >= huge.scale(FULL)) {
+                granted.insert(at, hint);
                 awaited.push(at);
             } else {
                 sheet.spare(range);
             }
         }
-        let granted: Vec<_> = granted.into_iter().collect();
-        for group in
-            granted.chunk_by(|a, b| a.0.align_down(huge_group) == b.0.align_down(huge_group))
+        let granted: Vec<Hint> = granted.into_values().collect();
+        for group in granted.chunk_by(|a, b| a.range.outer(huge_group) == b.range.outer(huge_group))
         {
-            let is_run = group.iter().filter(|(_, (_, most))| *most >= huge_group).count();
-            if is_run as u64 == GROUP {
-                let rank = group.iter().map(|(_, (rank, _))| *rank).fold(LAST_RANK, u16::min);
+            if group.iter().filter(|hint| hint.size >= huge_group).count() as u64 == GROUP {
+                let rank = group.iter().map(|hint| hint.rank).fold(LAST_RANK, u16::min);
+                let at_faults = group.iter().any(|hint| hint.at_faults);
                 sheet.wish(Hint {
                     rank,
+                    at_faults,
                     size: huge_group,
-                    range: Range::at(group[0].0, huge_group),
+                    range: group[0].range.outer(huge_group),
                 });
             }
-            for &(at, (rank, most)) in group {
+            for &hint in group {
                 // A hint would keep the rest of the group out of this page's run.
-                if most > huge && self.block(at).is_some_and(|b| b.huge) {
-                    sheet.spare(Range::at(at, huge));
+                if hint.size > huge && self.block(hint.range.start).is_some_and(|b| b.huge) {
+                    sheet.spare(hint.range);
                 }
-                sheet.wish(Hint { rank, size: huge, range: Range::at(at, huge) });
+                sheet.wish(Hint { size: huge, ..hint });
             }
         }
 
+        // A small size would override the program's own request for huge pages.
+        self.areas.iter().filter(|a| a.own_choice.is_some()).for_each(|a| sheet.spare(a.range));
+        refused.into_iter().for_each(|hint| sheet.wish(hint));
         for area in self.hintable() {
             let kept_out = |b: &&Block| {
                 !b.huge && matches!(b.reason, Some(Reason::Sparse | Reason::HugeBudget))
             };
             for block in self.blocks_in(area.range).iter().filter(kept_out) {
                 let range = Range::at(block.at, huge);
-                sheet.wish(Hint { rank: LAST_RANK - 1, size: small_group, range });
+                sheet.wish(Hint {
+                    rank: LAST_RANK - 1,
+                    size: small_group,
+                    range,
+                    at_faults: false,
+                });
             }
             for wish in self.wishes(area) {
                 sheet.wish(Hint { size: wish.size.min(small_group), ..wish });

@@ -8,6 +8,7 @@ impl Space {
     /// Makes the next scan look at the journal's blocks, however vast their mappings are.
     pub fn expect(&mut self, entries: &[Entry]) {
         self.strays.extend(entries.iter().filter_map(Entry::block));
+        self.is_delegated = entries.contains(&Entry::Delegated);
     }
 
     /// Takes over the changes that the scan bears out. `exact` says that it tells what is huge.
@@ -38,6 +39,7 @@ impl Space {
         entry.block().is_none_or(|at| {
             let hinted = |hint: &Hint| hint.size >= self.pages.huge && hint.range.contains(at);
             self.block(at).is_some_and(|block| block.ours)
+                || self.is_delegated
                 || self.awaited.binary_search(&at).is_ok()
                 || self.bequeathed.iter().any(hinted)
         })

@@ -176,6 +176,8 @@ pub struct Space {
     pub(super) bequeathed: Vec<Hint>,
     pub(super) awaited: Vec<Address>,
     pub(super) usage: BTreeMap<Address, Usage>,
+    /// Whether an earlier pagefit handed it to the BPF policy, which may promote anything.
+    pub(super) is_delegated: bool,
     next_id: u32,
     next_order: u32,
 }
@@ -199,6 +201,7 @@ impl Space {
             bequeathed: Vec::new(),
             awaited: Vec::new(),
             usage: BTreeMap::new(),
+            is_delegated: false,
             next_id: 0,
             next_order: 0,
         }
@@ -443,6 +446,7 @@ impl Space {
     /// charged with `added`, and a plan vouches for the rest.
     pub fn promoted(&mut self, at: Address, used: Bytes, added: Bytes, now: Duration) {
         let size = self.pages.huge;
+        _ = self.awaited.binary_search(&at).map(|i| self.awaited.remove(i));
         let block = self.block_mut(at);
         (block.huge, block.ours, block.resident, block.reason) = (true, true, size, None);
         block.vouched = size.saturating_sub(used + added);

@@ -34,9 +34,24 @@ fn open(path: &Path) -> Result<File> {
     })
 }
 
-fn simulate(options: &cli::Sim, model: &mut Model, misses: &mut dyn Write) -> Result<()> {
-    let visit = |at| if model.access(at) { writeln!(misses, "{at}") } else { Ok(()) };
-    read_trace(open(&options.trace)?, visit).map_err(|error| unusable(&options.trace, &error))?;
+/// The outer error is one of writing the misses.
+fn simulate(
+    options: &cli::Sim,
+    model: &mut Model,
+    misses: &mut dyn Write,
+) -> io::Result<Result<()>> {
+    let mut written = Ok(());
+    let visit = |at| {
+        if model.access(at) && written.is_ok() {
+            written = writeln!(misses, "{at}");
+        }
+    };
+    let read = |file| read_trace(file, visit).map_err(|error| unusable(&options.trace, &error));
+    let result = open(&options.trace).and_then(read).and_then(|()| check_match(options, model));
+    written.map(|()| result)
+}
+
+fn check_match(options: &cli::Sim, model: &Model) -> Result<()> {
     let Counts { accesses, unmapped, .. } = model.counts;
     if unmapped >= accesses {
         let (all, pages) = (accesses + unmapped, options.pages.display());
@@ -62,12 +77,12 @@ pub fn sim(options: cli::Sim) -> Result<()> {
         let inputs = [options.trace.as_path(), options.pages.as_path()];
         let mut result = Ok(());
         let saved = Destination::new(path)?.spares(inputs)?.save(|out| {
-            result = simulate(&options, &mut model, out);
+            result = simulate(&options, &mut model, out)?;
             result.as_ref().copied().map_err(|_| io::ErrorKind::InvalidData.into())
         });
         result.and(saved)?;
     } else {
-        simulate(&options, &mut model, &mut io::sink())?;
+        simulate(&options, &mut model, &mut io::sink())??;
     }
 
     let counts = model.counts;

@@ -133,6 +133,9 @@ impl Target {
             self.changer.take_stock(size);
             return now;
         }
+        // The blocks that it awaits from hints are its own to spend again during this step.
+        let collapsed = self.changer.outcome.collapsed;
+        context.allowance.huge = context.allowance.huge.map(|room| room + self.awaited());
         let eager = scans && !matches!(goal, Goal::Fit { plan: None, .. }) && !is_service;
         let decides = eager || self.schedule.decide.is_due(now);
         // A service's samples are left to gather until they are needed.
@@ -156,8 +159,11 @@ impl Target {
             self.review(context);
         }
         if (scans || decides) && self.changer.is_hinting() {
-            self.hint(context);
+            let spent = self.changer.outcome.collapsed > collapsed;
+            self.hint(context, spent);
         }
+        context.allowance.huge =
+            context.allowance.huge.map(|room| room.saturating_sub(self.awaited()));
         if filled || scans || decides {
             self.count();
             self.changer.take_stock(size);
@@ -172,19 +178,22 @@ impl Target {
         self.sampler.as_ref()?.deadline()
     }
 
-    fn count(&mut self) {
-        let space = &self.changer.space;
-        let awaited = space.pages().huge * space.awaited().len() as u64;
-        (self.debt, self.promoted, self.huge) =
-            (space.debt(), space.promoted_bytes() + awaited, space.huge_bytes());
+    fn awaited(&self) -> Bytes {
+        self.changer.space.pages().huge * self.changer.space.awaited().len() as u64
     }
 
-    fn hint(&mut self, Context { commons, allowance, .. }: &mut Context) {
+    fn count(&mut self) {
+        let space = &self.changer.space;
+        (self.debt, self.promoted, self.huge) =
+            (space.debt(), space.promoted_bytes() + self.awaited(), space.huge_bytes());
+    }
+
+    fn hint(&mut self, Context { commons, allowance, .. }: &mut Context, spent: bool) {
         let began = self.changer.now();
-        if self.schedule.hint.is_due(began) {
+        if self.schedule.hint.is_due(began) || spent && allowance.huge.is_some() {
             self.changer.update_hints(allowance.huge);
             self.schedule.hinted((began, self.changer.now()));
-            self.changer.redistribute(&mut commons.demand, allowance.huge.map(|_| Bytes::ZERO));
+            self.changer.redistribute(&mut commons.demand, allowance.huge);
         }
     }
 

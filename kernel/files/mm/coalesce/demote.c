@@ -83,15 +83,16 @@ static int scatter(struct mm_struct *mm, unsigned long addr, struct list_head *l
 	return error;
 }
 
-/* Drops mmap_lock. A block that is not the process's own huge page is left. */
+/* Drops mmap_lock. A block that is locked, shared or not huge is left. */
 int demote_block_and_unlock(struct mm_struct *mm, unsigned long addr)
 {
 	struct vm_area_struct *vma = vma_lookup(mm, addr);
+	struct folio *folio = NULL;
 	struct folio_walk walk;
-	struct folio *folio;
 	LIST_HEAD(list);
 
-	folio = vma && vma_is_anonymous(vma) ? folio_walk_start(&walk, vma, addr, 0) : NULL;
+	if (vma && vma_is_anonymous(vma) && !(vma->vm_flags & VM_LOCKED))
+		folio = folio_walk_start(&walk, vma, addr, 0);
 	if (folio) {
 		if (folio_order(folio) == HPAGE_PMD_ORDER && folio_test_anon(folio) &&
 		    !folio_likely_mapped_shared(folio))

@@ -33,9 +33,10 @@ struct hint_set {
 	unsigned int count;
 };
 
-static void *make_hint(unsigned int order, unsigned int rank)
+/* @flags are a rank, and perhaps MADV_HINT_LATER. */
+static void *make_hint(unsigned int order, unsigned int flags)
 {
-	return xa_mk_value(rank << BITS_PER_BYTE | order);
+	return xa_mk_value(flags << BITS_PER_BYTE | order);
 }
 
 static unsigned int order_of(void *hint)
@@ -45,7 +46,14 @@ static unsigned int order_of(void *hint)
 
 static unsigned int rank_of(void *hint)
 {
-	return xa_to_value(hint) >> BITS_PER_BYTE;
+	return xa_to_value(hint) >> BITS_PER_BYTE & MAX_RANK;
+}
+
+/* The kernel threads that ask are kcoalesced and khugepaged. */
+static bool applies_now(void *hint)
+{
+	return current->flags & PF_KTHREAD ||
+	       !(xa_to_value(hint) >> BITS_PER_BYTE & MADV_HINT_LATER);
 }
 
 int __hinted_order(struct mm_struct *mm, unsigned long addr, unsigned int order)
@@ -53,7 +61,7 @@ int __hinted_order(struct mm_struct *mm, unsigned long addr, unsigned int order)
 	struct hint_set *set = READ_ONCE(mm->promotion.hints);
 	unsigned long size = PAGE_SIZE << order, index = ALIGN_DOWN(addr, size);
 	void *hint = mt_find(&set->tree, &index, index + size - 1);
-	int found = hint ? order_of(hint) : NO_HINT;
+	int found = hint && applies_now(hint) ? order_of(hint) : NO_HINT;
 
 	return has_cookie(mm) ? bpf_chosen_order(mm, addr, order, found) : found;
 }
@@ -375,7 +383,7 @@ ssize_t hints_madvise(int pidfd, const struct iovec __user *vec, size_t vlen,
 	if (advice == MADV_HINT_BPF)
 		return IS_ENABLED(CONFIG_COALESCE_BPF) && !vlen ?
 		       give_cookie(pidfd, rank) : -EINVAL;
-	if (vlen > UIO_MAXIOV || rank > (order ? MAX_RANK : 0) ||
+	if (vlen > UIO_MAXIOV || rank > (order ? MAX_RANK | MADV_HINT_LATER : 0) ||
 	    (advice == MADV_DEMOTE && !IS_ENABLED(CONFIG_COALESCE_DEMOTION)))
 		return -EINVAL;
 	ranges = kvmalloc_array(vlen, sizeof(*ranges), GFP_KERNEL);

@@ -21,6 +21,7 @@ impl Changer {
         let refused = |cause: &dyn std::fmt::Display, fix| {
             failure(format!("cannot hand process {pid} to {}: {cause}", path.display()), fix)
         };
+        self.learn_choices();
         let Some(hinter) = self.hints.as_ref().map(|hints| &hints.hinter) else {
             return Err(refused(&"this kernel takes no size hints", "see pagefit doctor"));
         };
@@ -28,7 +29,7 @@ impl Changer {
         bpf::attach(&path.join("policy"), &path.join("link")).map_err(|error| {
             refused(&error, if path.join("policy").exists() { BUILD } else { LOAD })
         })?;
-        let wishes = self.space.hints(room);
+        let wishes = self.space.hints(room, Bytes::ZERO);
         let extents = hints::extents(&wishes, pages);
         if extents.len() as u64 > map.capacity / 2 {
             let cause = format!("the plan takes {} entries, over half of the map", extents.len());

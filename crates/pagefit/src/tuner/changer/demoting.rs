@@ -63,7 +63,7 @@ impl Changer {
     }
 
     fn demote(&mut self, room: Option<Bytes>) {
-        let blocks = self.space.choose_demotions();
+        let blocks = self.space.choose_demotions(self.now());
         if blocks.is_empty() {
             return;
         }
@@ -75,10 +75,12 @@ impl Changer {
         let blocks = blocks.into_iter().map(|at| Range::at(at, self.pages.huge));
         let ours: Vec<Range> =
             blocks.filter(|block| !block.overlapping(&small, |r| *r).is_empty()).collect();
-        let done = hints.hinter.demote(&ours).unwrap_or_default();
-        self.outcome.demoted += done;
-        for block in &ours[..(done / self.pages.huge) as usize] {
-            self.space.declined(block.start, Reason::Cold, self.now());
+        _ = hints.hinter.demote(&ours);
+        let mut found = Vec::new();
+        ours.iter().for_each(|&b| _ = self.process.scan(b, self.pages, &Vec::new, &mut found));
+        for block in found.iter().filter(|block| block.huge == Some(false)) {
+            self.space.declined(block.at, Reason::Cold, self.now());
+            self.outcome.demoted += self.pages.huge;
         }
     }
 

@@ -7,6 +7,9 @@ use pagefit_core::{Bytes, Range};
 use pagefit_linux::hints::{Hinter, MAX_RANGES};
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+const RENEWAL: Duration = Duration::from_secs(10);
 
 pub struct Hints {
     pub(super) hinter: Hinter,
@@ -14,6 +17,9 @@ pub struct Hints {
     pub(super) standing: BTreeSet<Hint>,
     /// What is wanted where the program or another tool has a hint of its own, which stands.
     barred: BTreeSet<Hint>,
+    /// The planned mappings when the program's own advice was last read.
+    checked: Vec<Range>,
+    next_renewal: Duration,
 }
 
 pub(super) fn clear(hinter: &Hinter, hints: &[Hint]) -> io::Result<()> {
@@ -23,13 +29,19 @@ pub(super) fn clear(hinter: &Hinter, hints: &[Hint]) -> io::Result<()> {
 
 impl Hints {
     pub fn new(hinter: Hinter) -> Self {
-        Self { hinter, standing: BTreeSet::new(), barred: BTreeSet::new() }
+        Self {
+            hinter,
+            standing: BTreeSet::new(),
+            barred: BTreeSet::new(),
+            checked: Vec::new(),
+            next_renewal: Duration::ZERO,
+        }
     }
 
     /// All are of one size and rank. One that fails is found by halving.
     fn give(&mut self, hints: &[Hint]) -> io::Result<()> {
         let ranges: Vec<Range> = hints.iter().map(|hint| hint.range).collect();
-        match self.hinter.give(&ranges, hints[0].size, hints[0].rank) {
+        match self.hinter.give(&ranges, hints[0].kind()) {
             Ok(()) => self.standing.extend(hints),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
             Err(_) if hints.len() > 1 => {
@@ -56,12 +68,35 @@ impl Changer {
         self.hints.is_some()
     }
 
-    /// `room` is what `--huge-budget` leaves, beside the blocks that are awaited already.
+    /// Asks whose choice each mapping is, when the planned ones have changed.
+    fn check_planned_areas(&mut self) {
+        let planned = self.space.areas().iter().filter(|area| !area.sized.is_empty());
+        let planned: Vec<Range> = planned.map(|area| area.range).collect();
+        if self.hints.as_ref().is_some_and(|hints| hints.checked != planned)
+            && self.learn_choices()
+            && let Some(hints) = &mut self.hints
+        {
+            hints.checked = planned;
+        }
+    }
+
+    /// `room` is what `--huge-budget` leaves for the blocks that are not huge yet.
     pub fn update_hints(&mut self, room: Option<Bytes>) {
+        self.check_planned_areas();
+        // Only a program that pagefit started is sure to be watched while it uses the credit.
+        let lends =
+            self.journals.is_none() && self.space.areas().iter().any(|a| !a.sized.is_empty());
+        let (credit, now) =
+            (if lends { self.headroom().scale(0.25) } else { Bytes::ZERO }, self.now());
         let Some(hints) = self.hints.as_mut().filter(|_| self.process.is_current()) else { return };
-        let awaited = self.pages.huge * self.space.awaited().len() as u64;
-        let wanted: BTreeSet<Hint> =
-            self.space.hints(room.map(|room| room + awaited)).into_iter().collect();
+        let wanted: BTreeSet<Hint> = self.space.hints(room, credit).into_iter().collect();
+        if now >= hints.next_renewal {
+            // One that still stands is refused, and one that was unmapped and mapped again is not.
+            for hint in hints.standing.intersection(&wanted) {
+                _ = hints.hinter.give(&[hint.range], hint.kind());
+            }
+            hints.next_renewal = now + RENEWAL;
+        }
         let stale: Vec<Hint> = hints.standing.difference(&wanted).copied().collect();
         let mut result = if stale.is_empty() { Ok(()) } else { clear(&hints.hinter, &stale) };
         if result.is_ok() {
@@ -79,7 +114,7 @@ impl Changer {
         let entries = blocks.map(|&at| Entry::Collapsed { at, added: Bytes::ZERO });
         let mut entries = entries.chain(fresh.iter().map(|&hint| Entry::Hinted(hint)));
         if entries.all(|entry| announce(journals, entry, &mut self.outcome)) {
-            let alike = fresh.chunk_by(|a, b| (a.rank, a.size) == (b.rank, b.size));
+            let alike = fresh.chunk_by(|a, b| a.kind() == b.kind());
             let mut calls = alike.flat_map(|alike| alike.chunks(MAX_RANGES));
             result = result.and_then(|()| calls.try_for_each(|call| hints.give(call)));
         }
