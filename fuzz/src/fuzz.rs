@@ -26,6 +26,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "perf" => perf_data::read(bytes, None).iter().for_each(|read| plan(&read.profile)),
         "spe" => _ = spe::Decoder::default().feed(bytes, drop),
         "text" => {
+            _ = pagefit_sim::PageMap::read(bytes);
             if let Ok(text::Import { content: text::Content::Samples(counts), .. }) =
                 text::read(bytes)
             {

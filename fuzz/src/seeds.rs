@@ -18,7 +18,7 @@ fn main() {
         perf_file::recordings().iter().flat_map(|file| [file.as_file(), file.as_pipe()]).collect();
     save("perf", &files.iter().map(Vec::as_slice).collect::<Vec<_>>());
     save("spe", &[&perf_file::spe_load(perf_file::TABLE, true, &mut perf_file::Random(1))]);
-    save("text", &[b"title\r\n0x7f0000001000 3\r\n", b"0x7f001 -> 5\n", b"0x1000-0x3000\n"]);
+    save("text", &[b"title\r\n0x7f0000001000 3\r\n", b"0x7f001 -> 5\n", b"0x1000-0x3000 4K\n"]);
     let profile = include_bytes!("../../crates/pagefit/tests/data/profile-v1.json");
     let plan = include_bytes!("../../crates/pagefit/tests/data/plan-v1.json");
     save("stored", &[profile, plan, b"pagefit-journal 1\ncollapsed 0x200000 0x0\nsmall 0x1 0x2\n"]);

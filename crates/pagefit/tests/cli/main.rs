@@ -9,5 +9,6 @@ mod hardware;
 mod imports;
 mod perf_file;
 mod sampling;
+mod sim;
 mod support;
 mod tuning;
