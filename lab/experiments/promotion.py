@@ -35,8 +35,8 @@ PRELUDE = f"""
     [ ! -d /sys/kernel/mm/coalesce ] || echo 100 >/sys/kernel/mm/coalesce/cpu_percent
     # Hundredths of a second, of every task that promotes or compacts.
     ticks() {{
-        awk '$2 ~ /khugepaged|kcoalesced|kcompactd|pagefit/ {{ n += $14 + $15 }} END {{ print n }}' \\
-            /proc/[0-9]*/stat
+        cat /proc/[0-9]*/stat 2>/dev/null | awk '
+            $2 ~ /khugepaged|kcoalesced|kcompactd|pagefit/ {{ n += $14 + $15 }} END {{ print n }}'
     }}
     copied() {{
         awk '/^thp_collapse_alloc / {{ n += 512 * $2 }} /^coalesce_copied/ {{ n += $2 }}
@@ -52,7 +52,7 @@ PRELUDE = f"""
         used=$(($(ticks) - idle))
     }}
     khugepaged() {{
-        echo 0 | tee {THP}/khugepaged/scan_sleep_millisecs {THP}/khugepaged/alloc_sleep_millisecs >&2
+        echo 0 | tee {THP}/khugepaged/*_sleep_millisecs >&2
         promote
         echo 4000000000 >{THP}/khugepaged/scan_sleep_millisecs
     }}

@@ -49,7 +49,7 @@ class Tracer:
         self.arguments = ("-plugin", f"{plugin('tracer')},trace={folder / 'window'}")
 
     def model(self, checker: Checker, pid: int) -> Modelled:
-        """Traces the next accesses of every process. The model drops those that `pid` does not map."""
+        """Traces every process. The model drops the accesses that `pid` does not map."""
         self.window[:8], end = bytes(8), time.monotonic() + PATIENCE
         while int.from_bytes(self.window[:8], "little") < self.accesses:
             if time.monotonic() > end:
