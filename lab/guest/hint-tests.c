@@ -379,6 +379,9 @@ int main(int argc, char **argv)
 	size_t count = scarce ? COUNT(scarce_tests) : COUNT(tests);
 	int failed = 0;
 
+	/* A group whose faults come from two nodes has no run. */
+	if (!scarce)
+		run_on(0);
 	hurry_promotion();
 	reset();
 	if (argc > 1 && !scarce)

@@ -83,11 +83,11 @@ impl Changer {
     /// `room` is what `--huge-budget` leaves for the blocks that are not huge yet.
     pub fn update_hints(&mut self, room: Option<Bytes>) {
         self.check_planned_areas();
+        let (headroom, now) = (self.headroom(), self.now());
+        // A huge page is charged before the small ones that it replaces are freed.
+        let room = if headroom < self.pages.huge * 2 { Some(Bytes::ZERO) } else { room };
         // Only a program that pagefit started is sure to be watched while it uses the credit.
-        let lends =
-            self.journals.is_none() && self.space.areas().iter().any(|a| !a.sized.is_empty());
-        let (credit, now) =
-            (if lends { self.headroom().scale(0.25) } else { Bytes::ZERO }, self.now());
+        let credit = if self.journals.is_none() { headroom.scale(0.25) } else { Bytes::ZERO };
         let Some(hints) = self.hints.as_mut().filter(|_| self.process.is_current()) else { return };
         let wanted: BTreeSet<Hint> = self.space.hints(room, credit).into_iter().collect();
         if now >= hints.next_renewal {
