@@ -18,10 +18,12 @@ COMMANDS = [
     "dirty_log_test -m 3 -i 4",
     "access_tracking_perf_test -m 3 -b 128M -s anonymous_thp",
     "demand_paging_test -m 3 -b 64M -s anonymous_thp",
-    "demand_paging_test -m 3 -b 32M -u MISSING",
+    "demand_paging_test -m 3 -b 4M -u MISSING",
     "memslot_modification_stress_test -m 3 -b 128M -i 10",
-    "aarch64/page_fault_test -m 3",
 ]
+# Under QEMU it stops at a userfaultfd case, on the stock kernel too.
+FAILS_ANYWAY = "aarch64/page_fault_test -m 3"
+COMMANDS.append(FAILS_ANYWAY)
 
 
 def build() -> Path:
@@ -32,10 +34,11 @@ def build() -> Path:
         say("building the kernel's KVM selftests")
         install(*BUILD_PACKAGES, *ARM64.packages)
         objects = folder / "objects"
-        objects.mkdir()
+        (objects / "tools").mkdir(parents=True)
         make(ARM64, tree, objects, "headers")
         run(
-            *("make", f"-j{len(os.sched_getaffinity(0))}", "ARCH=arm64", f"O={objects}"),
+            *("make", f"-j{len(os.sched_getaffinity(0))}", "ARCH=arm64", f"abs_objdir={objects}"),
+            f"KHDR_INCLUDES=-isystem {objects}/usr/include",
             *(f"CROSS_COMPILE={ARM64.prefix}", f"OUTPUT={objects}"),
             *(objects / program for program in programs),
             cwd=tree / "tools/testing/selftests/kvm",

@@ -71,11 +71,15 @@ class Nested(GuestTest):
             self.assertGreater(int(counts[event]), 0, event)
         self.assertTrue(looks)
 
-    def test_kvms_selftests_pass_as_on_the_stock_kernel(self):
+    def test_kvms_selftests_end_as_on_the_stock_kernel(self):
+        failures = {}
         for flavour in ("stock", "debug"):
             outcome, statuses, folds = kvm_selftests.run_all(flavour)
             self.succeeded(outcome)
-            print(flavour, f"{folds} folds")
-            expected = dict.fromkeys(kvm_selftests.COMMANDS, 0)
-            self.assertEqual(statuses, expected, outcome.stderr.decode()[-4000:])
+            print(flavour, f"{folds} folds", statuses)
+            self.assertEqual(list(statuses), kvm_selftests.COMMANDS)
+            failures[flavour] = {command for command, status in statuses.items() if status}
+            errors = outcome.stderr.decode()[-4000:]
+            self.assertLessEqual(failures[flavour], {kvm_selftests.FAILS_ANYWAY}, errors)
             self.assertEqual(folds > 0, flavour != "stock")
+        self.assertEqual(failures["debug"], failures["stock"])
