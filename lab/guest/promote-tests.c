@@ -319,12 +319,18 @@ static const struct test policy_tests[] = {
 	TEST(the_worker_keeps_to_its_share_of_a_cpu),
 };
 
+/* A block may come free late. Any other copying would be going round in circles. */
 static void expect_no_more_copies(void)
 {
-	long copied = vmstat("coalesce_copied") + vmstat("coalesce_evicted");
+	long copied, huge;
 
-	await_sweep();
-	expect_equal(vmstat("coalesce_copied") + vmstat("coalesce_evicted"), copied);
+	do {
+		huge = smaps(memory, 2 * LARGE, "AnonHugePages:");
+		copied = vmstat("coalesce_copied") + vmstat("coalesce_evicted");
+		await_sweep();
+		copied = vmstat("coalesce_copied") + vmstat("coalesce_evicted") - copied;
+	} while (smaps(memory, 2 * LARGE, "AnonHugePages:") > huge);
+	expect_equal(copied, 0);
 	expect(holds(memory, 2 * LARGE, 1));
 }
 
