@@ -43,6 +43,7 @@ class Series(GuestTest):
     def test_hints(self):
         self.passes("hint-tests")
 
+    @only_in_full
     def test_hints_and_demotion_where_huge_pages_are_scarce(self):
         self.passes("fragment -u 90 hint-tests scarce", nodes=1, memory=1 << 30)
 

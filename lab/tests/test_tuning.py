@@ -65,6 +65,7 @@ class Hints(GuestTest):
         self.assertLessEqual(max(sizes(seen["undone"])), SMALL_GROUP)
         self.assertEqual(json.loads(seen["again"])["hinted"], {"65536": 36 * MIB + 128 * KIB})
 
+    @only_in_full
     def test_run_hints_what_is_hot_and_then_by_its_plan(self):
         seen = self.output("""
             pagefit run --summary summary -- workload join 128 w &
