@@ -16,7 +16,7 @@ SYSTEMS = {
     "HugeTLB": (
         "stock",
         f"echo never >{THP}/enabled; export GLIBC_TUNABLES=glibc.malloc.hugetlb={HUGE_GROUP}\n"
-        "echo 72 >/sys/kernel/mm/hugepages/hugepages-32768kB/nr_hugepages",
+        "echo 120 >/sys/kernel/mm/hugepages/hugepages-32768kB/nr_hugepages",
     ),
     "pagefit": ("pagefit", ""),
 }
@@ -70,7 +70,9 @@ def peak(system: str, script: str, prefix: str = "") -> Counter[str]:
     """The census at the program's largest, in a fresh guest."""
     kernel, setting = SYSTEMS[system]
     command = ["sh", "-ec", f'{setting}\n{prefix} sh -ec "$0"', script]
-    output = output_of(boot(Machine(kernel=kernel, memory=4 << 30, timeout=600), command))
+    # HugeTLB's pool must also hold a page for each shell and helper that calls malloc.
+    memory = (6 if system == "HugeTLB" else 4) << 30
+    output = output_of(boot(Machine(kernel=kernel, memory=memory, timeout=600), command))
     counts = [Counter[str](json.loads(line)) for line in output.splitlines()]
     return max(reversed(counts), key=lambda count: count["resident"])
 
