@@ -70,7 +70,7 @@ def peak(system: str, script: str, prefix: str = "") -> Counter[str]:
     """The census at the program's largest, in a fresh guest."""
     kernel, setting = SYSTEMS[system]
     command = ["sh", "-ec", f'{setting}\n{prefix} sh -ec "$0"', script]
-    # HugeTLB's pool must also hold a page for each shell and helper that calls malloc.
+    # HugeTLB's pool holds two programs, and leaves room for one that does not use it.
     memory = (6 if system == "HugeTLB" else 4) << 30
     output = output_of(boot(Machine(kernel=kernel, memory=memory, timeout=600), command))
     counts = [Counter[str](json.loads(line)) for line in output.splitlines()]

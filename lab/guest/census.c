@@ -20,6 +20,8 @@ int main(int argc, char **argv)
 		execvp(argv[1], argv + 1);
 		fail("cannot run %s: %m", argv[1]);
 	}
+	/* The helpers must not take from a pool of HugeTLB pages that is meant for CMD. */
+	unsetenv("GLIBC_TUNABLES");
 	snprintf(path, sizeof(path), "/proc/%d/status", child);
 	snprintf(request, sizeof(request), "lab-ask process %d", child);
 	while (!waitpid(child, &status, WNOHANG)) {

@@ -11,13 +11,14 @@ from .cache import cached, install, run, say
 from .guest import Machine, Outcome, boot
 from .kernels import BUILD_PACKAGES, make
 
-# Guest mode 3 has 48 address bits and 4 KiB pages.
+# Guest mode 3 has 48 address bits and 4 KiB pages. With 126M, the memory starts on a 32 MiB
+# boundary in the guest, so that it can fold.
 COMMANDS = [
-    "kvm_page_table_test -m 3 -b 128M -s anonymous_thp -v 2",
-    "kvm_page_table_test -m 3 -b 64M -s anonymous_hugetlb_2mb",
+    "kvm_page_table_test -m 3 -b 126M -s anonymous_thp -v 2",
+    "kvm_page_table_test -m 3 -b 64M -s anonymous_hugetlb_32mb",
     "dirty_log_test -m 3 -i 4",
-    "access_tracking_perf_test -m 3 -b 128M -s anonymous_thp",
-    "demand_paging_test -m 3 -b 64M -s anonymous_thp",
+    "access_tracking_perf_test -m 3 -b 126M -s anonymous_thp",
+    "demand_paging_test -m 3 -b 126M -s anonymous_thp",
     "demand_paging_test -m 3 -b 4M -u MISSING",
     "memslot_modification_stress_test -m 3 -b 128M -i 10",
 ]
@@ -54,7 +55,7 @@ def build() -> Path:
 def run_all(kernel: str) -> tuple[Outcome, dict[str, int], int]:
     """Each command's exit status, of which 4 is a skip, and the stage-2 groups that folded."""
     script = """
-        echo 96 >/proc/sys/vm/nr_hugepages
+        echo 4 >/sys/kernel/mm/hugepages/hugepages-32768kB/nr_hugepages
         for command; do kvm/$command >&2; echo "$? $command"; done
         awk '/^coalesce_fold_stage2/ { n = $2 } END { print "folds", n + 0 }' /proc/vmstat"""
     machine = Machine(kernel=kernel, memory=3 << 30, timeout=1800)
