@@ -23,14 +23,10 @@ def hot_share(look: str) -> float:
     return bytes_by_size(look, end - HOT, end)[HUGE_GROUP] / HOT
 
 
-def huge_bytes(look: str) -> int:
-    return sum(n for size, n in bytes_by_size(look, *addresses(look)).items() if size >= HUGE_PAGE)
-
-
 def main() -> None:
     header(
         ["demotion", "first's hot range at 32 MiB: least, mean, last", "second's: at first, last"]
-        + ["looks until the second has it all", "huge pages demoted", "lost by both, net"]
+        + ["looks until the second has it all", "huge pages demoted"]
     )
     # Only root can read access bits.
     for title, user in (("off", "user"), ("on", "root")):
@@ -44,5 +40,4 @@ def main() -> None:
             f"{second[0]:.0%}, {second[-1]:.0%}",
             second.index(1) if 1 in second else "never",
             f"{int(seen['demoted']) * HUGE_PAGE // MIB} MiB",
-            f"{sum(max(0, huge_bytes(own[0]) - huge_bytes(own[-1])) for own in looks) // MIB} MiB",
         )
