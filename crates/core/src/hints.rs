@@ -19,6 +19,11 @@ pub struct Hint {
 }
 
 impl Hint {
+    /// One that adds no memory.
+    pub fn new(rank: u16, size: Bytes, range: Range) -> Self {
+        Self { rank, size, at_faults: false, range }
+    }
+
     /// What the hints of one system call have in common.
     pub fn kind(&self) -> (u16, Bytes, bool) {
         (self.rank, self.size, self.at_faults)
@@ -73,8 +78,7 @@ impl Sheet {
     /// Keeps later wishes out of a range.
     pub fn spare(&mut self, range: Range) {
         for range in self.gaps(range) {
-            self.taken
-                .insert(range.start, Hint { rank: 0, size: Bytes::ZERO, range, at_faults: false });
+            self.taken.insert(range.start, Hint::new(0, Bytes::ZERO, range));
         }
     }
 

@@ -72,12 +72,7 @@ fn entry(line: &str) -> Option<Entry> {
         ("small", &[start, end]) => Some(Entry::Advised(Range::new(start, end), Advice::Small)),
         ("hint", &[start, end, size, rank]) => {
             let (rank, size) = (rank.0.try_into().ok()?, Bytes(size.0));
-            Some(Entry::Hinted(Hint {
-                rank,
-                size,
-                range: Range::new(start, end),
-                at_faults: false,
-            }))
+            Some(Entry::Hinted(Hint::new(rank, size, Range::new(start, end))))
         }
         ("bpf", []) => Some(Entry::Delegated),
         _ => None,

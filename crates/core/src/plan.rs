@@ -115,7 +115,7 @@ impl Plan {
         self.large().enumerate().map(move |(i, t)| {
             let size = pages.with_groups().into_iter().rfind(|&size| size <= t.size);
             let size = size.unwrap_or(pages.base);
-            (Hint { rank: rank_of(i, count), size, range: t.range(), at_faults: false }, t.samples)
+            (Hint::new(rank_of(i, count), size, t.range()), t.samples)
         })
     }
 
@@ -126,7 +126,7 @@ impl Plan {
         let own = own.map(|(hint, _)| Hint { range: moved(hint.range, recorded, mapping), ..hint });
         let [base, group, ..] = pages.with_groups();
         let size = if self.sizes.contains(&group) { group } else { base };
-        own.chain([Hint { rank: LAST_RANK, size, range: mapping, at_faults: false }]).collect()
+        own.chain([Hint::new(LAST_RANK, size, mapping)]).collect()
     }
 
     /// The same for a region. One that was hot throughout is so again, whatever its size.

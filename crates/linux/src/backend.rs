@@ -14,11 +14,20 @@ pub(crate) fn pidfd(pid: Pid) -> io::Result<OwnedFd> {
     Ok(rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?)
 }
 
-pub(crate) fn process_madvise(pidfd: &OwnedFd, range: Range, advice: i32) -> io::Result<()> {
-    let range = libc::iovec { iov_base: range.start.0 as _, iov_len: range.size().0 as usize };
-    // SAFETY: the kernel reads one `iovec`, and this advice changes no memory's content.
+pub(crate) fn iovec(range: Range) -> libc::iovec {
+    libc::iovec { iov_base: range.start.0 as _, iov_len: range.size().0 as usize }
+}
+
+pub(crate) fn process_madvise(
+    pidfd: &OwnedFd,
+    ranges: &[libc::iovec],
+    advice: i32,
+    flags: u32,
+) -> io::Result<()> {
+    let (pidfd, list) = (pidfd.as_raw_fd(), ranges.as_ptr());
+    // SAFETY: the kernel reads the list, and pagefit's advice changes no memory's content.
     check(unsafe {
-        libc::syscall(libc::SYS_process_madvise, pidfd.as_raw_fd(), &range, 1_usize, advice, 0)
+        libc::syscall(libc::SYS_process_madvise, pidfd, list, ranges.len(), advice, flags)
     })
     .map(drop)
 }
@@ -112,7 +121,7 @@ impl<'a> Batch<'a> {
             if !self.process.is_current() {
                 return Err(RemoteError::NotNow);
             }
-            match process_madvise(pidfd, range, advice) {
+            match process_madvise(pidfd, &[iovec(range)], advice, 0) {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     self.backend.direct = None
                 }

@@ -149,8 +149,9 @@ impl Capabilities {
             }),
             ptrace: works(can_trace_a_child),
             process_madvise: works(|| {
+                let nothing = [backend::iovec(Range::default())];
                 backend::pidfd(Pid::this())
-                    .and_then(|fd| backend::process_madvise(&fd, Range::default(), libc::MADV_COLD))
+                    .and_then(|fd| backend::process_madvise(&fd, &nothing, libc::MADV_COLD, 0))
                     .is_ok()
             }),
             sys_nice: crate::mask(&status, "CapEff") >> CAP_SYS_NICE & 1 == 1,

@@ -1,8 +1,8 @@
 //! The pagefit kernel's size hints, and the signs that the machine is short of huge pages.
 
-use crate::{Pid, Process, backend, check};
+use crate::{Pid, Process, backend};
 use pagefit_core::{Bytes, PageSizes, Range};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::{fs, io, path::Path};
 
 const HINT_4K: i32 = 0x434f_4800;
@@ -31,15 +31,9 @@ impl Hinter {
         process.is_current().then_some(Self { pidfd, pages }).ok_or_else(ended)
     }
 
-    fn call(&self, ranges: &[Range], advice: i32, flags: u32) -> io::Result<Bytes> {
-        let iovec = |r: &Range| libc::iovec { iov_base: r.start.0 as _, iov_len: r.size().0 as _ };
-        let ranges: Vec<libc::iovec> = ranges.iter().map(iovec).collect();
-        let (pidfd, list) = (self.pidfd.as_raw_fd(), ranges.as_ptr());
-        // SAFETY: the kernel reads the list, and this advice changes no memory's content.
-        let done = unsafe {
-            libc::syscall(libc::SYS_process_madvise, pidfd, list, ranges.len(), advice, flags)
-        };
-        check(done).map(|done| Bytes(done as u64))
+    fn call(&self, ranges: &[Range], advice: i32, flags: u32) -> io::Result<()> {
+        let ranges: Vec<_> = ranges.iter().copied().map(backend::iovec).collect();
+        backend::process_madvise(&self.pidfd, &ranges, advice, flags)
     }
 
     /// Fails with `AlreadyExists` where there is a hint.
@@ -52,29 +46,27 @@ impl Hinter {
         let step = step.ok_or(io::ErrorKind::InvalidInput)? as i32;
         let later = if size >= self.pages.huge && !at_faults { LATER } else { 0 };
         self.call(ranges, HINT_4K + step, if step > 0 { u32::from(rank) | later } else { 0 })
-            .map(drop)
     }
 
     pub fn clear(&self, ranges: &[Range]) -> io::Result<()> {
-        self.call(ranges, HINT_CLEAR, 0).map(drop)
+        self.call(ranges, HINT_CLEAR, 0)
     }
 
-    /// Moves huge pages into free fragments. Returns how far it got.
-    pub fn demote(&self, blocks: &[Range]) -> io::Result<Bytes> {
+    /// Moves huge pages into free fragments. It may stop short without an error.
+    pub fn demote(&self, blocks: &[Range]) -> io::Result<()> {
         self.call(blocks, DEMOTE, 0)
     }
 
     /// Hands the process to the BPF policy under this name. Zero takes it back.
     pub fn delegate(&self, cookie: u32) -> io::Result<()> {
-        self.call(&[], HINT_BPF, cookie).map(drop)
+        self.call(&[], HINT_BPF, cookie)
     }
 }
 
 /// How often any process has failed to get a large translation.
 pub fn disappointments(root: &Path) -> u64 {
-    let text = fs::read_to_string(root.join("proc/vmstat")).unwrap_or_default();
     let counters = ["thp_fault_fallback", "thp_collapse_alloc_failed", "coalesce_promote_failed"];
-    counters.iter().filter_map(|name| crate::number(&text, name)).sum()
+    crate::vm_events(root, &counters)
 }
 
 /// The free memory in blocks that could be huge pages.

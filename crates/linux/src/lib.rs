@@ -48,3 +48,9 @@ pub(crate) fn number(text: &str, key: &str) -> Option<u64> {
 pub(crate) fn mask(text: &str, key: &str) -> u64 {
     field(text, key).and_then(|bits| u64::from_str_radix(bits, 16).ok()).unwrap_or(0)
 }
+
+/// The sum of these counters of /proc/vmstat. One that the kernel lacks counts as zero.
+pub(crate) fn vm_events(root: &std::path::Path, names: &[&str]) -> u64 {
+    let text = std::fs::read_to_string(root.join("proc/vmstat")).unwrap_or_default();
+    names.iter().filter_map(|name| number(&text, name)).sum()
+}

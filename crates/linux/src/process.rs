@@ -217,8 +217,7 @@ pub fn newest_pid(root: &Path) -> Option<Pid> {
 
 /// Changes whenever any process calls `MADV_FREE`: a cheap cue to find out whether ours did.
 pub fn lazy_frees(root: &Path) -> u64 {
-    let text = std::fs::read_to_string(root.join("proc/vmstat")).unwrap_or_default();
-    crate::number(&text, "pglazyfree").unwrap_or(0)
+    crate::vm_events(root, &["pglazyfree"])
 }
 
 /// Fails unless /proc numbers processes as system calls do. Where it belongs to another pid

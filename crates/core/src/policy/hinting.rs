@@ -45,12 +45,7 @@ impl Space {
             let size = size.unwrap_or(sizes[0]);
             let first = self.areas.partition_point(|area| area.range.end <= range.start);
             for area in self.areas[first..].iter_mut().take_while(|a| a.range.start < range.end) {
-                area.sized.push(Hint {
-                    rank: rank_of(i, ranges.len()),
-                    size,
-                    range,
-                    at_faults: false,
-                });
+                area.sized.push(Hint::new(rank_of(i, ranges.len()), size, range));
             }
         }
     }
@@ -115,12 +110,7 @@ impl Space {
             (self.pages.with_groups(), Sheet::new(self.pages));
         for area in self.hintable().filter(|area| area.own_choice.is_none()) {
             for group in self.demoted_in(area.range) {
-                sheet.wish(Hint {
-                    rank: 0,
-                    size: base,
-                    range: group.intersect(area.range),
-                    at_faults: false,
-                });
+                sheet.wish(Hint::new(0, base, group.intersect(area.range)));
             }
         }
 
@@ -130,7 +120,7 @@ impl Space {
         for (at, (rank, most)) in ranked {
             let (block, range) = (self.block(at), Range::at(at, huge));
             let fills = self.area_at(at).is_some_and(|area| area.fills);
-            let hint = Hint { rank, size: most, range, at_faults: false };
+            let hint = Hint::new(rank, most, range);
             if block.is_some_and(|b| b.huge) {
                 granted.insert(at, hint);
             } else if room.is_some_and(|room| room < huge * (awaited.len() as u64 + 1)) {
@@ -177,12 +167,7 @@ impl Space {
             };
             for block in self.blocks_in(area.range).iter().filter(kept_out) {
                 let range = Range::at(block.at, huge);
-                sheet.wish(Hint {
-                    rank: LAST_RANK - 1,
-                    size: small_group,
-                    range,
-                    at_faults: false,
-                });
+                sheet.wish(Hint::new(LAST_RANK - 1, small_group, range));
             }
             for wish in self.wishes(area) {
                 sheet.wish(Hint { size: wish.size.min(small_group), ..wish });

@@ -1,6 +1,7 @@
 //! Carries on from the journal of an earlier pagefit, so that the budgets hold over both.
 
 use super::Space;
+use crate::Bytes;
 use crate::hints::Hint;
 use crate::journal::Entry;
 
@@ -31,6 +32,11 @@ impl Space {
                 _ => {}
             }
         }
+    }
+
+    /// What the journal must hold before the kernel may promote the awaited blocks.
+    pub fn awaited_entries(&self) -> impl Iterator<Item = Entry> {
+        self.awaited.iter().map(|&at| Entry::Collapsed { at, added: Bytes::ZERO })
     }
 
     /// False for a block that is not pagefit's huge page, nor hinted to become one. Another's may

@@ -328,8 +328,8 @@ impl Space {
             let large = Range::merge(plan.large().map(Translation::range));
             for area in &mut self.areas {
                 area.planned = area.range.overlapping(&large, |r| *r).to_vec();
-                let is_known = !area.planned.is_empty() || plan.region_at(area.range).is_some();
-                area.sized = match self.hinting && is_known {
+                let is_known = || !area.planned.is_empty() || plan.region_at(area.range).is_some();
+                area.sized = match self.hinting && is_known() {
                     true => plan.hints_for(area.range, area.range, self.pages),
                     false => Vec::new(),
                 };

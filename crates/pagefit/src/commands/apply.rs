@@ -180,8 +180,10 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         } += block.resident;
     }
     report.hinted = changer.outcome.hinted.clone();
-    // The kernel has smaller translations for these.
-    report.skipped_small *= u64::from(report.hinted.is_empty());
+    if !report.hinted.is_empty() {
+        // The kernel has smaller translations for these.
+        report.skipped_small = 0;
+    }
     if options.output.json {
         return output::print(&output::json(&report)?);
     }

@@ -2,6 +2,7 @@
 
 use super::{Findings, WORTH_WATCHING, root};
 use crate::output::{VERSION, text};
+use pagefit_core::hints::Hint;
 use pagefit_core::policy::{Advice, Reason, Space};
 use pagefit_core::profile::{Name, file_name};
 use pagefit_core::verdict::ALIGN_SHARED;
@@ -175,6 +176,13 @@ impl Outcome {
         self.collapsed + self.filled_ahead == Bytes::ZERO
             && self.sticky.is_empty()
             && self.hinted.is_empty()
+    }
+
+    pub fn note_hints<'a>(&mut self, hints: impl IntoIterator<Item = &'a Hint>) {
+        self.hinted.clear();
+        for hint in hints {
+            *self.hinted.entry(hint.size).or_default() += hint.range.size();
+        }
     }
 
     /// A line for the hints, if there are any.

@@ -48,9 +48,7 @@ impl Changer {
             map.insert(&key, &entry).map_err(|error| refused(&error, LOAD))?;
         }
 
-        let blocks = self.space.awaited().iter();
-        let entries = blocks.map(|&at| Entry::Collapsed { at, added: Bytes::ZERO });
-        let mut entries = entries.chain([Entry::Delegated]);
+        let mut entries = self.space.awaited_entries().chain([Entry::Delegated]);
         if !entries.all(|entry| announce(self.journals.as_ref(), entry, &mut self.outcome)) {
             return Ok(());
         }
@@ -58,9 +56,7 @@ impl Changer {
             ErrorKind::InvalidInput => refused(&error, BUILD),
             _ => refused(&error, "use sudo"),
         })?;
-        for hint in wishes {
-            *self.outcome.hinted.entry(hint.size).or_default() += hint.range.size();
-        }
+        self.outcome.note_hints(&wishes);
         Ok(())
     }
 }

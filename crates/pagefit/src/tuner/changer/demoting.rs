@@ -24,8 +24,8 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// The access bits, if there is a call to read them and the right to.
-    fn access_bits(&mut self, pages: PageSizes, now: Duration) -> Option<&IdlePages> {
+    /// Opens the access bits when they are first needed, if it has the right to.
+    fn refresh(&mut self, pages: PageSizes, now: Duration) {
         if now >= self.next_look {
             let failures = hints::disappointments(root());
             if self.failures.replace(failures).is_some_and(|before| before != failures) {
@@ -38,7 +38,6 @@ impl Demand {
                 self.idle = IdlePages::open(root()).ok();
             }
         }
-        self.idle.as_ref().filter(|_| self.is_unmet)
     }
 }
 
@@ -89,9 +88,9 @@ impl Changer {
         if !self.is_hinting() || self.now() < self.round.ends {
             return;
         }
-        let is_unmet = demand.access_bits(self.pages, self.now()).is_some();
+        demand.refresh(self.pages, self.now());
         self.read_probes(demand.idle.as_ref());
-        if let Some(idle) = demand.idle.as_ref().filter(|_| is_unmet) {
+        if let Some(idle) = demand.idle.as_ref().filter(|_| demand.is_unmet) {
             self.learn_choices();
             self.demote(room);
             let blocks = self.space.choose_probes(self.now()).into_iter();

@@ -110,10 +110,9 @@ impl Changer {
             .collect();
 
         let journals = self.journals.as_ref();
-        let blocks = self.space.awaited().iter();
-        let entries = blocks.map(|&at| Entry::Collapsed { at, added: Bytes::ZERO });
-        let mut entries = entries.chain(fresh.iter().map(|&hint| Entry::Hinted(hint)));
-        if entries.all(|entry| announce(journals, entry, &mut self.outcome)) {
+        let hinted = fresh.iter().map(|&hint| Entry::Hinted(hint));
+        let write_down = |entry| announce(journals, entry, &mut self.outcome);
+        if self.space.awaited_entries().chain(hinted).all(write_down) {
             let alike = fresh.chunk_by(|a, b| a.kind() == b.kind());
             let mut calls = alike.flat_map(|alike| alike.chunks(MAX_RANGES));
             result = result.and_then(|()| calls.try_for_each(|call| hints.give(call)));
@@ -125,10 +124,7 @@ impl Changer {
         // What the program sheds as it ends does not count.
         let total: Bytes = hints.standing.iter().map(|hint| hint.range.size()).sum();
         if total.share_of(self.outcome.hinted.values().copied().sum::<Bytes>() + Bytes(1)) >= 0.5 {
-            self.outcome.hinted.clear();
-            for hint in &hints.standing {
-                *self.outcome.hinted.entry(hint.size).or_default() += hint.range.size();
-            }
+            self.outcome.note_hints(&hints.standing);
         }
         if result.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied) {
             self.hints = None;
