@@ -30,9 +30,11 @@ if [ "$sectors" -gt 8 ]; then
 	mkswap /dev/vdc >/dev/null && swapon /dev/vdc
 fi
 echo always >/sys/kernel/mm/transparent_hugepage/enabled
-if [ "${lab_policy-}" ] && [ -d /sys/kernel/mm/coalesce ]; then
+if [ "${lab_policy-}" ] && [ -e /sys/kernel/mm/coalesce/fold ]; then
 	echo always >/sys/kernel/mm/coalesce/fold
 	echo always >/sys/kernel/mm/coalesce/place
+elif [ "${lab_policy-}" ] && [ -e /sys/kernel/mm/coalesce/contiguity ]; then
+	echo always >/sys/kernel/mm/coalesce/contiguity
 fi
 lab-ask booted >/dev/null
 

@@ -35,7 +35,7 @@
 /* The series' interface, written out again so that a change to it fails a test. */
 #define PR_SET_COALESCE	0x434f4153
 #define PR_GET_COALESCE	0x434f4147
-enum { FOLD, PLACE, PROMOTE, FEATURES };
+enum { FOLD, PLACE, PROMOTE, CONTIGUITY, FEATURES };
 enum { DEFAULT, ON, OFF };
 enum { HINT_4K = 0x434f4800, HINT_64K, HINT_2M, HINT_32M, HINT_CLEAR, DEMOTE, HINT_BPF };
 #define LATER		0x10000
@@ -102,6 +102,11 @@ bool holds(const char *start, size_t size, uint64_t seed);
 uint64_t pagemap(const void *address);
 #define FRAME(entry) ((entry) & ((1UL << 55) - 1))
 #define frame(address) FRAME(pagemap(address))
+
+/* How many of the largest lengths add up to a total, or all if they fall short. It sorts them. */
+size_t fewest_for(size_t *lengths, size_t count, size_t total);
+/* The physically contiguous pieces that hold 99% of a range's resident pages. */
+size_t pieces(const char *start, size_t size);
 
 /* Takes a reference to a page that lasts until exit, so that the kernel cannot move it. */
 void pin_with_pipe(void *address);

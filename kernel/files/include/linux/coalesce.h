@@ -82,10 +82,17 @@ int coalesce_prctl(int option, unsigned long feature, unsigned long choice,
  * The architecture says whether a group's entries can be folded, and folds
  * them. Its setters unfold a group before they change it.
  */
+#ifdef CONFIG_ARCH_HAS_COALESCE
 bool arch_can_fold_ptes(pte_t *first);
 bool arch_can_fold_pmds(pmd_t *first);
 void arch_fold_ptes(struct mm_struct *mm, unsigned long addr, pte_t *first);
 void arch_fold_pmds(struct mm_struct *mm, unsigned long addr, pmd_t *first);
+#else
+#define arch_can_fold_ptes(first)	false
+#define arch_can_fold_pmds(first)	false
+#define arch_fold_ptes(mm, addr, first)	BUILD_BUG()
+#define arch_fold_pmds(mm, addr, first)	BUILD_BUG()
+#endif
 
 void __coalesce_pte(struct vm_area_struct *vma, unsigned long addr, pte_t *pte);
 void __coalesce_pmd(struct vm_area_struct *vma, unsigned long addr, pmd_t *pmd);
@@ -98,7 +105,8 @@ static inline void coalesce_pte(struct vm_area_struct *vma, unsigned long addr,
 {
 	unsigned int index;
 
-	if (!static_branch_unlikely(&coalesce_key))
+	if (!IS_ENABLED(CONFIG_ARCH_HAS_COALESCE) ||
+	    !static_branch_unlikely(&coalesce_key))
 		return;
 
 	/* Most faults leave a gap beside them, which is quick to see. */

@@ -7,11 +7,15 @@
 #define _LINUX_PLACEMENT_H
 
 #include <linux/coalesce.h>
+#include <linux/contiguity.h>
+#include <linux/pagemap.h>
 #include <linux/sched.h>
 
 #define PLACEMENT_NEW_RUN	ULONG_MAX
 /* Any page that breaks up no huge block. Its frame then replaces this. */
 #define PLACEMENT_FRAGMENT	(ULONG_MAX - 1)
+/* The frame that the mapping's offsets give. */
+#define PLACEMENT_OFFSET	(ULONG_MAX - 2)
 
 /* A wish for the frame of the task's next allocation. */
 struct placement {
@@ -22,6 +26,11 @@ struct placement {
 	unsigned int order;
 	/* Whether the run is unbroken next to this page. */
 	bool intact;
+
+	/* For PLACEMENT_OFFSET, with which a file has no mm. */
+	struct contiguity_offsets *offsets;
+	/* The page's index, and the bounds of its mapping or file. */
+	pgoff_t index, first, end;
 };
 
 #ifdef CONFIG_COALESCE_PLACEMENT
@@ -41,14 +50,16 @@ void placement_begin_collapse(struct placement *wish, struct mm_struct *mm,
 static inline void placement_begin_pte(struct placement *wish,
 				       struct vm_fault *vmf)
 {
-	if (coalesce_enabled(vmf->vma, PR_COALESCE_PLACE))
+	if (!contiguity_begin(wish, vmf->vma, vmf->address, 0) &&
+	    coalesce_enabled(vmf->vma, PR_COALESCE_PLACE))
 		__placement_begin_pte(wish, vmf);
 }
 
 static inline void placement_begin_pmd(struct placement *wish,
 				       struct vm_fault *vmf)
 {
-	if (coalesce_enabled(vmf->vma, PR_COALESCE_PLACE))
+	if (!contiguity_begin(wish, vmf->vma, vmf->address, PMD_ORDER) &&
+	    coalesce_enabled(vmf->vma, PR_COALESCE_PLACE))
 		__placement_begin_pmd(wish, vmf->vma, vmf->address, vmf->pmd);
 }
 
@@ -78,6 +89,12 @@ static inline struct placement *placement_claim(unsigned int order, int type)
 
 struct page *placement_take(struct placement *wish, struct zone *zone,
 			    int highest_zoneidx);
+struct page *placement_take_frame(struct zone *chosen, unsigned long pfn,
+				  unsigned int order, int highest_zoneidx);
+bool placement_may_use(struct zone *chosen, struct zone *zone,
+		       unsigned int order, int highest_zoneidx);
+bool placement_drain_for(struct page *page);
+bool placement_is_spare(struct page *block);
 unsigned long placement_find_huge_run(struct zone *zone);
 bool placement_is_held(unsigned long pfn, unsigned int order);
 bool __placement_holds(struct zone *zone, struct page *page,
@@ -184,4 +201,19 @@ static inline unsigned long placement_mremap_hint(struct vm_area_struct *vma,
 }
 
 #endif /* CONFIG_COALESCE_PLACEMENT */
+
+/* filemap_alloc_folio(), for a folio that will be at @index of @mapping. */
+static inline struct folio *placement_alloc_cache(struct address_space *mapping,
+						  pgoff_t index, gfp_t gfp,
+						  unsigned int order)
+{
+	struct placement wish __uninitialized;
+	struct folio *folio;
+
+	contiguity_begin_file(&wish, mapping, index, order);
+	folio = filemap_alloc_folio(gfp, order);
+	placement_end();
+	return folio;
+}
+
 #endif /* _LINUX_PLACEMENT_H */

@@ -12,6 +12,8 @@ struct placement_zone {
 	unsigned long cursor;
 	/* The same for promotion's three searches. Only its worker looks. */
 	unsigned long promotion_cursors[3];
+	/* The zone's free extents, once contiguity-aware paging has been on. */
+	struct contiguity_map *map;
 	/* Runs whose first page may not be in a page table yet. */
 	struct placement_recent {
 		unsigned long key;

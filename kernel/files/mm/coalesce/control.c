@@ -2,6 +2,7 @@
 /* The switches: /sys/kernel/mm/coalesce, and a prctl for each process. */
 
 #include <linux/coalesce.h>
+#include <linux/contiguity.h>
 #include <linux/kobject.h>
 #include <linux/nospec.h>
 #include <linux/sizes.h>
@@ -13,14 +14,23 @@
 
 #ifdef CONFIG_COALESCE_PROMOTION
 #include "promotion.h"
-#else
-static inline void promotion_enlist(struct mm_struct *mm)
-{
-}
 #endif
 
-#define NR_FEATURES	(1 + IS_ENABLED(CONFIG_COALESCE_PLACEMENT) + \
-			 IS_ENABLED(CONFIG_COALESCE_PROMOTION))
+#define CAN_FOLD	IS_ENABLED(CONFIG_ARCH_HAS_COALESCE)
+
+/* Which features this kernel has, by their numbers. */
+static const bool features[sizeof_field(struct mm_struct, coalesce)] = {
+	[PR_COALESCE_FOLD] = CAN_FOLD,
+	[PR_COALESCE_PLACE] = CAN_FOLD && IS_ENABLED(CONFIG_COALESCE_PLACEMENT),
+#ifdef CONFIG_COALESCE_PROMOTION
+	[PR_COALESCE_PROMOTE] = true,
+#endif
+#ifdef CONFIG_COALESCE_CONTIGUITY
+	[PR_COALESCE_CONTIGUITY] = true,
+#endif
+};
+
+#define NR_FEATURES	ARRAY_SIZE(features)
 
 #define ON_REQUEST	(BIT(PR_COALESCE_ON) | \
 			 BIT(PR_COALESCE_ON | COALESCE_HINTED) | \
@@ -30,9 +40,12 @@ static inline void promotion_enlist(struct mm_struct *mm)
 
 DEFINE_STATIC_KEY_FALSE(coalesce_key);
 
-u8 coalesce_modes[] __read_mostly = {
-	[PR_COALESCE_FOLD] = ON_REQUEST,
-	[PR_COALESCE_PLACE] = NR_FEATURES > 1 ? ON_REQUEST : NEVER,
+/* Contiguity changes the order of everyone's allocations, so it starts as NEVER. */
+u8 coalesce_modes[NR_FEATURES] __read_mostly = {
+	[PR_COALESCE_FOLD] = CAN_FOLD ? ON_REQUEST : NEVER,
+#if CAN_FOLD && defined(CONFIG_COALESCE_PLACEMENT)
+	[PR_COALESCE_PLACE] = ON_REQUEST,
+#endif
 #ifdef CONFIG_COALESCE_PROMOTION
 	[PR_COALESCE_PROMOTE] = ON_REQUEST,
 #endif
@@ -54,6 +67,8 @@ int coalesce_prctl(int option, unsigned long feature, unsigned long choice,
 	if (feature >= NR_FEATURES || arg4 || arg5)
 		return -EINVAL;
 	feature = array_index_nospec(feature, NR_FEATURES);
+	if (!features[feature])
+		return -EINVAL;
 
 	if (option == PR_GET_COALESCE)
 		return choice ? -EINVAL : READ_ONCE(choices[feature]) & ~COALESCE_HINTED;
@@ -64,8 +79,10 @@ int coalesce_prctl(int option, unsigned long feature, unsigned long choice,
 	if (choice == PR_COALESCE_ON)
 		static_branch_enable(&coalesce_key);
 	set_mask_bits(&choices[feature], COALESCE_HINTED - 1, choice);
-	if (choice == PR_COALESCE_ON && feature > PR_COALESCE_PLACE)
+#ifdef CONFIG_COALESCE_PROMOTION
+	if (choice == PR_COALESCE_ON && feature == PR_COALESCE_PROMOTE)
 		promotion_enlist(current->mm);
+#endif
 	return 0;
 }
 
@@ -239,7 +256,30 @@ static struct kobj_attribute sleep_ms_attr = __ATTR_RW(sleep_ms);
 static struct kobj_attribute max_holes_attr = __ATTR_RW(max_holes);
 #endif /* CONFIG_COALESCE_PROMOTION */
 
+#ifdef CONFIG_COALESCE_CONTIGUITY
+static ssize_t contiguity_show(struct kobject *kobj, struct kobj_attribute *attr,
+			       char *buf)
+{
+	return mode_show(PR_COALESCE_CONTIGUITY, buf);
+}
+
+static ssize_t contiguity_store(struct kobject *kobj, struct kobj_attribute *attr,
+				const char *buf, size_t count)
+{
+	if (mode_store(PR_COALESCE_CONTIGUITY, buf))
+		return -EINVAL;
+	if (READ_ONCE(coalesce_modes[PR_COALESCE_CONTIGUITY]) == NEVER)
+		return count;
+	return contiguity_start() ?: count;
+}
+
+static struct kobj_attribute contiguity_attr = __ATTR_RW(contiguity);
+#endif /* CONFIG_COALESCE_CONTIGUITY */
+
 static struct attribute *coalesce_attrs[] = {
+#ifdef CONFIG_COALESCE_CONTIGUITY
+	&contiguity_attr.attr,
+#endif
 	&fold_attr.attr,
 #ifdef CONFIG_COALESCE_PLACEMENT
 	&place_attr.attr,
@@ -255,8 +295,15 @@ static struct attribute *coalesce_attrs[] = {
 	NULL,
 };
 
+static umode_t coalesce_visible(struct kobject *kobj, struct attribute *attr, int i)
+{
+	return CAN_FOLD || !strcmp(attr->name, "contiguity") ||
+	       !strcmp(attr->name, "hold_secs") ? attr->mode : 0;
+}
+
 static const struct attribute_group coalesce_group = {
 	.name = "coalesce",
+	.is_visible = coalesce_visible,
 	.attrs = coalesce_attrs,
 };
 

@@ -28,7 +28,7 @@
 
 unsigned int placement_hold_secs __read_mostly = 10;
 
-static bool is_held(struct page *block)
+bool placement_is_spare(struct page *block)
 {
 	return PageSpare(block) && jiffies - READ_ONCE(block->index) <
 				   READ_ONCE(placement_hold_secs) * HZ;
@@ -42,7 +42,7 @@ bool placement_is_held(unsigned long pfn, unsigned int order)
 	for (i = 0; i < BIT(order); i += step) {
 		struct page *page = pfn_to_online_page(pfn + i);
 
-		if (page && PageBuddy(page) && is_held(page))
+		if (page && PageBuddy(page) && placement_is_spare(page))
 			return true;
 	}
 	return false;
@@ -56,7 +56,8 @@ static struct page *first_unheld(struct zone *zone, unsigned int order, int type
 		struct page *block;
 
 		block = list_first_entry_or_null(list, struct page, buddy_list);
-		if (block && !is_held(block))
+		block = contiguity_next_block(block, type);
+		if (block && !placement_is_spare(block))
 			return block;
 	}
 	return NULL;
@@ -65,7 +66,7 @@ static struct page *first_unheld(struct zone *zone, unsigned int order, int type
 bool __placement_holds(struct zone *zone, struct page *page,
 		       unsigned int order, int type)
 {
-	return is_held(page) && first_unheld(zone, order + 1, type);
+	return placement_is_spare(page) && first_unheld(zone, order + 1, type);
 }
 
 static __always_inline void add_spare(struct zone *zone, struct page *block,
@@ -100,9 +101,10 @@ static __always_inline struct page *free_block_of(struct page *page,
 	return NULL;
 }
 
-/* Splits @block down to @page. What lies in the page's run becomes spare. */
-static __always_inline struct page *carve(struct zone *zone, struct page *block,
-					  struct page *page, unsigned int order)
+/* Splits @block down to @page. What lies in its run of @run_order becomes spare. */
+static __always_inline struct page *split(struct zone *zone, struct page *block,
+					  struct page *page, unsigned int order,
+					  unsigned int run_order)
 {
 	unsigned int size = buddy_order(block);
 
@@ -112,13 +114,19 @@ static __always_inline struct page *carve(struct zone *zone, struct page *block,
 
 		if (page >= rest)
 			swap(block, rest);
-		if (size < order + COALESCE_ORDER)
+		if (size < run_order)
 			add_spare(zone, rest, size);
 		else
 			free_block_insert(zone, rest, size, false);
 	}
 	__mod_zone_page_state(zone, NR_FREE_PAGES, -(1L << order));
 	return page;
+}
+
+static __always_inline struct page *carve(struct zone *zone, struct page *block,
+					  struct page *page, unsigned int order)
+{
+	return split(zone, block, page, order, order + COALESCE_ORDER);
 }
 
 /*
@@ -147,7 +155,7 @@ static bool is_free_huge_run(struct zone *zone, unsigned long pfn)
 		if (!block || page_zone(block) != zone || !PageBuddy(block) ||
 		    buddy_order_unsafe(block) != MAX_PAGE_ORDER ||
 		    get_pageblock_migratetype(block) != MIGRATE_MOVABLE ||
-		    is_held(block))
+		    placement_is_spare(block) || contiguity_is_claimed(zone, pfn))
 			return false;
 	}
 	return true;
@@ -232,7 +240,7 @@ static struct page *join_recent_run(struct zone *zone,
 	    !still_leads(recent, (index & ~mask) | (recent->pfn & mask)))
 		return NULL;
 	block = free_block_of(page, pfn, order);
-	return block && is_held(block) ? carve(zone, block, page, order) : NULL;
+	return block && placement_is_spare(block) ? carve(zone, block, page, order) : NULL;
 }
 
 static noinline struct page *start_run(struct zone *zone,
@@ -283,18 +291,24 @@ static __always_inline struct page *take_frame(struct zone *zone,
  * A frame that the process has just freed is on a per-CPU list, where it looks
  * busy. That is common at the top of a heap that shrinks and grows.
  */
+bool placement_drain_for(struct page *page)
+{
+	if (page_count(page))
+		return false;
+
+	migrate_disable();
+	drain_local_pages(page_zone(page));
+	migrate_enable();
+	count_vm_event(COALESCE_DRAIN);
+	return true;
+}
+
 static noinline struct page *take_after_drain(struct zone *zone,
 					      struct page *page,
 					      struct placement *wish)
 {
-	if (!wish->intact || page_count(page))
-		return NULL;
-
-	migrate_disable();
-	drain_local_pages(zone);
-	migrate_enable();
-	count_vm_event(COALESCE_DRAIN);
-	return take_frame(zone, page, wish);
+	return wish->intact && placement_drain_for(page) ?
+	       take_frame(zone, page, wish) : NULL;
 }
 
 static noinline struct page *take_fragment(struct zone *zone,
@@ -339,12 +353,65 @@ static __always_inline struct page *continue_run(struct zone *zone,
 	return take_frame(zone, page, wish) ?: take_after_drain(zone, page, wish);
 }
 
+/* The watermark counted CMA's free pages. Leave such a zone to __rmqueue(). */
+static __always_inline bool is_mostly_cma(struct zone *zone)
+{
+	return IS_ENABLED(CONFIG_CMA) && zone_page_state(zone, NR_FREE_CMA_PAGES) >
+					 zone_page_state(zone, NR_FREE_PAGES) / 2;
+}
+
+static bool can_spare(struct zone *lower, unsigned int order, int highest_zoneidx)
+{
+	return managed_zone(lower) &&
+	       zone_watermark_ok(lower, order, high_wmark_pages(lower),
+				 highest_zoneidx, 0);
+}
+
+/* Whether an allocation for which the allocator chose @chosen may use @zone. */
+bool placement_may_use(struct zone *chosen, struct zone *zone,
+		       unsigned int order, int highest_zoneidx)
+{
+	if (zone != chosen &&
+	    (zone->zone_pgdat != chosen->zone_pgdat || zone > chosen ||
+	     zone_idx(chosen) == ZONE_MOVABLE ||
+	     !can_spare(zone, order, highest_zoneidx)))
+		return false;
+	return !is_mostly_cma(zone);
+}
+
+/*
+ * Takes any frame that is free, and makes the rest of its block spare. Small
+ * pages leave a quarter of the free memory in top-order blocks, however sparse.
+ */
+struct page *placement_take_frame(struct zone *chosen, unsigned long pfn,
+				  unsigned int order, int highest_zoneidx)
+{
+	struct page *block, *page = pfn_to_online_page(pfn);
+	struct zone *zone;
+	unsigned long flags;
+
+	if (!page || !IS_ALIGNED(pfn, BIT(order)))
+		return NULL;
+	zone = page_zone(page);
+	if (!placement_may_use(chosen, zone, order, highest_zoneidx))
+		return NULL;
+
+	spin_lock_irqsave(&zone->lock, flags);
+	__count_vm_event(COALESCE_ZONE_LOCK);
+	block = free_block_of(page, pfn, order);
+	if (block && order < HPAGE_PMD_ORDER && buddy_order(block) == MAX_PAGE_ORDER &&
+	    zone->free_area[MAX_PAGE_ORDER].nr_free * MAX_ORDER_NR_PAGES <
+	    zone_page_state(zone, NR_FREE_PAGES) / 4)
+		block = NULL;
+	page = block ? split(zone, block, page, order, MAX_PAGE_ORDER) : NULL;
+	spin_unlock_irqrestore(&zone->lock, flags);
+	return page;
+}
+
 static __always_inline struct page *take_from(struct zone *zone,
 					      struct placement *wish)
 {
-	/* The watermark counted CMA's free pages. Leave it to __rmqueue(). */
-	if (IS_ENABLED(CONFIG_CMA) && zone_page_state(zone, NR_FREE_CMA_PAGES) >
-				      zone_page_state(zone, NR_FREE_PAGES) / 2)
+	if (is_mostly_cma(zone))
 		return NULL;
 
 	if (wish->pfn < PLACEMENT_FRAGMENT)
@@ -370,9 +437,7 @@ static noinline struct page *take_from_lower(struct zone *zone,
 
 	while (!page && zone_idx(zone)) {
 		zone--;
-		if (managed_zone(zone) &&
-		    zone_watermark_ok(zone, wish->order, high_wmark_pages(zone),
-				      highest_zoneidx, 0))
+		if (can_spare(zone, wish->order, highest_zoneidx))
 			page = take_from(zone, wish);
 	}
 	return page;
@@ -392,9 +457,12 @@ static noinline struct page *take_from_lower(struct zone *zone,
 struct page *placement_take(struct placement *wish, struct zone *zone,
 			    int highest_zoneidx)
 {
-	struct page *page = take_from(zone, wish) ?:
-			    take_from_lower(zone, wish, highest_zoneidx);
+	struct page *page;
 
+	if (wish->pfn == PLACEMENT_OFFSET)
+		return contiguity_take(wish, zone, highest_zoneidx);
+
+	page = take_from(zone, wish) ?: take_from_lower(zone, wish, highest_zoneidx);
 	if (wish->order)
 		count_vm_event(page ? COALESCE_PLACE_PMD : COALESCE_PLACE_PMD_FAILED);
 	else

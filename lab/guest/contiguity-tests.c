@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/* contiguity-tests [NAME]: CA paging, in a guest of 2 GiB with two nodes. */
+#include "lib/lab.h"
+
+#include <pthread.h>
+
+#define SMALL	(32 * MIB)
+#define LARGE	(256 * MIB)
+
+static char *memory;
+static pthread_barrier_t together;
+
+#define expect_pieces(size, most) \
+	do { \
+		size_t found = pieces(memory, size); \
+		if (found > (most)) \
+			fail("%s:%d: %zu pieces", __func__, __LINE__, found); \
+	} while (0)
+
+static void use_pages_of(size_t size)
+{
+	write_file(COALESCE "contiguity", "always");
+	write_file(COALESCE "hold_secs", "10");
+	write_file(THP "enabled", size == HUGE_PAGE ? "always" : "never");
+	write_file(THP "hugepages-64kB/enabled", size == GROUP * PAGE ? "always" : "never");
+	try_write(COALESCE "place", "never");
+	run_on(0);
+}
+
+static void touch_at_random(size_t size, size_t step)
+{
+	size_t count = size / step, *order = calloc(count, sizeof(*order));
+
+	shuffle(order, count, 1);
+	for (size_t i = 0; i < count; i++)
+		memory[order[i] * step] = 1;
+}
+
+static void map_and_touch(size_t size, size_t step)
+{
+	memory = map_aligned(size, GROUP * HUGE_PAGE);
+	touch_at_random(size, step);
+}
+
+static void faults_of_each_size_make_one_piece(void)
+{
+	for (size_t step = PAGE; step <= HUGE_PAGE; step *= step == PAGE ? 16 : 32) {
+		size_t size = step == HUGE_PAGE ? LARGE : SMALL;
+
+		use_pages_of(step);
+		map_and_touch(size, step);
+		expect_pieces(size, 1);
+		expect_equal(smaps(memory, size, "Rss:"), size);
+	}
+}
+
+static void only_touched_pages_are_resident(void)
+{
+	use_pages_of(PAGE);
+	map_and_touch(SMALL, 4 * PAGE);
+	expect_equal(smaps(memory, SMALL, "Rss:"), SMALL / 4);
+	expect_equal(frame(memory + SMALL / 2) - frame(memory), SMALL / 2 / PAGE);
+}
+
+static void each_switch_and_choice_has_its_effect(void)
+{
+	static const struct {
+		const char *mode;
+		int choice, advice;
+		bool on;
+	} cases[] = {
+		{ "never", ON, MADV_NORMAL, false },	{ "prctl", DEFAULT, MADV_NORMAL, false },
+		{ "prctl", ON, MADV_NORMAL, true },	{ "always", OFF, MADV_NORMAL, false },
+		{ "always", ON, MADV_NOHUGEPAGE, false },
+	};
+
+	use_pages_of(PAGE);
+	for (size_t i = 0; i < COUNT(cases); i++) {
+		write_file(COALESCE "contiguity", cases[i].mode);
+		expect(!prctl(PR_SET_COALESCE, CONTIGUITY, cases[i].choice, 0, 0));
+		memory = map_aligned(4 * MIB, HUGE_PAGE);
+		expect(!madvise(memory, 4 * MIB, cases[i].advice));
+		touch_at_random(4 * MIB, PAGE);
+		expect_equal(pieces(memory, 4 * MIB) < 100, cases[i].on);
+	}
+}
+
+static void mappings_that_fill_by_turns_keep_apart(void)
+{
+	char *both[] = { map_aligned(LARGE, HUGE_PAGE), map_aligned(LARGE, HUGE_PAGE) };
+
+	use_pages_of(HUGE_PAGE);
+	for (size_t at = LARGE; at; at -= HUGE_PAGE)
+		both[0][at - 1] = both[1][LARGE - at] = 1;
+	for (size_t i = 0; i < COUNT(both); i++) {
+		memory = both[i];
+		expect_pieces(LARGE, 1);
+	}
+}
+
+static void *touch_every_other_block(void *first)
+{
+	run_on((uintptr_t)first);
+	pthread_barrier_wait(&together);
+	for (size_t at = (uintptr_t)first * HUGE_PAGE; at < LARGE; at += 2 * HUGE_PAGE)
+		memory[at] = 1;
+	return NULL;
+}
+
+static void threads_share_one_offset_on_the_policys_node(void)
+{
+	unsigned long nodes = 1 << 1;
+	pthread_t other;
+
+	use_pages_of(HUGE_PAGE);
+	memory = map_aligned(LARGE, HUGE_PAGE);
+	expect(!syscall(SYS_mbind, memory, LARGE, 2 /* MPOL_BIND */, &nodes, 3, 0));
+	pthread_barrier_init(&together, NULL, 2);
+	expect(!pthread_create(&other, NULL, touch_every_other_block, (void *)1));
+	touch_every_other_block(NULL);
+	pthread_join(other, NULL);
+	expect_pieces(LARGE, 1);
+	expect_equal(move_to_node(memory, -1), 1);
+}
+
+static void a_task_that_changes_node_gets_a_new_offset_there(void)
+{
+	use_pages_of(HUGE_PAGE);
+	memory = map_aligned(LARGE, HUGE_PAGE);
+	fill(memory, LARGE / 2, 1);
+	run_on(1);
+	fill(memory + LARGE / 2, LARGE / 2, 1);
+	expect_pieces(LARGE, 4);
+	expect_equal(move_to_node(memory + LARGE / 2, -1), 1);
+	expect_equal(move_to_node(memory + LARGE - PAGE, -1), 1);
+}
+
+static void mappings_that_grow_either_way_stay_in_few_pieces(void)
+{
+	use_pages_of(HUGE_PAGE);
+	for (int down = 0; down < 2; down++) {
+		memory = map_aligned(LARGE, HUGE_PAGE);
+		expect(!munmap(memory, LARGE));
+		for (size_t at = 0; at < LARGE; at += 4 * MIB) {
+			char *part = memory + (down ? LARGE - 4 * MIB - at : at);
+
+			expect(mmap(part, 4 * MIB, RW, ANONYMOUS | MAP_FIXED, -1, 0) == part);
+			fill(part, 4 * MIB, 1);
+		}
+		expect_pieces(LARGE, down ? 7 : 4);
+		expect(!munmap(memory, LARGE));
+	}
+}
+
+static void a_mapping_that_moves_out_of_step_is_placed_anew(void)
+{
+	char *to = map_aligned(LARGE + HUGE_PAGE, HUGE_PAGE) + PAGE;
+
+	use_pages_of(HUGE_PAGE);
+	memory = map_aligned(LARGE, HUGE_PAGE);
+	fill(memory, SMALL, 1);
+	memory = mremap(memory, LARGE, LARGE, MREMAP_MAYMOVE | MREMAP_FIXED, to);
+	expect(memory == to);
+	fill(memory + SMALL, LARGE - SMALL, 2);
+	expect(holds(memory, SMALL, 1) && holds(memory + SMALL, LARGE - SMALL, 2));
+	expect_pieces(LARGE, 4);
+}
+
+static void rewrite(void)
+{
+	fill(memory, SMALL, 2);
+	expect_pieces(SMALL, 1);
+}
+
+static void copies_on_write_are_placed_in_child_and_parent(void)
+{
+	pid_t child;
+
+	use_pages_of(PAGE);
+	map_and_touch(SMALL, PAGE);
+	in_child(rewrite);
+	child = fork();
+	if (!child)
+		pause();
+	rewrite();
+	kill(child, SIGKILL);
+}
+
+static void a_file_is_cached_in_one_piece_and_so_are_its_private_copies(void)
+{
+	int file = open("cached", O_RDWR | O_CREAT | O_TRUNC, 0600);
+
+	use_pages_of(PAGE);
+	expect(!ftruncate(file, SMALL) && !unlink("cached"));
+	memory = mmap(NULL, SMALL, RW, MAP_PRIVATE, file, 0);
+	expect(memory != MAP_FAILED);
+	for (size_t at = SMALL; at; at -= PAGE)
+		expect(!((volatile char *)memory)[at - PAGE]);
+	expect_pieces(SMALL, 1);
+	expect(!madvise(memory, SMALL, MADV_DONTNEED));
+	touch_at_random(SMALL, PAGE);
+	expect_pieces(SMALL, 1);
+}
+
+static void a_vast_sparse_mapping_leaves_room_for_others(void)
+{
+	char *vast = mmap(NULL, 1UL << 40, RW, ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	use_pages_of(HUGE_PAGE);
+	expect(vast != MAP_FAILED);
+	vast[1UL << 39] = 1;
+	map_and_touch(LARGE, HUGE_PAGE);
+	expect_pieces(LARGE, 2);
+}
+
+static void claims_deny_no_one_memory(void)
+{
+	size_t size = (number_in("/sys/devices/system/node/node0/meminfo", "MemFree:") << 10) * 3 / 4;
+	char *claimant = map_aligned(size & -HUGE_PAGE, HUGE_PAGE);
+
+	use_pages_of(HUGE_PAGE);
+	*claimant = 1;
+	size &= -HUGE_PAGE;
+	map_and_touch(size, HUGE_PAGE);
+	expect_equal(move_to_node(memory, -1), 0);
+	expect_equal(smaps(memory, size, "AnonHugePages:"), size);
+}
+
+#ifdef __aarch64__
+static void huge_pages_fold_too(void)
+{
+	use_pages_of(HUGE_PAGE);
+	map_and_touch(LARGE, HUGE_PAGE);
+	expect_equal(smaps(memory, LARGE, "PmdCoalesced:"), LARGE);
+	check_tables();
+}
+#endif
+
+int main(int argc, char **argv)
+{
+	static const struct test tests[] = {
+		TEST(faults_of_each_size_make_one_piece),
+		TEST(only_touched_pages_are_resident),
+		TEST(mappings_that_fill_by_turns_keep_apart),
+		TEST(threads_share_one_offset_on_the_policys_node),
+		TEST(a_task_that_changes_node_gets_a_new_offset_there),
+		TEST(mappings_that_grow_either_way_stay_in_few_pieces),
+		TEST(a_mapping_that_moves_out_of_step_is_placed_anew),
+		TEST(copies_on_write_are_placed_in_child_and_parent),
+		TEST(a_file_is_cached_in_one_piece_and_so_are_its_private_copies),
+		TEST(a_vast_sparse_mapping_leaves_room_for_others),
+#ifdef __aarch64__
+		TEST(huge_pages_fold_too),
+#endif
+		TEST(each_switch_and_choice_has_its_effect),
+		TEST(claims_deny_no_one_memory),
+	};
+
+	return run_tests(tests, COUNT(tests), "contiguity", argv[1]);
+}
