@@ -27,6 +27,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "spe" => _ = spe::Decoder::default().feed(bytes, drop),
         "text" => {
             _ = pagefit_sim::PageMap::read(bytes);
+            _ = pagefit_sim::Geometry::from_toml(&text());
+            _ = pagefit_sim::read_trace(bytes, drop);
             if let Ok(text::Import { content: text::Content::Samples(counts), .. }) =
                 text::read(bytes)
             {

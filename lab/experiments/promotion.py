@@ -7,14 +7,13 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from host.checker import Checker
 from host.guest import Machine, boot
 from host.layouts import HUGE_PAGE, MIB, bytes_by_size
-from host.tracing import Modelled, Tracer, pagefit
+from host.tracing import Tracer, pagefit
 
 from . import THP, header, output_of, row
 
-ACCESSES = 8_000_000
+EVENTS = 12_000_000
 REDIS_LOOP = """while true do
     local keys = math.random(20) > 1 and 40000 or 200000
     redis.call("getrange", "key:" .. 200000 - math.random(keys), 900, 901) end"""
@@ -34,9 +33,10 @@ PRELUDE = f"""
     echo 4000000000 >{THP}/khugepaged/scan_sleep_millisecs
     [ ! -d /sys/kernel/mm/coalesce ] || echo 100 >/sys/kernel/mm/coalesce/cpu_percent
     # Hundredths of a second, of every task that promotes or compacts.
+    promoters='khugepaged|kcoalesced|kcompactd'
     ticks() {{
-        cat /proc/[0-9]*/stat 2>/dev/null | awk '
-            $2 ~ /khugepaged|kcoalesced|kcompactd|pagefit/ {{ n += $14 + $15 }} END {{ print n }}'
+        cat /proc/[0-9]*/stat 2>/dev/null | awk -v names=$promoters '
+            $2 ~ names {{ n += $14 + $15 }} END {{ print n + 0 }}'
     }}
     copied() {{
         awk '/^thp_collapse_alloc / {{ n += 512 * $2 }} /^coalesce_copied/ {{ n += $2 }}
@@ -71,8 +71,8 @@ HUGETLB = "echo 264 >/proc/sys/vm/nr_hugepages; export GLIBC_TUNABLES=glibc.mall
 # HawkEye faults as THP does, and promotes first where most access bits are set.
 ACCESS_BITS = """pagefit record --source access --pid $pid --for 3s -o bits >&2
     pagefit plan bits --sizes 4K,2M -o coverage >&2
+    promoters="$promoters|pagefit"
     pagefit apply coverage --pid $pid >&2 & promote; kill $! || true"""
-# All of the tuner's own time counts too.
 PAGEFIT = System("pagefit", "under='pagefit run --plan plan --'", "promote")
 PEERS = {
     "THP": System(),
@@ -85,31 +85,28 @@ PEERS = {
 
 @dataclass
 class Result:
-    modelled: Modelled
+    misses_in_1000: float
+    huge: int
     ticks: int
     copied: int
     output: str
 
-    @property
-    def huge(self) -> int:
-        return sum(n for size, n in bytes_by_size(self.modelled.pages).items() if size >= HUGE_PAGE)
-
 
 def measure(folder: Path, system: System, workload: str, prefix: str, limit: int) -> Result:
-    tracer, seen = Tracer(folder, ACCESSES), list[Modelled]()
-
-    def trace(checker: Checker, pid: int) -> None:
-        seen.append(tracer.model(checker, pid))
-
+    """Leaves the file `misses` in the folder."""
+    tracer = Tracer(folder, EVENTS)
     script = f"""{PRELUDE}limit={limit}\n{system.before}\n{workload}\n{system.after}
-        echo "cost $used $(copied)"; lab-ask experiment $pid >&2"""
+        echo "cost $used $(copied)"; lab-trace $pid"""
     machine = Machine(
         kernel=system.kernel, memory=768 * MIB, timeout=900, qemu_arguments=tracer.arguments
     )
     command = [*prefix.split(), "sh", "-ec", script]
-    output = output_of(boot(machine, command, list(folder.glob("plan")), experiment=trace))
+    output = output_of(boot(machine, command, list(folder.glob("plan")), experiment=tracer.record))
     ((ticks, pages),) = re.findall(r"cost (\d+) (\d+)", output)
-    return Result(seen[0], int(ticks), int(pages) * 4096, output)
+    counts = tracer.model("--misses", folder / "misses")
+    huge = sum(n for size, n in bytes_by_size(tracer.pages.read_text()).items() if size >= HUGE_PAGE)
+    rate = 1000 * counts["misses"] / counts["accesses"]
+    return Result(rate, huge, int(ticks), int(pages) * 4096, output)
 
 
 def make_plan(folder: Path, workload: str) -> None:
@@ -119,7 +116,7 @@ def make_plan(folder: Path, workload: str) -> None:
         folder, System(before=f"echo never >{THP}/enabled", after=record), workload, "", 0
     )
     profile = json.loads(result.output[: result.output.rindex("cost ")])
-    misses = result.modelled.misses.read_text().split()
+    misses = (folder / "misses").read_text().split()
     misses = misses[:: len(misses) // 50_000 + 1]
     for region in profile["regions"]:
         start, end = (int(region["range"][side], 16) for side in ("start", "end"))
@@ -142,7 +139,7 @@ def main() -> None:
                     result = measure(folder, system, WORKLOADS[name], f"fragment {index}", limit)
                     limit = result.ticks if system is PAGEFIT else limit
                     row(
-                        *(name, f"{index}%", title, f"{result.modelled.misses_in_1000:.2f}"),
+                        *(name, f"{index}%", title, f"{result.misses_in_1000:.2f}"),
                         *(f"{size // MIB} MiB" for size in (result.huge, result.copied)),
                         f"{result.ticks / 100:.1f} s",
                     )

@@ -162,21 +162,25 @@ def census(groups: Iterator[Group]) -> dict[str, int]:
     return dict(sizes)
 
 
-def listing(groups: Iterator[Group]) -> list[str]:
-    """A `0xSTART-0xEND SIZE` line for each run of translations of one size."""
+def listing(groups: Iterator[Group], frames: bool = False) -> list[str]:
+    """A `0xSTART-0xEND SIZE [0xFRAME]` line for each run of translations of one size."""
     leaves = sorted(
-        (group.address + i * span(group.level), span(group.level), bool(entry & CONTIGUOUS))
+        (group.address + i * span(group.level), span(group.level), entry)
         for group in groups
         for i, entry in enumerate(group.entries)
         if group.is_leaf(entry)
     )
     runs: list[list[int]] = []
-    for address, length, folded in leaves:
-        size = length * GROUP if folded else length
-        if runs and runs[-1][1:] == [address, size]:
+    for address, length, entry in leaves:
+        size = length * GROUP if entry & CONTIGUOUS else length
+        offset = (entry & FRAME) - address if frames else 0
+        if runs and runs[-1][1:] == [address, size, offset]:
             runs[-1][1] += length
         else:
-            runs.append([address, address + length, size])
-    # A pause may catch a group in mid-change.
-    whole = ((a, b, 4096 if (a | b) % size else size) for a, b, size in runs)
-    return [f"{start:#x}-{end:#x} {size}" for start, end, size in whole]
+            runs.append([address, address + length, size, offset])
+    lines = []
+    for start, end, size, offset in runs:
+        # A pause may catch a group in mid-change.
+        line = f"{start:#x}-{end:#x} {4096 if (start | end | offset) % size else size}"
+        lines.append(f"{line} {start + offset:#x}" if frames else line)
+    return lines

@@ -1,47 +1,81 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
- * A QEMU plugin that records the addresses of user code's data accesses in the file `trace`.
- * The file's first word counts those taken, and the rest are the addresses. Recording goes on
- * while there is room, so the host starts it by zeroing the count.
+ * A QEMU plugin that records one CPU's user code and data accesses in the file `trace`, as the
+ * events of docs/simulator.md. The file's first word counts those taken, and the rest are the
+ * events. Recording goes on while there is room, so the host starts it by zeroing the count.
  *
  * Debian ships no header for plugins, so the few calls that it needs are declared here.
  */
 #include <fcntl.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#define TRACED_CPU	1
 #define READS_AND_WRITES 3
+#define ADDRESS		((1UL << 48) - 1)
+#define STORE		(1UL << 62)
+#define FETCH		(2UL << 62)
 
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t id, void (*translated)(uint64_t, void *));
+void qemu_plugin_register_vcpu_tb_exec_cb(void *tb, void (*entered)(unsigned int, void *),
+					  int flags, void *data);
 void qemu_plugin_register_vcpu_mem_cb(void *insn,
 				      void (*accessed)(unsigned int, uint32_t, uint64_t, void *),
 				      int flags, int kinds, void *data);
+bool qemu_plugin_mem_is_store(uint32_t kind);
+uint64_t qemu_plugin_insn_vaddr(const void *insn);
 uint64_t qemu_plugin_tb_vaddr(const void *tb);
 size_t qemu_plugin_tb_n_insns(const void *tb);
 void *qemu_plugin_tb_get_insn(const void *tb, size_t index);
 
 int qemu_plugin_version = 1;
 
-static uint64_t *words, room;
+static volatile uint64_t *words;
+static uint64_t room;
 
-static void accessed(unsigned int cpu, uint32_t kind, uint64_t address, void *data)
+static bool recording(unsigned int cpu)
 {
-	uint64_t slot;
+	return cpu == TRACED_CPU && *words < room;
+}
 
-	if (__atomic_load_n(words, __ATOMIC_RELAXED) >= room)
-		return;
-	slot = __atomic_add_fetch(words, 1, __ATOMIC_RELAXED);
-	if (slot <= room)
-		words[slot] = address;
+static void add(uint64_t event)
+{
+	uint64_t count = *words + 1;
+
+	if (count <= room) {
+		words[count] = event;
+		*words = count;
+	}
+}
+
+static void entered(unsigned int cpu, void *event)
+{
+	if (recording(cpu))
+		add((uint64_t)event);
+}
+
+static void accessed(unsigned int cpu, uint32_t kind, uint64_t address, void *offset)
+{
+	if (recording(cpu))
+		add(qemu_plugin_mem_is_store(kind) * STORE | (uint64_t)offset << 48 | (address & ADDRESS));
 }
 
 static void translated(uint64_t id, void *tb)
 {
-	for (size_t i = 0; !(qemu_plugin_tb_vaddr(tb) >> 63) && i < qemu_plugin_tb_n_insns(tb); i++)
-		qemu_plugin_register_vcpu_mem_cb(qemu_plugin_tb_get_insn(tb, i), accessed, 0,
-						 READS_AND_WRITES, NULL);
+	uint64_t start = qemu_plugin_tb_vaddr(tb), count = qemu_plugin_tb_n_insns(tb);
+
+	if (start > ADDRESS)
+		return;
+	qemu_plugin_register_vcpu_tb_exec_cb(tb, entered, 0, (void *)(FETCH | count << 48 | start));
+	for (size_t i = 0; i < count; i++) {
+		void *insn = qemu_plugin_tb_get_insn(tb, i);
+
+		qemu_plugin_register_vcpu_mem_cb(insn, accessed, 0, READS_AND_WRITES,
+						 (void *)(qemu_plugin_insn_vaddr(insn) - start));
+	}
 }
 
 int qemu_plugin_install(uint64_t id, const void *info, int argc, char **argv)

@@ -3,14 +3,16 @@
 import json
 import mmap
 import time
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .cache import ROOT, LabError, cached, run
 from .checker import Checker
+from .nesting import NestedTables
 from .pagetables import listing
 
 HEADER = b"pagefit-trace 1\n"
+END_MARK = 3 << 62
 PATIENCE = 120
 
 
@@ -28,38 +30,34 @@ def pagefit(*arguments: str | Path) -> str:
     return run("cargo", "run", "--quiet", "--release", "--locked", "--", *arguments, cwd=ROOT)
 
 
-@dataclass(frozen=True)
-class Modelled:
-    misses_in_1000: float
-    # A miss list.
-    misses: Path
-    # The process's translation sizes.
-    pages: str
-
-
 class Tracer:
-    """Give `arguments` to QEMU. The trace and what comes of it are kept in the folder."""
+    """Give `arguments` to QEMU. The guest's `lab-trace PID` moves a process to the traced CPU."""
 
-    def __init__(self, folder: Path, accesses: int) -> None:
-        self.folder, self.accesses = folder, accesses
+    def __init__(self, folder: Path, events: int) -> None:
+        self.events = events
+        self.trace, self.pages, self.host = (folder / name for name in ("trace", "pages", "host"))
         with (folder / "window").open("w+b") as file:
-            file.truncate(8 * (accesses + 1))
+            file.truncate(8 * (events + 1))
             self.window = mmap.mmap(file.fileno(), 0)
-        self.window[:8] = accesses.to_bytes(8, "little")
+        self.window[:8] = events.to_bytes(8, "little")
         self.arguments = ("-plugin", f"{plugin('tracer')},trace={folder / 'window'}")
 
-    def model(self, checker: Checker, pid: int) -> Modelled:
-        """Traces every process. The model drops the accesses that `pid` does not map."""
+    def record(self, checker: Checker, pid: int, nested: bool = False) -> None:
+        """Saves a trace, and the page tables at its end. A nested process is one of the VM's."""
         self.window[:8], end = bytes(8), time.monotonic() + PATIENCE
-        while int.from_bytes(self.window[:8], "little") < self.accesses:
+        while int.from_bytes(self.window[:8], "little") < self.events:
             if time.monotonic() > end:
                 raise LabError(f"process {pid} is too idle to trace")
             time.sleep(0.05)
-        trace, pages, misses = (self.folder / name for name in ("trace", "pages", "misses"))
         with checker.monitor.paused():
-            pages.write_text("\n".join(listing(checker.tables.all_groups(f"process {pid}"))))
-            trace.write_bytes(HEADER + self.window[8:])
-            counts = json.loads(
-                pagefit("sim", trace, "--pages", pages, "--misses", misses, "--json")
-            )
-        return Modelled(1000 * counts["misses"] / counts["accesses"], misses, pages.read_text())
+            tables = NestedTables(checker.tables) if nested else checker.tables
+            self.pages.write_text("\n".join(listing(tables.all_groups(f"process {pid}"), True)))
+            self.host.write_text("\n".join(listing(checker.tables.all_groups("vm 0"), True)))
+        mark = (END_MARK | self.events).to_bytes(8, "little")
+        self.trace.write_bytes(HEADER + self.window[8:] + mark)
+
+    def model(self, *options: str | Path) -> dict[str, Any]:
+        """What else ran on the traced CPU is dropped, since the page tables do not map it."""
+        host = ("--host-pages", self.host) if self.host.stat().st_size else ()
+        words = ("--pages", self.pages, *host, "--tolerate", "10", "--json", *options)
+        return dict(json.loads(pagefit("sim", self.trace, *words)))

@@ -213,33 +213,36 @@ impl Process {
         (entry & PRESENT != 0 && entry & FRAME != 0).then_some(Frame(entry & FRAME))
     }
 
-    /// The sizes of the physically contiguous runs in `range`. None unless the caller has
-    /// `CAP_SYS_ADMIN`, without which the kernel hides frame numbers.
+    /// Each physically contiguous run in `range`, with its physical address. None unless the
+    /// caller has `CAP_SYS_ADMIN`, without which the kernel hides frame numbers.
     pub fn contiguous_runs(
         &self,
         range: Range,
         page: Bytes,
-        mut visit: impl FnMut(Bytes),
+        mut visit: impl FnMut(Range, Address),
     ) -> Option<()> {
-        let (mut run, mut next_frame) = (Bytes::ZERO, 0);
-        for start in range.steps(Bytes::mib(64)) {
-            for entry in
-                self.entries(Range::at(start, Bytes::mib(64)).intersect(range), page).ok()?
-            {
-                let frame = if entry & PRESENT != 0 {
-                    Some(entry & FRAME).filter(|&f| f != 0)?
-                } else {
-                    0
-                };
-                if frame != next_frame && run > Bytes::ZERO {
-                    visit(std::mem::take(&mut run));
+        let mut parts = Vec::new();
+        if range.size() > VAST {
+            self.resident_runs(range, |run, _| parts.push(run)).ok()?;
+        } else {
+            parts.push(range);
+        }
+        let (mut run, mut first) = (Range::default(), Address(0));
+        let piece = Bytes::mib(64);
+        let pieces =
+            |part: Range| part.steps(piece).map(move |at| Range::at(at, piece).intersect(part));
+        for part in Range::merge(parts).into_iter().flat_map(pieces) {
+            let entries = part.steps(page).zip(self.entries(part, page).ok()?);
+            for (at, entry) in entries.filter(|(_, entry)| entry & PRESENT != 0) {
+                let frame = Address(Some(entry & FRAME).filter(|&frame| frame != 0)? * page.0);
+                if (at, frame) != (run.end, first + run.size()) {
+                    (!run.is_empty()).then(|| visit(run, first));
+                    (run.start, first) = (at, frame);
                 }
-                if frame != 0 {
-                    (run, next_frame) = (run + page, frame + 1);
-                }
+                run.end = at + page;
             }
         }
-        (run > Bytes::ZERO).then(|| visit(run));
+        (!run.is_empty()).then(|| visit(run, first));
         Some(())
     }
 }

@@ -2,7 +2,7 @@
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use pagefit_core::planner::MAX_SIZES;
-use pagefit_core::{Budget, Bytes, Percent, Tlb, parse_duration, tlb};
+use pagefit_core::{Address, Budget, Bytes, Percent, Tlb, parse_duration, tlb};
 use pagefit_linux::Pid;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
@@ -40,7 +40,7 @@ pub enum Command {
     Apply(Apply),
     /// List a process's translation sizes and contiguity, by mapping
     Show(Show),
-    /// Model the TLB misses of an address trace
+    /// Model TLBs, page walks and SpOT on an address trace
     Sim(Sim),
     /// Say what this machine supports, and how to get the rest
     Doctor(Output),
@@ -291,30 +291,76 @@ pub struct Show {
     /// The process to look at
     #[arg(value_parser = pid)]
     pub pid: Pid,
+    /// Also save its page tables, as a page map for `pagefit sim`; needs root
+    #[arg(long, value_name = "FILE")]
+    pub pages: Option<PathBuf>,
+    /// PID is a VMM: follow this page map of one of its guest's processes through both stages
+    #[arg(long, value_name = "FILE")]
+    pub guest_pages: Option<PathBuf>,
+    /// Where the guest's RAM begins [default: as in QEMU, 0x40000000 on arm64 and 0 on x86-64]
+    #[arg(long, value_name = "ADDRESS", requires = "guest_pages")]
+    pub ram_start: Option<Address>,
+    /// How much of it lies below 4 GiB, if the rest begins there
+    #[arg(long, value_name = "SIZE", requires = "guest_pages")]
+    pub low_ram: Option<Bytes>,
     #[command(flatten)]
     pub output: Output,
 }
 
-/// The default sizes are a Neoverse N1's.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Placement {
+    /// The best fit into --free
+    Ideal,
+    /// Whole mappings at once, in aligned blocks of --free
+    Eager,
+    /// Huge pages for blocks that are 90% in use, with no contiguity beyond them
+    Ingens,
+    /// The largest mappings made contiguous by migration
+    Ranger,
+}
+
 #[derive(Args)]
 pub struct Sim {
-    /// The program's data accesses
-    pub trace: PathBuf,
-    /// Its translation sizes, as `lab-ask pages` prints them
-    #[arg(long, value_name = "FILE")]
-    pub pages: PathBuf,
-    /// The entries of the first level, which is fully associative
-    #[arg(long, value_name = "N", default_value_t = 48, value_parser = value_parser!(u32).range(1..=4096))]
-    pub l1_entries: u32,
-    /// The entries of the second level
-    #[arg(long, value_name = "N", default_value_t = 1280, value_parser = value_parser!(u32).range(1..=1 << 20))]
-    pub entries: u32,
-    /// The entries in each of its sets
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=4096))]
-    pub ways: u32,
-    /// Also save the misses, as a miss list for `pagefit plan`
+    /// pagefit's own or Valgrind's lackey's, plain or zstd; - is standard input
+    #[arg(required_unless_present = "print_geometry")]
+    pub trace: Option<PathBuf>,
+    /// The program's page tables, from `pagefit show --pages` or `lab-ask pages`
+    #[arg(long, value_name = "FILE", required_unless_present_any = ["page_size", "print_geometry"])]
+    pub pages: Option<PathBuf>,
+    /// Give every address a translation of this size instead
+    #[arg(long, value_name = "SIZE", conflicts_with = "pages", value_parser = page_size)]
+    pub page_size: Option<Bytes>,
+    /// The second stage, from guest-physical addresses: walks are then nested
+    #[arg(long, value_name = "FILE", conflicts_with = "page_size")]
+    pub host_pages: Option<PathBuf>,
+    /// A preset, or a TOML file
+    #[arg(long, value_name = "PRESET|FILE", default_value = "neoverse-n1")]
+    pub tlb: PathBuf,
+    /// Shrink the TLBs and caches this many times, to suit a program that was scaled down
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub scale: u32,
+    /// Print the hardware as TOML, to edit and give to --tlb
+    #[arg(long, conflicts_with_all = ["trace", "json"])]
+    pub print_geometry: bool,
+    /// Replace the real frames with those of a baseline
+    #[arg(long, value_name = "POLICY", conflicts_with_all = ["host_pages", "page_size"])]
+    pub placement: Option<Placement>,
+    /// The physical ranges that were free before the run
+    #[arg(long, value_name = "FILE", requires = "placement")]
+    #[arg(required_if_eq_any = [("placement", "ideal"), ("placement", "eager")])]
+    pub free: Option<PathBuf>,
+    /// How much ranger has migrated [default: all]
+    #[arg(long, value_name = "SIZE", requires = "placement")]
+    pub migrated: Option<Bytes>,
+    /// The share of the trace that the page tables may leave unmapped
+    #[arg(long, value_name = "PERCENT", default_value = "1")]
+    pub tolerate: Percent,
+    /// Also save the data misses, as a miss list for `pagefit plan`
     #[arg(long, value_name = "FILE")]
     pub misses: Option<PathBuf>,
+    /// Also draw the schemes' walk cycles, as SVG
+    #[arg(long, value_name = "FILE")]
+    pub plot: Option<PathBuf>,
     #[command(flatten)]
     pub output: Output,
 }
@@ -335,6 +381,13 @@ fn sizes(text: &str) -> Result<Sizes, String> {
     }
 }
 
+fn page_size(text: &str) -> Result<Bytes, String> {
+    match sizes(text)?.0[..] {
+        [size] => Ok(size),
+        _ => Err("give one size, such as 2M".into()),
+    }
+}
+
 fn coverage(text: &str) -> Result<Percent, String> {
     let valid = |share: &Percent| *share > Percent::whole(0) && *share <= Percent::whole(100);
     text.parse()
@@ -348,7 +401,7 @@ fn stall_limit(text: &str) -> Result<Duration, String> {
     limit.ok_or_else(|| "give a duration of up to 250ms, such as 5ms".into())
 }
 
-fn preset(text: &str) -> Result<Tlb, String> {
+pub fn preset(text: &str) -> Result<Tlb, String> {
     let names = || tlb::PRESETS.iter().map(|preset| preset.name).collect::<Vec<_>>().join(", ");
     Tlb::preset(text).ok_or_else(|| format!("the presets are {}", names()))
 }

@@ -10,6 +10,7 @@ mod files;
 mod journal;
 mod output;
 mod page;
+mod page_maps;
 mod samples;
 mod statistics;
 mod tuner;

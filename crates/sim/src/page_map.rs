@@ -1,75 +1,187 @@
-//! A process's translation sizes: a `0xSTART-0xEND SIZE` line for each run of one size.
+//! Page tables as text: a `0xSTART-0xEND SIZE [0xFRAME]` line for each run of translations.
 
+use crate::lines::{ADDRESS_LIMIT, ListError, read_list};
 use pagefit_core::{Address, Bytes, Range};
-use std::io::{self, BufRead, Read};
+use serde::Serialize;
+use std::fmt;
+use std::io::BufRead;
 
-const MAX_LINE: u64 = 4096;
-const MAX_RUNS: usize = 1 << 24;
+const EXAMPLE: &str = "0x200000-0x600000 2M 0x40000000";
+pub const SMALLEST: Bytes = Bytes::kib(4);
 
-#[derive(Debug, thiserror::Error)]
-pub enum MapError {
-    #[error("{0}")]
-    Read(#[from] io::Error),
-    #[error("line {0}: {1}")]
-    Line(usize, String),
-    #[error("it lists no translations")]
-    Empty,
+/// Translations of one size that follow each other in both address spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub range: Range,
+    pub size: Bytes,
+    /// The physical address of its start.
+    pub frame: Option<Address>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+impl Run {
+    pub fn offset(&self) -> Option<u64> {
+        Some(self.frame?.0.wrapping_sub(self.range.start.0))
+    }
+
+    /// What lies in `range`, with translations that the cut breaks as base pages.
+    pub fn cut(self, range: Range) -> impl Iterator<Item = Self> {
+        let part = self.range.intersect(range);
+        let whole = Some(part.inner(self.size)).filter(|inner| !inner.is_empty());
+        let whole = whole.unwrap_or(Range::new(part.end, part.end));
+        let edges = [Range::new(part.start, whole.start), whole, Range::new(whole.end, part.end)];
+        edges.into_iter().filter(|edge| !edge.is_empty()).map(move |edge| Self {
+            range: edge,
+            size: if edge == whole { self.size } else { SMALLEST },
+            frame: self.frame.map(|frame| frame + edge.start.since(self.range.start)),
+        })
+    }
+
+    fn parse(range: Range, fields: &[&str]) -> Result<Self, String> {
+        let unlike = || format!("it is not like {EXAMPLE}");
+        let (size, frame) = match fields {
+            [size @ .., frame] if frame.starts_with("0x") => (size, Some(frame)),
+            size => (size, None),
+        };
+        // A size may have a space before its unit.
+        let has_unit = |unit: &str| unit.starts_with(char::is_alphabetic);
+        let size: Bytes = match size {
+            [size] => size.parse().map_err(|_| unlike())?,
+            [size, unit] if has_unit(unit) => {
+                [*size, unit].concat().parse().map_err(|_| unlike())?
+            }
+            _ => return Err(unlike()),
+        };
+        let frame =
+            frame.map(|frame| frame.parse::<Address>()).transpose().map_err(|_| unlike())?;
+        let physical = frame.unwrap_or_default().0;
+        if !size.0.is_power_of_two() || size < SMALLEST {
+            Err(format!("{size} is not a power of two of 4K or more"))
+        } else if !(range.start.0 | range.end.0).is_multiple_of(size.0) {
+            Err(format!("{range} is not made of aligned translations of {size}"))
+        } else if !physical.is_multiple_of(size.0) || physical > ADDRESS_LIMIT {
+            Err(format!("the frame {physical:#x} is not aligned to {size}, or is beyond 57 bits"))
+        } else {
+            Ok(Self { range, size, frame })
+        }
+    }
+}
+
+/// The CA paging paper's metrics. A piece is contiguous in both address spaces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Contiguity {
+    pub runs: u64,
+    pub largest: Bytes,
+    /// The percentage of the memory in the 32 and the 128 largest.
+    pub in_32: f64,
+    pub in_128: f64,
+    /// How many hold 99% of it.
+    pub for_99: u64,
+}
+
+impl Contiguity {
+    pub fn of(mut sizes: Vec<Bytes>) -> Self {
+        sizes.sort_unstable_by(|a, b| b.cmp(a));
+        let total: Bytes = sizes.iter().copied().sum();
+        let share = |n| 100.0 * sizes.iter().take(n).copied().sum::<Bytes>().share_of(total);
+        let mut missing = total.saturating_sub(Bytes(total.0 / 100));
+        let needed = sizes.iter().take_while(|&&size| {
+            let before = missing;
+            missing = missing.saturating_sub(size);
+            before > Bytes::ZERO
+        });
+        Self {
+            for_99: needed.count() as u64,
+            runs: sizes.len() as u64,
+            largest: sizes.first().copied().unwrap_or_default(),
+            in_32: share(32),
+            in_128: share(128),
+        }
+    }
+}
+
+impl fmt::Display for Contiguity {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { runs, in_32, in_128, for_99, .. } = self;
+        write!(f, "99% is in {for_99} of {runs} contiguous runs; ")?;
+        write!(f, "the largest 32 hold {in_32:.1}%, and 128 hold {in_128:.1}%")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageMap {
     /// In address order.
-    runs: Vec<(Range, Bytes)>,
-}
-
-fn parse(line: &str) -> Option<(Range, Bytes)> {
-    let (range, size) = line.split_once([' ', '\t', ',', ';'])?;
-    let (start, end) = range.trim_matches('"').split_once('-')?;
-    let size = size.trim_matches([' ', '\t', ',', ';', '"']);
-    Some((Range::new(start.parse().ok()?, end.parse().ok()?), size.parse().ok()?))
+    runs: Vec<Run>,
 }
 
 impl PageMap {
-    /// Blank lines, `#` comments and a title are skipped.
-    pub fn read(mut reader: impl BufRead) -> Result<Self, MapError> {
-        let (mut runs, mut raw, mut may_be_title) = (Vec::new(), Vec::new(), true);
-        for number in 1.. {
-            let wrong = |cause: String| Err(MapError::Line(number, cause));
-            raw.clear();
-            match reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut raw)? as u64 {
-                0 => break,
-                MAX_LINE => return wrong(format!("it is over {MAX_LINE} bytes long")),
-                _ => {}
-            }
-            let line = String::from_utf8_lossy(&raw).to_lowercase();
-            let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or("").trim();
-            let Some((range, size)) = parse(line) else {
-                if line.is_empty() || !line.starts_with("0x") && std::mem::take(&mut may_be_title) {
-                    continue;
-                }
-                return wrong("it is not like 0x200000-0x600000 2M".into());
-            };
-            if !size.0.is_power_of_two() || size < Bytes::kib(4) {
-                return wrong(format!("{size} is not a power of two of 4K or more"));
-            } else if range.is_empty() || !(range.start.0 | range.end.0).is_multiple_of(size.0) {
-                return wrong(format!("{range} is not made of aligned translations of {size}"));
-            } else if runs.len() == MAX_RUNS {
-                return wrong(format!("there are over {MAX_RUNS} ranges"));
-            }
-            may_be_title = false;
-            runs.push((range, size, number));
-        }
-        runs.sort_unstable();
-        if let Some([a, b]) = runs.windows(2).find(|pair| pair[0].0.overlaps(pair[1].0)) {
-            return Err(MapError::Line(a.2.max(b.2), format!("it overlaps line {}", a.2.min(b.2))));
-        } else if runs.is_empty() {
-            return Err(MapError::Empty);
-        }
-        Ok(Self { runs: runs.into_iter().map(|(range, size, _)| (range, size)).collect() })
+    /// The runs must not overlap.
+    pub fn new(mut runs: Vec<Run>) -> Self {
+        runs.sort_unstable_by_key(|run| run.range);
+        Self { runs }
     }
 
-    pub fn size_at(&self, address: Address) -> Option<Bytes> {
-        let run = self.runs.get(self.runs.partition_point(|run| run.0.end <= address))?;
-        run.0.contains(address).then_some(run.1)
+    pub fn read(reader: impl BufRead) -> Result<Self, ListError> {
+        read_list(reader, EXAMPLE, Run::parse).map(Self::new)
+    }
+
+    /// Every address that a trace can hold, in translations of one size.
+    pub fn uniform(size: Bytes) -> Self {
+        Self::new(vec![Run { range: Range::at(Address(0), Bytes(1 << 48)), size, frame: None }])
+    }
+
+    pub fn runs(&self) -> &[Run] {
+        &self.runs
+    }
+
+    pub fn overlapping(&self, range: Range) -> &[Run] {
+        range.overlapping(&self.runs, |run| run.range)
+    }
+
+    pub fn has_frames(&self) -> bool {
+        self.runs.iter().all(|run| run.frame.is_some())
+    }
+
+    /// The ranges without a hole.
+    pub fn stretches(&self) -> Vec<Range> {
+        Range::merge(self.runs.iter().map(|run| run.range))
+    }
+
+    /// The ranges that are physically contiguous too.
+    pub fn pieces(&self) -> Vec<Range> {
+        let follows = |a: &Run, b: &Run| a.range.end == b.range.start && a.offset() == b.offset();
+        let span = |runs: &[Run]| Range::new(runs[0].range.start, runs[runs.len() - 1].range.end);
+        self.runs.chunk_by(follows).map(span).collect()
+    }
+
+    pub fn contiguity(&self) -> Option<Contiguity> {
+        let sizes = || self.pieces().into_iter().map(Range::size).collect();
+        self.has_frames().then(|| Contiguity::of(sizes()))
+    }
+
+    /// A guest's translations followed by its host's, each at the smaller of the two sizes.
+    /// What the host does not map is left out.
+    pub fn through(&self, host: &Self) -> Self {
+        let mut runs = Vec::new();
+        for (guest, frame) in self.runs.iter().filter_map(|run| Some((run, run.frame?))) {
+            let physical = Range::at(frame, guest.range.size());
+            for outer in host.overlapping(physical) {
+                let part = outer.range.intersect(physical);
+                runs.push(Run {
+                    range: Range::at(guest.range.start + part.start.since(frame), part.size()),
+                    size: guest.size.min(outer.size),
+                    frame: outer.frame.map(|at| at + part.start.since(outer.range.start)),
+                });
+            }
+        }
+        Self { runs }
+    }
+}
+
+impl fmt::Display for PageMap {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.runs.iter().try_for_each(|Run { range, size, frame }| match frame {
+            Some(frame) => writeln!(f, "{range} {} {frame}", size.0),
+            None => writeln!(f, "{range} {}", size.0),
+        })
     }
 }

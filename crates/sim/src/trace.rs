@@ -1,37 +1,176 @@
-//! An address trace: a header, and then each data access as eight little-endian bytes.
+//! Address traces: pagefit's own or Valgrind's lackey's, plain or compressed with zstd.
 
 use pagefit_core::Address;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 pub const HEADER: &[u8; 16] = b"pagefit-trace 1\n";
+const ZSTD: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const CHUNK: u64 = 1 << 16;
+const MAX_LINE: u64 = 1 << 16;
+const ADDRESS: u64 = (1 << 48) - 1;
+const DETAIL: u64 = (1 << 14) - 1;
+const END: u64 = 3 << 62;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TraceError {
-    #[error("{0}")]
-    Io(#[from] io::Error),
-    #[error("it does not begin with the line `pagefit-trace 1`")]
-    Header,
-    #[error("it ends in the middle of access {0}")]
+    #[error("after event {0}: {1}")]
+    Io(u64, io::Error),
+    #[error(
+        "it is neither a pagefit trace nor the output of valgrind --tool=lackey --trace-mem=yes"
+    )]
+    Format,
+    #[error("it is cut short after event {0}")]
     Truncated(u64),
+    #[error("its end mark, after event {0}, counts {1} events")]
+    Miscounted(u64, u64),
+    #[error("it goes on past its end mark, after event {0}")]
+    Overlong(u64),
+    #[error("line {0} is not like ` L 04001000,8`")]
+    Line(u64),
 }
 
-/// Streams the trace through `visit`.
-pub fn read_trace(mut reader: impl Read, mut visit: impl FnMut(Address)) -> Result<(), TraceError> {
-    let (mut chunk, mut count) = (Vec::new(), 0);
-    reader.by_ref().take(HEADER.len() as u64).read_to_end(&mut chunk)?;
-    if chunk != HEADER {
-        return Err(TraceError::Header);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Load,
+    Store,
+    /// The start of a block of instructions.
+    Fetch,
+}
+
+/// A word of a trace: two bits of kind, 14 of detail and 48 of address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event(pub u64);
+
+impl Event {
+    pub fn new(kind: Kind, address: u64, detail: u64) -> Self {
+        Self((kind as u64) << 62 | (detail & DETAIL) << 48 | address & ADDRESS)
     }
-    while !chunk.is_empty() {
-        chunk.clear();
-        reader.by_ref().take(CHUNK).read_to_end(&mut chunk)?;
-        let (words, rest) = chunk.as_chunks();
-        words.iter().for_each(|&word| visit(Address(u64::from_le_bytes(word))));
-        count += words.len() as u64;
-        if !rest.is_empty() {
-            return Err(TraceError::Truncated(count + 1));
+
+    /// The word that follows a trace's last event.
+    pub fn end_mark(events: u64) -> u64 {
+        END | events
+    }
+
+    #[inline]
+    pub fn kind(self) -> Kind {
+        match self.0 >> 62 {
+            0 => Kind::Load,
+            1 => Kind::Store,
+            _ => Kind::Fetch,
         }
     }
-    Ok(())
+
+    #[inline]
+    pub fn address(self) -> Address {
+        Address(self.0 & ADDRESS)
+    }
+
+    /// A block's number of instructions, or how many bytes into its block an access's one is.
+    #[inline]
+    pub fn detail(self) -> u64 {
+        self.0 >> 48 & DETAIL
+    }
+}
+
+fn failed(error: io::Error, events: u64) -> TraceError {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => TraceError::Truncated(events),
+        _ => TraceError::Io(events, error),
+    }
+}
+
+fn read_words(mut reader: impl Read, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
+    let (mut chunk, mut events) = (Vec::new(), 0);
+    loop {
+        chunk.clear();
+        let read = reader.by_ref().take(CHUNK).read_to_end(&mut chunk);
+        let words = chunk.as_chunks().0;
+        for (index, &word) in words.iter().enumerate() {
+            let word = u64::from_le_bytes(word);
+            if word >= END {
+                events += index as u64;
+                read.map_err(|error| failed(error, events))?;
+                let more = reader.read(&mut [0]).map_err(|error| failed(error, events))?;
+                return match (word - END, chunk.len() + more - 8 * (index + 1)) {
+                    (counted, _) if counted != events => {
+                        Err(TraceError::Miscounted(events, counted))
+                    }
+                    (_, 0) => Ok(()),
+                    _ => Err(TraceError::Overlong(events)),
+                };
+            }
+            visit(Event(word));
+        }
+        events += words.len() as u64;
+        if read.map_err(|error| failed(error, events))? as u64 != CHUNK {
+            return Err(TraceError::Truncated(events));
+        }
+    }
+}
+
+fn parse_lackey(line: &[u8]) -> Option<Event> {
+    let (letter, rest) = line.split_first()?;
+    let (address, size) = str::from_utf8(rest).ok()?.trim_ascii_start().split_once(',')?;
+    let (address, _) = (u64::from_str_radix(address, 16).ok()?, size.parse::<u32>().ok()?);
+    match letter.to_ascii_uppercase() {
+        b'I' => Some(Event::new(Kind::Fetch, address, 1)),
+        b'L' | b'M' => Some(Event::new(Kind::Load, address, 0)),
+        b'S' => Some(Event::new(Kind::Store, address, 0)),
+        _ => None,
+    }
+}
+
+/// Valgrind's own lines begin and end its output, so a trace with only the first is cut short.
+fn read_lackey(mut reader: impl BufRead, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
+    let (mut raw, mut events) = (Vec::new(), 0);
+    let (mut has_banner, mut closed, mut may_be_title) = (false, false, true);
+    for number in 1.. {
+        raw.clear();
+        let read = reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut raw);
+        if read.map_err(|error| failed(error, events))? == 0 {
+            break;
+        }
+        let line = raw.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&raw).trim_ascii();
+        if let Some(event) = parse_lackey(line) {
+            (events, closed) = (events + 1, false);
+            visit(event);
+        } else if line.starts_with(b"==") || line.starts_with(b"--") {
+            (has_banner, closed) = (has_banner || events == 0, true);
+        } else if line.is_empty() || events == 0 && std::mem::take(&mut may_be_title) {
+            continue;
+        } else if events == 0 {
+            return Err(TraceError::Format);
+        } else if !raw.ends_with(b"\n") && (raw.len() as u64) < MAX_LINE {
+            return Err(TraceError::Truncated(events));
+        } else {
+            return Err(TraceError::Line(number));
+        }
+    }
+    match events {
+        0 => Err(TraceError::Format),
+        _ if has_banner && !closed => Err(TraceError::Truncated(events)),
+        _ => Ok(()),
+    }
+}
+
+fn head_of(reader: &mut impl Read) -> Result<Vec<u8>, TraceError> {
+    let mut head = Vec::new();
+    reader.take(HEADER.len() as u64).read_to_end(&mut head).map_err(|error| failed(error, 0))?;
+    Ok(head)
+}
+
+/// Streams the trace through `visit`. Its format is told from its content.
+pub fn read_trace(reader: impl Read, visit: impl FnMut(Event)) -> Result<(), TraceError> {
+    let mut reader: Box<dyn Read> = Box::new(reader);
+    let mut head = head_of(&mut reader)?;
+    if head.starts_with(&ZSTD) {
+        let decoder = zstd::Decoder::new(io::Cursor::new(head).chain(reader));
+        reader = Box::new(decoder.map_err(|error| failed(error, 0))?);
+        head = head_of(&mut reader)?;
+    }
+    if head == HEADER {
+        read_words(reader, visit)
+    } else {
+        read_lackey(BufReader::with_capacity(CHUNK as usize, head.as_slice().chain(reader)), visit)
+    }
 }

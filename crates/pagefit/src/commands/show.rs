@@ -1,7 +1,9 @@
 //! `pagefit show`
 
 use crate::cli;
+use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
+use crate::page_maps;
 use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::policy::Advice;
@@ -9,17 +11,12 @@ use pagefit_core::{Address, Bytes, GROUP, PageSizes, Range};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::thp::{self, Thp};
 use pagefit_linux::{Pid, Process};
+use pagefit_sim::Contiguity;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// The table lists at most this many mappings, of at least this size.
 const LISTED: (usize, Bytes) = (40, Bytes::mib(1));
-
-#[derive(Default, Serialize)]
-struct Contiguity {
-    runs: u64,
-    largest: Bytes,
-}
 
 #[derive(Serialize)]
 struct Row {
@@ -41,26 +38,28 @@ struct Report {
     program: String,
     resident: Bytes,
     huge: Bytes,
+    /// Of all its mappings together.
+    contiguity: Option<Contiguity>,
+    /// Of a process of its guest, through both stages.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    guest: Option<Contiguity>,
     mappings: Vec<Row>,
 }
 
-fn contiguity(process: &Process, range: Range, pages: PageSizes) -> Option<Contiguity> {
-    let mut parts: Vec<Range> = Vec::new();
-    if range.size() <= Bytes::mib(16 << 10) {
-        parts.push(range);
-    } else {
-        process.resident_runs(range, |run, _| parts.push(run)).ok()?;
-    }
-    let mut found = Contiguity::default();
-    for part in Range::merge(parts) {
-        process.contiguous_runs(part, pages.base, |run| {
-            (found.runs, found.largest) = (found.runs + 1, found.largest.max(run))
-        })?;
-    }
-    Some(found)
+/// Also adds the runs' sizes to `all`.
+fn contiguity(
+    process: &Process,
+    range: Range,
+    page: Bytes,
+    all: &mut Vec<Bytes>,
+) -> Option<Contiguity> {
+    let mut sizes = Vec::new();
+    process.contiguous_runs(range, page, |run, _| sizes.push(run.size()))?;
+    all.extend(&sizes);
+    Some(Contiguity::of(sizes))
 }
 
-fn row(process: &Process, mapping: Mapping, pages: PageSizes) -> Row {
+fn row(process: &Process, mapping: Mapping, pages: PageSizes, runs: &mut Vec<Bytes>) -> Row {
     let sizes = [
         (pages.base, mapping.resident.saturating_sub(mapping.huge + mapping.folded_small)),
         (pages.base * GROUP, mapping.folded_small),
@@ -78,7 +77,7 @@ fn row(process: &Process, mapping: Mapping, pages: PageSizes) -> Row {
             .map(|(size, bytes)| (size.0, bytes))
             .collect(),
         advice: mapping.advice.map(|advice| if advice == Advice::Large { "huge" } else { "small" }),
-        contiguity: contiguity(process, mapping.range, pages),
+        contiguity: contiguity(process, mapping.range, pages.base, runs),
         name: mapping.name,
     }
 }
@@ -97,10 +96,9 @@ fn table(report: &Report) -> String {
                 format!("{:.0}% {}", 100.0 * bytes.share_of(row.resident), Bytes(size))
             })
             .collect();
-        let contiguity = row
-            .contiguity
-            .as_ref()
-            .map_or("-".into(), |c| format!("{}, up to {}", c.runs, c.largest));
+        let contiguity = row.contiguity.as_ref().map_or("-".into(), |c| {
+            format!("{}, up to {}; 99% in {}", c.runs, c.largest, c.for_99)
+        });
         let name = if row.name.is_empty() { "anonymous" } else { &row.name };
         let advice = row.advice.map(|advice| format!(" (advised {advice})")).unwrap_or_default();
         vec![
@@ -130,6 +128,10 @@ fn table(report: &Report) -> String {
             report.mappings.len() - listed.len()
         );
     }
+    text.extend(report.contiguity.map(|found| format!("{found}\n")));
+    text.extend(
+        report.guest.map(|found| format!("its guest's process, in both stages: {found}\n")),
+    );
     if listed.iter().any(|row| row.contiguity.is_none()) {
         text += "contiguity needs root, since the kernel hides frame numbers from others\n";
     }
@@ -146,13 +148,24 @@ pub fn show(options: cli::Show) -> Result<()> {
         ));
     }
     mappings.retain(|m| m.resident + m.hugetlb > Bytes::ZERO);
-    let report = Report {
+    if let Some(path) = &options.pages {
+        let destination = Destination::new(path)?.spares(options.guest_pages.as_deref())?;
+        let map = page_maps::of_process(&process, &mappings, pages)?;
+        destination.save(|out| write!(out, "{map}"))?;
+    }
+    let through = |path| page_maps::through_vmm(&process, &mappings, pages, path, &options);
+    let guest = options.guest_pages.as_deref().map(through).transpose()?;
+    let mut runs = Vec::new();
+    let mut report = Report {
         version: VERSION,
         pid: options.pid,
         program: process.folder.program().unwrap_or_default(),
         resident: mappings.iter().map(|m| m.resident + m.hugetlb).sum(),
         huge: mappings.iter().map(|m| m.huge + m.hugetlb).sum(),
-        mappings: mappings.into_iter().map(|mapping| row(&process, mapping, pages)).collect(),
+        contiguity: None,
+        guest: guest.and_then(|map| map.contiguity()),
+        mappings: mappings.into_iter().map(|m| row(&process, m, pages, &mut runs)).collect(),
     };
+    report.contiguity = (!runs.is_empty()).then(|| Contiguity::of(runs));
     output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
 }

@@ -4,6 +4,7 @@
 
 mod curve;
 mod heat;
+pub mod schemes;
 mod tables;
 
 use crate::output::text;

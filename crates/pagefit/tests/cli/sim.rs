@@ -1,15 +1,21 @@
-//! `sim`
+//! `sim`, and the page maps of `show`
 
 use crate::support::Stage;
+use pagefit_sim::{Event, Kind};
 use serde_json::json;
 
 /// Three laps over 2048 pages from 32 MiB on, which is more than the TLB holds.
 fn with_a_trace() -> Stage {
     let stage = Stage::with(&[]);
-    let accesses = (0..3 * 2048_u64).flat_map(|i| ((32 << 20) + i % 2048 * 4096).to_le_bytes());
-    let trace: Vec<u8> = pagefit_sim::HEADER.iter().copied().chain(accesses).collect();
+    let step = |i| {
+        [Event::new(Kind::Fetch, 0, 4), Event::new(Kind::Load, (32 << 20) + i % 2048 * 4096, 0)]
+    };
+    let words =
+        (0..3 * 2048_u64).flat_map(step).map(|event| event.0).chain([Event::end_mark(6 * 2048)]);
+    let trace: Vec<u8> =
+        pagefit_sim::HEADER.iter().copied().chain(words.flat_map(u64::to_le_bytes)).collect();
     std::fs::write(stage.path("trace"), trace).unwrap();
-    stage.ok("echo 0x2000000-0x2800000 4K >small; echo 0x2000000-0x2800000 2M >huge");
+    stage.ok("printf '0x0-0x1000 4K 0x0\\n0x2000000-0x2800000 4K 0x200000' >small; sed '2s/4K/2M/' small >huge");
     stage
 }
 
@@ -18,26 +24,89 @@ fn larger_translations_remove_the_misses_and_a_plan_finds_them() {
     let stage = with_a_trace();
     let small = stage.json("pagefit sim trace --pages small --misses misses --json");
     assert_eq!(small["misses_by_size"], json!({"4096": 3 * 2048}));
-    assert_eq!(stage.json("pagefit sim trace --pages huge --json")["misses"], 4);
-    let larger = stage.json("pagefit sim trace --pages small --entries 2048 --ways 4 --json");
-    assert_eq!(larger["misses"], 2048);
+    assert_eq!(small["predictions"], json!({"right": 3 * 2048 - 2, "wrong": 0, "withheld": 2}));
+    assert_eq!(stage.json("pagefit sim - --pages huge --json <trace")["misses"], 4);
+    assert_eq!(stage.json("pagefit sim trace --page-size 64K --json")["misses"], 128);
+    stage.ok("pagefit sim --print-geometry | sed 's/1280/2560/' >larger.toml");
+    assert_eq!(
+        stage.json("pagefit sim trace --pages small --tlb larger.toml --json")["misses"],
+        2048
+    );
     let plan = "pagefit plan misses --entries 1 --coverage 100 --tlb n1 --format hints";
     assert_eq!(stage.ok(plan).0, "0x2000000-0x4000000\n");
 }
 
 #[test]
+fn a_host_and_a_placement_change_the_layout_and_a_plot_shows_the_schemes() {
+    let stage = with_a_trace();
+    stage.ok(
+        "printf '0x0-0x600000 2M 0x0\\n0x600000-0xa00000 4K 0x0' >host; echo 0x0-0x10000000 >free",
+    );
+    let nested = stage.json("pagefit sim trace --pages huge --host-pages host --json");
+    assert_eq!(nested["misses_by_size"], json!({"4096": 1024, "2097152": 2}));
+    for (policy, runs) in [("ideal --free free", 2), ("ingens", 5), ("ranger", 2)] {
+        let report =
+            stage.json(&format!("pagefit sim trace --pages small --placement {policy} --json"));
+        assert_eq!(report["contiguity"]["runs"], runs, "{policy}");
+    }
+    let table = stage.ok("pagefit sim trace --pages small --plot plot.svg").0;
+    let plot = stage.ok("cat plot.svg").0;
+    assert!([table, plot].iter().all(|text| text.contains("modelled") && text.contains("SpOT")));
+}
+
+#[test]
 fn bad_input_names_its_cause_and_leaves_no_output() {
     let stage = with_a_trace();
-    stage.ok("head -c 100 trace >cut; echo 0x0-0x1000 4K >other; echo kept >misses");
+    stage.ok("head -c 100 trace >cut; echo 0x0-0x2001000 4K >other; echo kept >misses");
     for (arguments, cause) in [
-        ("cut --pages small", "middle of access 11"),
-        ("small --pages small", "does not begin"),
-        ("trace --pages other", "maps only 0 of"),
+        ("cut --pages small", "cut short after event 10"),
+        ("small --pages small", "neither a pagefit trace"),
+        ("trace --pages other", "the first is number 4, at 0x2001000"),
         ("trace --pages none", "cannot read none"),
-        ("trace --pages small --ways 7", "whole sets"),
+        ("trace --pages other --host-pages small", "has no frame"),
+        ("trace --pages small --tlb zen9", "the presets are"),
+        ("trace --pages small --tlb other", "line 1"),
     ] {
         let message = stage.fails(&format!("pagefit sim {arguments} --misses misses"), 1);
         assert!(message.contains(cause), "{message}");
     }
     assert_eq!(stage.ok("cat misses").0, "kept\n");
+}
+
+#[test]
+fn only_root_gets_a_page_map() {
+    let message = Stage::with(&[]).fails("pagefit show $$ --pages map", 1);
+    assert!(message.contains("sudo"), "{message}");
+}
+
+/// A cache whose lines are pages is a TLB. Cachegrind looks up both pages of an access that spans two.
+#[test]
+fn cachegrind_counts_the_same_misses_for_a_real_program() {
+    let stage = Stage::with(&[]);
+    stage.ok(r#"seq 1500 >input
+        printf '[[%s]]\nserves = "%s"\nsizes = ["4K"]\nentries = %s\nways = %s\n' \
+            first data 8 2 first code 4 2 second both 32 4 >tlb.toml
+        valgrind --tool=cachegrind --cache-sim=yes --cachegrind-out-file=counts \
+            --D1=32768,2,4096 --I1=16384,2,4096 --LL=131072,4,4096 gzip -c input >/dev/null"#);
+    let ours = stage.json(
+        "valgrind --tool=lackey --trace-mem=yes --log-fd=3 gzip -c input 3>&1 >/dev/null |
+        pagefit sim - --page-size 4K --tlb tlb.toml --json",
+    );
+    let summary = stage.ok("sed -n 's/^summary://p' counts").0;
+    let theirs: Vec<f64> = summary.split_whitespace().map(|count| count.parse().unwrap()).collect();
+    for (name, wanted) in [
+        ("instructions", theirs[0]),
+        ("code_first_level_misses", theirs[1]),
+        ("code_misses", theirs[2]),
+        ("accesses", theirs[3] + theirs[6]),
+        ("first_level_misses", theirs[4] + theirs[7]),
+        ("misses", theirs[5] + theirs[8]),
+    ] {
+        let got = ours[name].as_f64().unwrap();
+        println!("{name}: {got} against {wanted}");
+        assert!(
+            wanted > 50.0 && (got - wanted).abs() <= 0.02 * wanted,
+            "{name}: {got} against {wanted}"
+        );
+    }
 }

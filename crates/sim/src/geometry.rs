@@ -1,0 +1,269 @@
+//! The hardware that is modelled, as a TOML file describes it.
+
+use pagefit_core::{Bytes, Tlb};
+use serde::{Deserialize, Serialize};
+
+const MAX_ENTRIES: u32 = 1 << 20;
+const MAX_WAYS: u32 = 4096;
+const MAX_ARRAYS: usize = 16;
+/// Scaling leaves an array this many entries, since stacks and loops do not shrink with the data.
+const FEWEST_ENTRIES: u32 = 4;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct GeometryError(String);
+
+/// A power of two, written like `"2M"`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Size(Bytes);
+
+impl Size {
+    pub fn shift(self) -> u8 {
+        self.0.0.ilog2() as u8
+    }
+}
+
+impl TryFrom<String> for Size {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.parse::<Bytes>().map_err(|error| error.to_string())? {
+            size if size.0.is_power_of_two() && (12..=34).contains(&size.0.ilog2()) => {
+                Ok(Self(size))
+            }
+            size => Err(format!("{size} is not a power of two from 4K to 16G")),
+        }
+    }
+}
+
+impl From<Size> for String {
+    fn from(size: Size) -> Self {
+        size.0.to_string()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Serves {
+    Data,
+    Code,
+    #[default]
+    Both,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Array {
+    #[serde(default)]
+    pub serves: Serves,
+    pub sizes: Vec<Size>,
+    pub entries: u32,
+    pub ways: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Walk {
+    /// The page-walk caches of each stage, from the top table down.
+    pub cache_entries: [u32; 3],
+    /// The translations of guest-physical addresses that a nested walk can reuse.
+    pub nested_entries: u32,
+}
+
+impl Default for Walk {
+    fn default() -> Self {
+        Self { cache_entries: [2, 4, 32], nested_entries: 16 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Timing {
+    pub cycles_per_instruction: f64,
+    /// The last-level cache, which data and page tables share.
+    pub cache: Size,
+    /// What a walk pays for an entry in that cache.
+    pub cache_cycles: u32,
+    /// What a walk or an access pays for anything else.
+    pub memory_cycles: u32,
+}
+
+impl Default for Timing {
+    fn default() -> Self {
+        let cache = Size(Bytes::mib(32));
+        Self { cycles_per_instruction: 0.5, cache, cache_cycles: 40, memory_cycles: 200 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Spot {
+    pub entries: u32,
+    pub ways: u32,
+    pub penalty_cycles: u32,
+    /// Shorter contiguous mappings teach the table nothing.
+    pub least_pages: u32,
+}
+
+impl Default for Spot {
+    fn default() -> Self {
+        Self { entries: 32, ways: 4, penalty_cycles: 20, least_pages: 32 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ranges {
+    pub entries: u32,
+    pub least_pages: u32,
+}
+
+impl Default for Ranges {
+    fn default() -> Self {
+        Self { entries: 32, least_pages: 8 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Geometry {
+    pub first: Vec<Array>,
+    #[serde(default)]
+    pub second: Vec<Array>,
+    #[serde(default)]
+    pub walk: Walk,
+    #[serde(default)]
+    pub timing: Timing,
+    #[serde(default)]
+    pub spot: Spot,
+    #[serde(default)]
+    pub ranges: Ranges,
+}
+
+fn check_sets(what: &str, entries: u32, ways: u32) -> Result<(), String> {
+    if !(1..=MAX_ENTRIES).contains(&entries) || !(1..=MAX_WAYS).contains(&ways) {
+        Err(format!("{what}: entries must be 1 to {MAX_ENTRIES}, and ways 1 to {MAX_WAYS}"))
+    } else if !entries.is_multiple_of(ways) {
+        Err(format!("{what}: {entries} entries do not make whole sets of {ways} ways"))
+    } else {
+        Ok(())
+    }
+}
+
+fn check_level(name: &str, arrays: &[Array]) -> Result<(), String> {
+    if arrays.len() > MAX_ARRAYS {
+        return Err(format!("there are over {MAX_ARRAYS} of [[{name}]]"));
+    }
+    for (index, array) in arrays.iter().enumerate() {
+        let what = format!("[[{name}]] number {}", index + 1);
+        check_sets(&what, array.entries, array.ways)?;
+        let competes = |other: &Array| {
+            (other.serves == array.serves || [other.serves, array.serves].contains(&Serves::Both))
+                && other.sizes.iter().any(|size| array.sizes.contains(size))
+        };
+        if array.sizes.is_empty() {
+            return Err(format!("{what} has no sizes"));
+        } else if arrays[..index].iter().any(competes) {
+            return Err(format!("{what} holds a size that an earlier one holds"));
+        }
+    }
+    Ok(())
+}
+
+impl Geometry {
+    pub fn from_toml(text: &str) -> Result<Self, GeometryError> {
+        let text = text.trim_start_matches('\u{feff}').to_lowercase();
+        let geometry: Self = toml::from_str(&text).map_err(|error: toml::de::Error| {
+            let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
+            GeometryError(format!("line {line}: {}", error.message()))
+        })?;
+        geometry.check().map_err(GeometryError)?;
+        Ok(geometry)
+    }
+
+    pub fn to_toml(&self) -> String {
+        toml::to_string(self).unwrap_or_default()
+    }
+
+    fn check(&self) -> Result<(), String> {
+        check_level("first", &self.first)?;
+        check_level("second", &self.second)?;
+        check_sets("[spot]", self.spot.entries, self.spot.ways)?;
+        let small = [self.walk.nested_entries, self.ranges.entries];
+        if self.first.is_empty() {
+            Err("there is no [[first]]".into())
+        } else if self.base_shift() > 16 {
+            Err("the smallest size must be 4K to 64K".into())
+        } else if self.walk.cache_entries.iter().chain(&small).any(|&entries| entries > MAX_WAYS) {
+            Err(format!("[walk] and [ranges] may have at most {MAX_WAYS} entries in a cache"))
+        } else if !(0.01..=100.0).contains(&self.timing.cycles_per_instruction) {
+            Err("[timing]: cycles_per_instruction must be 0.01 to 100".into())
+        } else if self.timing.cache.0 > Bytes::mib(1024) {
+            Err("[timing]: the cache may be at most 1G".into())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The log of the base page size.
+    pub fn base_shift(&self) -> u8 {
+        self.first.iter().flat_map(|array| &array.sizes).min().map_or(12, |size| size.shift())
+    }
+
+    /// docs/simulator.md says which of these figures are confirmed.
+    pub fn preset(tlb: Tlb) -> Self {
+        use Serves::{Both, Code, Data};
+        let array = |serves, sizes: &[Bytes], entries, ways| Array {
+            serves,
+            sizes: sizes.iter().copied().map(Size).collect(),
+            entries,
+            ways,
+        };
+        let (all, small, huge) = (tlb.sizes, &tlb.sizes[..1], &tlb.sizes[1..]);
+        let unified = |data, code| vec![array(Data, all, data, data), array(Code, all, code, code)];
+        let split = vec![
+            array(Data, small, 64, 4),
+            array(Data, huge, 32, 4),
+            array(Code, small, 128, 8),
+            array(Code, huge, 8, 8),
+        ];
+        let (first, ways, second_for_code) = match tlb.name {
+            "neoverse-n1" => (unified(48, 48), 5, 0),
+            "neoverse-v1" => (unified(40, 48), 8, 0),
+            "neoverse-v2" => (unified(48, 48), 8, 0),
+            "ampereone" => (unified(64, 64), 6, 768),
+            "apple-m" => (unified(160, 192), 12, 0),
+            "zen2" | "zen3" => (unified(64, 64), 16, 512),
+            "zen4" => (unified(72, 64), 24, 512),
+            "zen5" => (unified(96, 64), 16, 2048),
+            "broadwell" => (split, 6, 0),
+            "icelake" | "sapphire-rapids" => (split, 8, 0),
+            _ => (split, 12, 0),
+        };
+        let second = match (tlb.name, second_for_code) {
+            ("icelake" | "sapphire-rapids", _) => {
+                [small, huge].map(|sizes| array(Both, sizes, tlb.entries, ways)).into()
+            }
+            (_, 0) => vec![array(Both, all, tlb.entries, ways)],
+            (_, code) => vec![array(Data, all, tlb.entries, ways), array(Code, all, code, 8)],
+        };
+        let (walk, timing, spot, ranges) = Default::default();
+        Self { first, second, walk, timing, spot, ranges }
+    }
+
+    /// For a program whose data is `factor` times smaller than the one it stands for.
+    pub fn scaled(mut self, factor: u32) -> Self {
+        for array in self.first.iter_mut().chain(&mut self.second) {
+            let entries = (array.entries / factor).max(FEWEST_ENTRIES.min(array.entries));
+            array.ways = array.ways.min(entries);
+            array.entries = entries / array.ways * array.ways;
+        }
+        for entries in &mut self.walk.cache_entries {
+            *entries = entries.div_ceil(factor);
+        }
+        self.timing.cache =
+            Size(Bytes(1 << (self.timing.cache.0.0 / u64::from(factor)).max(4096).ilog2()));
+        self
+    }
+}
