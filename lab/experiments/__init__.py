@@ -6,17 +6,22 @@ from host.cache import LabError
 from host.guest import Outcome
 
 THP = "/sys/kernel/mm/transparent_hugepage"
+COALESCE = "/sys/kernel/mm/coalesce"
+CA_PAGING = f"echo always >{COALESCE}/contiguity"
+# All that has been printed, for the page.
+TABLES: list[list[list[str]]] = []
 
 
 def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    TABLES[-1].append([str(cell) for cell in cells])
+    print("| " + " | ".join(TABLES[-1][-1]) + " |", flush=True)
 
 
 def header(names: Iterable[str]) -> None:
-    cells = list(names)
+    TABLES.append([])
     print()
-    row(*cells)
-    row(*["---"] * len(cells))
+    row(*names)
+    print("| --- " * len(TABLES[-1][0]) + "|")
 
 
 def output_of(outcome: Outcome) -> str:

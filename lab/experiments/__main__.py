@@ -1,10 +1,10 @@
-"""Runs the named experiments, or all of them."""
+"""Runs the named experiments, or all of them, and writes build/experiments.html."""
 
 import sys
 
-from host.cache import LabError
+from host.cache import ROOT, LabError
 
-from . import coverage, faults, joins, promotion, refolding
+from . import contiguity, copies, coverage, faults, joins, page, promotion, refolding, translation
 
 EXPERIMENTS = {
     "large": coverage.large,
@@ -12,8 +12,11 @@ EXPERIMENTS = {
     "fragmented": coverage.fragmented,
     "faults": faults.main,
     "promotion": promotion.main,
+    "copies": copies.main,
     "refolding": refolding.main,
     "joins": joins.main,
+    "contiguity": contiguity.main,
+    "translation": translation.main,
 }
 
 if not set(sys.argv[1:]) <= set(EXPERIMENTS):
@@ -21,5 +24,6 @@ if not set(sys.argv[1:]) <= set(EXPERIMENTS):
 try:
     for name in sys.argv[1:] or EXPERIMENTS:
         EXPERIMENTS[name]()
+        page.write(ROOT / "build/experiments.html")
 except LabError as error:
     sys.exit(f"error: {error}")

@@ -1,11 +1,13 @@
 """How much of a program's memory each translation size maps, read from the guest's page tables."""
 
 import json
+import statistics
 from collections import Counter
 
 from host.guest import Machine, boot
 
 from . import THP, header, output_of, row
+from .page import headline
 
 SMALL_GROUP, HUGE_PAGE, HUGE_GROUP = str(64 << 10), str(2 << 20), str(32 << 20)
 # The kernel, and the shell commands that set it up.
@@ -91,17 +93,23 @@ def sizes(count: Counter[str]) -> str:
     return ", ".join([f"{count['resident'] / (1 << 20):.1f} MiB", *parts])
 
 
-def compare(workloads: dict[str, str], size: str, full: str, systems: list[str], peer: str) -> None:
+def compare(
+    workloads: dict[str, str], size: str, full: str, systems: list[str], peer: str
+) -> float:
+    """Returns the median percentage that pagefit maps with that size."""
+    shares = []
     header(["workload", *systems, "of full groups", "of all", f"memory against {peer}"])
     for name, script in workloads.items():
         counts = {system: peak(system, script) for system in systems}
         own = counts["pagefit"]
         growth = f"{100 * (own['resident'] / counts[peer]['resident'] - 1):+.2f}%"
         row(name, *map(sizes, counts.values()), share(own, size, full), share(own, size), growth)
+        shares.append(100 * own[size] / own["resident"])
+    return statistics.median(shares)
 
 
 def large() -> None:
-    compare(LARGE, HUGE_GROUP, "full_huge_groups", list(SYSTEMS), "THP")
+    headline("coverage", compare(LARGE, HUGE_GROUP, "full_huge_groups", list(SYSTEMS), "THP"))
 
 
 def small() -> None:

@@ -12,7 +12,7 @@ from host.guest import Machine, boot
 from host.kernels import kernel
 from host.tracing import plugin
 
-from . import THP, header, output_of, row
+from . import CA_PAGING, THP, header, output_of, row
 
 CLEARING = {"clear_page", "folio_zero_user", "clear_subpage", "__cond_resched", "rcu_all_qs"}
 # The arguments of the guest's `faults`, and how many groups each makes.
@@ -70,6 +70,9 @@ def main() -> None:
             "stock": measure("stock", setting, arguments),
             "pagefit, switched off": measure("pagefit", setting, arguments, switched_on=False),
             "pagefit": measure("pagefit", "", arguments),
+            "CA paging": measure(
+                "pagefit", f"{setting}\n{CA_PAGING}", arguments, switched_on=False
+            ),
         }
         if not huge:
             mthp = f"{NO_THP}; echo always >{THP}/hugepages-64kB/enabled"

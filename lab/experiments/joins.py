@@ -1,5 +1,7 @@
 """The thesis's two hash joins, in memory that has enough whole runs for only one."""
 
+from itertools import groupby
+
 from host.guest import Machine, boot
 from host.layouts import HUGE_GROUP, HUGE_PAGE, MIB, addresses, bytes_by_size, sections
 
@@ -23,10 +25,20 @@ def hot_share(look: str) -> float:
     return bytes_by_size(look, end - HOT, end)[HUGE_GROUP] / HOT
 
 
+def flaps(looks: list[str]) -> int:
+    """How often a 32 MiB group went back to huge pages, or from them, after it had changed."""
+    count = 0
+    for at in range(*addresses(looks[0]), HUGE_GROUP):
+        sizes = (bytes_by_size(look, at, at + HUGE_GROUP) for look in looks)
+        states = groupby(found[HUGE_PAGE] + found[HUGE_GROUP] > HUGE_GROUP / 2 for found in sizes)
+        count += max(len(list(states)) - 2, 0)
+    return count
+
+
 def main() -> None:
     header(
         ["demotion", "first's hot range at 32 MiB: least, mean, last", "second's: at first, last"]
-        + ["looks until the second has it all", "huge pages demoted"]
+        + ["looks until the second has it all", "huge pages demoted", "flaps"]
     )
     # Only root can read access bits.
     for title, user in (("off", "user"), ("on", "root")):
@@ -40,4 +52,5 @@ def main() -> None:
             f"{second[0]:.0%}, {second[-1]:.0%}",
             second.index(1) if 1 in second else "never",
             f"{int(seen['demoted']) * HUGE_PAGE // MIB} MiB",
+            sum(map(flaps, looks)),
         )

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from host.layouts import HUGE_PAGE, MIB, bytes_by_size
 from host.tracing import Tracer, pagefit
 
 from . import THP, header, output_of, row
+from .page import headline
 
 EVENTS = 12_000_000
 REDIS_LOOP = """while true do
@@ -104,7 +106,9 @@ def measure(folder: Path, system: System, workload: str, prefix: str, limit: int
     output = output_of(boot(machine, command, list(folder.glob("plan")), experiment=tracer.record))
     ((ticks, pages),) = re.findall(r"cost (\d+) (\d+)", output)
     counts = tracer.model("--misses", folder / "misses")
-    huge = sum(n for size, n in bytes_by_size(tracer.pages.read_text()).items() if size >= HUGE_PAGE)
+    huge = sum(
+        n for size, n in bytes_by_size(tracer.pages.read_text()).items() if size >= HUGE_PAGE
+    )
     rate = 1000 * counts["misses"] / counts["accesses"]
     return Result(rate, huge, int(ticks), int(pages) * 4096, output)
 
@@ -129,17 +133,22 @@ def make_plan(folder: Path, workload: str) -> None:
 def main() -> None:
     """WORKLOADS names some of them."""
     header(["workload", "index", "system", "misses in 1000", "in 2 MiB or more", "copied", "CPU"])
+    saved = []
     for name in os.environ.get("WORKLOADS", " ".join(WORKLOADS)).split():
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             make_plan(folder, WORKLOADS[name])
             for index in (50, 99):
-                limit = 100_000
+                limit, huge = 100_000, {}
                 for title, system in {"pagefit": PAGEFIT, **PEERS}.items():
                     result = measure(folder, system, WORKLOADS[name], f"fragment {index}", limit)
                     limit = result.ticks if system is PAGEFIT else limit
+                    huge[title] = result.huge
                     row(
                         *(name, f"{index}%", title, f"{result.misses_in_1000:.2f}"),
                         *(f"{size // MIB} MiB" for size in (result.huge, result.copied)),
                         f"{result.ticks / 100:.1f} s",
                     )
+                saved += [1 - huge["pagefit"] / huge["THP"]] if name != "uniform" else []
+    if saved:
+        headline("fewer huge", 100 * statistics.mean(saved))

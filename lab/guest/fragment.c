@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
- * fragment [-u] [-s SEED] [-k KIB] [-n MIB] [-r] PERCENT CMD...
+ * fragment [-u] [-s SEED] [-k KIB] [-n MIB] [-r] [-h] PERCENT CMD...
  * Runs CMD while PERCENT of the free memory lies in blocks smaller than 2 MiB.
  *
  * It takes all free memory as huge pages, keeps a page in each KIB (2048) of some, and frees the
  * rest. -u pins the kept pages, so that compaction cannot move them. -n fails unless MIB stay
- * free. -r spares or breaks whole aligned runs of 32 MiB.
+ * free. -r spares or breaks whole aligned runs of 32 MiB. -h is a hog: it keeps PERCENT of the
+ * free memory, in scattered blocks of 4 MiB.
  * The seed and the frame numbers decide the choices, so a fresh guest repeats them.
  */
 #include "lib/lab.h"
@@ -15,7 +16,7 @@
 static uint64_t seed = 1;
 static size_t stride = HUGE_PAGE;
 static size_t together = PAGE;
-static bool unmovable;
+static bool unmovable, hog;
 
 static struct block {
 	char *start;
@@ -77,7 +78,9 @@ static void fragment(double wanted)
 	double small = fragmentation(&free) * free, all = free + count * HUGE_PAGE;
 	size_t kept = HUGE_PAGE / stride * PAGE;
 
-	for (; broken < count && small < wanted * all; broken++) {
+	if (hog)
+		broken = count * wanted;
+	for (; !hog && broken < count && small < wanted * all; broken++) {
 		break_up(&blocks[broken]);
 		small += HUGE_PAGE - kept;
 		all -= kept;
@@ -97,7 +100,7 @@ static char *change(const char *path, const char *value)
 
 static __attribute__((noreturn)) void usage(void)
 {
-	fputs("usage: fragment [-u] [-s SEED] [-k KIB] [-n MIB] [-r] PERCENT CMD...\n"
+	fputs("usage: fragment [-u] [-s SEED] [-k KIB] [-n MIB] [-r] [-h] PERCENT CMD...\n"
 	      "  PERCENT is 0 to 99, and KIB a power of two from 8 to 2048\n", stderr);
 	exit(2);
 }
@@ -119,9 +122,11 @@ int main(int argc, char **argv)
 	double wanted, reached;
 	int option, status;
 
-	while ((option = getopt(argc, argv, "+urs:k:n:")) != -1) {
+	while ((option = getopt(argc, argv, "+uhrs:k:n:")) != -1) {
 		if (option == 'u')
 			unmovable = true;
+		else if (option == 'h')
+			hog = true;
 		else if (option == 'r')
 			together = GROUP * HUGE_PAGE;
 		else if (option == 's')
@@ -135,6 +140,8 @@ int main(int argc, char **argv)
 	}
 	if (argc - optind < 2 || stride < 2 * PAGE || stride & (stride - 1))
 		usage();
+	if (hog && together == PAGE)
+		together = 2 * HUGE_PAGE;
 	wanted = number(argv[optind++], 99) / 100.0;
 
 	/* The watermarks would keep whole blocks out of reach, and per-CPU lists would hide some. */
@@ -149,7 +156,7 @@ int main(int argc, char **argv)
 
 	reached = fragmentation(&free);
 	fprintf(stderr, "fragment: index %.1f%%, %zu MiB free\n", 100 * reached, free / MIB);
-	if (reached < wanted - 0.01 || reached > wanted + 0.01)
+	if (!hog && (reached < wanted - 0.01 || reached > wanted + 0.01))
 		fail("that is over a point from the index asked for; use a fresh, larger guest");
 	if (free < need)
 		fail("that is under the %zu MiB needed; give the guest more --memory", need / MIB);

@@ -1,14 +1,18 @@
 #!/usr/bin/python3
-"""nested [--migrate SECONDS] IMAGE SHAPE MIB COMMAND
+"""nested [--migrate SECONDS | --script FILE] IMAGE SHAPE MIB COMMAND
 
 Boots IMAGE under Debian's QEMU and KVM, with folding and placement on, and runs `workload SHAPE
 MIB` there. Once that has filled its memory, COMMAND runs here with VMM and WORKLOAD set to their
 pids. With --migrate, that is repeated for so long, and between times the VM has parts demoted and
 is migrated live to a new QEMU. It fails if the workload or its kernel does.
+
+With --script, the VM runs that instead, with nothing switched on and room for MIB. COMMAND runs
+each time that the script calls `trace PID`.
 """
 
 import argparse
 import ctypes
+import itertools
 import json
 import os
 import random
@@ -21,10 +25,18 @@ from pathlib import Path
 from typing import Any
 
 INIT = """busybox mount -t sysfs none /sys
+busybox mount -t proc none /proc
 busybox mount -t tmpfs none /tmp
 cd /sys/kernel/mm
-echo always | tee transparent_hugepage/enabled coalesce/fold coalesce/place >/dev/null
+echo always >transparent_hugepage/enabled
 cd /tmp
+"""
+SCRIPT = """trace() {{ echo "ready $1 to trace"; read -r _; }}
+(set -e; . {path})
+[ $? = 0 ] && echo finished || echo "BUG: the script has failed"
+sleep 9999
+"""
+WORKLOAD = """echo always | tee /sys/kernel/mm/coalesce/fold /sys/kernel/mm/coalesce/place >/dev/null
 workload {shape} {mib} ready &
 echo "ready $(await-file ready)"
 wait
@@ -50,12 +62,15 @@ class Vmm:
         init = f"PATH=/usr/local/bin:/usr/bin init=/bin/sh -- {Path.cwd()}/nested-init"
         words = f"""qemu-system-aarch64 -M virt,gic-version=3 -cpu host -enable-kvm -m {mib}
             -nodefaults -display none -no-reboot -kernel {image} -serial chardev:console
-            -chardev file,id=console,path={CONSOLE},append=on -mon chardev=monitor,mode=control
+            -chardev stdio,id=console,signal=off -mon chardev=monitor,mode=control
             -chardev socket,id=monitor,fd={its.fileno()} -device virtio-blk-device,drive=root
             -drive if=none,id=root,file=/dev/vda,format=raw,readonly=on""".split()
         words += ["-append", f"console=ttyAMA0 quiet panic=-1 root=/dev/vda ro {init}"]
         words += ["-incoming", "defer"] if incoming else []
-        self.process = subprocess.Popen(words, pass_fds=[its.fileno()])
+        with CONSOLE.open("ab") as log:
+            self.process = subprocess.Popen(
+                words, stdin=subprocess.PIPE, stdout=log, pass_fds=[its.fileno()]
+            )
         its.close()
         self.monitor = own.makefile("rw")
         self.execute("qmp_capabilities")
@@ -105,24 +120,46 @@ class Vmm:
         self.process.wait()
 
 
+def await_line(vmm: Vmm, pattern: str, skip: int = 0) -> str:
+    while len(found := re.findall(f"(?m)^{pattern}\n", console())) <= skip:
+        vmm.execute("query-status")
+        time.sleep(0.5)
+    return str(found[skip])
+
+
+def run(command: str, vmm: Vmm, workload: str) -> None:
+    pids = {"VMM": str(vmm.process.pid), "WORKLOAD": workload}
+    subprocess.run(["sh", "-ec", command], env=os.environ | pids, check=True)
+    console()
+
+
+def follow_script(vmm: Vmm, command: str) -> None:
+    for turn in itertools.count():
+        if not (pid := await_line(vmm, r"(?:ready (\d+) .*|finished)", turn)):
+            return vmm.end()
+        run(command, vmm, pid)
+        assert vmm.process.stdin
+        os.write(vmm.process.stdin.fileno(), b"\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--migrate", type=int, default=0)
+    parser.add_argument("--script", type=Path)
     for name, kind in (("image", str), ("shape", str), ("mib", int), ("command", str)):
         parser.add_argument(name, type=kind)
     options, draw = parser.parse_args(), random.Random(1)
-    Path("nested-init").write_text(INIT.format(shape=options.shape, mib=options.mib))
+    work = WORKLOAD.format(shape=options.shape, mib=options.mib)
+    work = SCRIPT.format(path=options.script.absolute()) if options.script else work
+    Path("nested-init").write_text(INIT + work)
     CONSOLE.write_text("")
     os.sync()
     vmm, migrations = Vmm(options.image, options.mib + 160, False), 0
-    while not (ready := re.search(r"^ready (\d+) .*\n", console(), re.MULTILINE)):
-        vmm.execute("query-status")
-        time.sleep(0.5)
-    end = time.monotonic() + options.migrate
+    if options.script:
+        return follow_script(vmm, options.command)
+    workload, end = await_line(vmm, r"ready (\d+) .*"), time.monotonic() + options.migrate
     while True:
-        pids = {"VMM": str(vmm.process.pid), "WORKLOAD": ready[1]}
-        subprocess.run(["sh", "-ec", options.command], env=os.environ | pids, check=True)
-        console()
+        run(options.command, vmm, workload)
         if time.monotonic() >= end:
             break
         vmm.demote_a_part(draw)

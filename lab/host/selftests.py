@@ -76,7 +76,9 @@ def build() -> Path:
     return cached("selftests", [tree.name, *programs], compile_all) / "selftests"
 
 
-def run_suites(kernel: str, suites: list[Suite]) -> tuple[Outcome, dict[str, Counter[str]]]:
+def run_suites(
+    kernel: str, suites: list[Suite], setting: str = ""
+) -> tuple[Outcome, dict[str, Counter[str]]]:
     """For each suite: its exit status, and how many cases passed and failed, and groups folded."""
     script = """
         cd selftests
@@ -95,7 +97,9 @@ def run_suites(kernel: str, suites: list[Suite]) -> tuple[Outcome, dict[str, Cou
         done"""
     # With fewer than three CPUs, the migration suite skips every case.
     machine = Machine(kernel=kernel, cpus=3, nodes=2, swap=1 << 30, timeout=3600)
-    outcome = boot(machine, ["sh", "-c", script, "sh", *(s.command for s in suites)], [build()])
+    outcome = boot(
+        machine, ["sh", "-c", setting + script, "sh", *(s.command for s in suites)], [build()]
+    )
     results: dict[str, Counter[str]] = {}
     current: Counter[str] = Counter()
     for line in outcome.stdout.decode(errors="replace").splitlines():

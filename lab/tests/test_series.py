@@ -6,11 +6,13 @@ import tempfile
 from pathlib import Path
 
 from host import release, selftests, source
+from host.arch import X86_64
 from host.cache import ROOT, files_in, locked, run
 from host.guest import Machine, boot
 
 from .support import FULL, GuestTest, debug_guest, only_in_full
 
+CA_PAGING = "echo always >/sys/kernel/mm/coalesce/contiguity"
 BUSY = {"nodes": 2, "swap": 1 << 30}
 
 
@@ -46,6 +48,21 @@ class Series(GuestTest):
     @only_in_full
     def test_hints_and_demotion_where_huge_pages_are_scarce(self):
         self.passes("fragment -u 90 hint-tests scarce", nodes=1, memory=1 << 30)
+
+    def test_contiguity_aware_paging(self):
+        self.passes("contiguity-tests")
+
+    @only_in_full
+    def test_contiguity_aware_paging_on_x86(self):
+        self.succeeded(debug_guest("contiguity-tests", arch=X86_64, **BUSY))
+
+    def test_stress_with_contiguity_aware_paging(self):
+        seconds = int(os.environ.get("STRESS_SECONDS", 1800 if FULL else 15))
+        script = f"""{CA_PAGING}; stress {seconds} 3
+            grep -E 'coalesce_(segment|contiguous)' /proc/vmstat"""
+        text = self.passes(script, timeout=seconds + 300)
+        print(text)
+        self.assertRegex(text, "coalesce_contiguous [1-9]")
 
     def test_stage_2(self):
         self.passes("vm-tests")
@@ -100,8 +117,8 @@ class Fragmenter(GuestTest):
 
 
 class Selftests(GuestTest):
-    def check(self, kernel, suites):
-        outcome, results = selftests.run_suites(kernel, suites)
+    def check(self, kernel, suites, setting=""):
+        outcome, results = selftests.run_suites(kernel, suites, setting)
         self.succeeded(outcome)
         print(kernel, {name: dict(result) for name, result in results.items()}, flush=True)
         least = dict(re.findall(r"^(\S+) +(\d+)$", selftests.REQUIRED.read_text(), re.MULTILINE))
@@ -122,5 +139,6 @@ class Selftests(GuestTest):
     def test_every_suite_ends_as_on_the_stock_kernel(self):
         stock = self.check("stock", selftests.SUITES)
         self.assertEqual(self.check("pagefit", selftests.SUITES), stock)
+        self.assertEqual(self.check("pagefit", selftests.SUITES, CA_PAGING), stock)
         slower = [suite for suite in selftests.SUITES if not (suite.quick or suite.chatty)]
         self.assertEqual(self.check("debug", slower), {s.program: stock[s.program] for s in slower})
