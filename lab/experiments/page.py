@@ -68,9 +68,12 @@ CLAIMS = {
         "It grows with the share of time spent in walks, and with the density of loads.",
     ),
 }  # fmt: skip
-STYLE = """body { font: 15px sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; margin: 1.5em 0 } td, th { border: 1px solid #bbb; padding: .2em .5em }
-svg { max-width: 100% }"""
+HEAD = """<!doctype html><meta charset="utf-8"><title>pagefit and the papers</title><style>
+body { font: 15px sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; margin: 1.5em 0 }
+td, th { border: 1px solid #bbb; padding: .2em .5em }
+svg { max-width: 100% }
+</style><h1>pagefit and the papers</h1><p>The methods are in docs/kernel-results.md.</p>"""
 found: dict[str, float] = {}
 
 
@@ -88,15 +91,13 @@ def plot(claim: Claim, ours: float) -> str:
         shapes += f"""<text y="{top + 15}">{name}</text>
             <rect x="120" y="{top}" width="{length:.0f}" height="20" fill="{colour}"/>
             <text x="{126 + length:.0f}" y="{top + 15}">{figure}</text>"""
-    return f'<svg role="img" aria-label="{escape(claim.title)}" viewBox="0 0 600 54" width="600">{shapes}</svg>'
+    size = 'viewBox="0 0 600 54" width="600"'
+    return f'<svg role="img" aria-label="{escape(claim.title)}" {size}>{shapes}</svg>'
 
 
 def write(path: Path) -> None:
     """Whatever was not run is said to be so."""
-    parts = [
-        f'<!doctype html><meta charset="utf-8"><title>pagefit and the papers</title><style>{STYLE}</style>'
-    ]
-    parts += ["<h1>pagefit and the papers</h1><p>The methods are in docs/kernel-results.md.</p>"]
+    parts = [HEAD]
     for key, claim in CLAIMS.items():
         parts += [f"<h2>{escape(claim.title)}</h2>"]
         parts += [
@@ -104,9 +105,7 @@ def write(path: Path) -> None:
             if key in found
             else "<p>Not run.</p>"
         ]
-    parts += [
-        "<h1>All results</h1><p>Misses, cycles and overheads are modelled. The rest is emulated.</p>"
-    ]
+    parts += ["<h1>All results</h1><p>Misses and overheads are modelled; the rest is emulated."]
     for names, *rows in TABLES:
         lines = ["".join(f"<th>{escape(cell)}" for cell in names)]
         lines += ["".join(f"<td>{escape(cell)}" for cell in cells) for cells in rows]

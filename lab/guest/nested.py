@@ -36,7 +36,7 @@ SCRIPT = """trace() {{ echo "ready $1 to trace"; read -r _; }}
 [ $? = 0 ] && echo finished || echo "BUG: the script has failed"
 sleep 9999
 """
-WORKLOAD = """echo always | tee /sys/kernel/mm/coalesce/fold /sys/kernel/mm/coalesce/place >/dev/null
+WORKLOAD = """echo always | tee /sys/kernel/mm/coalesce/fold >/sys/kernel/mm/coalesce/place
 workload {shape} {mib} ready &
 echo "ready $(await-file ready)"
 wait
