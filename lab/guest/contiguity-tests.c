@@ -208,9 +208,10 @@ static void a_vast_sparse_mapping_leaves_room_for_others(void)
 
 	use_pages_of(HUGE_PAGE);
 	expect(vast != MAP_FAILED);
-	vast[1UL << 39] = 1;
-	map_and_touch(LARGE, HUGE_PAGE);
-	expect_pieces(LARGE, 2);
+	for (size_t i = 1; i < 5; i++)
+		vast[i << 37] = 1;
+	map_and_touch(LARGE / 2, HUGE_PAGE);
+	expect_pieces(LARGE / 2, 2);
 }
 
 static void claims_deny_no_one_memory(void)

@@ -26,8 +26,9 @@ struct free_extent {
 int contiguity_start(void);
 void __contiguity_track(struct zone *zone, struct page *block, bool free);
 struct page *__contiguity_next_block(struct page *head);
-bool contiguity_is_claimed(struct zone *zone, unsigned long pfn);
-unsigned long contiguity_epoch(void);
+bool contiguity_is_claimed(struct zone *zone, unsigned long pfn, unsigned long pages);
+unsigned long contiguity_unclaimed(struct zone *zone);
+unsigned long contiguity_epoch(unsigned long when);
 void contiguity_claim(struct zone *zone, unsigned long pfn, unsigned long pages,
 		      bool claim);
 struct free_extent contiguity_find(struct zone *zone, unsigned long pages,
@@ -87,16 +88,6 @@ static inline void contiguity_release(struct contiguity_offsets *offsets)
 }
 
 #else
-
-static inline int contiguity_start(void)
-{
-	return -EINVAL;
-}
-
-static inline bool contiguity_is_claimed(struct zone *zone, unsigned long pfn)
-{
-	return false;
-}
 
 static inline void contiguity_track(struct zone *zone, struct page *block,
 				    unsigned int order, int type, bool free)

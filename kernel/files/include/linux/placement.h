@@ -93,6 +93,7 @@ struct page *placement_take_frame(struct zone *chosen, unsigned long pfn,
 				  unsigned int order, int highest_zoneidx);
 bool placement_may_use(struct zone *chosen, struct zone *zone,
 		       unsigned int order, int highest_zoneidx);
+bool placement_may_break(struct zone *zone, unsigned int order);
 bool placement_drain_for(struct page *page);
 bool placement_is_spare(struct page *block);
 unsigned long placement_find_huge_run(struct zone *zone);

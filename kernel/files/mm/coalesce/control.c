@@ -266,11 +266,10 @@ static ssize_t contiguity_show(struct kobject *kobj, struct kobj_attribute *attr
 static ssize_t contiguity_store(struct kobject *kobj, struct kobj_attribute *attr,
 				const char *buf, size_t count)
 {
-	if (mode_store(PR_COALESCE_CONTIGUITY, buf))
-		return -EINVAL;
-	if (READ_ONCE(coalesce_modes[PR_COALESCE_CONTIGUITY]) == NEVER)
-		return count;
-	return contiguity_start() ?: count;
+	bool on = sysfs_streq(buf, "always") || sysfs_streq(buf, "prctl");
+	int err = on ? contiguity_start() : 0;
+
+	return err ?: mode_store(PR_COALESCE_CONTIGUITY, buf) ?: count;
 }
 
 static struct kobj_attribute contiguity_attr = __ATTR_RW(contiguity);

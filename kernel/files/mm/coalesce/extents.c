@@ -110,14 +110,15 @@ int contiguity_start(void)
 	return err;
 }
 
-unsigned long contiguity_epoch(void)
+/* The number of the period in which a value of jiffies lies. */
+unsigned long contiguity_epoch(unsigned long when)
 {
-	return jiffies / max(READ_ONCE(placement_hold_secs) * HZ, 1U);
+	return when / max(READ_ONCE(placement_hold_secs) * HZ, 1U);
 }
 
 static bool claims_stand(struct contiguity_map *map)
 {
-	return contiguity_epoch() - READ_ONCE(map->epoch) < 2;
+	return contiguity_epoch(jiffies) - READ_ONCE(map->epoch) < 2;
 }
 
 static void lock_claims(struct contiguity_map *map)
@@ -125,7 +126,7 @@ static void lock_claims(struct contiguity_map *map)
 	unsigned long epoch;
 
 	spin_lock(&map->lock);
-	epoch = contiguity_epoch();
+	epoch = contiguity_epoch(jiffies);
 	if (epoch == map->epoch)
 		return;
 	if (epoch == map->epoch + 1)
@@ -136,12 +137,31 @@ static void lock_claims(struct contiguity_map *map)
 	WRITE_ONCE(map->epoch, epoch);
 }
 
-bool contiguity_is_claimed(struct zone *zone, unsigned long pfn)
+/* Whether any of the frames that a search of @zone once gave are claimed now. */
+bool contiguity_is_claimed(struct zone *zone, unsigned long pfn, unsigned long pages)
 {
 	struct contiguity_map *map = map_of(zone);
+	unsigned long end = bit_of(map, pfn + pages - 1) + 1;
+	bool claimed;
 
-	return map && bit_of(map, pfn) < map->count &&
-	       test_bit(bit_of(map, pfn), map->claimed) && claims_stand(map);
+	lock_claims(map);
+	claimed = find_next_bit(map->claimed, end, bit_of(map, pfn)) < end;
+	spin_unlock(&map->lock);
+	return claimed;
+}
+
+/* The pages in all of the zone's unclaimed extents. */
+unsigned long contiguity_unclaimed(struct zone *zone)
+{
+	struct contiguity_map *map = map_of(zone);
+	unsigned long blocks;
+
+	if (!map)
+		return 0;
+	lock_claims(map);
+	blocks = bitmap_weight_andnot(map->free, map->claimed, map->count);
+	spin_unlock(&map->lock);
+	return blocks << MAX_PAGE_ORDER;
 }
 
 /* Makes, renews or gives up a claim on frames that a search of @zone gave. */

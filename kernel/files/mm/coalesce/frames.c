@@ -155,7 +155,7 @@ static bool is_free_huge_run(struct zone *zone, unsigned long pfn)
 		if (!block || page_zone(block) != zone || !PageBuddy(block) ||
 		    buddy_order_unsafe(block) != MAX_PAGE_ORDER ||
 		    get_pageblock_migratetype(block) != MIGRATE_MOVABLE ||
-		    placement_is_spare(block) || contiguity_is_claimed(zone, pfn))
+		    placement_is_spare(block))
 			return false;
 	}
 	return true;
@@ -379,10 +379,17 @@ bool placement_may_use(struct zone *chosen, struct zone *zone,
 	return !is_mostly_cma(zone);
 }
 
-/*
- * Takes any frame that is free, and makes the rest of its block spare. Small
- * pages leave a quarter of the free memory in top-order blocks, however sparse.
- */
+/* Small pages leave a quarter of the free memory in top-order blocks, however sparse. */
+bool placement_may_break(struct zone *zone, unsigned int order)
+{
+	/* Outside the zone's lock, a stale count costs one search. */
+	unsigned long blocks = data_race(zone->free_area[MAX_PAGE_ORDER].nr_free);
+
+	return order >= HPAGE_PMD_ORDER ||
+	       blocks * MAX_ORDER_NR_PAGES >= zone_page_state(zone, NR_FREE_PAGES) / 4;
+}
+
+/* Takes any frame that is free, and makes the rest of its block spare. */
 struct page *placement_take_frame(struct zone *chosen, unsigned long pfn,
 				  unsigned int order, int highest_zoneidx)
 {
@@ -399,9 +406,7 @@ struct page *placement_take_frame(struct zone *chosen, unsigned long pfn,
 	spin_lock_irqsave(&zone->lock, flags);
 	__count_vm_event(COALESCE_ZONE_LOCK);
 	block = free_block_of(page, pfn, order);
-	if (block && order < HPAGE_PMD_ORDER && buddy_order(block) == MAX_PAGE_ORDER &&
-	    zone->free_area[MAX_PAGE_ORDER].nr_free * MAX_ORDER_NR_PAGES <
-	    zone_page_state(zone, NR_FREE_PAGES) / 4)
+	if (block && buddy_order(block) == MAX_PAGE_ORDER && !placement_may_break(zone, order))
 		block = NULL;
 	page = block ? split(zone, block, page, order, MAX_PAGE_ORDER) : NULL;
 	spin_unlock_irqrestore(&zone->lock, flags);

@@ -19,6 +19,7 @@
 /* What a segment survives in a row: a lost top-order block, or 64 small pages. */
 #define PATIENCE	64
 #define HUGE_MISS	(PATIENCE / 2)
+#define RETRY_DELAY	(HZ / 10)
 
 struct segment {
 	pgoff_t first;
@@ -32,14 +33,13 @@ struct segment {
 struct contiguity_offsets {
 	/* Guards changes to the segments. It is taken outside the maps' locks. */
 	spinlock_t lock;
-	/* The oldest segment, which gives way when all are in use. */
-	unsigned int oldest;
 	/* The bounds of the mapping when it was last placed. */
 	pgoff_t first, end;
 	/* Read and written without the lock. */
 	unsigned int recent, misses;
 	pgoff_t last_index;
-	unsigned long checked, failed;
+	/* The jiffies of the last fault, and those at which a failed search is retried. */
+	unsigned long checked, retry;
 	struct segment segments[NR_SEGMENTS];
 };
 
@@ -94,14 +94,27 @@ static void claim_all(struct contiguity_offsets *offsets, bool wanted)
 		claim(&offsets->segments[i], wanted);
 }
 
-/* A period's first fault renews the claims. Looking once a tick is enough. */
+static unsigned long periods_since(unsigned long when)
+{
+	return contiguity_epoch(jiffies) - contiguity_epoch(when);
+}
+
+/* A period's first fault renews the claims, except those that have passed to others. */
 static noinline void renew(struct contiguity_offsets *offsets)
 {
-	unsigned long period = max(READ_ONCE(placement_hold_secs) * HZ, 1U);
+	unsigned long idle = periods_since(xchg(&offsets->checked, jiffies));
+	unsigned int i;
 
-	if (xchg(&offsets->checked, jiffies) / period == contiguity_epoch())
+	if (!idle)
 		return;
 	spin_lock(&offsets->lock);
+	for (i = 0; idle > 1 && i < NR_SEGMENTS; i++) {
+		struct segment *segment = &offsets->segments[i];
+
+		if (segment->pages &&
+		    contiguity_is_claimed(segment->zone, segment->pfn, segment->pages))
+			WRITE_ONCE(segment->pages, 0);
+	}
 	claim_all(offsets, true);
 	spin_unlock(&offsets->lock);
 }
@@ -117,7 +130,8 @@ struct gap {
 	pgoff_t first, end;
 	/* Where the next segment begins. */
 	pgoff_t ceiling;
-	struct segment *before, *unused;
+	/* The segment that it follows, and the one that a new one would replace. */
+	struct segment *before, *smallest;
 };
 
 /* A mapping that has grown will grow again, so its gap reaches as far once more. */
@@ -132,9 +146,11 @@ static struct gap find_gap(struct placement *wish)
 	for (i = 0; i < NR_SEGMENTS; i++) {
 		struct segment *segment = &offsets->segments[i];
 
-		if (!segment->pages) {
-			gap.unused = gap.unused ?: segment;
-		} else if (segment->first > wish->index) {
+		if (!gap.smallest || segment->pages < gap.smallest->pages)
+			gap.smallest = segment;
+		if (!segment->pages)
+			continue;
+		if (segment->first > wish->index) {
 			gap.ceiling = min(gap.ceiling, segment->first);
 		} else if (end_of(segment) > floor) {
 			floor = end_of(segment);
@@ -169,6 +185,26 @@ static bool extend(struct placement *wish, struct gap *gap, unsigned long most)
 	return true;
 }
 
+static bool may_place_in(struct placement *wish, struct zone *chosen, struct zone *zone,
+			 int highest_zoneidx)
+{
+	return placement_may_use(chosen, zone, wish->order, highest_zoneidx) &&
+	       placement_may_break(zone, wish->order);
+}
+
+static unsigned long unclaimed(struct placement *wish, struct zone *chosen,
+			       int highest_zoneidx)
+{
+	struct zone *zone = chosen->zone_pgdat->node_zones;
+	unsigned long pages = 0;
+
+	for (; zone <= chosen; zone++) {
+		if (may_place_in(wish, chosen, zone, highest_zoneidx))
+			pages += contiguity_unclaimed(zone);
+	}
+	return pages;
+}
+
 /* The first extent that fits in the zones that the wish may use, or the largest. */
 static struct free_extent find_extent(struct placement *wish, unsigned long pages,
 				      struct zone **found, int highest_zoneidx)
@@ -180,7 +216,7 @@ static struct free_extent find_extent(struct placement *wish, unsigned long page
 	for (i = zone_idx(chosen); i >= 0 && best.pages < pages; i--) {
 		struct zone *zone = &chosen->zone_pgdat->node_zones[i];
 
-		if (!placement_may_use(chosen, zone, wish->order, highest_zoneidx))
+		if (!may_place_in(wish, chosen, zone, highest_zoneidx))
 			continue;
 		extent = contiguity_find(zone, pages, !wish->mm);
 		if (extent.pages > best.pages) {
@@ -192,25 +228,25 @@ static struct free_extent find_extent(struct placement *wish, unsigned long page
 }
 
 /*
- * Gives part of the gap a segment. A gap that memory can hold is tiled from its
- * start, largest extents first, whatever the order of its faults. Any other is
- * likely to stay sparse: it is served where it faults, and leaves room for others.
+ * Gives part of the gap a segment. A gap that the extents can hold is tiled from
+ * its start, largest extents first, whatever the order of its faults. Any other, like
+ * a large file, may stay sparse: it is served where it faults, and leaves room.
  */
 static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx)
 {
-	struct contiguity_offsets *offsets = wish->offsets;
-	unsigned long free = sum_zone_node_page_state(zone_to_nid(zone), NR_FREE_PAGES);
+	unsigned long free = unclaimed(wish, zone, highest_zoneidx);
 	struct gap gap = find_gap(wish);
 	unsigned long pages = gap.end - gap.first, lead;
-	bool sparse = pages > free;
-	struct segment *segment = gap.unused;
+	bool sparse = pages > (wish->mm ? free : free / 4);
+	struct segment *segment = gap.smallest;
 	struct free_extent extent;
 	pgoff_t first = gap.first;
 
+	if (!free)
+		return false;
 	if (sparse)
 		pages = free / 4;
-	if (gap.before &&
-	    placement_may_use(zone, gap.before->zone, wish->order, highest_zoneidx) &&
+	if (gap.before && may_place_in(wish, zone, gap.before->zone, highest_zoneidx) &&
 	    extend(wish, &gap, pages))
 		return true;
 
@@ -219,7 +255,7 @@ static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx
 	if (!extent.pages)
 		return false;
 
-	if (wish->index - first >= min(pages, extent.pages - lead) && (sparse || !segment)) {
+	if (wish->index - first >= min(pages, extent.pages - lead) && (sparse || segment->pages)) {
 		first = wish->index - phase(wish, wish->index, HPAGE_PMD_NR);
 		first = clamp(first, gap.first, wish->index);
 		lead = phase(wish, first, HPAGE_PMD_NR);
@@ -234,10 +270,7 @@ static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx
 	}
 	pages = min(ALIGN(lead + pages, MAX_ORDER_NR_PAGES), extent.pages) - lead;
 
-	if (!segment) {
-		segment = &offsets->segments[offsets->oldest++ % NR_SEGMENTS];
-		claim(segment, false);
-	}
+	claim(segment, false);
 	segment->zone = zone;
 	set_segment(segment, first, min(pages, gap.ceiling - first), extent.pfn + lead);
 	count_vm_event(COALESCE_SEGMENT);
@@ -252,8 +285,7 @@ static noinline struct segment *find_or_place(struct placement *wish,
 	struct segment *segment = search(offsets, wish->index);
 	unsigned int tries = NR_SEGMENTS + 1;
 
-	/* With no extent left, searches are kept to one a tick. */
-	if (segment || READ_ONCE(offsets->failed) == jiffies)
+	if (segment)
 		return segment;
 
 	spin_lock(&offsets->lock);
@@ -264,7 +296,7 @@ static noinline struct segment *find_or_place(struct placement *wish,
 	offsets->end = wish->end;
 	spin_unlock(&offsets->lock);
 	if (!segment)
-		WRITE_ONCE(offsets->failed, jiffies);
+		WRITE_ONCE(offsets->retry, jiffies + RETRY_DELAY);
 	return segment;
 }
 
@@ -300,7 +332,8 @@ static noinline struct page *take_after_miss(struct placement *wish, unsigned lo
 	struct segment *segment;
 	struct page *page = pfn_to_online_page(pfn);
 
-	if (!misses && page && placement_drain_for(page)) {
+	if (!misses && page && page_to_nid(page) == zone_to_nid(zone) &&
+	    placement_drain_for(page)) {
 		page = placement_take_frame(zone, pfn, wish->order, highest_zoneidx);
 		if (page)
 			return page;
@@ -328,7 +361,7 @@ struct page *contiguity_take(struct placement *wish, struct zone *zone,
 	unsigned long pfn = frame_in(segment, wish->index);
 	struct page *page = NULL;
 
-	if (READ_ONCE(offsets->checked) != jiffies)
+	if (time_after(jiffies, READ_ONCE(offsets->checked)))
 		renew(offsets);
 	if (!pfn) {
 		segment = find_or_place(wish, zone, highest_zoneidx);
@@ -369,6 +402,10 @@ static __always_inline bool submit(struct placement *wish,
 		return false;
 	wish->offsets = READ_ONCE(*owner) ?: create(owner);
 	if (!wish->offsets)
+		return false;
+	/* With no extent to be had, the fault is left to ordinary placement. */
+	if (time_before(jiffies, READ_ONCE(wish->offsets->retry)) &&
+	    !search(wish->offsets, wish->index))
 		return false;
 	wish->pfn = PLACEMENT_OFFSET;
 	wish->order = order;
@@ -415,7 +452,7 @@ void __contiguity_begin_file(struct placement *wish,
 void __contiguity_release(struct contiguity_offsets *offsets)
 {
 	/* Lapsed claims may be someone else's by now. */
-	if (jiffies - offsets->checked < 2 * READ_ONCE(placement_hold_secs) * HZ)
+	if (periods_since(offsets->checked) < 2)
 		claim_all(offsets, false);
 	kfree(offsets);
 }
