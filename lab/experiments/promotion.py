@@ -38,7 +38,7 @@ PRELUDE = f"""
     promoters='khugepaged|kcoalesced|kcompactd'
     ticks() {{
         cat /proc/[0-9]*/stat 2>/dev/null | awk -v names=$promoters '
-            $2 ~ names {{ n += $14 + $15 }} END {{ print n + 0 }}'
+            $2 ~ names {{ n += $14 + $15 + $16 + $17 }} END {{ print n + 0 }}'
     }}
     copied() {{
         awk '/^thp_collapse_alloc / {{ n += 512 * $2 }} /^coalesce_copied/ {{ n += $2 }}
@@ -69,12 +69,19 @@ class System:
     after: str = "khugepaged"
 
 
-HUGETLB = "echo 264 >/proc/sys/vm/nr_hugepages; export GLIBC_TUNABLES=glibc.malloc.hugetlb=2"
-# HawkEye faults as THP does, and promotes first where most access bits are set.
-ACCESS_BITS = """pagefit record --source access --pid $pid --for 3s -o bits >&2
+# A pool that compaction cannot fill is given up, as it would leave the program no memory.
+HUGETLB = """for _ in 1 2 3 4 5; do echo 264 >/proc/sys/vm/nr_hugepages; done
+    if [ $(cat /proc/sys/vm/nr_hugepages) = 264 ]
+    then export GLIBC_TUNABLES=glibc.malloc.hugetlb=2
+    else echo 0 >/proc/sys/vm/nr_hugepages; echo no pool; fi"""
+# HawkEye faults as THP does, and promotes first where most access bits are set. QEMU's TLB is vast,
+# so bits are set again only if the two share a CPU. The shell `promoter` inherits apply's CPU time.
+ACCESS_BITS = """taskset -a -p 1 $pid >&2
+    taskset 1 pagefit record --source access --pid $pid --for 3s -o bits >&2
     pagefit plan bits --sizes 4K,2M -o coverage >&2
-    promoters="$promoters|pagefit"
-    pagefit apply coverage --pid $pid >&2 & promote; kill $! || true"""
+    taskset -a -p 2 $pid >&2; cp /bin/dash promoter; promoters="$promoters|pagefit|promoter"
+    ./promoter -c "pagefit apply coverage --pid $pid >&2; sleep 999; exit" & promote
+    killall -q pagefit || true"""
 PAGEFIT = System("pagefit", "under='pagefit run --plan plan --'", "promote")
 PEERS = {
     "THP": System(),
@@ -144,6 +151,7 @@ def main() -> None:
                     result = measure(folder, system, WORKLOADS[name], f"fragment {index}", limit)
                     limit = result.ticks if system is PAGEFIT else limit
                     huge[title] = result.huge
+                    title += ", no pool" if "no pool" in result.output else ""
                     row(
                         *(name, f"{index}%", title, f"{result.misses_in_1000:.2f}"),
                         *(f"{size // MIB} MiB" for size in (result.huge, result.copied)),
