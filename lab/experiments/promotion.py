@@ -82,11 +82,10 @@ ACCESS_BITS = """taskset -a -p 1 $pid >&2
     taskset -a -p 2 $pid >&2; cp /bin/dash promoter; promoters="$promoters|pagefit|promoter"
     ./promoter -c "pagefit apply coverage --pid $pid >&2; sleep 999; exit" & promote
     killall -q pagefit || true"""
-PAGEFIT = System("pagefit", "under='pagefit run --plan plan --'", "promote")
 PEERS = {
     "THP": System(),
     "mTHP": System(before=f"echo always >{THP}/hugepages-64kB/enabled"),
-    "access bits": System(after=ACCESS_BITS),
+    "access bits, no limit": System(before="limit=100000", after=ACCESS_BITS),
     "THP, no limit": System(before="limit=100000"),
     "HugeTLB": System(before=HUGETLB, after=""),
 }
@@ -137,26 +136,39 @@ def make_plan(folder: Path, workload: str) -> None:
     pagefit("plan", folder / "profile", "--tlb", "neoverse-n1", "-o", folder / "plan")
 
 
+def tuned(options: str = "") -> System:
+    return System("pagefit", f"under='pagefit run --plan plan {options} --'", "promote")
+
+
+def compare(folder: Path, name: str, index: int) -> float:
+    """Returns how much less memory pagefit has in huge pages than THP."""
+
+    def report(title: str, system: System, limit: int) -> Result:
+        result = measure(folder, system, WORKLOADS[name], f"fragment {index}", limit)
+        row(
+            *(name, f"{index}%", title + (", no pool" if "no pool" in result.output else "")),
+            f"{result.misses_in_1000:.2f}",
+            *(f"{size // MIB} MiB" for size in (result.huge, result.copied)),
+            f"{result.ticks / 100:.1f} s",
+        )
+        return result
+
+    own = report("pagefit", tuned(), 100_000)
+    thp, *_ = [report(title, system, own.ticks) for title, system in PEERS.items()]
+    if own.huge > 0.7 * thp.huge:
+        budget = f"--huge-budget {int(0.7 * thp.huge)}"
+        report("pagefit, with a budget of 70% of THP's", tuned(budget), own.ticks)
+    return 1 - own.huge / max(thp.huge, 1)
+
+
 def main() -> None:
     """WORKLOADS names some of them."""
     header(["workload", "index", "system", "misses in 1000", "in 2 MiB or more", "copied", "CPU"])
     saved = []
     for name in os.environ.get("WORKLOADS", " ".join(WORKLOADS)).split():
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(temporary)
-            make_plan(folder, WORKLOADS[name])
-            for index in (50, 99):
-                limit, huge = 100_000, {}
-                for title, system in {"pagefit": PAGEFIT, **PEERS}.items():
-                    result = measure(folder, system, WORKLOADS[name], f"fragment {index}", limit)
-                    limit = result.ticks if system is PAGEFIT else limit
-                    huge[title] = result.huge
-                    title += ", no pool" if "no pool" in result.output else ""
-                    row(
-                        *(name, f"{index}%", title, f"{result.misses_in_1000:.2f}"),
-                        *(f"{size // MIB} MiB" for size in (result.huge, result.copied)),
-                        f"{result.ticks / 100:.1f} s",
-                    )
-                saved += [1 - huge["pagefit"] / huge["THP"]] if name != "uniform" else []
+        with tempfile.TemporaryDirectory() as folder:
+            make_plan(Path(folder), WORKLOADS[name])
+            shares = [compare(Path(folder), name, index) for index in (50, 99)]
+        saved += shares if name != "uniform" else []
     if saved:
         headline("fewer huge", 100 * statistics.mean(saved))
