@@ -481,6 +481,13 @@ impl Space {
         self.blocks.iter().filter(|b| b.huge).map(|b| b.resident).sum()
     }
 
+    /// The private memory in huge pages that the program or the kernel made.
+    pub fn found_huge_bytes(&self) -> Bytes {
+        let private = self.areas.iter().filter(|area| area.segment.is_none());
+        let blocks = private.flat_map(|area| self.blocks_in(area.range));
+        self.pages.huge * blocks.filter(|b| b.huge && !b.ours).count() as u64
+    }
+
     /// The memory in huge pages that pagefit made.
     pub fn promoted_bytes(&self) -> Bytes {
         self.pages.huge * self.blocks.iter().filter(|b| b.ours).count() as u64

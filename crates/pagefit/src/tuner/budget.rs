@@ -17,6 +17,15 @@ impl Tuner {
         self.members.values().map(|m| m.anonymous).fold(gained, Bytes::max) + shared
     }
 
+    /// Whoever made them, counting once what a forked child may share with its parent.
+    fn in_huge_pages(&self) -> Bytes {
+        let gained = self.members.values().filter_map(|m| {
+            Some(m.target.as_ref()?.found_huge.min(m.anonymous.saturating_sub(m.inherited)))
+        });
+        let found = self.targets().map(|target| target.found_huge).fold(gained.sum(), Bytes::max);
+        found + self.targets().map(|target| target.promoted).sum()
+    }
+
     /// What the budgets leave, over the whole family.
     pub(super) fn allowance(&self) -> Allowance {
         let (budget, huge_budget) = match self.goal {
@@ -25,12 +34,11 @@ impl Tuner {
         };
         let shared = self.commons.sharing.debts.values().copied();
         let debt: Bytes = self.targets().map(|target| target.debt).chain(shared).sum();
-        let promoted = self.targets().map(|target| target.promoted).sum();
         let can_repay = self.targets().next().is_some() && self.capabilities.split_frees;
         let own = self.resident().saturating_sub(debt);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let budget = budget.of(own.scale(0.9));
-        let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(promoted));
+        let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(self.in_huge_pages()));
         Allowance {
             budget,
             added: budget.saturating_sub(debt),

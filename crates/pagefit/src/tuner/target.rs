@@ -36,6 +36,7 @@ pub struct Target {
     /// The changer's totals, kept so that a tick need not add them up.
     pub debt: Bytes,
     pub promoted: Bytes,
+    pub found_huge: Bytes,
     pub huge: Bytes,
     is_new: bool,
     layout: Layout,
@@ -65,6 +66,7 @@ impl Target {
         Self {
             debt: Bytes::ZERO,
             promoted: Bytes::ZERO,
+            found_huge: Bytes::ZERO,
             huge: Bytes::ZERO,
             is_new: true,
             layout: Layout::default(),
@@ -186,6 +188,7 @@ impl Target {
         let space = &self.changer.space;
         (self.debt, self.promoted, self.huge) =
             (space.debt(), space.promoted_bytes() + self.awaited(), space.huge_bytes());
+        self.found_huge = space.found_huge_bytes();
     }
 
     fn hint(&mut self, Context { commons, allowance, .. }: &mut Context, spent: bool) {

@@ -17,6 +17,7 @@ scenarios! {
     it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory hot", "on huge pages";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
+    huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
     children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
     a_fill_in_order_is_met_by_huge_pages: "pagefit run -- memory fill", "on huge pages";
     filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";

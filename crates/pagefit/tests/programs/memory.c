@@ -74,6 +74,21 @@ static void scarce(char **unused)
 	expect(huge(first, SIZE / 2) + huge(second, SIZE / 2) <= SIZE / 2);
 }
 
+/* Run with --huge-budget 48M, of which the program takes 32 MiB by itself. */
+static void crowded(char **unused)
+{
+	char *own = reserve(SIZE / 2), *p;
+
+	settle();
+	expect(!madvise(own, SIZE / 2, MADV_HUGEPAGE));
+	memset(own, 1, SIZE / 2);
+	p = scattered(SIZE);
+	settle();
+	read_until_huge(p, SIZE, SIZE / 8);
+	read_for(p, SIZE, 1.5);
+	expect(huge(own, SIZE / 2) + huge(p, SIZE) <= 48 * MIB);
+}
+
 /* Never reads its memory, so only filling ahead can make it huge. */
 static void fill(char **unused)
 {
@@ -413,7 +428,7 @@ int main(int argc, char **argv)
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
 		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
 		{ "faulting", faulting }, { "fresh-dense", fresh_dense },
-		{ "fresh-sparse", fresh_sparse }, { NULL },
+		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);
