@@ -5,6 +5,7 @@ import unittest
 from host.cache import ROOT
 from host.guest import Machine, boot
 
+CA_PAGING = "echo always >/sys/kernel/mm/coalesce/contiguity"
 FULL = bool(os.environ.get("FULL"))
 only_in_full = unittest.skipUnless(FULL, "too slow for make test; make test-full runs it")
 

@@ -10,9 +10,8 @@ from host.arch import X86_64
 from host.cache import ROOT, files_in, locked, run
 from host.guest import Machine, boot
 
-from .support import FULL, GuestTest, debug_guest, only_in_full
+from .support import CA_PAGING, FULL, GuestTest, debug_guest, only_in_full
 
-CA_PAGING = "echo always >/sys/kernel/mm/coalesce/contiguity"
 BUSY = {"nodes": 2, "swap": 1 << 30}
 
 
