@@ -4,7 +4,18 @@ import sys
 
 from host.cache import ROOT, LabError
 
-from . import contiguity, copies, coverage, faults, joins, page, promotion, refolding, translation
+from . import (
+    contiguity,
+    copies,
+    coverage,
+    faults,
+    joins,
+    page,
+    predicted,
+    promotion,
+    refolding,
+    translation,
+)
 
 EXPERIMENTS = {
     "large": coverage.large,
@@ -17,6 +28,7 @@ EXPERIMENTS = {
     "joins": joins.main,
     "contiguity": contiguity.main,
     "translation": translation.main,
+    "predicted": predicted.main,
 }
 
 if not set(sys.argv[1:]) <= set(EXPERIMENTS):

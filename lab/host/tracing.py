@@ -61,3 +61,6 @@ class Tracer:
         host = ("--host-pages", self.host) if self.host.stat().st_size else ()
         words = ("--pages", self.pages, *host, "--tolerate", "10", "--json", *options)
         return dict(json.loads(pagefit("sim", self.trace, *words)))
+
+    def model_with_one_size(self, size: str, *options: str) -> dict[str, Any]:
+        return dict(json.loads(pagefit("sim", self.trace, "--page-size", size, "--json", *options)))
