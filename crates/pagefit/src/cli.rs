@@ -320,12 +320,13 @@ pub enum Placement {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("layout").args(["pages", "page_size", "print_geometry"]).required(true).multiple(true))]
 pub struct Sim {
     /// pagefit's own or Valgrind's lackey's, plain or zstd; - is standard input
     #[arg(required_unless_present = "print_geometry")]
     pub trace: Option<PathBuf>,
     /// The program's page tables, from `pagefit show --pages` or `lab-ask pages`
-    #[arg(long, value_name = "FILE", required_unless_present_any = ["page_size", "print_geometry"])]
+    #[arg(long, value_name = "FILE")]
     pub pages: Option<PathBuf>,
     /// Give every address a translation of this size instead
     #[arg(long, value_name = "SIZE", conflicts_with = "pages", value_parser = page_size)]

@@ -44,7 +44,10 @@ pub fn load(path: &Path) -> Result<PageMap> {
 pub fn load_with_frames(path: &Path) -> Result<PageMap> {
     let map = load(path)?;
     match map.runs().iter().find(|run| run.frame.is_none()) {
-        Some(run) => Err(unusable(path, format!("the line for {} has no frame", run.range))),
+        Some(run) => Err(unusable(
+            path,
+            format!("the line for {} has no frame, which the second stage needs", run.range),
+        )),
         None => Ok(map),
     }
 }

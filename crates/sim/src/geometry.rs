@@ -43,6 +43,38 @@ impl From<Size> for String {
     }
 }
 
+/// A cache's size, in whole units of 4 KiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Capacity(Bytes);
+
+impl Capacity {
+    fn at_most(size: Bytes) -> Self {
+        Self(Bytes((size.0 / 4096).max(1) * 4096))
+    }
+
+    pub fn bytes(self) -> Bytes {
+        self.0
+    }
+}
+
+impl TryFrom<String> for Capacity {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.parse::<Bytes>().map_err(|error| error.to_string())? {
+            size if (Bytes::kib(4)..=Bytes::mib(1024)).contains(&size) => Ok(Self::at_most(size)),
+            size => Err(format!("the cache may be 4K to 1G, not {size}")),
+        }
+    }
+}
+
+impl From<Capacity> for String {
+    fn from(capacity: Capacity) -> Self {
+        format!("{} KiB", capacity.0.0 >> 10)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Serves {
@@ -82,7 +114,7 @@ impl Default for Walk {
 pub struct Timing {
     pub cycles_per_instruction: f64,
     /// The last-level cache, which data and page tables share.
-    pub cache: Size,
+    pub cache: Capacity,
     /// What a walk pays for an entry in that cache.
     pub cache_cycles: u32,
     /// What a walk or an access pays for anything else.
@@ -91,7 +123,7 @@ pub struct Timing {
 
 impl Default for Timing {
     fn default() -> Self {
-        let cache = Size(Bytes::mib(32));
+        let cache = Capacity(Bytes::mib(32));
         Self { cycles_per_instruction: 0.5, cache, cache_cycles: 40, memory_cycles: 200 }
     }
 }
@@ -199,8 +231,6 @@ impl Geometry {
             Err(format!("[walk] and [ranges] may have at most {MAX_WAYS} entries in a cache"))
         } else if !(0.01..=100.0).contains(&self.timing.cycles_per_instruction) {
             Err("[timing]: cycles_per_instruction must be 0.01 to 100".into())
-        } else if self.timing.cache.0 > Bytes::mib(1024) {
-            Err("[timing]: the cache may be at most 1G".into())
         } else {
             Ok(())
         }
@@ -209,6 +239,11 @@ impl Geometry {
     /// The log of the base page size.
     pub fn base_shift(&self) -> u8 {
         self.first.iter().flat_map(|array| &array.sizes).min().map_or(12, |size| size.shift())
+    }
+
+    /// Whether some array has entries of just this size.
+    pub fn holds(&self, size: Bytes) -> bool {
+        self.first.iter().chain(&self.second).any(|array| array.sizes.contains(&Size(size)))
     }
 
     /// docs/simulator.md says which of these figures are confirmed.
@@ -262,8 +297,7 @@ impl Geometry {
         for entries in &mut self.walk.cache_entries {
             *entries = entries.div_ceil(factor);
         }
-        self.timing.cache =
-            Size(Bytes(1 << (self.timing.cache.0.0 / u64::from(factor)).max(4096).ilog2()));
+        self.timing.cache = Capacity::at_most(Bytes(self.timing.cache.0.0 / u64::from(factor)));
         self
     }
 }

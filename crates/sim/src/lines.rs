@@ -66,7 +66,11 @@ pub fn read_list<T>(
     Ok(items.into_iter().map(|item| item.2).collect())
 }
 
-/// Ranges of free physical memory. Further columns are ignored.
+/// Ranges of free physical memory. Further columns are ignored, unless they hold addresses.
 pub fn read_ranges(reader: impl BufRead) -> Result<Vec<Range>, ListError> {
-    read_list(reader, "0x40000000-0x48000000", |range, _| Ok(range)).map(Range::merge)
+    let parse = |range, rest: &[&str]| match rest.iter().find(|field| field.starts_with("0x")) {
+        Some(_) => Err("it has more addresses than those of one range".into()),
+        None => Ok(range),
+    };
+    read_list(reader, "0x40000000-0x48000000", parse).map(Range::merge)
 }

@@ -11,7 +11,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(geometry: &Geometry) -> Self {
-        Self { lines: vec![u64::MAX; 1 << (geometry.timing.cache.shift() - LINE_SHIFT)] }
+        Self { lines: vec![u64::MAX; (geometry.timing.cache.bytes().0 >> LINE_SHIFT) as usize] }
     }
 
     #[inline]

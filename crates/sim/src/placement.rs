@@ -92,7 +92,9 @@ fn ingens(map: &PageMap) -> Vec<Run> {
 fn ranger(map: &PageMap, mut budget: Bytes) -> Vec<Run> {
     let mut runs = Vec::new();
     for stretch in largest_first(map) {
-        let done = Range::at(stretch.start, stretch.size().min(Bytes(budget.0 / BASE.0 * BASE.0)));
+        let end = stretch.start + stretch.size().min(budget);
+        let cut = map.overlapping(Range::at(end, Bytes(1))).first();
+        let done = Range::new(stretch.start, cut.map_or(end, |run| end.align_down(run.size)));
         let rest = Range::new(done.end, stretch.end);
         budget = budget.saturating_sub(done.size());
         runs.extend(moved(map, done, Address(ELSEWHERE + done.start.0)));

@@ -27,6 +27,8 @@ pub enum TraceError {
     Overlong(u64),
     #[error("line {0} is not like ` L 04001000,8`")]
     Line(u64),
+    #[error("line {0} is from a second process")]
+    Forked(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,9 +122,13 @@ fn parse_lackey(line: &[u8]) -> Option<Event> {
     }
 }
 
+fn pid_of(line: &[u8]) -> Option<u32> {
+    str::from_utf8(line).ok()?.strip_prefix("==")?.split_once("==")?.0.parse().ok()
+}
+
 /// Valgrind's own lines begin and end its output, so a trace with only the first is cut short.
 fn read_lackey(mut reader: impl BufRead, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
-    let (mut raw, mut events) = (Vec::new(), 0);
+    let (mut raw, mut events, mut process) = (Vec::new(), 0, None);
     let (mut has_banner, mut closed, mut may_be_title) = (false, false, true);
     for number in 1.. {
         raw.clear();
@@ -135,6 +141,9 @@ fn read_lackey(mut reader: impl BufRead, mut visit: impl FnMut(Event)) -> Result
             (events, closed) = (events + 1, false);
             visit(event);
         } else if line.starts_with(b"==") || line.starts_with(b"--") {
+            if pid_of(line).is_some_and(|pid| *process.get_or_insert(pid) != pid) {
+                return Err(TraceError::Forked(number));
+            }
             (has_banner, closed) = (has_banner || events == 0, true);
         } else if line.is_empty() || events == 0 && std::mem::take(&mut may_be_title) {
             continue;

@@ -6,8 +6,8 @@ use crate::output::{self, VERSION, failure};
 use crate::page::schemes;
 use crate::page_maps::{self, open, unusable};
 use anyhow::Result;
-use pagefit_core::{Bytes, Percent};
-use pagefit_sim::{Counts, Geometry, Model, PageMap, Placement, Predictions, Report};
+use pagefit_core::{Address, Bytes, Percent, Range};
+use pagefit_sim::{Counts, Geometry, Model, PageMap, Placement, Predictions, Report, TraceError};
 use serde::Serialize;
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -17,6 +17,7 @@ const MAX_GEOMETRY: Bytes = Bytes::kib(64);
 #[derive(Serialize)]
 struct Versioned<'a> {
     version: u32,
+    setting: &'a str,
     #[serde(flatten)]
     report: &'a Report,
 }
@@ -37,6 +38,42 @@ fn geometry(name: &Path) -> Result<Geometry> {
     Geometry::from_toml(&text).map_err(|error| unusable(name, error))
 }
 
+/// The flags that a result depends on, so that saved ones can be told apart.
+fn setting(options: &cli::Sim) -> String {
+    let placement = options.placement.as_ref().and_then(clap::ValueEnum::to_possible_value);
+    let parts = [
+        Some(format!("TLB {}", output::text(&options.tlb.to_string_lossy()))),
+        (options.scale > 1).then(|| format!("scaled by {}", options.scale)),
+        options.page_size.map(|size| format!("all pages of {size}")),
+        placement.map(|policy| format!("{} placement", policy.get_name())),
+        options.migrated.map(|size| format!("{size} migrated")),
+        options.host_pages.as_ref().map(|_| "nested".into()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn check_placement(options: &cli::Sim) -> Result<()> {
+    use cli::Placement::{Eager, Ideal, Ranger};
+    if options.free.is_some() && !matches!(options.placement, Some(Ideal | Eager)) {
+        Err(failure("only the ideal and eager placements use --free", "leave it out"))
+    } else if options.migrated.is_some() && !matches!(options.placement, Some(Ranger)) {
+        Err(failure("only the ranger placement uses --migrated", "leave it out"))
+    } else {
+        Ok(())
+    }
+}
+
+fn check_sizes(geometry: &Geometry, map: &PageMap) -> Result<()> {
+    let base = Bytes(1 << geometry.base_shift());
+    match map.runs().iter().find(|run| run.size < base) {
+        Some(run) => Err(failure(
+            format!("the pages are as small as {}, and this TLB's smallest is {base}", run.size),
+            "choose another --tlb, or give a larger --page-size",
+        )),
+        None => Ok(()),
+    }
+}
+
 fn page_map(options: &cli::Sim) -> Result<PageMap> {
     let Some(path) = &options.pages else {
         return Ok(PageMap::uniform(options.page_size.unwrap_or(Bytes::kib(4))));
@@ -47,6 +84,7 @@ fn page_map(options: &cli::Sim) -> Result<PageMap> {
     };
     let read = |path| pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error));
     let free = options.free.as_deref().map(read).transpose()?.unwrap_or_default();
+    let room: Bytes = free.iter().map(|range| range.size()).sum();
     let placement = match options.placement {
         None => return Ok(map),
         Some(cli::Placement::Ideal) => Placement::Ideal(free),
@@ -55,22 +93,34 @@ fn page_map(options: &cli::Sim) -> Result<PageMap> {
         Some(cli::Placement::Ranger) => Placement::Ranger(options.migrated.unwrap_or(Bytes::MAX)),
     };
     pagefit_sim::place(&map, &placement).ok_or_else(|| {
-        let cause = format!("the free memory cannot hold all of {}", path.display());
+        let needed: Bytes = map.stretches().into_iter().map(Range::size).sum();
+        let cause = format!("{room} of free memory cannot hold the {needed} of {}", path.display());
         failure(cause, "list the free ranges as they were before the program started")
     })
 }
 
-fn check_match(counts: &Counts, tolerance: Percent) -> Result<()> {
+/// With the first stage's answer for an address that only the second lacks.
+fn describe_gap(map: &PageMap, at: Address) -> String {
+    let run = map.overlapping(Range::at(at, Bytes(1))).first();
+    match run.and_then(|run| Some(run.frame? + at.since(run.range.start))) {
+        Some(physical) => format!("{at}, whose guest-physical {physical} is not in --host-pages"),
+        None => at.to_string(),
+    }
+}
+
+fn check_match(counts: &Counts, map: &PageMap, tolerance: Percent) -> Result<()> {
     let (unmapped, mapped) = (counts.unmapped, counts.accesses + counts.fetches);
     let all = unmapped + mapped;
     match counts.first_unmapped {
         Some(first) if mapped == 0 || unmapped as f64 > tolerance.fraction() * all as f64 => {
+            let or = if mapped > 0 { ", or raise --tolerate" } else { "" };
             Err(failure(
                 format!(
                     "the page tables do not map {unmapped} of the trace's {all} events; the first is number {}, at {}",
-                    first.event, first.address
+                    first.event,
+                    describe_gap(map, first.address)
                 ),
-                "take both from one run of one process, or raise --tolerate",
+                format!("take both from one run of one process{or}"),
             ))
         }
         _ if counts.accesses == 0 => {
@@ -80,10 +130,22 @@ fn check_match(counts: &Counts, tolerance: Percent) -> Result<()> {
     }
 }
 
+fn unreadable(path: &Path, error: TraceError) -> anyhow::Error {
+    let fix = match error {
+        TraceError::Forked(_) => "record it with valgrind --child-silent-after-fork=yes",
+        TraceError::Truncated(_) => {
+            "record it to its end, from a program that does not exec; to use a part of lackey's output, remove its == lines"
+        }
+        _ => return unusable(path, error),
+    };
+    failure(format!("cannot read {}: {error}", path.display()), fix)
+}
+
 /// The outer error is one of writing the misses.
 fn simulate(
     options: &cli::Sim,
     path: &Path,
+    map: &PageMap,
     model: &mut Model,
     mut misses: Option<&mut dyn Write>,
 ) -> io::Result<Result<Report>> {
@@ -102,18 +164,23 @@ fn simulate(
         open(path).map(|file| Box::new(file) as _)
     };
     let read =
-        |source| pagefit_sim::read_trace(source, visit).map_err(|error| unusable(path, error));
+        |source| pagefit_sim::read_trace(source, visit).map_err(|error| unreadable(path, error));
     let report = source.and_then(read).map(|()| model.report());
     written.map(|()| {
-        report.and_then(|report| check_match(&report.counts, options.tolerate).map(|()| report))
+        report
+            .and_then(|report| check_match(&report.counts, map, options.tolerate).map(|()| report))
     })
 }
 
-fn table(report: &Report) -> String {
+fn table(report: &Report, geometry: &Geometry, setting: &str) -> String {
     let Counts { accesses, misses, unmapped, instructions, code_misses, .. } = report.counts;
     let rate = 1000.0 * misses as f64 / accesses as f64;
-    let mut text = format!("modelled: {misses} misses in {accesses} accesses, {rate:.2} in 1000\n");
-    text.extend(report.counts.misses_by_size.iter().map(|(size, n)| format!("  {n} on {size}\n")));
+    let mut text = format!("modelled: {setting}\n");
+    text += &format!("{misses} misses in {accesses} accesses, {rate:.2} in 1000 accesses\n");
+    for (&size, count) in &report.counts.misses_by_size {
+        let parts = if geometry.holds(size) { "" } else { ", which this TLB holds only in parts" };
+        text += &format!("  {count} on {size}{parts}\n");
+    }
     text.extend(
         (instructions > 0)
             .then(|| format!("  {code_misses} more for the code of {instructions} instructions\n")),
@@ -139,6 +206,7 @@ fn table(report: &Report) -> String {
 pub fn sim(options: cli::Sim) -> Result<()> {
     let geometry = geometry(&options.tlb)?.scaled(options.scale);
     let Some(trace) = &options.trace else { return output::print(&geometry.to_toml()) };
+    check_placement(&options)?;
     let files = [&options.trace, &options.pages, &options.host_pages, &options.free];
     let inputs =
         files.into_iter().filter_map(|path| path.as_deref()).chain([options.tlb.as_path()]);
@@ -147,24 +215,26 @@ pub fn sim(options: cli::Sim) -> Result<()> {
     let plot = options.plot.as_deref().map(destination).transpose()?;
 
     let host = options.host_pages.as_deref().map(page_maps::load).transpose()?;
-    let mut model = Model::new(&geometry, &page_map(&options)?, host.as_ref());
+    let (map, setting) = (page_map(&options)?, setting(&options));
+    host.iter().chain([&map]).try_for_each(|map| check_sizes(&geometry, map))?;
+    let mut model = Model::new(&geometry, &map, host.as_ref());
     let report = match misses {
-        None => simulate(&options, trace, &mut model, None)??,
+        None => simulate(&options, trace, &map, &mut model, None)??,
         Some(misses) => {
             let mut result = Ok(());
             let saved = misses.save(|out| {
-                result = simulate(&options, trace, &mut model, Some(out))?.map(drop);
+                result = simulate(&options, trace, &map, &mut model, Some(out))?.map(drop);
                 result.as_ref().copied().map_err(|_| io::ErrorKind::InvalidData.into())
             });
             result.and(saved).map(|()| model.report())?
         }
     };
     if let Some(plot) = plot {
-        plot.save(|out| writeln!(out, "{}", schemes::draw(&report).into_string()))?;
+        plot.save(|out| writeln!(out, "{}", schemes::draw(&report, &setting).into_string()))?;
     }
     output::print(&if options.output.json {
-        output::json(&Versioned { version: VERSION, report: &report })?
+        output::json(&Versioned { version: VERSION, setting: &setting, report: &report })?
     } else {
-        table(&report)
+        table(&report, &geometry, &setting)
     })
 }

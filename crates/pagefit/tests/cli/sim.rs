@@ -27,7 +27,7 @@ fn larger_translations_remove_the_misses_and_a_plan_finds_them() {
     assert_eq!(small["predictions"], json!({"right": 3 * 2048 - 2, "wrong": 0, "withheld": 2}));
     assert_eq!(stage.json("pagefit sim - --pages huge --json <trace")["misses"], 4);
     assert_eq!(stage.json("pagefit sim trace --page-size 64K --json")["misses"], 128);
-    stage.ok("pagefit sim --print-geometry | sed 's/1280/2560/' >larger.toml");
+    stage.ok("pagefit sim --print-geometry | sed 's/1280/2560/; s/32768 KiB/36M/' >larger.toml");
     assert_eq!(
         stage.json("pagefit sim trace --pages small --tlb larger.toml --json")["misses"],
         2048
@@ -49,6 +49,9 @@ fn a_host_and_a_placement_change_the_layout_and_a_plot_shows_the_schemes() {
             stage.json(&format!("pagefit sim trace --pages small --placement {policy} --json"));
         assert_eq!(report["contiguity"]["runs"], runs, "{policy}");
     }
+    let partly =
+        stage.json("pagefit sim trace --pages huge --placement ranger --migrated 3M --json");
+    assert_eq!(partly["misses_by_size"], json!({"2097152": 4}));
     let table = stage.ok("pagefit sim trace --pages small --plot plot.svg").0;
     let plot = stage.ok("cat plot.svg").0;
     assert!([table, plot].iter().all(|text| text.contains("modelled") && text.contains("SpOT")));
@@ -58,12 +61,20 @@ fn a_host_and_a_placement_change_the_layout_and_a_plot_shows_the_schemes() {
 fn bad_input_names_its_cause_and_leaves_no_output() {
     let stage = with_a_trace();
     stage.ok("head -c 100 trace >cut; echo 0x0-0x2001000 4K >other; echo kept >misses");
+    stage.ok("printf '==1== a\\n L 10,8\\n==2== b\\n' >forked; echo 0x0-0x1000 >free; echo 0x0-0x1000 4K >host");
     for (arguments, cause) in [
         ("cut --pages small", "cut short after event 10"),
         ("small --pages small", "neither a pagefit trace"),
         ("trace --pages other", "the first is number 4, at 0x2001000"),
         ("trace --pages none", "cannot read none"),
         ("trace --pages other --host-pages small", "has no frame"),
+        ("trace --pages small --host-pages host", "guest-physical 0x200000 is not in"),
+        ("forked --page-size 4K", "line 3 is from a second process"),
+        ("trace --pages small --tlb apple-m", "smallest is 16 KiB"),
+        ("trace --pages small --placement ranger --free free", "only the ideal and eager"),
+        ("trace --pages small --placement ingens --migrated 2M", "only the ranger"),
+        ("trace --pages small --placement ideal --free small", "line 1: it has more addresses"),
+        ("trace --pages small --placement ideal --free free", "4 KiB of free memory"),
         ("trace --pages small --tlb zen9", "the presets are"),
         ("trace --pages small --tlb other", "line 1"),
     ] {
