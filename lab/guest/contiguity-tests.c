@@ -214,6 +214,24 @@ static void a_vast_sparse_mapping_leaves_room_for_others(void)
 	expect_pieces(LARGE / 2, 2);
 }
 
+/* Next-fit moves each one on, and its last pages stay on a per-CPU list. */
+static void leave_pages_behind(void)
+{
+	use_pages_of(PAGE);
+	memory = map_aligned(LARGE / 2, HUGE_PAGE);
+	*memory = 1;
+}
+
+static void a_mapping_is_whole_after_others_have_ended(void)
+{
+	use_pages_of(HUGE_PAGE);
+	for (int i = 0; i < 8; i++)
+		in_child(leave_pages_behind);
+	usleep(200000);
+	map_and_touch(2 * LARGE, HUGE_PAGE);
+	expect_pieces(2 * LARGE, 1);
+}
+
 static void claims_deny_no_one_memory(void)
 {
 	size_t size = (number_in("/sys/devices/system/node/node0/meminfo", "MemFree:") << 10) * 3 / 4;
@@ -240,6 +258,7 @@ static void huge_pages_fold_too(void)
 int main(int argc, char **argv)
 {
 	static const struct test tests[] = {
+		TEST(a_mapping_is_whole_after_others_have_ended),
 		TEST(faults_of_each_size_make_one_piece),
 		TEST(only_touched_pages_are_resident),
 		TEST(mappings_that_fill_by_turns_keep_apart),

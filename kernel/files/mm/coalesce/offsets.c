@@ -227,6 +227,33 @@ static struct free_extent find_extent(struct placement *wish, unsigned long page
 	return best;
 }
 
+/* The slack that lets the huge pages of so large a stretch be put where they fold. */
+static unsigned long room_to_fold(struct placement *wish, unsigned long pages)
+{
+	unsigned long group = COALESCE_PMD_SIZE / PAGE_SIZE;
+
+	return IS_ENABLED(CONFIG_ARCH_HAS_COALESCE) && wish->mm && pages >= group ? group : 0;
+}
+
+/*
+ * What ended programs left on per-CPU lists cuts extents apart. The lists are drained
+ * for a mapping that has room, but not in one piece. Without a zone, that never sleeps.
+ */
+static void join_extents(struct placement *wish, struct zone *zone, int highest_zoneidx)
+{
+	unsigned long pages = wish->end - wish->first;
+	static unsigned long drained;
+
+	pages += room_to_fold(wish, pages);
+	if (!wish->mm || jiffies - READ_ONCE(drained) < RETRY_DELAY ||
+	    pages > unclaimed(wish, zone, highest_zoneidx) ||
+	    contiguity_find(zone, pages, true).pages >= pages)
+		return;
+	WRITE_ONCE(drained, jiffies);
+	drain_all_pages(NULL);
+	count_vm_event(COALESCE_DRAIN);
+}
+
 /*
  * Gives part of the gap a segment. A gap that the extents can hold is tiled from
  * its start, largest extents first, whatever the order of its faults. Any other, like
@@ -236,7 +263,7 @@ static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx
 {
 	unsigned long free = unclaimed(wish, zone, highest_zoneidx);
 	struct gap gap = find_gap(wish);
-	unsigned long pages = gap.end - gap.first, lead;
+	unsigned long pages = gap.end - gap.first, lead, group;
 	bool sparse = pages > (wish->mm ? free : free / 4);
 	struct segment *segment = gap.smallest;
 	struct free_extent extent;
@@ -251,7 +278,8 @@ static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx
 		return true;
 
 	lead = phase(wish, first, HPAGE_PMD_NR);
-	extent = find_extent(wish, lead + pages, &zone, highest_zoneidx);
+	group = room_to_fold(wish, pages);
+	extent = find_extent(wish, max(lead, group) + pages, &zone, highest_zoneidx);
 	if (!extent.pages)
 		return false;
 
@@ -260,9 +288,7 @@ static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx
 		first = clamp(first, gap.first, wish->index);
 		lead = phase(wish, first, HPAGE_PMD_NR);
 	}
-	/* With room to spare, huge pages are put where they can be folded. */
-	if (IS_ENABLED(CONFIG_ARCH_HAS_COALESCE) && pages >= COALESCE_PMD_SIZE / PAGE_SIZE) {
-		unsigned long group = COALESCE_PMD_SIZE / PAGE_SIZE;
+	if (group) {
 		unsigned long padded = (phase(wish, first, group) - extent.pfn) % group;
 
 		if (padded + pages <= extent.pages)
@@ -288,6 +314,7 @@ static noinline struct segment *find_or_place(struct placement *wish,
 	if (segment)
 		return segment;
 
+	join_extents(wish, zone, highest_zoneidx);
 	spin_lock(&offsets->lock);
 	while (!(segment = search(offsets, wish->index)) && tries-- &&
 	       place(wish, zone, highest_zoneidx))
