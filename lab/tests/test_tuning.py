@@ -64,6 +64,19 @@ class Hints(GuestTest):
         self.assertEqual({int(size): n for size, n in hinted.items()}, PLANNED)
         self.assertLessEqual(max(sizes(seen["undone"])), SMALL_GROUP)
         self.assertEqual(json.loads(seen["again"])["hinted"], {"65536": 36 * MIB + 128 * KIB})
+        self.assertEqual(json.loads(seen["again"])["left_small"], {"huge-budget": 36 * MIB})
+
+    def test_a_hint_keeps_to_its_range_and_is_undone_where_no_thread_can_be_paused(self):
+        seen = self.output("""
+            as_user() { busybox su user -c "PATH=$PATH; $*"; }
+            echo 0 >/proc/sys/kernel/yama/ptrace_scope
+            as_user workload uniform 16 w &
+            await-file w >/dev/null; begin w; kill -STOP $pid; span 2 5 >hints
+            as_user pagefit apply hints --pid $pid >&2; settle; look applied
+            as_user pagefit attach $pid --undo --stall-limit 250ms >&2; look undone
+        """)
+        self.assertEqual(sizes(seen["applied"])[HUGE_PAGE], HUGE_PAGE)
+        self.assertLessEqual(max(sizes(seen["undone"])), SMALL_GROUP)
 
     @only_in_full
     def test_run_hints_what_is_hot_and_then_by_its_plan(self):

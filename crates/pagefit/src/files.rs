@@ -87,7 +87,7 @@ pub fn load_plan(path: &Path) -> Result<Plan> {
                 "cannot read {}: line 1: this is a list of addresses, not a plan",
                 path.display()
             ),
-            PLAN_FIX,
+            format!("{PLAN_FIX}; a hints file is for pagefit apply"),
         )),
     }
 }

@@ -34,6 +34,7 @@ impl Space {
     pub fn stop_hinting(&mut self) {
         self.hinting = false;
         self.awaited.clear();
+        self.refused.clear();
         self.usage.clear();
     }
 
@@ -45,7 +46,12 @@ impl Space {
             let size = size.unwrap_or(sizes[0]);
             let first = self.areas.partition_point(|area| area.range.end <= range.start);
             for area in self.areas[first..].iter_mut().take_while(|a| a.range.start < range.end) {
-                area.sized.push(Hint::new(rank_of(i, ranges.len()), size, range));
+                let (rank, blocks) = (rank_of(i, ranges.len()), range.inner(size.min(sizes[2])));
+                area.sized.push(Hint::new(rank, size, blocks));
+                // The ends would be rounded to the nearest huge page.
+                if size >= sizes[2] && blocks != range {
+                    area.sized.push(Hint::new(rank, sizes[1], range));
+                }
             }
         }
     }
@@ -160,6 +166,7 @@ impl Space {
 
         // A small size would override the program's own request for huge pages.
         self.areas.iter().filter(|a| a.own_choice.is_some()).for_each(|a| sheet.spare(a.range));
+        self.refused = refused.iter().map(|hint| hint.range.start).collect();
         refused.into_iter().for_each(|hint| sheet.wish(hint));
         for area in self.hintable() {
             let kept_out = |b: &&Block| {
@@ -174,6 +181,7 @@ impl Space {
             }
         }
         awaited.sort_unstable();
+        self.refused.sort_unstable();
         self.awaited = awaited;
         sheet.finish()
     }
@@ -181,6 +189,12 @@ impl Space {
     /// The blocks that are hinted as huge and were not so yet, in address order.
     pub fn awaited(&self) -> &[Address] {
         &self.awaited
+    }
+
+    /// Why a small block is so, if hints account for it. `scarcity` is what limited their room.
+    pub fn reason_from_hints(&self, at: Address, scarcity: Reason) -> Option<Reason> {
+        let is_in = |blocks: &[Address]| blocks.binary_search(&at).is_ok();
+        is_in(&self.awaited).then_some(Reason::Hinted).or(is_in(&self.refused).then_some(scarcity))
     }
 
     /// A block that the kernel is copying looks empty, so it is gone only after a while.

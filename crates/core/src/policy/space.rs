@@ -175,6 +175,8 @@ pub struct Space {
     /// The hints that an earlier pagefit left.
     pub(super) bequeathed: Vec<Hint>,
     pub(super) awaited: Vec<Address>,
+    /// The blocks that would be hinted as huge if there were room, in address order.
+    pub(super) refused: Vec<Address>,
     pub(super) usage: BTreeMap<Address, Usage>,
     /// Whether an earlier pagefit handed it to the BPF policy, which may promote anything.
     pub(super) is_delegated: bool,
@@ -200,6 +202,7 @@ impl Space {
             hinting: false,
             bequeathed: Vec::new(),
             awaited: Vec::new(),
+            refused: Vec::new(),
             usage: BTreeMap::new(),
             is_delegated: false,
             next_id: 0,

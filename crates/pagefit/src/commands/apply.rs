@@ -170,9 +170,9 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     (report.collapsed, report.added) =
         (changer.outcome.collapsed, changer.space.debt() + changer.added_to_shared);
     for block in blocks.iter().filter_map(|&at| changer.space.block(at)) {
-        let awaited = changer.space.awaited().binary_search(&block.at).ok().map(|_| Reason::Hinted);
+        let hinted = changer.space.reason_from_hints(block.at, changer.outcome.scarcity);
         let reason =
-            barred(&changer, block.at).or(awaited).or(block.reason).or(changer.outcome.held_back);
+            barred(&changer, block.at).or(hinted).or(block.reason).or(changer.outcome.held_back);
         *if block.huge {
             &mut report.huge
         } else {

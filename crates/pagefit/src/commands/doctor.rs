@@ -45,7 +45,7 @@ fn coalescing(c: &Capabilities) -> Check {
             Some(Switch::Always) => "64 KiB and 32 MiB translations for every program",
             Some(_) => "64 KiB and 32 MiB translations under pagefit run",
         },
-        "its 64 KiB and 32 MiB translations are switched off",
+        "folding or placement is switched off, and its larger translations need both",
         &format!("echo prctl | sudo tee {}", files.join(" ")),
     )
 }
@@ -56,6 +56,7 @@ fn hints(c: &Capabilities) -> Check {
         "size hints",
         c.hints || c.coalescing.is_none_or(|c| c.switch() == Switch::Never),
         match (c.hints, demotes) {
+            (false, _) if c.coalescing.is_some() => "off, until fold and place are switched on",
             (false, _) => "they need the pagefit kernel (optional)",
             (true, true) => "hot memory is promoted in the background, and cold memory demoted",
             (true, false) => "hot memory is promoted in the background; demotion needs root",

@@ -71,7 +71,9 @@ pub fn undo(options: cli::Attach) -> Result<()> {
             continue;
         };
         if !std::mem::replace(&mut found, true) && !options.output.json {
-            output::note(&format!("undoing process {pid}; if this is cut short, run it again"));
+            output::note(&format!(
+                "undoing process {pid} at the pace of --stall-limit; if this is cut short, run it again"
+            ));
         }
         super::attach::check_access(&process, &capabilities)?;
         let (folder, mut changer) =
@@ -81,7 +83,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         {
             return Err(failure(
                 format!("cannot change process {member}: {error}"),
-                "undo again, or use sudo",
+                "undo again while it is at work; your journal is kept",
             ));
         }
     }

@@ -81,6 +81,9 @@ pub struct Outcome {
     /// The last trouble that made pagefit back off.
     #[serde(skip)]
     pub held_back: Option<Reason>,
+    /// What last limited the room for huge hints.
+    #[serde(skip)]
+    pub scarcity: Reason,
     /// How often a change found no thread to make it.
     #[serde(skip)]
     pub unreachable: u32,
@@ -113,6 +116,7 @@ impl Outcome {
             stalled_after: None,
             obstacle: None,
             held_back: None,
+            scarcity: Reason::HugeBudget,
             unreachable: 0,
         }
     }
@@ -141,7 +145,8 @@ impl Outcome {
             for block in space.blocks_in(area.range) {
                 resident += block.resident;
                 // A hot block has no reason of its own while it waits its turn.
-                match barred.or(block.reason).or(self.held_back) {
+                let hinted = space.reason_from_hints(block.at, self.scarcity);
+                match barred.or(hinted).or(block.reason).or(self.held_back) {
                     _ if block.huge => huge += block.resident,
                     Some(reason) => *left_small.entry(reason).or_default() += block.resident,
                     None => {}

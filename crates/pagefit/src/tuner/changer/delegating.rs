@@ -25,7 +25,8 @@ impl Changer {
         let Some(hinter) = self.hints.as_ref().map(|hints| &hints.hinter) else {
             return Err(refused(&"this kernel takes no size hints", "see pagefit doctor"));
         };
-        let map = Benefits::open(&path.join("benefits")).map_err(|error| refused(&error, LOAD))?;
+        let map = Benefits::open(&path.join("benefits"))
+            .map_err(|error| refused(&format!("its map, benefits: {error}"), LOAD))?;
         bpf::attach(&path.join("policy"), &path.join("link")).map_err(|error| {
             refused(&error, if path.join("policy").exists() { BUILD } else { LOAD })
         })?;

@@ -3,6 +3,7 @@
 use super::{Changer, announce};
 use pagefit_core::hints::Hint;
 use pagefit_core::journal::Entry;
+use pagefit_core::policy::Reason;
 use pagefit_core::{Bytes, Range};
 use pagefit_linux::hints::{Hinter, MAX_RANGES};
 use std::collections::BTreeSet;
@@ -85,7 +86,9 @@ impl Changer {
         self.check_planned_areas();
         let (headroom, now) = (self.headroom(), self.now());
         // A huge page is charged before the small ones that it replaces are freed.
-        let room = if headroom < self.pages.huge * 2 { Some(Bytes::ZERO) } else { room };
+        let is_short = headroom < self.pages.huge * 2;
+        let room = if is_short { Some(Bytes::ZERO) } else { room };
+        self.outcome.scarcity = if is_short { Reason::MemoryLimit } else { Reason::HugeBudget };
         // Only a program that pagefit started is sure to be watched while it uses the credit.
         let credit = if self.journals.is_none() { headroom.scale(0.25) } else { Bytes::ZERO };
         let Some(hints) = self.hints.as_mut().filter(|_| self.process.is_current()) else { return };

@@ -6,7 +6,7 @@ use crate::tuner::Throttle;
 use pagefit_core::hints::Hint;
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::Advice;
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::Capabilities;
 use pagefit_linux::backend::Batch;
 use pagefit_linux::hints::Hinter;
@@ -39,6 +39,16 @@ fn has_our_advice(mapping: &Mapping, entries: &[Entry]) -> bool {
     entries.iter().any(|entry| {
         matches!(*entry, Entry::Advised(ours, given) if Some(given) == mapping.advice && ours.overlaps(mapping.range))
     })
+}
+
+/// Has the pagefit kernel split a block, which takes no thread. The first hint is refused where
+/// the program has one of its own, which demotion would replace.
+fn demote(hinter: &Hinter, at: Address, pages: PageSizes) -> bool {
+    let block = [Range::at(at, pages.huge)];
+    hinter.give(&block, Hint::new(0, pages.base, block[0]).kind()).is_ok() && {
+        let demoted = hinter.demote(&block);
+        hinter.clear(&block).and(demoted).is_ok()
+    }
 }
 
 impl Changer {
@@ -86,13 +96,13 @@ impl Changer {
         &mut self,
         entries: &[Entry],
         mappings: &[Mapping],
-        exact: bool,
+        capabilities: &Capabilities,
         throttle: &mut Throttle,
         undone: &mut Undone,
     ) -> Result<Vec<Address>, RemoteError> {
         let mut blocks: Vec<Address> = entries.iter().filter_map(Entry::block).collect();
         blocks.dedup();
-        let (pages, all) = (self.pages, blocks.len());
+        let (pages, all, exact) = (self.pages, blocks.len(), capabilities.pagemap_scan);
         let size = |blocks: usize| pages.huge * blocks as u64;
         // Before Linux 6.7 a scan does not say which blocks are huge, and only smaps' total does.
         let may_be_huge = |changer: &Self, at: Address| {
@@ -111,8 +121,11 @@ impl Changer {
         let tried = blocks.len();
         undone.wanted += size(huge - tried);
 
-        self.paced(&blocks, throttle, |batch, at| {
-            batch.split(Range::at(at, pages.base)).map(drop)
+        let hinter = Hinter::open(&self.process, pages).ok().filter(|_| capabilities.hints);
+        let demoted = |at| hinter.as_ref().is_some_and(|hinter| demote(hinter, at, pages));
+        self.paced(&blocks, throttle, |batch, at| match batch.split(Range::at(at, pages.base)) {
+            Err(_) if demoted(at) => Ok(()),
+            result => result.map(drop),
         })?;
         self.scan()?;
         blocks.retain(|&at| may_be_huge(self, at) && (exact || self.is_forked(at)));
@@ -158,8 +171,7 @@ impl Changer {
         let (entries, mappings) = (journal.entries(), self.process.detailed_mappings()?);
         let shared = entries.iter().filter(|entry| matches!(entry, Entry::Shared { .. }));
         undone.shared += self.pages.huge * shared.count() as u64;
-        let stay =
-            self.split_all(&entries, &mappings, capabilities.pagemap_scan, throttle, undone)?;
+        let stay = self.split_all(&entries, &mappings, capabilities, throttle, undone)?;
         _ = journal.retain(|entry| entry.block().is_none_or(|at| stay.binary_search(&at).is_ok()));
 
         // The kernel has no call that removes advice, so the opposite is given where ours stands.
