@@ -224,10 +224,10 @@ static void leave_pages_behind(void)
 
 static void a_mapping_is_whole_after_others_have_ended(void)
 {
-	use_pages_of(HUGE_PAGE);
 	for (int i = 0; i < 8; i++)
 		in_child(leave_pages_behind);
 	usleep(200000);
+	use_pages_of(HUGE_PAGE);
 	map_and_touch(2 * LARGE, HUGE_PAGE);
 	expect_pieces(2 * LARGE, 1);
 }
