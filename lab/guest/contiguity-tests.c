@@ -25,6 +25,8 @@ static void use_pages_of(size_t size)
 	write_file(THP "hugepages-64kB/enabled", size == GROUP * PAGE ? "always" : "never");
 	try_write(COALESCE "place", "never");
 	run_on(0);
+	/* What was allocated among an earlier test's pages would cut the extents apart. */
+	write_file("/proc/sys/vm/compact_memory", "1");
 }
 
 static void touch_at_random(size_t size, size_t step)
@@ -214,22 +216,21 @@ static void a_vast_sparse_mapping_leaves_room_for_others(void)
 	expect_pieces(LARGE / 2, 2);
 }
 
-/* Next-fit moves each one on, and its last pages stay on a per-CPU list. */
+/* Next-fit moves each one on, and its pages stay on a per-CPU list. */
 static void leave_pages_behind(void)
 {
-	use_pages_of(PAGE);
-	memory = map_aligned(LARGE / 2, HUGE_PAGE);
-	*memory = 1;
+	memory = map_aligned(LARGE / 2, GROUP * HUGE_PAGE);
+	memory[0] = memory[HUGE_PAGE] = 1;
 }
 
 static void a_mapping_is_whole_after_others_have_ended(void)
 {
-	for (int i = 0; i < 8; i++)
+	use_pages_of(HUGE_PAGE);
+	for (int i = 0; i < 3; i++)
 		in_child(leave_pages_behind);
 	usleep(200000);
-	use_pages_of(HUGE_PAGE);
-	map_and_touch(2 * LARGE, HUGE_PAGE);
-	expect_pieces(2 * LARGE, 1);
+	map_and_touch(5 * LARGE / 2, HUGE_PAGE);
+	expect_pieces(5 * LARGE / 2, 1);
 }
 
 static void claims_deny_no_one_memory(void)
