@@ -223,6 +223,7 @@ static void leave_pages_behind(void)
 	memory[0] = memory[HUGE_PAGE] = 1;
 }
 
+/* It needs most of a node in one extent, so it runs first. */
 static void a_mapping_is_whole_after_others_have_ended(void)
 {
 	use_pages_of(HUGE_PAGE);
