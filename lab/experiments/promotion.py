@@ -75,13 +75,12 @@ HUGETLB = """for _ in 1 2 3 4 5; do echo 264 >/proc/sys/vm/nr_hugepages; done
     then export GLIBC_TUNABLES=glibc.malloc.hugetlb=2
     else echo 0 >/proc/sys/vm/nr_hugepages; echo no pool; fi"""
 # HawkEye faults as THP does, and promotes first where most access bits are set. QEMU's TLB is vast,
-# so bits are set again only if the two share a CPU. The shell `promoter` inherits apply's CPU time.
+# so bits are set again only if the two share a CPU.
 ACCESS_BITS = """taskset -a -p 1 $pid >&2
     taskset 1 pagefit record --source access --pid $pid --for 3s -o bits >&2
-    pagefit plan bits --sizes 4K,2M -o coverage >&2
-    taskset -a -p 2 $pid >&2; cp /bin/dash promoter; promoters="$promoters|pagefit|promoter"
-    ./promoter -c "pagefit apply coverage --pid $pid >&2; sleep 999; exit" & promote
-    killall -q pagefit || true"""
+    pagefit plan bits --sizes 4K,2M --format hints >coverage
+    taskset -a -p 2 $pid >&2; promoters="$promoters|collapse"
+    collapse $pid <coverage & promote; kill $!"""
 PEERS = {
     "THP": System(),
     "mTHP": System(before=f"echo always >{THP}/hugepages-64kB/enabled"),
