@@ -26,14 +26,24 @@ impl Tuner {
         found + self.targets().map(|target| target.promoted).sum()
     }
 
+    fn debt(&self) -> Bytes {
+        let shared = self.commons.sharing.debts.values().copied();
+        self.targets().map(|target| target.debt).chain(shared).sum()
+    }
+
+    /// How far the family is past `--huge-budget`, with the huge pages that it awaits.
+    pub(super) fn huge_excess(&self) -> Bytes {
+        let Goal::Fit { huge_budget: Some(cap), .. } = self.goal else { return Bytes::ZERO };
+        self.in_huge_pages().saturating_sub(cap.of(self.resident().saturating_sub(self.debt())))
+    }
+
     /// What the budgets leave, over the whole family.
     pub(super) fn allowance(&self) -> Allowance {
         let (budget, huge_budget) = match self.goal {
             Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
             _ => (Budget::Fixed(Bytes::MAX), None),
         };
-        let shared = self.commons.sharing.debts.values().copied();
-        let debt: Bytes = self.targets().map(|target| target.debt).chain(shared).sum();
+        let debt = self.debt();
         let can_repay = self.targets().next().is_some() && self.capabilities.split_frees;
         let own = self.resident().saturating_sub(debt);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.

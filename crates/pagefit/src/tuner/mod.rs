@@ -212,11 +212,12 @@ impl Tuner {
         if self.family.is_service() && now > 2 * SETTLE {
             wake = service::on_the_beat(now + SHORTEST_SLEEP, SERVICE_SLEEP);
         }
-        let (goal, allowance) = (&self.goal, &mut self.allowance());
+        let (goal, allowance, huge_excess) =
+            (&self.goal, &mut self.allowance(), self.huge_excess());
         for member in self.members.values_mut() {
             if let Some(target) = &mut member.target {
                 let (capabilities, commons) = (&*self.capabilities, &mut self.commons);
-                let context = &mut Context { goal, capabilities, commons, allowance };
+                let context = &mut Context { goal, capabilities, commons, allowance, huge_excess };
                 wake = wake.min(target.step(context, member.anonymous, member.shared));
             }
         }

@@ -29,6 +29,8 @@ pub(super) struct Context<'a> {
     pub capabilities: &'a Capabilities,
     pub commons: &'a mut Commons,
     pub allowance: &'a mut Allowance,
+    /// How far the family was past `--huge-budget` when the tick began.
+    pub huge_excess: Bytes,
 }
 
 pub struct Target {
@@ -135,9 +137,13 @@ impl Target {
             self.changer.take_stock(size);
             return now;
         }
-        // The blocks that it awaits from hints are its own to spend again during this step.
+        // The blocks that it awaits from hints are its own to spend again during this step, less
+        // what faults have taken meanwhile.
         let collapsed = self.changer.outcome.collapsed;
-        context.allowance.huge = context.allowance.huge.map(|room| room + self.awaited());
+        context.allowance.huge = context.allowance.huge.map(|room| {
+            let newly_found = self.changer.space.found_huge_bytes().saturating_sub(self.found_huge);
+            (room + self.awaited()).saturating_sub(context.huge_excess + newly_found)
+        });
         let eager = scans && !matches!(goal, Goal::Fit { plan: None, .. }) && !is_service;
         let decides = eager || self.schedule.decide.is_due(now);
         // A service's samples are left to gather until they are needed.
@@ -329,8 +335,13 @@ impl Target {
     }
 
     fn decide(&mut self, context: &mut Context, size: Bytes) {
-        let Context { goal, capabilities, commons: Commons { sharing, service, .. }, allowance } =
-            context;
+        let Context {
+            goal,
+            capabilities,
+            commons: Commons { sharing, service, .. },
+            allowance,
+            ..
+        } = context;
         let (began, pid) = (self.changer.now(), self.changer.process.pid());
         if service.is_some() {
             let (cpu, outcome) = (self.cpu_seconds(), &mut self.changer.outcome);
