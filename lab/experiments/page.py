@@ -38,7 +38,8 @@ CLAIMS = {
     ),
     "fewer huge": Claim(
         "Elastic Translations, fragmented: less memory in huge pages than THP", 30, "%", "emulated",
-        "It follows from how skewed the workloads are. Ours is their mean over both indices.",
+        "Ours is the mean of three skewed workloads at both indices. Only the join has memory that "
+        "never misses. For the others pagefit promotes more than khugepaged can in the same time.",
     ),
     "native runs": Claim(
         "CA paging: contiguous runs for 99% of the footprint, native", 27, "", "emulated",

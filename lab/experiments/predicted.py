@@ -20,7 +20,7 @@ REDIS_LOOP = """while true do local keys = {}
 PROGRAMS = {
     "liblinear": (
         "svm 460000",
-        """liblinear-train -s 1 -e 0.00001 -c 10 input /dev/null >out & pid=$!
+        """liblinear-train -s 1 -e 0.00001 -c 10 -v 6 input >out & pid=$!
         until [ -s out ]; do sleep 1; done""",
     ),
     "jellyfish": (

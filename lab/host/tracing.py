@@ -44,8 +44,10 @@ class Tracer:
 
     def record(self, checker: Checker, pid: int, nested: bool = False) -> None:
         """Saves a trace, and the page tables at its end. A nested process is one of the VM's."""
-        self.window[:8], end = bytes(8), time.monotonic() + PATIENCE
-        while int.from_bytes(self.window[:8], "little") < self.events:
+        self.window[:8], seen, end = bytes(8), 0, time.monotonic() + PATIENCE
+        while (count := int.from_bytes(self.window[:8], "little")) < self.events:
+            if count > seen + self.events // 100:
+                seen, end = count, time.monotonic() + PATIENCE
             if time.monotonic() > end:
                 raise LabError(f"process {pid} is too idle to trace")
             time.sleep(0.05)
