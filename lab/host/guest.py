@@ -91,6 +91,8 @@ def command_line(
     init = 'init=/bin/sh -- -c "tar -xmf /dev/vdb && exec /usr/local/bin/lab-init"'
     words = [f"qemu-system-{arch.cpu}", *arch.machine, *machine.qemu_arguments]
     words += ["-nodefaults", "-display", "none", "-no-reboot", "-smp", str(machine.cpus)]
+    # x86 warns of a socket that spans nodes.
+    words[-1] += f",sockets={machine.cpus}" if machine.nodes > 1 and arch is not ARM64 else ""
     if (built / "initrd").exists():
         words += ["-initrd", str(built / "initrd")]
     words += ["-m", f"{machine.memory >> 20}M", "-kernel", str(built / "image"), "-append"]
