@@ -48,12 +48,13 @@ CLAIMS = {
     ),
     "nested runs": Claim(
         "CA paging: the same through both stages", 90, "", "emulated",
-        "As above. The VM's memory is one mapping, which its host can keep in one piece.",
+        "As above. The VM's memory is one mapping, which its host keeps in few pieces.",
     ),
     "hog": Claim(
         "CA paging under a hog: runs against ideal paging's, at worst", None, "×", "emulated",
         "The paper shows it close to ideal in a plot, and gives 94% in 128 runs. Our mapping is "
-        "too small to need 128.",
+        "too small to need 128. The worst is just after the hog has freed memory that it still "
+        "claims. Once it is idle, ours is ideal.",
     ),
     "nested overhead": Claim(
         "Translation overhead of THP in a VM", 16.5, "%", "modelled",
@@ -61,8 +62,8 @@ CLAIMS = {
     ),
     "removed": Claim(
         "SpOT: the share of that overhead that it removes", 94.5, "%", "modelled",
-        "With fewer runs, an instruction seldom changes offset. What is left is stack, globals "
-        "and small arrays, which CA paging does not place.",
+        "A guest of 1 GiB often holds our one array in two runs. An instruction that picks between "
+        "them at random is then often mispredicted.",
     ),
     "unsafe": Claim(
         "SpOT: unsafe loads, of all instructions", 2.9, "%", "modelled",
