@@ -6,17 +6,12 @@
  */
 #include "lib/lab.h"
 
-#include <sys/syscall.h>
-#include <sys/uio.h>
-
-#define COLLAPSE 25
-
 int main(int argc, char **argv)
 {
-	int pidfd = argc == 2 ? syscall(SYS_pidfd_open, atoi(argv[1]), 0) : -1;
+	pid_t pid = argc == 2 ? atoi(argv[1]) : 0;
 	char line[128];
 
-	if (pidfd < 0)
+	if (pid <= 0)
 		fail("usage: collapse PID <HINTS");
 	while (fgets(line, sizeof(line), stdin)) {
 		char *rest;
@@ -25,7 +20,7 @@ int main(int argc, char **argv)
 		for (; at + HUGE_PAGE <= end; at += HUGE_PAGE) {
 			struct iovec block = { (void *)at, HUGE_PAGE };
 
-			syscall(SYS_process_madvise, pidfd, &block, 1, COLLAPSE, 0);
+			hint_all(pid, &block, 1, MADV_COLLAPSE, 0);
 		}
 	}
 	pause();
