@@ -145,8 +145,12 @@ impl Outcome {
             for block in space.blocks_in(area.range) {
                 resident += block.resident;
                 // A hot block has no reason of its own while it waits its turn.
+                let own = block.reason.or(self.held_back);
+                // A hint explains such a wait, but must not hide trouble such as fragmentation.
+                let is_waiting = own.is_none_or(|reason| reason == Reason::Waiting);
                 let hinted = space.reason_from_hints(block.at, self.scarcity);
-                match barred.or(hinted).or(block.reason).or(self.held_back) {
+                let hinted = hinted.filter(|&reason| is_waiting || reason != Reason::Hinted);
+                match barred.or(hinted).or(own) {
                     _ if block.huge => huge += block.resident,
                     Some(reason) => *left_small.entry(reason).or_default() += block.resident,
                     None => {}
