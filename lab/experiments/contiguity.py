@@ -17,8 +17,6 @@ CASES = {
     "fresh": "{}",
     "two at once": "{0} & {0}; wait",
     **{f"hog {share}%": f"fragment -h {share} {{}}" for share in (10, 30, 50)},
-    # The hog's claims on what it has freed have lapsed by then.
-    **{f"idle hog {n}%": f"fragment -h {n} sh -c 'sleep 21; {{}}'" for n in (10, 30, 50)},
     "ten runs": AGEING,
 }
 

@@ -247,6 +247,25 @@ static void claims_deny_no_one_memory(void)
 	expect_equal(smaps(memory, size, "AnonHugePages:"), size);
 }
 
+/* The first mapping lives on, and faults again in the next period. */
+static void what_a_mapping_has_freed_is_there_for_others(void)
+{
+	size_t size = 3 * LARGE;
+	char *first = map_aligned(size, HUGE_PAGE);
+
+	use_pages_of(HUGE_PAGE);
+	write_file(COALESCE "hold_secs", "1");
+	for (size_t at = 0; at < size; at += HUGE_PAGE)
+		first[at] = 1;
+	for (int i = 0; i < 8; i++) {
+		expect(!madvise(first, size, MADV_DONTNEED));
+		usleep(200000);
+		*first = 1;
+	}
+	map_and_touch(3 * LARGE / 2, HUGE_PAGE);
+	expect_pieces(3 * LARGE / 2, 4);
+}
+
 #ifdef __aarch64__
 static void huge_pages_fold_too(void)
 {
@@ -261,6 +280,7 @@ int main(int argc, char **argv)
 {
 	static const struct test tests[] = {
 		TEST(a_mapping_is_whole_after_others_have_ended),
+		TEST(what_a_mapping_has_freed_is_there_for_others),
 		TEST(faults_of_each_size_make_one_piece),
 		TEST(only_touched_pages_are_resident),
 		TEST(mappings_that_fill_by_turns_keep_apart),

@@ -27,6 +27,7 @@ int contiguity_start(void);
 void __contiguity_track(struct zone *zone, struct page *block, bool free);
 struct page *__contiguity_next_block(struct page *head);
 bool contiguity_is_claimed(struct zone *zone, unsigned long pfn, unsigned long pages);
+void contiguity_renew(struct zone *zone, unsigned long pfn, unsigned long pages);
 unsigned long contiguity_unclaimed(struct zone *zone);
 unsigned long contiguity_epoch(unsigned long when);
 void contiguity_claim(struct zone *zone, unsigned long pfn, unsigned long pages,

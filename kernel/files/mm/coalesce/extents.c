@@ -5,7 +5,8 @@
  *
  * A mapping claims the blocks that it aims for. They stay free, but other
  * mappings look elsewhere, and ordinary allocations take them last. A claim that
- * no fault renews lapses after one or two periods of hold_secs.
+ * no fault renews lapses after one or two periods of hold_secs. One on a block that
+ * is used and freed again ends at once.
  *
  * All of this is advice. A frame is checked under the zone's lock when it is taken.
  */
@@ -23,6 +24,8 @@ struct contiguity_map {
 	unsigned long base, count;
 	/* Written under the zone's lock. */
 	unsigned long *free;
+	/* The blocks freed since the claims were last locked. Written atomically. */
+	unsigned long *returned;
 
 	/* Guards writes to the rest. It is never taken inside the zone's lock. */
 	spinlock_t lock;
@@ -58,8 +61,11 @@ void __contiguity_track(struct zone *zone, struct page *block, bool free)
 	struct contiguity_map *map = map_of(zone);
 	unsigned long pfn = page_to_pfn(block);
 
-	if (map && bit_of(map, pfn) < map->count)
-		__assign_bit(bit_of(map, pfn), map->free, free);
+	if (!map || bit_of(map, pfn) >= map->count)
+		return;
+	if (free)
+		set_bit(bit_of(map, pfn), map->returned);
+	__assign_bit(bit_of(map, pfn), map->free, free);
 }
 
 static int build_map(struct zone *zone)
@@ -71,7 +77,7 @@ static int build_map(struct zone *zone)
 	struct contiguity_map *map;
 	struct page *block;
 
-	map = kvzalloc(struct_size(map, bits, 3 * words), GFP_KERNEL);
+	map = kvzalloc(struct_size(map, bits, 4 * words), GFP_KERNEL);
 	if (!map)
 		return -ENOMEM;
 	map->base = base;
@@ -79,6 +85,7 @@ static int build_map(struct zone *zone)
 	map->free = map->bits;
 	map->claimed = map->bits + words;
 	map->renewed = map->bits + 2 * words;
+	map->returned = map->bits + 3 * words;
 	spin_lock_init(&map->lock);
 
 	spin_lock_irq(&zone->lock);
@@ -123,9 +130,19 @@ static bool claims_stand(struct contiguity_map *map)
 
 static void lock_claims(struct contiguity_map *map)
 {
-	unsigned long epoch;
+	unsigned long epoch, word;
 
 	spin_lock(&map->lock);
+	for (word = 0; word < BITS_TO_LONGS(map->count); word++) {
+		unsigned long returned;
+
+		if (!READ_ONCE(map->returned[word]))
+			continue;
+		returned = xchg(&map->returned[word], 0);
+		WRITE_ONCE(map->claimed[word], map->claimed[word] & ~returned);
+		map->renewed[word] &= ~returned;
+	}
+
 	epoch = contiguity_epoch(jiffies);
 	if (epoch == map->epoch)
 		return;
@@ -164,7 +181,7 @@ unsigned long contiguity_unclaimed(struct zone *zone)
 	return blocks << MAX_PAGE_ORDER;
 }
 
-/* Makes, renews or gives up a claim on frames that a search of @zone gave. */
+/* Makes or gives up a claim on frames that a search of @zone gave. */
 void contiguity_claim(struct zone *zone, unsigned long pfn, unsigned long pages,
 		      bool claim)
 {
@@ -184,6 +201,18 @@ void contiguity_claim(struct zone *zone, unsigned long pfn, unsigned long pages,
 	spin_unlock(&map->lock);
 }
 
+/* Carries what is left of a claim into the next period. */
+void contiguity_renew(struct zone *zone, unsigned long pfn, unsigned long pages)
+{
+	struct contiguity_map *map = map_of(zone);
+	unsigned long bit = bit_of(map, pfn), end = bit_of(map, pfn + pages - 1) + 1;
+
+	lock_claims(map);
+	for_each_set_bit_from(bit, map->claimed, end)
+		__set_bit(bit, map->renewed);
+	spin_unlock(&map->lock);
+}
+
 /*
  * Sorts the top-order list, in effect: ordinary allocations pack together at the
  * top of the zone, where compaction moves pages too, and leave the extents whole.
@@ -198,8 +227,9 @@ struct page *__contiguity_next_block(struct page *head)
 
 	spared = claims_stand(map) ? ULONG_MAX : 0;
 	for (word = BITS_TO_LONGS(map->count); word--;) {
-		unsigned long bits = map->free[word] &
-				     ~(READ_ONCE(map->claimed[word]) & spared);
+		unsigned long claimed = READ_ONCE(map->claimed[word]) &
+					~READ_ONCE(map->returned[word]);
+		unsigned long bits = map->free[word] & ~(claimed & spared);
 
 		for (; bits; bits &= ~BIT(__fls(bits))) {
 			unsigned long bit = word * BITS_PER_LONG + __fls(bits);

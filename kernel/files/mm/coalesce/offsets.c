@@ -108,14 +108,18 @@ static noinline void renew(struct contiguity_offsets *offsets)
 	if (!idle)
 		return;
 	spin_lock(&offsets->lock);
-	for (i = 0; idle > 1 && i < NR_SEGMENTS; i++) {
+	for (i = 0; i < NR_SEGMENTS; i++) {
 		struct segment *segment = &offsets->segments[i];
 
-		if (segment->pages &&
-		    contiguity_is_claimed(segment->zone, segment->pfn, segment->pages))
+		if (!segment->pages)
+			continue;
+		if (idle == 1)
+			contiguity_renew(segment->zone, segment->pfn, segment->pages);
+		else if (contiguity_is_claimed(segment->zone, segment->pfn, segment->pages))
 			WRITE_ONCE(segment->pages, 0);
 	}
-	claim_all(offsets, true);
+	if (idle > 1)
+		claim_all(offsets, true);
 	spin_unlock(&offsets->lock);
 }
 
