@@ -399,10 +399,14 @@ fn a_busy_threaded_program_is_unharmed_by_many_cycles() {
     let (pid, cycles) = (server.pid(), if std::env::var_os("FULL").is_some() { 1000 } else { 100 });
     stage.ok(&format!("pagefit record -o p --pid {pid} --for 2s && pagefit plan p -o plan"));
     let mut changed = 0;
-    for cycle in 0..cycles {
+    for cycle in 0..3 * cycles {
+        if cycle >= cycles && changed > cycles / 4 {
+            break;
+        }
+        // On busy cores, so short an attach ends before it has begun. Longer ones make up for that.
+        let millis = (5 + cycle % 23) << (3 * (cycle / cycles));
         let filter = ["", "deny perf_event_open errno"][cycle % 2];
-        let attach =
-            format!("{filter} pagefit attach {pid} --plan plan --for {}ms --json", 5 + cycle % 23);
+        let attach = format!("{filter} pagefit attach {pid} --plan plan --for {millis}ms --json");
         changed += usize::from(stage.json(&attach)["processes"][0]["collapsed"] != 0);
         if cycle % 10 == 9 {
             // This one is killed with a thread in its hands, and undo follows at once.
