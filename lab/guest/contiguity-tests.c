@@ -21,6 +21,7 @@ static void use_pages_of(size_t size)
 {
 	write_file(COALESCE "contiguity", "always");
 	write_file(COALESCE "hold_secs", "10");
+	write_file(COALESCE "mend_blocks", "8");
 	write_file(THP "enabled", size == HUGE_PAGE ? "always" : "never");
 	write_file(THP "hugepages-64kB/enabled", size == GROUP * PAGE ? "always" : "never");
 	try_write(COALESCE "place", "never");
@@ -266,6 +267,37 @@ static void what_a_mapping_has_freed_is_there_for_others(void)
 	expect_pieces(3 * LARGE / 2, 4);
 }
 
+/* Returns whether a mapping is in one piece although two small pages cut the node in three. */
+static bool is_whole_among_strays(const char *mend_blocks, bool locked)
+{
+	char *strays = map_aligned(3 * LARGE, HUGE_PAGE);
+	long mended = vmstat("coalesce_mended");
+	bool whole;
+
+	use_pages_of(PAGE);
+	for (size_t i = 1; i < 3; i++)
+		fill(strays + i * LARGE, PAGE, i);
+	for (size_t i = 1; locked && i < 3; i++)
+		expect(!mlock(strays + i * LARGE, PAGE));
+	write_file(THP "enabled", "always");
+	write_file(COALESCE "mend_blocks", mend_blocks);
+	/* Periods of another length end the claims. */
+	write_file(COALESCE "hold_secs", "3600");
+	map_and_touch(5 * LARGE / 2, HUGE_PAGE);
+	whole = pieces(memory, 5 * LARGE / 2) == 1;
+	expect_equal(vmstat("coalesce_mended") >= mended + 2, whole);
+	expect(holds(strays + LARGE, PAGE, 1) && holds(strays + 2 * LARGE, PAGE, 2));
+	expect(!munmap(memory, 5 * LARGE / 2) && !munmap(strays, 3 * LARGE));
+	return whole;
+}
+
+static void stray_pages_make_way_unless_locked_or_too_many(void)
+{
+	expect(is_whole_among_strays("8", false));
+	expect(!is_whole_among_strays("1", false));
+	expect(!is_whole_among_strays("8", true));
+}
+
 #ifdef __aarch64__
 static void huge_pages_fold_too(void)
 {
@@ -280,6 +312,7 @@ int main(int argc, char **argv)
 {
 	static const struct test tests[] = {
 		TEST(a_mapping_is_whole_after_others_have_ended),
+		TEST(stray_pages_make_way_unless_locked_or_too_many),
 		TEST(what_a_mapping_has_freed_is_there_for_others),
 		TEST(faults_of_each_size_make_one_piece),
 		TEST(only_touched_pages_are_resident),

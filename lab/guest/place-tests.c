@@ -341,7 +341,7 @@ static void bad_values_change_nothing(void)
 {
 	static const char *const files[] = { "fold", "place", "tlb_entries", "hold_secs",
 					     "promote", "cpu_percent", "sleep_ms", "max_holes",
-					     "contiguity" };
+					     "contiguity", "mend_blocks" };
 	static const char *const bad[] = { "\n", "on", "-1", "1 2", "0x1", "1048577", "always never",
 					   "99999999999999999999" };
 	char path[64], *before;

@@ -23,6 +23,15 @@ struct free_extent {
 	unsigned long pages;
 };
 
+#define CONTIGUITY_MAX_CUTS	16
+
+/* Extents in a row, and the first frames of the blocks between them. */
+struct cut_extent {
+	unsigned long pfn;
+	unsigned int count;
+	unsigned long cuts[CONTIGUITY_MAX_CUTS];
+};
+
 int contiguity_start(void);
 void __contiguity_track(struct zone *zone, struct page *block, bool free);
 struct page *__contiguity_next_block(struct page *head);
@@ -35,6 +44,8 @@ void contiguity_claim(struct zone *zone, unsigned long pfn, unsigned long pages,
 struct free_extent contiguity_find(struct zone *zone, unsigned long pages,
 				   bool lasting);
 unsigned long contiguity_room_at(struct zone *zone, unsigned long pfn);
+bool contiguity_find_cuts(struct zone *zone, unsigned long pages, unsigned int most,
+			  struct cut_extent *found);
 
 /* A block joins or leaves a free list, under the zone's lock. */
 static inline void contiguity_track(struct zone *zone, struct page *block,
@@ -53,6 +64,12 @@ static inline struct page *contiguity_next_block(struct page *head, int type)
 		return __contiguity_next_block(head);
 	return head;
 }
+
+/* mend.c: joins extents by migration. */
+
+extern unsigned int contiguity_mend_blocks;
+
+void contiguity_mend(unsigned long pages);
 
 /* offsets.c: which frames a mapping or a file aims for. */
 

@@ -7,4 +7,4 @@ obj-$(CONFIG_COALESCE_PROMOTION)	+= evict.o promote.o reuse.o runs.o survey.o \
 obj-$(CONFIG_COALESCE_HINTS)		+= hints.o
 obj-$(CONFIG_COALESCE_DEMOTION)		+= demote.o
 obj-$(CONFIG_COALESCE_BPF)		+= bpf.o
-obj-$(CONFIG_COALESCE_CONTIGUITY)	+= extents.o offsets.o
+obj-$(CONFIG_COALESCE_CONTIGUITY)	+= extents.o mend.o offsets.o

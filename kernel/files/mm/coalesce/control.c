@@ -272,12 +272,27 @@ static ssize_t contiguity_store(struct kobject *kobj, struct kobj_attribute *att
 	return err ?: mode_store(PR_COALESCE_CONTIGUITY, buf) ?: count;
 }
 
+static ssize_t mend_blocks_show(struct kobject *kobj,
+				struct kobj_attribute *attr, char *buf)
+{
+	return sysfs_emit(buf, "%u\n", READ_ONCE(contiguity_mend_blocks));
+}
+
+static ssize_t mend_blocks_store(struct kobject *kobj,
+				 struct kobj_attribute *attr, const char *buf,
+				 size_t count)
+{
+	return number_store(buf, &contiguity_mend_blocks, 0, CONTIGUITY_MAX_CUTS) ?: count;
+}
+
 static struct kobj_attribute contiguity_attr = __ATTR_RW(contiguity);
+static struct kobj_attribute mend_blocks_attr = __ATTR_RW(mend_blocks);
 #endif /* CONFIG_COALESCE_CONTIGUITY */
 
 static struct attribute *coalesce_attrs[] = {
 #ifdef CONFIG_COALESCE_CONTIGUITY
 	&contiguity_attr.attr,
+	&mend_blocks_attr.attr,
 #endif
 	&fold_attr.attr,
 #ifdef CONFIG_COALESCE_PLACEMENT
@@ -297,6 +312,7 @@ static struct attribute *coalesce_attrs[] = {
 static umode_t coalesce_visible(struct kobject *kobj, struct attribute *attr, int i)
 {
 	return CAN_FOLD || !strcmp(attr->name, "contiguity") ||
+	       !strcmp(attr->name, "mend_blocks") ||
 	       !strcmp(attr->name, "hold_secs") ? attr->mode : 0;
 }
 

@@ -310,3 +310,39 @@ struct free_extent contiguity_find(struct zone *zone, unsigned long pages,
 	spin_unlock(&map->lock);
 	return (struct free_extent){ pfn_of(map, best), size << MAX_PAGE_ORDER };
 }
+
+/**
+ * contiguity_find_cuts() - find a stretch that is unclaimed, and free but for a few blocks
+ * @zone: where to look
+ * @pages: the size wanted
+ * @most: how many blocks may be in use, up to CONTIGUITY_MAX_CUTS
+ * @found: the result. The search begins at its pfn.
+ *
+ * Return: whether there is one.
+ */
+bool contiguity_find_cuts(struct zone *zone, unsigned long pages, unsigned int most,
+			  struct cut_extent *found)
+{
+	unsigned long wanted = DIV_ROUND_UP(pages, MAX_ORDER_NR_PAGES), first, bit;
+	struct contiguity_map *map = map_of(zone);
+
+	if (!map)
+		return false;
+
+	lock_claims(map);
+	for (first = bit_of(map, found->pfn);; first = max(end_of_extent(map, first), first + 1)) {
+		first = find_next_andnot_bit(map->free, map->claimed, map->count, first);
+		if (first + wanted > map->count)
+			break;
+		found->count = 0;
+		for (bit = end_of_extent(map, first);
+		     bit < first + wanted && found->count < most && !test_bit(bit, map->claimed);
+		     bit = end_of_extent(map, bit + 1))
+			found->cuts[found->count++] = pfn_of(map, bit);
+		if (bit >= first + wanted)
+			break;
+	}
+	spin_unlock(&map->lock);
+	found->pfn = pfn_of(map, first);
+	return first + wanted <= map->count;
+}

@@ -457,6 +457,8 @@ bool __contiguity_begin(struct placement *wish, struct vm_area_struct *vma,
 	wish->first = vma->vm_pgoff;
 	wish->end = wish->first + vma_pages(vma);
 	wish->index = wish->first + ((wish->addr - vma->vm_start) >> PAGE_SHIFT);
+	if (!READ_ONCE(vma->anon_vma->offsets))
+		contiguity_mend(vma_pages(vma));
 	return submit(wish, &vma->anon_vma->offsets, order);
 }
 
