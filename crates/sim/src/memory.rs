@@ -1,40 +1,52 @@
 //! The last-level cache, which decides what a walk costs and what the program would take without.
 
 use crate::Geometry;
+use std::hint::black_box;
 
 pub const LINE_SHIFT: u8 = 6;
 
 /// Direct-mapped, with each page's lines at a scattered place, as physical addresses put them.
 pub struct Memory {
-    lines: Vec<u64>,
+    /// The tags of the lines of 4 KiB each. They are small, so that the host's cache holds them.
+    pages: Vec<[u32; 64]>,
 }
 
 impl Memory {
     pub fn new(geometry: &Geometry) -> Self {
-        Self { lines: vec![u64::MAX; (geometry.timing.cache.bytes().0 >> LINE_SHIFT) as usize] }
+        Self { pages: vec![[0; 64]; (geometry.timing.cache.bytes().0 >> 12) as usize] }
+    }
+
+    /// A line's page here, and its tag, which is never zero. Two pages share both only if their
+    /// addresses are 8 TiB or more apart, and then hardly ever.
+    #[inline]
+    fn place(&self, line: u64) -> (usize, u32) {
+        let hash = (line >> 6).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        ((((hash >> 32) * self.pages.len() as u64) >> 32) as usize, hash as u32 | 1 << 31)
     }
 
     #[inline]
-    fn place(&self, line: u64) -> usize {
-        let hash = (line >> 6).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        (((hash * self.lines.len() as u64) >> 32) & !63 | line & 63) as usize
+    fn holds(&self, line: u64) -> bool {
+        let (page, tag) = self.place(line);
+        self.pages[page][line as usize % 64] == tag
     }
 
     /// Returns whether it held the line, as it does afterwards.
     #[inline]
     pub fn touch(&mut self, line: u64) -> bool {
-        let place = self.place(line);
-        std::mem::replace(&mut self.lines[place], line) == line
+        let (page, tag) = self.place(line);
+        std::mem::replace(&mut self.pages[page][line as usize % 64], tag) == tag
+    }
+
+    /// Changes nothing. It makes the host fetch these addresses' tags together, and not one by one.
+    #[inline]
+    pub fn warm(&self, addresses: &[u64]) {
+        black_box(addresses.iter().filter(|&&address| self.holds(address >> LINE_SHIFT)).count());
     }
 
     /// Whether an access waits for memory. One that follows two cached lines was prefetched.
     #[inline]
     pub fn stalls(&mut self, address: u64) -> bool {
         let line = address >> LINE_SHIFT;
-        !self.touch(line)
-            && ![1, 2]
-                .map(|back| line.wrapping_sub(back))
-                .iter()
-                .all(|&l| self.lines[self.place(l)] == l)
+        !(self.touch(line) || self.holds(line.wrapping_sub(1)) & self.holds(line.wrapping_sub(2)))
     }
 }

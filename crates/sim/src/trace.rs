@@ -81,30 +81,28 @@ fn failed(error: io::Error, events: u64) -> TraceError {
     }
 }
 
-fn read_words(mut reader: impl Read, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
-    let (mut chunk, mut events) = (Vec::new(), 0);
+fn read_words(mut reader: impl Read, mut visit: impl FnMut(&[Event])) -> Result<(), TraceError> {
+    let (mut chunk, mut batch, mut events) = (Vec::new(), Vec::new(), 0);
     loop {
         chunk.clear();
         let read = reader.by_ref().take(CHUNK).read_to_end(&mut chunk);
-        let words = chunk.as_chunks().0;
-        for (index, &word) in words.iter().enumerate() {
-            let word = u64::from_le_bytes(word);
-            if word >= END {
-                events += index as u64;
-                read.map_err(|error| failed(error, events))?;
-                let more = reader.read(&mut [0]).map_err(|error| failed(error, events))?;
-                return match (word - END, chunk.len() + more - 8 * (index + 1)) {
-                    (counted, _) if counted != events => {
-                        Err(TraceError::Miscounted(events, counted))
-                    }
-                    (_, 0) => Ok(()),
-                    _ => Err(TraceError::Overlong(events)),
-                };
-            }
-            visit(Event(word));
-        }
-        events += words.len() as u64;
-        if read.map_err(|error| failed(error, events))? as u64 != CHUNK {
+        batch.clear();
+        batch.extend(chunk.as_chunks().0.iter().map(|&word| Event(u64::from_le_bytes(word))));
+        // Only an end mark has both top bits set. The first test needs no branch for each word.
+        let ends = batch.iter().fold(0, |any, event| any | event.0 & event.0 << 1) >> 63 != 0;
+        let mark = ends.then(|| batch.iter().position(|event| event.0 >= END)).flatten();
+        let count = mark.unwrap_or(batch.len());
+        visit(&batch[..count]);
+        events += count as u64;
+        let read = read.map_err(|error| failed(error, events))?;
+        if let Some(index) = mark {
+            let more = reader.read(&mut [0]).map_err(|error| failed(error, events))?;
+            return match (batch[index].0 - END, read + more - 8 * (index + 1)) {
+                (counted, _) if counted != events => Err(TraceError::Miscounted(events, counted)),
+                (_, 0) => Ok(()),
+                _ => Err(TraceError::Overlong(events)),
+            };
+        } else if read as u64 != CHUNK {
             return Err(TraceError::Truncated(events));
         }
     }
@@ -169,7 +167,12 @@ fn head_of(reader: &mut impl Read) -> Result<Vec<u8>, TraceError> {
 }
 
 /// Streams the trace through `visit`. Its format is told from its content.
-pub fn read_trace(reader: impl Read, visit: impl FnMut(Event)) -> Result<(), TraceError> {
+pub fn read_trace(reader: impl Read, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
+    read_batches(reader, |events| events.iter().copied().for_each(&mut visit))
+}
+
+/// As [`read_trace`], with as many events at a time as are at hand.
+pub fn read_batches(reader: impl Read, mut visit: impl FnMut(&[Event])) -> Result<(), TraceError> {
     let mut reader: Box<dyn Read> = Box::new(reader);
     let mut head = head_of(&mut reader)?;
     if head.starts_with(&ZSTD) {
@@ -180,6 +183,7 @@ pub fn read_trace(reader: impl Read, visit: impl FnMut(Event)) -> Result<(), Tra
     if head == HEADER {
         read_words(reader, visit)
     } else {
-        read_lackey(BufReader::with_capacity(CHUNK as usize, head.as_slice().chain(reader)), visit)
+        let lines = BufReader::with_capacity(CHUNK as usize, head.as_slice().chain(reader));
+        read_lackey(lines, |event| visit(&[event]))
     }
 }

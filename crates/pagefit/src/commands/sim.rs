@@ -7,7 +7,9 @@ use crate::page::schemes;
 use crate::page_maps::{self, open, unusable};
 use anyhow::Result;
 use pagefit_core::{Address, Bytes, Percent, Range};
-use pagefit_sim::{Counts, Geometry, Model, PageMap, Placement, Predictions, Report, TraceError};
+use pagefit_sim::{
+    Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Report, TraceError,
+};
 use serde::Serialize;
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -150,21 +152,21 @@ fn simulate(
     mut misses: Option<&mut dyn Write>,
 ) -> io::Result<Result<Report>> {
     let mut written = Ok(());
-    let visit = |event: pagefit_sim::Event| {
-        if model.step(event)
-            && let Some(out) = &mut misses
+    let mut missed = |event: Event| {
+        if let Some(out) = &mut misses
             && written.is_ok()
         {
             written = writeln!(out, "{}", event.address());
         }
     };
+    let visit = |events: &[Event]| model.run(events, &mut missed);
     let source: Result<Box<dyn Read>> = if path == Path::new("-") {
         Ok(Box::new(io::stdin()))
     } else {
         open(path).map(|file| Box::new(file) as _)
     };
     let read =
-        |source| pagefit_sim::read_trace(source, visit).map_err(|error| unreadable(path, error));
+        |source| pagefit_sim::read_batches(source, visit).map_err(|error| unreadable(path, error));
     let report = source.and_then(read).map(|()| model.report());
     written.map(|()| {
         report
