@@ -298,6 +298,20 @@ static void stray_pages_make_way_unless_locked_or_too_many(void)
 	expect(!is_whole_among_strays("8", true));
 }
 
+/* Its room to grow as far again fits in no extent. */
+static void an_array_that_merges_with_its_neighbour_is_whole(void)
+{
+	size_t size = 2 * LARGE, part = LARGE / 4;
+
+	use_pages_of(HUGE_PAGE);
+	memory = map_aligned(part + size, HUGE_PAGE);
+	expect(!munmap(memory, part));
+	fill(memory + part, size, 1);
+	expect(mmap(memory, part, RW, ANONYMOUS | MAP_FIXED, -1, 0) == memory);
+	fill(memory, part, 1);
+	expect_pieces(part, 1);
+}
+
 #ifdef __aarch64__
 static void huge_pages_fold_too(void)
 {
@@ -320,6 +334,7 @@ int main(int argc, char **argv)
 		TEST(threads_share_one_offset_on_the_policys_node),
 		TEST(a_task_that_changes_node_gets_a_new_offset_there),
 		TEST(mappings_that_grow_either_way_stay_in_few_pieces),
+		TEST(an_array_that_merges_with_its_neighbour_is_whole),
 		TEST(a_mapping_that_moves_out_of_step_is_placed_anew),
 		TEST(copies_on_write_are_placed_in_child_and_parent),
 		TEST(a_file_is_cached_in_one_piece_and_so_are_its_private_copies),

@@ -69,7 +69,7 @@ static inline struct page *contiguity_next_block(struct page *head, int type)
 
 extern unsigned int contiguity_mend_blocks;
 
-void contiguity_mend(unsigned long pages);
+void contiguity_mend(struct vm_area_struct *vma, unsigned long pages);
 
 /* offsets.c: which frames a mapping or a file aims for. */
 

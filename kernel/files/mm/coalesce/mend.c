@@ -9,9 +9,11 @@
 
 #include <linux/cpuset.h>
 #include <linux/memory_hotplug.h>
+#include <linux/mempolicy.h>
 #include <linux/migrate.h>
 #include <linux/page-isolation.h>
 #include <linux/placement.h>
+#include <linux/rmap.h>
 #include <linux/sched/mm.h>
 #include <linux/swap.h>
 
@@ -19,33 +21,30 @@
 
 /* A mapping may have one block cleared for this many of its own. */
 #define BLOCKS_PER_CUT	16
-/* A fuller block is someone's memory, and no accident. */
-#define MOST_STRAYS	(MAX_ORDER_NR_PAGES / 2)
 #define TRIES		8
-#define FAILURE_DELAY	HZ
+#define FAILURE_DELAY	(HZ / 10)
 
 unsigned int contiguity_mend_blocks __read_mostly = 8;
 
 /* A guess, from pages that are not ours. Frames on per-CPU lists count as free. */
 static bool can_clear(struct zone *zone, unsigned long block)
 {
-	unsigned long pfn, strays = 0;
+	unsigned long pfn;
 
 	for (pfn = block; pfn < block + MAX_ORDER_NR_PAGES; pfn++) {
 		struct page *page = pfn_to_online_page(pfn);
 
 		if (!page || page_zone(page) != zone || PageReserved(page) ||
-		    get_pageblock_migratetype(page) != MIGRATE_MOVABLE)
+		    PageCompound(page) || get_pageblock_migratetype(page) != MIGRATE_MOVABLE)
 			return false;
 		if (page_count(page) &&
-		    (PageCompound(page) || !READ_ONCE(page->mapping) ||
-		     folio_test_unevictable(page_folio(page)) || ++strays > MOST_STRAYS))
+		    (!READ_ONCE(page->mapping) || test_bit(PG_unevictable, &page->flags)))
 			return false;
 	}
 	return true;
 }
 
-/* As in direct compaction, which the fault could also do, no lock or I/O is waited for. */
+/* As in direct compaction, which the fault could also do, it waits for no folio lock or I/O. */
 static void migrate_strays(struct zone *zone, unsigned long block)
 {
 	struct migration_target_control target = {
@@ -74,17 +73,29 @@ static void migrate_strays(struct zone *zone, unsigned long block)
 	count_vm_events(COALESCE_MENDED, moved);
 }
 
+/* Undoing an isolation makes a block movable, so it is looked at once more. */
+static bool isolate(struct zone *zone, unsigned long block)
+{
+	return can_clear(zone, block) &&
+	       !start_isolate_page_range(block, block + MAX_ORDER_NR_PAGES, MIGRATE_MOVABLE,
+					 0, GFP_NOWAIT);
+}
+
 /* Isolation keeps the strays out of the blocks' own gaps, and of each other's. */
 static void clear(struct zone *zone, const unsigned long *cuts, unsigned int count)
 {
 	unsigned int i, isolated = 0;
 
-	while (isolated < count &&
-	       !start_isolate_page_range(cuts[isolated], cuts[isolated] + MAX_ORDER_NR_PAGES,
-					 MIGRATE_MOVABLE, 0, GFP_NOWAIT))
+	/* A page in a per-CPU batch looks unmovable. The batches of others cost a wait. */
+	lru_add_drain();
+	while (isolated < count && isolate(zone, cuts[isolated]))
 		isolated++;
+	if (isolated < count)
+		lru_add_drain_all();
+	while (isolated < count && isolate(zone, cuts[isolated]))
+		isolated++;
+
 	if (isolated == count) {
-		lru_add_drain();
 		drain_all_pages(zone);
 		for (i = 0; i < count; i++)
 			migrate_strays(zone, cuts[i]);
@@ -96,17 +107,24 @@ static void clear(struct zone *zone, const unsigned long *cuts, unsigned int cou
 /* Returns whether it tried, on a stretch of @pages whose cuts looked as if they could go. */
 static bool mend_zone(struct zone *zone, unsigned long pages, unsigned int most)
 {
+	/* Past a cut that would not go. The caller's mutex guards it. */
+	static unsigned long resume;
 	struct cut_extent found = { .pfn = zone->zone_start_pfn };
 	unsigned int tries, i;
+	unsigned long room;
 
+	if (zone_spans_pfn(zone, resume))
+		found.pfn = max(found.pfn, xchg(&resume, 0));
 	for (tries = 0; tries < TRIES && contiguity_find_cuts(zone, pages, most, &found); tries++) {
 		for (i = 0; i < found.count && can_clear(zone, found.cuts[i]); i++)
-			;
+			cond_resched();
 		if (i == found.count) {
 			/* The claim keeps the strays out of the stretch's free blocks. */
 			contiguity_claim(zone, found.pfn, pages, true);
 			clear(zone, found.cuts, found.count);
 			contiguity_claim(zone, found.pfn, pages, false);
+			room = contiguity_room_at(zone, found.pfn);
+			resume = room < pages ? found.pfn + room : 0;
 			return true;
 		}
 		found.pfn = found.cuts[i] + MAX_ORDER_NR_PAGES;
@@ -126,29 +144,40 @@ static bool has_extent(struct pglist_data *node, unsigned long pages)
 }
 
 /*
- * Called before a mapping's first fault allocates, where that may sleep. It looks at the
- * local node alone. One task mends at a time, and the others go on without waiting.
+ * Called before the first fault in @pages of a mapping allocates, where that may sleep. It
+ * looks at the local node alone. One task mends at a time. The mapping's other threads wait
+ * for it, which is safe since it takes no lock of their mm, and everyone else goes on.
  */
-void contiguity_mend(unsigned long pages)
+void contiguity_mend(struct vm_area_struct *vma, unsigned long pages)
 {
 	unsigned int most = min_t(unsigned long, READ_ONCE(contiguity_mend_blocks),
 				  (pages >> MAX_PAGE_ORDER) / BLOCKS_PER_CUT);
 	struct pglist_data *node = NODE_DATA(numa_mem_id());
+	static struct anon_vma *served;
 	static unsigned long failed;
 	static DEFINE_MUTEX(mutex);
-	bool tried = false;
 	int i;
 
+	/* A forked child, like a private file mapping, may copy only a little. */
+	if (!most || !vma_is_anonymous(vma) || vma->anon_vma->root != vma->anon_vma ||
+	    current_gfp_context(GFP_HIGHUSER_MOVABLE) != GFP_HIGHUSER_MOVABLE ||
+	    vma_policy(vma) || !node_isset(node->node_id, cpuset_current_mems_allowed))
+		return;
+	if (!mutex_trylock(&mutex)) {
+		if (READ_ONCE(served) == vma->anon_vma && !mutex_lock_killable(&mutex))
+			mutex_unlock(&mutex);
+		return;
+	}
+
+	WRITE_ONCE(served, vma->anon_vma);
 	/* Its first huge page may begin late in a block. */
 	pages += HPAGE_PMD_NR;
-	if (!most || current_gfp_context(GFP_HIGHUSER_MOVABLE) != GFP_HIGHUSER_MOVABLE ||
-	    !node_isset(node->node_id, cpuset_current_mems_allowed) ||
-	    has_extent(node, pages) || !mutex_trylock(&mutex))
-		return;
-
-	for (i = MAX_NR_ZONES - 1; i >= 0 && !tried && jiffies - failed >= FAILURE_DELAY; i--)
-		tried = mend_zone(&node->node_zones[i], pages, most);
-	if (tried && !has_extent(node, pages))
-		failed = jiffies;
+	if (jiffies - failed >= FAILURE_DELAY && !has_extent(node, pages)) {
+		for (i = MAX_NR_ZONES; i-- && !mend_zone(&node->node_zones[i], pages, most);)
+			;
+		if (!has_extent(node, pages))
+			failed = jiffies;
+	}
+	WRITE_ONCE(served, NULL);
 	mutex_unlock(&mutex);
 }

@@ -138,12 +138,15 @@ struct gap {
 	struct segment *before, *smallest;
 };
 
-/* A mapping that has grown will grow again, so its gap reaches as far once more. */
-static struct gap find_gap(struct placement *wish)
+/*
+ * A mapping that has grown will grow again, so its gap reaches as far once more. That
+ * guess must not split what it has now: it gets only the rest of the @largest extent.
+ */
+static struct gap find_gap(struct placement *wish, unsigned long largest)
 {
 	struct contiguity_offsets *offsets = wish->offsets;
 	struct gap gap = { wish->first, wish->end, ULONG_MAX };
-	unsigned long size = wish->end - wish->first;
+	unsigned long size = wish->end - wish->first, own;
 	pgoff_t floor = 0;
 	unsigned int i;
 
@@ -161,6 +164,8 @@ static struct gap find_gap(struct placement *wish)
 			gap.before = segment;
 		}
 	}
+	own = min(gap.end, gap.ceiling) - max(gap.first, floor) + HPAGE_PMD_NR;
+	size = min(size, largest - min(largest, own));
 	if (offsets->end && wish->end > offsets->end)
 		gap.end += size;
 	if (wish->first < offsets->first)
@@ -205,6 +210,19 @@ static unsigned long unclaimed(struct placement *wish, struct zone *chosen,
 	for (; zone <= chosen; zone++) {
 		if (may_place_in(wish, chosen, zone, highest_zoneidx))
 			pages += contiguity_unclaimed(zone);
+	}
+	return pages;
+}
+
+static unsigned long largest_extent(struct placement *wish, struct zone *chosen,
+				    int highest_zoneidx)
+{
+	struct zone *zone = chosen->zone_pgdat->node_zones;
+	unsigned long pages = 0;
+
+	for (; zone <= chosen; zone++) {
+		if (may_place_in(wish, chosen, zone, highest_zoneidx))
+			pages = max(pages, contiguity_find(zone, zone->spanned_pages, true).pages);
 	}
 	return pages;
 }
@@ -266,7 +284,7 @@ static void join_extents(struct placement *wish, struct zone *zone, int highest_
 static bool place(struct placement *wish, struct zone *zone, int highest_zoneidx)
 {
 	unsigned long free = unclaimed(wish, zone, highest_zoneidx);
-	struct gap gap = find_gap(wish);
+	struct gap gap = find_gap(wish, largest_extent(wish, zone, highest_zoneidx));
 	unsigned long pages = gap.end - gap.first, lead, group;
 	bool sparse = pages > (wish->mm ? free : free / 4);
 	struct segment *segment = gap.smallest;
@@ -444,10 +462,32 @@ static __always_inline bool submit(struct placement *wish,
 	return true;
 }
 
+/* For a new mapping, or the part that it has grown by. Neighbours that merge grow it too. */
+static noinline void make_room(struct placement *wish, struct vm_area_struct *vma,
+			       struct contiguity_offsets *offsets)
+{
+	pgoff_t first = wish->first, end = wish->end;
+
+	if (offsets) {
+		pgoff_t old_first = data_race(offsets->first), old_end = data_race(offsets->end);
+
+		if (wish->index < old_first)
+			end = min(end, old_first);
+		else if (wish->index >= old_end)
+			first = max(first, old_end);
+		else
+			return;
+	}
+	if (end - first >= MAX_ORDER_NR_PAGES && !(offsets && search(offsets, wish->index)))
+		contiguity_mend(vma, end - first);
+}
+
 /* The VMA is locked until placement_end(), and keeps its anon_vma alive. */
 bool __contiguity_begin(struct placement *wish, struct vm_area_struct *vma,
 			unsigned long addr, unsigned int order)
 {
+	struct contiguity_offsets *offsets;
+
 	if (!coalesce_mm_chosen(vma->vm_mm, PR_COALESCE_CONTIGUITY) ||
 	    !vma->anon_vma || vma->vm_flags & VM_NOHUGEPAGE)
 		return false;
@@ -457,8 +497,10 @@ bool __contiguity_begin(struct placement *wish, struct vm_area_struct *vma,
 	wish->first = vma->vm_pgoff;
 	wish->end = wish->first + vma_pages(vma);
 	wish->index = wish->first + ((wish->addr - vma->vm_start) >> PAGE_SHIFT);
-	if (!READ_ONCE(vma->anon_vma->offsets))
-		contiguity_mend(vma_pages(vma));
+	offsets = READ_ONCE(vma->anon_vma->offsets);
+	if (!offsets || wish->first < data_race(offsets->first) ||
+	    wish->end > data_race(offsets->end))
+		make_room(wish, vma, offsets);
 	return submit(wish, &vma->anon_vma->offsets, order);
 }
 
@@ -484,7 +526,7 @@ void __contiguity_begin_file(struct placement *wish,
 
 void __contiguity_release(struct contiguity_offsets *offsets)
 {
-	/* Lapsed claims may be someone else's by now. */
+	/* Lapsed claims may be someone else's. So may those on freed blocks, which is accepted. */
 	if (periods_since(offsets->checked) < 2)
 		claim_all(offsets, false);
 	kfree(offsets);
