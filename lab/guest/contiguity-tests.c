@@ -298,18 +298,28 @@ static void stray_pages_make_way_unless_locked_or_too_many(void)
 	expect(!is_whole_among_strays("8", true));
 }
 
-/* Its room to grow as far again fits in no extent. */
-static void an_array_that_merges_with_its_neighbour_is_whole(void)
+/* First the room to grow as far again fits in no extent. Then an array outgrows that room. */
+static void arrays_that_merge_with_their_neighbours_are_whole(void)
 {
-	size_t size = 2 * LARGE, part = LARGE / 4;
+	static const size_t sizes[] = { 2 * LARGE, LARGE / 4, LARGE / 8 };
+	static const size_t outgrowing[] = { LARGE / 16, LARGE / 16, LARGE / 2 };
 
 	use_pages_of(HUGE_PAGE);
-	memory = map_aligned(part + size, HUGE_PAGE);
-	expect(!munmap(memory, part));
-	fill(memory + part, size, 1);
-	expect(mmap(memory, part, RW, ANONYMOUS | MAP_FIXED, -1, 0) == memory);
-	fill(memory, part, 1);
-	expect_pieces(part, 1);
+	for (int turn = 0; turn < 2; turn++) {
+		char *all = map_aligned(3 * LARGE, HUGE_PAGE);
+
+		expect(!munmap(all, 3 * LARGE));
+		memory = all + 3 * LARGE;
+		for (size_t i = 0; i < COUNT(sizes); i++) {
+			size_t size = turn ? outgrowing[i] : sizes[i];
+
+			memory -= size;
+			expect(mmap(memory, size, RW, ANONYMOUS | MAP_FIXED, -1, 0) == memory);
+			fill(memory, size, 1);
+			expect_pieces(size, 1);
+		}
+		expect(!munmap(all, 3 * LARGE));
+	}
 }
 
 #ifdef __aarch64__
@@ -327,6 +337,7 @@ int main(int argc, char **argv)
 	static const struct test tests[] = {
 		TEST(a_mapping_is_whole_after_others_have_ended),
 		TEST(stray_pages_make_way_unless_locked_or_too_many),
+		TEST(arrays_that_merge_with_their_neighbours_are_whole),
 		TEST(what_a_mapping_has_freed_is_there_for_others),
 		TEST(faults_of_each_size_make_one_piece),
 		TEST(only_touched_pages_are_resident),
@@ -334,7 +345,6 @@ int main(int argc, char **argv)
 		TEST(threads_share_one_offset_on_the_policys_node),
 		TEST(a_task_that_changes_node_gets_a_new_offset_there),
 		TEST(mappings_that_grow_either_way_stay_in_few_pieces),
-		TEST(an_array_that_merges_with_its_neighbour_is_whole),
 		TEST(a_mapping_that_moves_out_of_step_is_placed_anew),
 		TEST(copies_on_write_are_placed_in_child_and_parent),
 		TEST(a_file_is_cached_in_one_piece_and_so_are_its_private_copies),

@@ -154,7 +154,7 @@ void contiguity_mend(struct vm_area_struct *vma, unsigned long pages)
 				  (pages >> MAX_PAGE_ORDER) / BLOCKS_PER_CUT);
 	struct pglist_data *node = NODE_DATA(numa_mem_id());
 	static struct anon_vma *served;
-	static unsigned long failed;
+	static unsigned long failed, failed_pages;
 	static DEFINE_MUTEX(mutex);
 	int i;
 
@@ -172,11 +172,14 @@ void contiguity_mend(struct vm_area_struct *vma, unsigned long pages)
 	WRITE_ONCE(served, vma->anon_vma);
 	/* Its first huge page may begin late in a block. */
 	pages += HPAGE_PMD_NR;
-	if (jiffies - failed >= FAILURE_DELAY && !has_extent(node, pages)) {
+	if ((jiffies - failed >= FAILURE_DELAY || pages < failed_pages) &&
+	    !has_extent(node, pages)) {
 		for (i = MAX_NR_ZONES; i-- && !mend_zone(&node->node_zones[i], pages, most);)
 			;
-		if (!has_extent(node, pages))
+		if (!has_extent(node, pages)) {
 			failed = jiffies;
+			failed_pages = pages;
+		}
 	}
 	WRITE_ONCE(served, NULL);
 	mutex_unlock(&mutex);

@@ -33,7 +33,7 @@ struct segment {
 struct contiguity_offsets {
 	/* Guards changes to the segments. It is taken outside the maps' locks. */
 	spinlock_t lock;
-	/* The bounds of the mapping when it was last placed. */
+	/* The bounds of the mapping when it was last placed, or grew within its segments. */
 	pgoff_t first, end;
 	/* Read and written without the lock. */
 	unsigned int recent, misses;
@@ -341,8 +341,8 @@ static noinline struct segment *find_or_place(struct placement *wish,
 	while (!(segment = search(offsets, wish->index)) && tries-- &&
 	       place(wish, zone, highest_zoneidx))
 		;
-	offsets->first = wish->first;
-	offsets->end = wish->end;
+	WRITE_ONCE(offsets->first, wish->first);
+	WRITE_ONCE(offsets->end, wish->end);
 	spin_unlock(&offsets->lock);
 	if (!segment)
 		WRITE_ONCE(offsets->retry, jiffies + RETRY_DELAY);
@@ -462,14 +462,39 @@ static __always_inline bool submit(struct placement *wish,
 	return true;
 }
 
+/*
+ * Growth that fits in the room that was kept for it needs nothing. Growth downwards is
+ * mostly another array, which gives up a room that is too small, so as to be in one piece.
+ */
+static void note_growth(struct placement *wish, struct contiguity_offsets *offsets)
+{
+	struct segment *room;
+
+	spin_lock(&offsets->lock);
+	if (wish->end > offsets->end && search(offsets, wish->end - 1))
+		WRITE_ONCE(offsets->end, wish->end);
+	if (wish->first < offsets->first && search(offsets, wish->first))
+		WRITE_ONCE(offsets->first, wish->first);
+	room = wish->first < offsets->first ? search(offsets, offsets->first - 1) : NULL;
+	if (room) {
+		unsigned long pages = offsets->first - room->first;
+
+		claim(room, false);
+		set_segment(room, offsets->first, room->pages - pages, room->pfn + pages);
+	}
+	spin_unlock(&offsets->lock);
+}
+
 /* For a new mapping, or the part that it has grown by. Neighbours that merge grow it too. */
 static noinline void make_room(struct placement *wish, struct vm_area_struct *vma,
 			       struct contiguity_offsets *offsets)
 {
 	pgoff_t first = wish->first, end = wish->end;
 
+	if (end - first < MAX_ORDER_NR_PAGES)
+		return;
 	if (offsets) {
-		pgoff_t old_first = data_race(offsets->first), old_end = data_race(offsets->end);
+		pgoff_t old_first = READ_ONCE(offsets->first), old_end = READ_ONCE(offsets->end);
 
 		if (wish->index < old_first)
 			end = min(end, old_first);
@@ -477,9 +502,11 @@ static noinline void make_room(struct placement *wish, struct vm_area_struct *vm
 			first = max(first, old_end);
 		else
 			return;
+		note_growth(wish, offsets);
+		if (search(offsets, wish->index))
+			return;
 	}
-	if (end - first >= MAX_ORDER_NR_PAGES && !(offsets && search(offsets, wish->index)))
-		contiguity_mend(vma, end - first);
+	contiguity_mend(vma, end - first);
 }
 
 /* The VMA is locked until placement_end(), and keeps its anon_vma alive. */
@@ -498,8 +525,8 @@ bool __contiguity_begin(struct placement *wish, struct vm_area_struct *vma,
 	wish->end = wish->first + vma_pages(vma);
 	wish->index = wish->first + ((wish->addr - vma->vm_start) >> PAGE_SHIFT);
 	offsets = READ_ONCE(vma->anon_vma->offsets);
-	if (!offsets || wish->first < data_race(offsets->first) ||
-	    wish->end > data_race(offsets->end))
+	if (!offsets || wish->first < READ_ONCE(offsets->first) ||
+	    wish->end > READ_ONCE(offsets->end))
 		make_room(wish, vma, offsets);
 	return submit(wish, &vma->anon_vma->offsets, order);
 }
