@@ -53,8 +53,7 @@ CLAIMS = {
     "hog": Claim(
         "CA paging under a hog: runs against ideal paging's, at worst", None, "×", "emulated",
         "The paper shows it close to ideal in a plot, and gives 94% in 128 runs. Our mapping is "
-        "too small to need 128. The worst is just after the hog has freed memory that it still "
-        "claims. Once it is idle, ours is ideal.",
+        "too small to need 128.",
     ),
     "nested overhead": Claim(
         "Translation overhead of THP in a VM", 16.5, "%", "modelled",
@@ -62,8 +61,8 @@ CLAIMS = {
     ),
     "removed": Claim(
         "SpOT: the share of that overhead that it removes", 94.5, "%", "modelled",
-        "A guest of 1 GiB often holds our one array in two runs. An instruction that picks between "
-        "them at random is then often mispredicted.",
+        "Unlike the paper's, our kernel migrates the few pages that would split an array. What is "
+        "left falls on heaps that are too small to be placed.",
     ),
     "unsafe": Claim(
         "SpOT: unsafe loads, of all instructions", 2.9, "%", "modelled",

@@ -1,5 +1,5 @@
 //! Models address translation, from a program's address trace and its real page tables.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod cache;
 mod geometry;

@@ -1,9 +1,21 @@
 //! The last-level cache, which decides what a walk costs and what the program would take without.
 
 use crate::Geometry;
-use std::hint::black_box;
 
 pub const LINE_SHIFT: u8 = 6;
+
+#[inline]
+#[allow(unsafe_code)]
+fn prefetch(place: &u32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE, and a prefetch has no effect that a program can see.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(place).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::hint::black_box(*place);
+}
 
 /// Direct-mapped, with each page's lines at a scattered place, as physical addresses put them.
 pub struct Memory {
@@ -37,10 +49,11 @@ impl Memory {
         std::mem::replace(&mut self.pages[page][line as usize % 64], tag) == tag
     }
 
-    /// Changes nothing. It makes the host fetch these addresses' tags together, and not one by one.
+    /// Changes nothing. The host fetches the address's tag while other work goes on.
     #[inline]
-    pub fn warm(&self, addresses: &[u64]) {
-        black_box(addresses.iter().filter(|&&address| self.holds(address >> LINE_SHIFT)).count());
+    pub fn warm(&self, address: u64) {
+        let line = address >> LINE_SHIFT;
+        prefetch(&self.pages[self.place(line).0][line as usize % 64]);
     }
 
     /// Whether an access waits for memory. One that follows two cached lines was prefetched.

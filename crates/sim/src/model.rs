@@ -97,9 +97,11 @@ impl Model {
     /// so it follows behind, and catches up when a walk needs it.
     fn run_batch(&mut self, events: &[Event], walked: &mut dyn FnMut(Event)) {
         let (mut accesses, mut loads, mut instructions) = (0, 0, 0);
+        let (addresses, memory) = (&mut *self.addresses, &self.memory);
         for event in events {
             let code = event.kind() == Kind::Fetch;
-            self.addresses[accesses % BATCH] = event.address().0;
+            memory.warm(event.address().0);
+            addresses[accesses % BATCH] = event.address().0;
             accesses += usize::from(!code);
             loads += u64::from(event.kind() == Kind::Load);
             instructions += event.detail() * u64::from(code);
@@ -108,7 +110,6 @@ impl Model {
         self.counts.fetches += (events.len() - accesses) as u64;
         self.counts.loads += loads;
         self.counts.instructions += instructions;
-        self.memory.warm(&self.addresses[..accesses]);
 
         let (mut at, mut behind) = (0, Behind::default());
         loop {

@@ -1,6 +1,6 @@
 //! The model against one that keeps every translation's time of last use, and looks through all.
 
-use crate::{map, seeded};
+use crate::{map, preset, run, seeded};
 use pagefit_sim::{Event, Geometry, Kind, Model, Predictions};
 use proptest::prelude::*;
 use std::collections::HashMap;
@@ -51,7 +51,7 @@ proptest! {
     #[test]
     fn the_tlbs_and_spot_agree_with_it(
         events in prop::collection::vec((0..160_u64, 0..6_u64), 0..400),
-        (sets, ways, first) in (1..7_u32, 1..5_u32, 1..5_u32),
+        (sets, ways, first) in (1..7_u32, 1..12_u32, 1..20_u32),
     ) {
         let (sizes, entries) = (r#"sizes = ["4K", "16K", "64K"]"#, sets * ways);
         let geometry = Geometry::from_toml(&format!(
@@ -96,5 +96,20 @@ proptest! {
         }
         let report = model.report();
         prop_assert_eq!((report.predictions, report.counts.code_misses), (Some(predictions), code_misses));
+    }
+
+    #[test]
+    fn batches_count_as_single_steps_do(
+        events in prop::collection::vec((0..3_usize, 0..170_u64, 0..4_u64, 0..40_u64), 0..1200),
+    ) {
+        let event = |(kind, page, line, detail): (usize, u64, u64, u64)| {
+            Event::new([Kind::Load, Kind::Store, Kind::Fetch][kind], page << 12 | line << 6, detail)
+        };
+        let events: Vec<Event> = events.into_iter().map(event).collect();
+        let geometry = preset("n1").scaled(64);
+        let (mut model, mut walks) = (Model::new(&geometry, &map(PAGES), None), 0);
+        model.run(&events, |_| walks += 1);
+        prop_assert_eq!(walks, model.report().counts.misses);
+        prop_assert_eq!(format!("{:?}", model.report()), format!("{:?}", run(&geometry, PAGES, None, events)));
     }
 }
