@@ -32,7 +32,7 @@ lint: $(VENV)/installed
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint
-	@tools/install musl-tools golang-go linux-perf valgrind chromium chromium-driver python3-selenium
+	@tools/install musl-tools lld golang-go linux-perf valgrind chromium chromium-driver python3-selenium
 	cargo test --locked
 	/usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/browser
 

@@ -4,9 +4,11 @@
 use pagefit_core::plan::Plan;
 use pagefit_core::planner::{self, Request};
 use pagefit_core::profile::Profile;
-use pagefit_core::{Bytes, Tlb, journal, verdict};
+use pagefit_core::{Bytes, PageSizes, Tlb, journal, verdict};
+use pagefit_elf::{Aligned, Elf, Padding};
 use pagefit_linux::{maps, pmu, process::Stat};
 use pagefit_sample::{decode, perf_data, spe, text};
+use std::io::Cursor;
 use std::sync::LazyLock;
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
@@ -52,6 +54,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             for site in [decode::x86::site, decode::arm64::site] {
                 let site = site(before, after, 0x40_0000);
                 site.before.iter().chain(&site.at).for_each(|at| _ = at.evaluate(&[!0; 32], &Some));
+            }
+        }
+        "elf" => {
+            let pages = PageSizes { base: Bytes::kib(4), huge: Bytes::kib(64) };
+            let Ok(elf) = Elf::read(Cursor::new(bytes)) else { return };
+            elf.text(pages);
+            let small = |copy: &Aligned| copy.added < Bytes::mib(1);
+            if let Some(aligned) = elf.aligned(pages, Padding::ReadOnlyData).ok().filter(small) {
+                let mut copy = Vec::new();
+                aligned.write(bytes, &mut copy).unwrap();
+                assert_eq!(copy.len() as u64, bytes.len() as u64 + aligned.added.0);
             }
         }
         other => panic!("no parser is named {other}"),

@@ -24,5 +24,6 @@ fn main() {
     save("stored", &[profile, plan, b"pagefit-journal 1\ncollapsed 0x200000 0x0\nsmall 0x1 0x2\n"]);
     let own = |name: &str| std::fs::read(format!("/proc/self/{name}")).unwrap();
     save("kernel", &[&own("maps"), &own("smaps")[..2000], &own("stat"), b"config1:0-7,32-35\n"]);
+    save("elf", &[&std::fs::read("/bin/true").unwrap()]);
     save("code", &[&own("exe")[4096..4175]]);
 }

@@ -62,7 +62,7 @@ CLAIMS = {
     "removed": Claim(
         "SpOT: the share of that overhead that it removes", 94.5, "%", "modelled",
         "Unlike the paper's, our kernel migrates the few pages that would split an array. What is "
-        "left falls on heaps that are too small to be placed.",
+        "left are predictions withheld, and none that is wrong.",
     ),
     "unsafe": Claim(
         "SpOT: unsafe loads, of all instructions", 2.9, "%", "modelled",

@@ -1,5 +1,6 @@
 """Records a guest program's address trace, and runs it through the TLB model."""
 
+import functools
 import json
 import mmap
 import time
@@ -25,9 +26,14 @@ def plugin(name: str) -> Path:
     return cached(name, [source], build) / "plugin"
 
 
+@functools.cache
+def host_build() -> Path:
+    run("cargo", "build", "--release", "--locked", "--target-dir", ROOT / "target", cwd=ROOT)
+    return ROOT / "target/release/pagefit"
+
+
 def pagefit(*arguments: str | Path) -> str:
-    """Runs the host's own build."""
-    return run("cargo", "run", "--quiet", "--release", "--locked", "--", *arguments, cwd=ROOT)
+    return run(host_build(), *arguments, cwd=ROOT)
 
 
 class Tracer:

@@ -42,8 +42,32 @@ pub enum Command {
     Show(Show),
     /// Model TLBs, page walks and SpOT on an address trace
     Sim(Sim),
-    /// Say what this machine supports, and how to get the rest
-    Doctor(Output),
+    /// Write a copy of a program or library whose code is laid out for huge pages
+    Align(Align),
+    /// Say what this machine supports, or what keeps a program's code off huge pages
+    Doctor(Doctor),
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// An executable or shared library to look at, in place of the machine
+    pub program: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Align {
+    /// An executable or shared library, which stays as it is
+    pub program: PathBuf,
+    /// Where to save the copy
+    #[arg(short = 'o', long = "output", value_name = "COPY")]
+    pub path: PathBuf,
+    /// Also pad with the read-only data beside the code, which makes that data executable
+    #[arg(long)]
+    pub over_data: bool,
+    #[command(flatten)]
+    pub output: Output,
 }
 
 #[derive(Args, Clone, Copy)]

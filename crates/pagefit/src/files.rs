@@ -97,11 +97,12 @@ pub struct Destination {
     path: PathBuf,
     /// A pipe, a device or one of our own streams, which renaming would replace.
     stream: Option<File>,
+    mode: Option<u32>,
 }
 
 impl Destination {
     pub fn new(path: &Path) -> Result<Self> {
-        let mut destination = Self { path: path.to_owned(), stream: None };
+        let mut destination = Self { path: path.to_owned(), stream: None, mode: None };
         let is_stream = path.starts_with("/dev/fd")
             || path.starts_with("/proc")
             || path.parent() == Some(Path::new("/dev"));
@@ -147,11 +148,19 @@ impl Destination {
         }
     }
 
+    /// For a file that takes another's permissions, without setuid and its kin.
+    pub fn with_mode(self, mode: u32) -> Result<Self> {
+        match self.stream {
+            Some(_) => Err(failure("this can be saved only in a file", "give -o a file's name")),
+            None => Ok(Self { mode: Some(mode & 0o777), ..self }),
+        }
+    }
+
     fn temporary(&self) -> io::Result<tempfile::NamedTempFile> {
         let folder =
             self.path.parent().filter(|p| !p.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let permissions =
-            fs::metadata(&self.path).map_or(Permissions::from_mode(0o666), |m| m.permissions());
+        let kept = || fs::metadata(&self.path).map_or(0o666, |m| m.mode());
+        let permissions = Permissions::from_mode(self.mode.unwrap_or_else(kept));
         tempfile::Builder::new().prefix(".pagefit").permissions(permissions).tempfile_in(folder)
     }
 

@@ -44,7 +44,11 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
     };
     let failed = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
     let result = match command {
-        Command::Doctor(options) => commands::doctor::doctor(options),
+        Command::Doctor(options) => match &options.program {
+            Some(program) => commands::align::diagnose(program, options.output),
+            None => commands::doctor::doctor(options.output),
+        },
+        Command::Align(options) => commands::align::align(options),
         Command::Run(options) => commands::run::run(options),
         Command::Record(options) => commands::record::record(options),
         Command::Plan(options) => commands::plan::plan(options),

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod align;
 pub mod apply;
 pub mod attach;
 pub mod bench;

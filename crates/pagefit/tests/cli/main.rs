@@ -1,6 +1,7 @@
 //! Tests of the built command on real processes. Where they run as root, they drop to an
 //! ordinary user, since root takes a simpler path.
 
+mod align;
 mod attach;
 mod commands;
 mod conduct;
