@@ -4,7 +4,7 @@
 use crate::Text;
 use crate::headers::{Elf, ElfError, addresses, distance, malformed, offsets, size_in_file};
 use object::elf::{self, ProgramHeader64};
-use object::{LittleEndian as LE, U64, bytes_of, bytes_of_slice};
+use object::{LittleEndian as LE, U64, bytes_of, bytes_of_mut, bytes_of_slice};
 use pagefit_core::{Address, Bytes, PageSizes};
 use std::io::{self, Read, Write};
 
@@ -75,6 +75,7 @@ impl Elf {
     fn absorb(&mut self, number: usize) -> u64 {
         let (data, code) = (self.segments[number], &mut self.segments[self.code]);
         if data.p_flags.get(LE) != elf::PF_R
+            || code.p_flags.get(LE) != elf::PF_R | elf::PF_X
             || distance(&data) != distance(code)
             || [&data, code].iter().any(|s| s.p_filesz.get(LE) != s.p_memsz.get(LE))
         {
@@ -82,7 +83,8 @@ impl Elf {
         }
         let (theirs, own) = (addresses(&data), addresses(code));
         widen(code, own.start.saturating_sub(theirs.start), theirs.end.saturating_sub(own.end));
-        self.segments[number].p_type.set(LE, elf::PT_NULL);
+        // GNU strip refuses an unused header that still has a size.
+        bytes_of_mut(&mut self.segments[number]).fill(0);
         data.p_memsz.get(LE)
     }
 
@@ -115,6 +117,9 @@ impl Elf {
     fn check_cut(&self, offset: u64) -> Result<(), ElfError> {
         if offset == 0 {
             Err(ElfError::Fixed("its code shares a segment with its first bytes"))
+        } else if self.header.e_phoff.get(LE) >= offset {
+            // Programs and older kernels add that offset to the address of the first byte.
+            Err(ElfError::Fixed("its program headers would have to move"))
         } else if self.parts().any(|part| part.start < offset && offset < part.end) {
             Err(ElfError::Fixed("its code overlaps another part of the file"))
         } else if self.parts().all(|part| part.end < self.length) {

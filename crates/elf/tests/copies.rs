@@ -70,6 +70,27 @@ fn each_kind_of_layout_gives_its_share() {
     assert_eq!(kib([1, 9, 4, 4], [0, 15, 15, 0], false), (vec![LoadAddress], [9, 9, 0]));
 }
 
+#[test]
+fn data_joins_only_code_that_is_readable_and_not_writable() {
+    for (flags, joins) in [(5, true), (7, false), (1, false)] {
+        let mut file = program([(8192, 0), (160 << 10, 0), (40 << 10, 0), (4096, 0)], true);
+        file[64 + 56 + 4] = flags;
+        let exposed = copy_of(&file, Padding::ReadOnlyData).unwrap().0.data_made_executable;
+        assert_eq!(exposed > Bytes::ZERO, joins);
+    }
+}
+
+#[test]
+fn program_headers_after_the_code_are_not_moved() {
+    let mut file = program([(8192, 0), (160 << 10, 0), (4096, 0), (4096, 0)], false);
+    let end = file.len() as u64;
+    file.extend_from_within(64..HEADERS);
+    file[32..40].copy_from_slice(&end.to_le_bytes());
+    assert!(
+        matches!(copy_of(&file, Padding::Gaps), Err(ElfError::Fixed(why)) if why.contains("headers"))
+    );
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 64,

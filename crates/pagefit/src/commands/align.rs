@@ -39,6 +39,7 @@ struct Diagnosis {
     /// None where `align` refuses the file.
     aligned: Option<Outcome>,
     over_data: Option<Outcome>,
+    refusal: Option<String>,
     linker_flags: String,
 }
 
@@ -105,6 +106,7 @@ fn explain(found: &Diagnosis) -> String {
     }));
     let rest = text.size.saturating_sub(text.in_whole_regions);
     lines.extend((rest > Bytes::ZERO).then(|| format!("  why: {rest} fills no whole {huge_page}")));
+    lines.extend(found.refusal.iter().map(|why| format!("  why: {why}")));
     let mut best = *eligible;
     for (flag, copy) in [("", &found.aligned), (" --over-data", &found.over_data)] {
         let Some(copy) = copy.as_ref().filter(|copy| copy.eligible > best) else { continue };
@@ -134,6 +136,7 @@ pub fn diagnose(name: &Path, options: cli::Output) -> Result<()> {
         text,
         aligned: outcome(Padding::Gaps),
         over_data: outcome(Padding::ReadOnlyData),
+        refusal: elf.aligned(pages, Padding::Gaps).err().map(|error| error.to_string()),
         linker_flags: linker_flags(pages),
     };
     output::print(&if options.json { output::json(&found)? } else { explain(&found) })
@@ -149,6 +152,9 @@ pub fn align(options: cli::Align) -> Result<()> {
     file.rewind()?;
     destination.save(|out| copy.write(BufReader::new(&file), out))?;
 
+    if copy.text.eligible() <= elf.text(pages).eligible() {
+        output::note("The copy gains nothing over the original; pagefit doctor PROGRAM says why.");
+    }
     let written = Written { version: VERSION, size: copy.text.size, outcome: Outcome::from(&copy) };
     if options.output.json {
         return output::print(&output::json(&written)?);

@@ -51,7 +51,7 @@ fn a_copy_runs_aligned_with_the_same_symbols_and_build_id() {
             ))
         };
         assert_eq!(about("program"), about("copy"));
-        assert_eq!(stage.ok("readelf -Wa copy >/dev/null; cmp program kept").1, "");
+        assert_eq!(stage.ok("readelf -Wa copy >/dev/null; strip copy; cmp program kept").1, "");
     }
 }
 
@@ -73,6 +73,7 @@ fn doctor_gives_the_reasons_and_the_fixes() {
     }
     let said = stage.ok("pagefit align program -o copy >/dev/null; pagefit doctor copy").0;
     assert!(!said.contains("out of step") && !said.contains("align PROGRAM"), "{said}");
+    stage.says("pagefit align copy -o again", "gains nothing");
 }
 
 #[test]
