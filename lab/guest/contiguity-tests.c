@@ -271,7 +271,7 @@ static void what_a_mapping_has_freed_is_there_for_others(void)
 static bool is_whole_among_strays(const char *mend_blocks, bool locked)
 {
 	char *strays = map_aligned(3 * LARGE, HUGE_PAGE);
-	long mended = vmstat("coalesce_mended");
+	long mended;
 	bool whole;
 
 	use_pages_of(PAGE);
@@ -283,6 +283,7 @@ static bool is_whole_among_strays(const char *mend_blocks, bool locked)
 	write_file(COALESCE "mend_blocks", mend_blocks);
 	/* Periods of another length end the claims. */
 	write_file(COALESCE "hold_secs", "3600");
+	mended = vmstat("coalesce_mended");
 	map_and_touch(5 * LARGE / 2, HUGE_PAGE);
 	whole = pieces(memory, 5 * LARGE / 2) == 1;
 	expect_equal(vmstat("coalesce_mended") >= mended + 2, whole);
