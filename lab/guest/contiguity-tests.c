@@ -267,18 +267,19 @@ static void what_a_mapping_has_freed_is_there_for_others(void)
 	expect_pieces(3 * LARGE / 2, 4);
 }
 
-/* Returns whether a mapping is in one piece although two small pages cut the node in three. */
+/* Returns whether a mapping is in one piece although small pages cut the node in four. */
 static bool is_whole_among_strays(const char *mend_blocks, bool locked)
 {
 	char *strays = map_aligned(3 * LARGE, HUGE_PAGE);
+	size_t step = 3 * LARGE / 4;
 	long mended;
 	bool whole;
 
 	use_pages_of(PAGE);
-	for (size_t i = 1; i < 3; i++)
-		fill(strays + i * LARGE, PAGE, i);
-	for (size_t i = 1; locked && i < 3; i++)
-		expect(!mlock(strays + i * LARGE, PAGE));
+	for (size_t i = 1; i < 4; i++)
+		fill(strays + i * step, PAGE, i);
+	for (size_t i = 1; locked && i < 4; i++)
+		expect(!mlock(strays + i * step, PAGE));
 	write_file(THP "enabled", "always");
 	write_file(COALESCE "mend_blocks", mend_blocks);
 	/* Periods of another length end the claims. */
@@ -287,7 +288,8 @@ static bool is_whole_among_strays(const char *mend_blocks, bool locked)
 	map_and_touch(5 * LARGE / 2, HUGE_PAGE);
 	whole = pieces(memory, 5 * LARGE / 2) == 1;
 	expect_equal(vmstat("coalesce_mended") >= mended + 2, whole);
-	expect(holds(strays + LARGE, PAGE, 1) && holds(strays + 2 * LARGE, PAGE, 2));
+	for (size_t i = 1; i < 4; i++)
+		expect(holds(strays + i * step, PAGE, i));
 	expect(!munmap(memory, 5 * LARGE / 2) && !munmap(strays, 3 * LARGE));
 	return whole;
 }
