@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-/* contiguity-tests [NAME]: CA paging, in a guest of 2 GiB with two nodes. */
+/* contiguity-tests [large] [NAME]: CA paging, in a guest of 2 GiB with two nodes. */
 #include "lib/lab.h"
 
 #include <pthread.h>
@@ -339,9 +339,6 @@ int main(int argc, char **argv)
 {
 	static const struct test tests[] = {
 		TEST(a_mapping_is_whole_after_others_have_ended),
-		TEST(stray_pages_make_way_unless_locked_or_too_many),
-		TEST(arrays_that_merge_with_their_neighbours_are_whole),
-		TEST(what_a_mapping_has_freed_is_there_for_others),
 		TEST(faults_of_each_size_make_one_piece),
 		TEST(only_touched_pages_are_resident),
 		TEST(mappings_that_fill_by_turns_keep_apart),
@@ -358,6 +355,14 @@ int main(int argc, char **argv)
 		TEST(each_switch_and_choice_has_its_effect),
 		TEST(claims_deny_no_one_memory),
 	};
+	/* Each needs most of a node in one extent, so they have a guest to themselves. */
+	static const struct test large[] = {
+		TEST(stray_pages_make_way_unless_locked_or_too_many),
+		TEST(arrays_that_merge_with_their_neighbours_are_whole),
+		TEST(what_a_mapping_has_freed_is_there_for_others),
+	};
 
+	if (argv[1] && !strcmp(argv[1], "large"))
+		return run_tests(large, COUNT(large), "contiguity", argv[2]);
 	return run_tests(tests, COUNT(tests), "contiguity", argv[1]);
 }

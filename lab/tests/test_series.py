@@ -50,10 +50,12 @@ class Series(GuestTest):
 
     def test_contiguity_aware_paging(self):
         self.passes("contiguity-tests")
+        self.passes("contiguity-tests large")
 
     @only_in_full
     def test_contiguity_aware_paging_on_x86(self):
-        self.succeeded(debug_guest("contiguity-tests", arch=X86_64, **BUSY))
+        for script in ("contiguity-tests", "contiguity-tests large"):
+            self.succeeded(debug_guest(script, arch=X86_64, **BUSY))
 
     def test_stress_with_contiguity_aware_paging(self):
         seconds = int(os.environ.get("STRESS_SECONDS", 1800 if FULL else 15))
