@@ -348,15 +348,15 @@ int main(int argc, char **argv)
 		TEST(a_mapping_that_moves_out_of_step_is_placed_anew),
 		TEST(copies_on_write_are_placed_in_child_and_parent),
 		TEST(a_file_is_cached_in_one_piece_and_so_are_its_private_copies),
-		TEST(a_vast_sparse_mapping_leaves_room_for_others),
 #ifdef __aarch64__
 		TEST(huge_pages_fold_too),
 #endif
 		TEST(each_switch_and_choice_has_its_effect),
 		TEST(claims_deny_no_one_memory),
 	};
-	/* Each needs most of a node in one extent, so they have a guest to themselves. */
+	/* These need most of a node in few extents, so they have a guest to themselves. */
 	static const struct test large[] = {
+		TEST(a_vast_sparse_mapping_leaves_room_for_others),
 		TEST(stray_pages_make_way_unless_locked_or_too_many),
 		TEST(arrays_that_merge_with_their_neighbours_are_whole),
 		TEST(what_a_mapping_has_freed_is_there_for_others),
