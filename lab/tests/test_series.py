@@ -12,6 +12,7 @@ from host.guest import Machine, boot
 
 from .support import CA_PAGING, FULL, GuestTest, debug_guest, only_in_full
 
+CONTIGUITY = ("contiguity-tests", "contiguity-tests large", "contiguity-tests sparse")
 BUSY = {"nodes": 2, "swap": 1 << 30}
 
 
@@ -49,12 +50,12 @@ class Series(GuestTest):
         self.passes("fragment -u 90 hint-tests scarce", nodes=1, memory=1 << 30)
 
     def test_contiguity_aware_paging(self):
-        self.passes("contiguity-tests")
-        self.passes("contiguity-tests large")
+        for script in CONTIGUITY:
+            self.passes(script)
 
     @only_in_full
     def test_contiguity_aware_paging_on_x86(self):
-        for script in ("contiguity-tests", "contiguity-tests large"):
+        for script in CONTIGUITY:
             self.succeeded(debug_guest(script, arch=X86_64, **BUSY))
 
     def test_stress_with_contiguity_aware_paging(self):
