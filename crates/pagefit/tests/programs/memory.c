@@ -36,6 +36,22 @@ static void fill_slowly(char *p, size_t size)
 	}
 }
 
+/*
+ * For memory that must be refused. A fixed time may be too short for the tuner to reach it, so it
+ * is read until a witness that is half as hot has been tuned.
+ */
+static void read_until_judged(const char *p)
+{
+	char *witness = scattered(SIZE / 2);
+
+	read_for(p, SIZE, 1);
+	for (double end = seconds() + DEADLINE; huge(witness, SIZE / 2) < SIZE / 2;) {
+		expect(seconds() < end);
+		read_randomly(p, SIZE, 400000);
+		read_randomly(witness, SIZE / 2, 100000);
+	}
+}
+
 static void hot(char **unused)
 {
 	char *cold = scattered(SIZE), *p = scattered(SIZE);
@@ -187,7 +203,7 @@ static void lazy(char **unused)
 	char *p = scattered(SIZE);
 
 	madvise(p + SIZE / 2, SIZE / 2, MADV_FREE);
-	read_for(p, SIZE, 1.5);
+	read_until_judged(p);
 	expect(smaps(p, SIZE, "LazyFree:") > SIZE / 2 - MIB);
 }
 
@@ -262,11 +278,10 @@ static void threads(char **unused)
 
 static void opt_out_range(char **unused)
 {
-	char *declined = scattered(SIZE), *p = scattered(SIZE);
+	char *declined = scattered(SIZE);
 
 	madvise(declined, SIZE, MADV_NOHUGEPAGE);
-	read_for(declined, SIZE, 1);
-	read_until_huge(p, SIZE, SIZE);
+	read_until_judged(declined);
 	expect(!huge(declined, SIZE) && smaps(declined, SIZE, " nh"));
 }
 
