@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-/* contiguity-tests [large|sparse] [NAME]: CA paging, in a guest of 2 GiB with two nodes. */
+/* contiguity-tests [fresh] [NAME]: CA paging, in a guest of 2 GiB with two nodes. */
 #include "lib/lab.h"
 
 #include <pthread.h>
@@ -354,19 +354,18 @@ int main(int argc, char **argv)
 		TEST(each_switch_and_choice_has_its_effect),
 		TEST(claims_deny_no_one_memory),
 	};
-	/* These need most of a node in few extents, so each list has its own guest. */
-	static const struct test large[] = {
+	/*
+	 * These need most of a node in few extents. The kernel's own pages settle in the blocks
+	 * that a test has broken, and cut those for good, so each needs a guest of its own.
+	 */
+	static const struct test fresh[] = {
 		TEST(stray_pages_make_way_unless_locked_or_too_many),
 		TEST(arrays_that_merge_with_their_neighbours_are_whole),
 		TEST(what_a_mapping_has_freed_is_there_for_others),
-	};
-	static const struct test sparse[] = {
 		TEST(a_vast_sparse_mapping_leaves_room_for_others),
 	};
 
-	if (argv[1] && !strcmp(argv[1], "sparse"))
-		return run_tests(sparse, COUNT(sparse), "contiguity", argv[2]);
-	if (argv[1] && !strcmp(argv[1], "large"))
-		return run_tests(large, COUNT(large), "contiguity", argv[2]);
+	if (argv[1] && !strcmp(argv[1], "fresh"))
+		return run_tests(fresh, COUNT(fresh), "contiguity", argv[2]);
 	return run_tests(tests, COUNT(tests), "contiguity", argv[1]);
 }

@@ -12,7 +12,9 @@ from host.guest import Machine, boot
 
 from .support import CA_PAGING, FULL, GuestTest, debug_guest, only_in_full
 
-CONTIGUITY = ("contiguity-tests", "contiguity-tests large", "contiguity-tests sparse")
+FRESH = (ROOT / "lab/guest/contiguity-tests.c").read_text().split("fresh[] =")[1]
+CONTIGUITY = ["contiguity-tests"]
+CONTIGUITY += [f"contiguity-tests fresh {name}" for name in re.findall(r"TEST\((\w+)", FRESH)]
 BUSY = {"nodes": 2, "swap": 1 << 30}
 
 
