@@ -1,13 +1,13 @@
 # Each target installs what it needs. See docs/development.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so own_time.so)
-SCRIPTS := .ci/run $(wildcard tools/* bench/scripts/*.sh lab/guest/*.sh)
+PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so own_time.so)
+SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh)
 PYTHON := bench crates/pagefit/tests/browser lab lab/run kernel/export kernel/package kernel/bpf/build
 VENV := build/venv
 ROUNDS ?= 5
 
-.PHONY: build demo lint check test test-full test-package fuzz bench bench-services bench-planner experiments clean
+.PHONY: build demo lint check test test-full test-package fuzz bench bench-services bench-code bench-planner experiments clean
 .NOTPARALLEL:
 
 build:
@@ -32,7 +32,7 @@ lint: $(VENV)/installed
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint
-	@tools/install musl-tools lld golang-go linux-perf valgrind chromium chromium-driver python3-selenium
+	@tools/install musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium
 	cargo test --locked
 	/usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/browser
 
@@ -64,6 +64,10 @@ bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql
 	python3 bench/services.py --rounds $(ROUNDS)
 	python3 bench/saving.py --rounds $(ROUNDS)
+
+bench-code: build $(PROGRAMS)
+	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time
+	python3 bench/text.py --rounds $(ROUNDS)
 
 bench-planner: build
 	cargo bench --locked -p pagefit-core

@@ -1,6 +1,7 @@
 //! The decisions of pagefit, as pure functions: no I/O and no `unsafe`.
 #![forbid(unsafe_code)]
 
+pub mod code;
 pub mod hints;
 pub mod journal;
 pub mod plan;

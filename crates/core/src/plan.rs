@@ -1,5 +1,6 @@
 //! Which ranges get which translation size, and how a plan finds them again in another run.
 
+use crate::code::CodePlan;
 use crate::hints::{Hint, LAST_RANK, rank_of};
 use crate::profile::{Name, Profile, file_name};
 use crate::stored::{self, StoredError, require};
@@ -84,6 +85,8 @@ pub struct Plan {
     pub translations: Vec<Translation>,
     /// Empty if the plan came from bare addresses.
     pub regions: Vec<PlannedRegion>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<CodePlan>,
 }
 
 impl Plan {

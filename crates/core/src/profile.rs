@@ -1,5 +1,6 @@
 //! Where a program's translation misses fall.
 
+use crate::code::CodeMapping;
 use crate::planner::Histogram;
 use crate::policy::Reason;
 use crate::stored::{self, StoredError, require};
@@ -178,6 +179,8 @@ pub struct Profile {
     pub regions: Vec<Region>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub functions: Vec<Function>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub code: Vec<CodeMapping>,
 }
 
 impl Profile {
@@ -196,6 +199,7 @@ impl Profile {
             basis: Kind::Miss,
             regions: Vec::new(),
             functions: Vec::new(),
+            code: Vec::new(),
         }
     }
     pub fn from_json(json: &[u8]) -> Result<Self, StoredError> {
@@ -215,6 +219,11 @@ impl Profile {
             let known = |s: &Sample| s.function.is_none_or(|f| f < profile.functions.len() as u32);
             require(region.samples.iter().all(known), || {
                 format!("region {}: a sample names a function that is not listed", i + 1)
+            })?;
+        }
+        for (i, mapping) in profile.code.iter().enumerate() {
+            require(!mapping.range.is_empty() && mapping.range.end.0 < 1 << 57, || {
+                format!("code mapping {}: its range is empty, or beyond 57 bits", i + 1)
             })?;
         }
         Ok(profile)

@@ -3,7 +3,14 @@
 use crate::Bytes;
 use serde::Serialize;
 
-/// What the planner needs to know of a core's data TLBs.
+/// What the planner needs to know of a core's instruction TLB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct CodeTlb {
+    /// The first level's entries for huge pages, if they are apart from those for base pages.
+    pub huge_entries: Option<u32>,
+}
+
+/// What the planner needs to know of a core's TLBs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Tlb {
     pub name: &'static str,
@@ -11,6 +18,7 @@ pub struct Tlb {
     pub entries: u32,
     /// The translation sizes that the core caches, smallest first.
     pub sizes: &'static [Bytes],
+    pub code: CodeTlb,
 }
 
 const X86: &[Bytes] = &[Bytes::kib(4), Bytes::mib(2)];
@@ -18,7 +26,12 @@ const ARM_4K: &[Bytes] = &[Bytes::kib(4), Bytes::kib(64), Bytes::mib(2), Bytes::
 const ARM_16K: &[Bytes] = &[Bytes::kib(16), Bytes::mib(2), Bytes::mib(32)];
 
 const fn tlb(name: &'static str, entries: u32, sizes: &'static [Bytes]) -> Tlb {
-    Tlb { name, entries, sizes }
+    Tlb { name, entries, sizes, code: CodeTlb { huge_entries: None } }
+}
+
+/// Skylake's 8 huge entries for code are assumed for the other Intel cores too.
+const fn intel(name: &'static str, entries: u32) -> Tlb {
+    Tlb { code: CodeTlb { huge_entries: Some(8) }, ..tlb(name, entries, X86) }
 }
 
 /// Beside each preset stands the document in which its figure can be checked. Only those of the
@@ -33,15 +46,15 @@ pub const PRESETS: &[Tlb] = &[
     tlb("zen3", 2048, X86),
     tlb("zen4", 3072, X86),
     tlb("zen5", 4096, X86),
-    tlb("broadwell", 1536, X86),       // CPUID leaf 2; the SpOT paper
-    tlb("skylake", 1536, X86),         // CPUID leaf 2; the code superpages paper
-    tlb("icelake", 1024, X86),         // CPUID leaf 0x18: half of the 2048 take 2 MiB pages
-    tlb("sapphire-rapids", 1024, X86), // as Ice Lake
+    intel("broadwell", 1536),       // CPUID leaf 2; the SpOT paper
+    intel("skylake", 1536),         // CPUID leaf 2; the code superpages paper
+    intel("icelake", 1024),         // CPUID leaf 0x18: half of the 2048 take 2 MiB pages
+    intel("sapphire-rapids", 1024), // as Ice Lake
 ];
 
 impl Tlb {
     /// Stands in where the core is not recognised.
-    pub const GENERIC: Self = tlb("generic", 1536, X86);
+    pub const GENERIC: Self = intel("generic", 1536);
 
     /// Finds a preset, ignoring case and punctuation. `n1` finds `neoverse-n1`.
     pub fn preset(name: &str) -> Option<Self> {

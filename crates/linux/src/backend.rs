@@ -32,6 +32,16 @@ pub(crate) fn process_madvise(
     .map(drop)
 }
 
+/// Why a collapse failed, by madvise_collapse_errno in mm/khugepaged.c.
+pub(crate) fn reason_for(error: io::Error) -> Reason {
+    match error.raw_os_error() {
+        Some(libc::ENOMEM) => Reason::Fragmented,
+        Some(libc::EBUSY) => Reason::MemoryLimit,
+        Some(libc::EAGAIN) => Reason::Busy,
+        _ => Reason::Refused,
+    }
+}
+
 /// Faults one page of another process in for writing, without writing to it: the kernel pins
 /// the destination before it finds that the source cannot be read. A block needs such a page
 /// before it can be collapsed. Returns whether the call is allowed.
@@ -137,13 +147,7 @@ impl<'a> Batch<'a> {
 
     /// Makes whole blocks huge. It leaves no mark on the mapping, so nothing outlives the pages.
     pub fn collapse(&mut self, range: Range) -> Result<Result<(), Reason>, RemoteError> {
-        // The meanings are those of madvise_collapse_errno in mm/khugepaged.c.
-        Ok(self.madvise(range, COLLAPSE)?.map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOMEM) => Reason::Fragmented,
-            Some(libc::EBUSY) => Reason::MemoryLimit,
-            Some(libc::EAGAIN) => Reason::Busy,
-            _ => Reason::Refused,
-        }))
+        Ok(self.madvise(range, COLLAPSE)?.map_err(reason_for))
     }
 
     /// Gives an untouched block the one page that it needs to be collapsed.

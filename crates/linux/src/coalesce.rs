@@ -6,7 +6,8 @@ use std::{fs, path::Path};
 
 const PR_SET_COALESCE: libc::c_int = 0x434f_4153;
 const PR_GET_COALESCE: libc::c_int = 0x434f_4147;
-const FEATURES: [libc::c_ulong; 2] = [0, 1];
+const FOLD_AND_PLACE: [libc::c_ulong; 2] = [0, 1];
+const ALIGN: libc::c_ulong = 5;
 const DEFAULT: libc::c_int = 0;
 const ON: libc::c_ulong = 1;
 
@@ -53,26 +54,37 @@ impl Coalescing {
         self.fold.min(self.place)
     }
 
-    /// Asks for both features, for this process and all that it starts, unless an ancestor has
-    /// chosen otherwise. Returns whether they are now on. Call it while there is one thread.
+    /// Asks for both features. Returns whether they are now on.
     pub fn request(self) -> bool {
-        let ask = || {
-            FEATURES.into_iter().all(|feature| {
-                // SAFETY: these calls take and return plain integers.
-                unsafe {
-                    match libc::prctl(PR_GET_COALESCE, feature, 0_u64, 0_u64, 0_u64) {
-                        DEFAULT => libc::prctl(PR_SET_COALESCE, feature, ON, 0_u64, 0_u64) == 0,
-                        choice => choice as libc::c_ulong == ON,
-                    }
-                }
-            })
-        };
-        // The throw-away child can be waited for only while SIGCHLD is not ignored.
-        let ignored = crate::signals::set_ignored(libc::SIGCHLD, false);
-        let on = self.switch() != Switch::Never && works(ask) && ask();
-        crate::signals::set_ignored(libc::SIGCHLD, ignored);
-        on
+        self.switch() != Switch::Never && request(&FOLD_AND_PLACE)
     }
+}
+
+/// Asks that programs be loaded in step with their files, if the kernel can.
+pub fn request_alignment(root: &Path) -> bool {
+    Switch::read(&root.join("sys/kernel/mm/coalesce/align")) > Some(Switch::Never)
+        && request(&[ALIGN])
+}
+
+/// For this process and all that it starts, unless an ancestor has chosen otherwise. Call it
+/// while there is one thread.
+fn request(features: &[libc::c_ulong]) -> bool {
+    let ask = || {
+        features.iter().all(|&feature| {
+            // SAFETY: these calls take and return plain integers.
+            unsafe {
+                match libc::prctl(PR_GET_COALESCE, feature, 0_u64, 0_u64, 0_u64) {
+                    DEFAULT => libc::prctl(PR_SET_COALESCE, feature, ON, 0_u64, 0_u64) == 0,
+                    choice => choice as libc::c_ulong == ON,
+                }
+            }
+        })
+    };
+    // The throw-away child can be waited for only while SIGCHLD is not ignored.
+    let ignored = crate::signals::set_ignored(libc::SIGCHLD, false);
+    let on = works(ask) && ask();
+    crate::signals::set_ignored(libc::SIGCHLD, ignored);
+    on
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ pub mod process;
 pub mod remote;
 pub mod ring;
 pub mod signals;
+pub mod text;
 pub mod thp;
 
 pub use capabilities::Capabilities;

@@ -4,6 +4,7 @@
 
 use crate::Process;
 use crate::idle::Frame;
+use pagefit_core::code::{CLUSTERS, Occupancy};
 use pagefit_core::policy::{Fill, Residency};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use std::io;
@@ -157,6 +158,18 @@ impl Process {
             low: size(entries.iter().take_while(is_own).count()),
             high: size(entries.iter().rev().take_while(is_own).count()),
         })
+    }
+
+    /// Reads one region of code. Before Linux 6.7 it is never found huge.
+    pub fn occupancy(&self, at: Address, pages: PageSizes) -> io::Result<Occupancy> {
+        let region = Range::at(at, pages.huge);
+        let entries = self.entries(region, pages.base)?;
+        let present = |entries: &[u64]| entries.iter().filter(|&e| e & PRESENT != 0).count();
+        let clusters = entries.chunks(entries.len() / CLUSTERS as usize).filter(|c| present(c) > 0);
+        let mut huge = false;
+        _ = self.resident_runs(region, |_, is_huge| huge |= is_huge);
+        let resident = pages.base * present(&entries) as u64;
+        Ok(Occupancy { clusters: clusters.count() as u32, resident, huge })
     }
 
     /// Whether another process has any of this block's pages. Zero pages do not count, on

@@ -1,6 +1,7 @@
 //! The command line.
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use pagefit_core::code::Threshold;
 use pagefit_core::planner::MAX_SIZES;
 use pagefit_core::{Address, Budget, Bytes, Percent, Tlb, parse_duration, tlb};
 use pagefit_linux::Pid;
@@ -87,6 +88,14 @@ pub struct Budgets {
     pub huge_budget: Option<Budget>,
 }
 
+#[derive(Args, Clone, Copy)]
+pub struct Code {
+    /// How many of the 32 clusters in a huge page of code must be in use for it to get one, or off
+    /// [default: 8, or 16 on Intel cores]
+    #[arg(long, value_name = "N")]
+    pub code_threshold: Option<Threshold>,
+}
+
 #[derive(Args)]
 pub struct Run {
     /// Start from a plan saved by `pagefit plan -o`
@@ -94,6 +103,8 @@ pub struct Run {
     pub plan: Option<PathBuf>,
     #[command(flatten)]
     pub budgets: Budgets,
+    #[command(flatten)]
+    pub code: Code,
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
@@ -121,6 +132,8 @@ pub struct Attach {
     pub duration: Option<Duration>,
     #[command(flatten)]
     pub budgets: Budgets,
+    #[command(flatten)]
+    pub code: Code,
     /// The most time that changes may take in each quarter of a second
     #[arg(long, value_name = "DURATION", value_parser = stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
@@ -131,7 +144,7 @@ pub struct Attach {
     #[arg(long, conflicts_with_all = ["plan", "summary"])]
     pub dry_run: bool,
     /// Take back what attach and apply did to it
-    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "duration", "budget", "huge_budget"])]
+    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "duration", "budget", "huge_budget", "code_threshold"])]
     pub undo: bool,
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
@@ -281,6 +294,8 @@ pub struct Plan {
     pub sizes: Option<Sizes>,
     #[command(flatten)]
     pub budgets: Budgets,
+    #[command(flatten)]
+    pub code: Code,
     /// Also say how much of another recording's misses the plan covers
     #[arg(long, value_name = "PROFILE")]
     pub check: Option<PathBuf>,
@@ -377,6 +392,15 @@ pub struct Sim {
     /// How much ranger has migrated [default: all]
     #[arg(long, value_name = "SIZE", requires = "placement")]
     pub migrated: Option<Bytes>,
+    /// Ranges of code, whose 2 MiB regions get huge pages where the trace uses enough of them
+    #[arg(long, value_name = "FILE", requires = "code_threshold", conflicts_with = "host_pages")]
+    pub code: Option<PathBuf>,
+    /// How many of a region's 32 clusters that takes
+    #[arg(long, value_name = "N", requires = "code")]
+    pub code_threshold: Option<Threshold>,
+    /// Pad the ends of that code to whole regions
+    #[arg(long, requires = "code")]
+    pub pad: bool,
     /// The share of the trace that the page tables may leave unmapped
     #[arg(long, value_name = "PERCENT", default_value = "1")]
     pub tolerate: Percent,

@@ -70,6 +70,7 @@ impl Samples {
             }
             (Input::Saved(mut profile), _) => {
                 profile.regions.retain(|region| pid.is_none_or(|pid| pid == region.pid));
+                profile.code.retain(|code| pid.is_none_or(|pid| pid == code.pid));
                 Self {
                     counts: profile.histogram(),
                     profile: Some(profile),

@@ -2,6 +2,7 @@
 #![deny(unsafe_code)]
 
 mod cache;
+mod code;
 mod geometry;
 mod layout;
 mod lines;
@@ -16,6 +17,7 @@ mod tlb;
 mod trace;
 mod walk;
 
+pub use code::{Promoted, Touches};
 pub use geometry::{Array, Geometry, GeometryError, Size};
 pub use lines::{ListError, read_ranges};
 pub use model::Model;

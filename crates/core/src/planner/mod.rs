@@ -12,6 +12,7 @@ pub use greedy::greedy;
 pub use histogram::{GRAIN, Histogram, HistogramBuilder, MAX_PAGES};
 pub use tree::MAX_SIZES;
 
+use crate::code::{self, Threshold};
 use crate::plan::{self, Plan, PlannedRegion, Translation};
 use crate::profile::{Profile, Region};
 use crate::{Budget, Bytes, Percent, Range, Tlb};
@@ -30,12 +31,14 @@ pub struct Request {
     pub coverage: Option<Percent>,
     pub budget: Option<Budget>,
     pub huge_budget: Option<Budget>,
+    pub code_threshold: Option<Threshold>,
 }
 
 impl Request {
     pub fn for_tlb(tlb: Tlb) -> Self {
         let sizes = tlb.sizes.to_vec();
-        Self { tlb, sizes, entries: None, coverage: None, budget: None, huge_budget: None }
+        let (entries, coverage, budget, huge_budget, code_threshold) = Default::default();
+        Self { tlb, sizes, entries, coverage, budget, huge_budget, code_threshold }
     }
 
     /// Whether to cover the samples as they are, rather than the misses that they stand for.
@@ -97,6 +100,17 @@ pub fn plan_counted(profile: &Profile, counts: &Histogram, request: &Request) ->
         let kept = part(false);
         let trial = plan_by_name(&kept, &kept.histogram(), request);
         plan.expected_coverage = trial.coverage_of(&part(true));
+    }
+    let (tlb, huge) = (request.tlb.code, profile.pages.huge);
+    let threshold = request.code_threshold.unwrap_or(Threshold::for_tlb(tlb));
+    if request.sizes.contains(&huge) {
+        plan.code = code::plan(&profile.code, huge, tlb, threshold);
+    }
+    if let Some((code, cap)) = plan.code.clone().zip(request.huge_budget) {
+        let data = plan.large().map(|t| t.size).sum();
+        let room = cap.of(profile.peak_resident).saturating_sub(data) / huge;
+        let regions = code.regions.into_iter().take(room as usize).collect();
+        plan.code = Some(code::CodePlan { regions, ..code });
     }
     plan
 }
@@ -175,6 +189,7 @@ fn assemble(samples: &Histogram, request: &Request, memory: Memory) -> Plan {
         huge_budget: request.huge_budget,
         translations,
         regions: Vec::new(),
+        code: None,
     }
 }
 

@@ -126,7 +126,8 @@ fn explain(found: &Diagnosis) -> String {
 pub fn diagnose(name: &Path, options: cli::Output) -> Result<()> {
     let path = locate(name);
     let (_, elf, pages) = open(&path)?;
-    let outcome = |padding| elf.aligned(pages, padding).ok().as_ref().map(Outcome::from);
+    let [aligned, over_data] =
+        [Padding::Gaps, Padding::ReadOnlyData].map(|p| elf.aligned(pages, p));
     let text = elf.text(pages);
     let found = Diagnosis {
         version: VERSION,
@@ -134,9 +135,9 @@ pub fn diagnose(name: &Path, options: cli::Output) -> Result<()> {
         huge_page: pages.huge,
         eligible: text.eligible(),
         text,
-        aligned: outcome(Padding::Gaps),
-        over_data: outcome(Padding::ReadOnlyData),
-        refusal: elf.aligned(pages, Padding::Gaps).err().map(|error| error.to_string()),
+        aligned: aligned.as_ref().ok().map(Outcome::from),
+        over_data: over_data.as_ref().ok().map(Outcome::from),
+        refusal: aligned.err().map(|error| error.to_string()),
         linker_flags: linker_flags(pages),
     };
     output::print(&if options.json { output::json(&found)? } else { explain(&found) })

@@ -4,7 +4,7 @@ use crate::cli;
 use crate::files::{self, Input};
 use crate::journal::Journals;
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Changer, Journaling, root};
+use crate::tuner::{Changer, Code, CodeOutcome, Journaling, root};
 use anyhow::Result;
 use pagefit_core::plan::{Plan, Translation};
 use pagefit_core::policy::{Allowance, Reason};
@@ -29,6 +29,8 @@ struct Report {
     left_small: BTreeMap<Reason, Bytes>,
     /// By translation size, on the pagefit kernel.
     hinted: BTreeMap<Bytes, Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    code: Option<CodeOutcome>,
     /// Counts of ranges.
     skipped_kernel: u64,
     skipped_unmapped: u64,
@@ -36,7 +38,7 @@ struct Report {
 }
 
 /// The plan's ranges in this process, best first.
-fn locate(plan: &Plan, changer: &mut Changer, pid: Pid) -> Vec<Range> {
+fn locate(plan: &Plan, changer: &mut Changer, pid: Pid, has_code: bool) -> Vec<Range> {
     let is_still_there =
         |range: Range| changer.space.areas().iter().any(|area| area.range.overlaps(range));
     let is_its_own = plan.is_for(pid.0 as u32, is_still_there);
@@ -44,7 +46,7 @@ fn locate(plan: &Plan, changer: &mut Changer, pid: Pid) -> Vec<Range> {
     if is_its_own {
         let least = if changer.is_hinting() { changer.space.pages().huge } else { Bytes::ZERO };
         return plan.large().filter(|t| t.size >= least).map(Translation::range).collect();
-    } else if found == 0 {
+    } else if found == 0 && !has_code {
         output::note("warning: the plan matches no mapping of this program");
     }
     changer.space.areas().iter().flat_map(|area| area.planned.clone()).collect()
@@ -121,7 +123,8 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     let shared_debt: Bytes = own.shared_debts().iter().map(|debt| debt.1).sum();
     changer.keep(Journaling { family: own.clone(), own });
     changer.start_hinting(&capabilities);
-    changer.scan().map_err(gone)?;
+    let (mut code, huge) = (Code::default(), capabilities.thp.pages.huge);
+    code.observe(changer.scan().map_err(gone)?, huge);
 
     let mut benefits = Vec::new();
     let mut report = Report { version: VERSION, ..Report::default() };
@@ -130,7 +133,13 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         Input::Saved(plan) => {
             (budget, huge_budget) = (budget.or(plan.budget), huge_budget.or(plan.huge_budget));
             benefits = plan.benefits(capabilities.thp.pages);
-            locate(&plan, &mut changer, pid)
+            let has_code = plan.code.as_ref().is_some_and(|plan| code.follow(plan, huge) > 0);
+            if !has_code && plan.code.as_ref().is_some_and(|code| !code.regions.is_empty()) {
+                output::note(
+                    "warning: the plan's code is of another build, or is not aligned here",
+                );
+            }
+            locate(&plan, &mut changer, pid, has_code)
         }
         Input::Text(Import { content: Content::Hints(hints), skipped }) => {
             report.skipped_kernel = skipped;
@@ -145,9 +154,8 @@ pub fn apply(options: cli::Apply) -> Result<()> {
             return Err(failure(what, "plan from them first: pagefit plan FILE -o PLAN"));
         }
     };
-    let blocks = blocks(&ranges, &changer, capabilities.thp.pages.huge, &mut report)?;
-    let already = capabilities.thp.pages.huge
-        * changer.space.blocks().iter().filter(|b| b.huge).count() as u64;
+    let blocks = blocks(&ranges, &changer, huge, &mut report)?;
+    let already = huge * changer.space.blocks().iter().filter(|b| b.huge).count() as u64;
     let debt = changer.space.debt() + shared_debt;
     let budget = budget.unwrap_or(Budget::DEFAULT).of(resident.saturating_sub(debt));
     let room = huge_budget.map(|cap| cap.of(resident).saturating_sub(already));
@@ -155,7 +163,13 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         changer.delegate(map, &benefits, room)?;
     } else {
         let (added, none) = (budget.saturating_sub(debt), Bytes::ZERO);
-        let allowance = Allowance { budget, added, excess: none, slack: none, huge: room };
+        let mut allowance = Allowance { budget, added, excess: none, slack: none, huge: room };
+        let began = Instant::now();
+        while code.is_pending() && began.elapsed() < PATIENCE {
+            code.promote(&mut changer, None, &mut allowance);
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        let room = allowance.huge;
         collapse(&blocks, &mut changer, allowance);
         changer.update_hints(room.map(|room| room.saturating_sub(changer.outcome.collapsed)));
     }
@@ -169,6 +183,8 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     changer.scan().map_err(gone)?;
     (report.collapsed, report.added) =
         (changer.outcome.collapsed, changer.space.debt() + changer.added_to_shared);
+    report.added += code.spent(huge).0;
+    report.code = code.outcome(huge);
     for block in blocks.iter().filter_map(|&at| changer.space.block(at)) {
         let hinted = changer.space.reason_from_hints(block.at, changer.outcome.scarcity);
         let reason =
@@ -188,8 +204,11 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         return output::print(&output::json(&report)?);
     }
     let mut text = format!(
-        "process {pid}: {} on huge pages ({} new), {} added\n",
-        report.huge, report.collapsed, report.added
+        "process {pid}: {}{} on huge pages ({} new), {} added\n",
+        report.huge,
+        if report.code.is_some() { " of data" } else { "" },
+        report.collapsed,
+        report.added
     );
     text.extend(
         report
@@ -197,6 +216,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
             .iter()
             .map(|(reason, size)| format!("  {size} left in small pages: {}\n", reason.describe())),
     );
+    text.extend(report.code.iter().map(|code| format!("  {code}\n")));
     text.extend(changer.outcome.describe_hints().map(|hints| format!("  {hints}\n")));
     let skipped = [
         (report.skipped_kernel, "in the kernel"),

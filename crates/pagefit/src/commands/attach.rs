@@ -85,7 +85,8 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     }
     let service = Service { throttle: Throttle::new(options.stall_limit), journals, top };
     let family = Family::Of(process.folder.try_clone()?);
-    let mut tuner = Tuner::new(super::goal(options.budgets, plan), family).with_service(service);
+    let mut tuner =
+        Tuner::new(super::goal(options.budgets, options.code, plan), family).with_service(service);
     let capabilities = tuner.capabilities();
     let unable = capabilities.obstacle().map(|(cause, fix)| (cause.to_owned(), fix));
     let blind = Source::Auto.check(capabilities).err().filter(|_| options.plan.is_none());

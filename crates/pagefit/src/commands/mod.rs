@@ -15,7 +15,7 @@ pub mod sim;
 pub mod top;
 pub mod undo;
 
-use crate::cli::Budgets;
+use crate::cli::{Budgets, Code};
 use crate::output::failure;
 use crate::tuner::Goal;
 use anyhow::Result;
@@ -50,9 +50,12 @@ fn open(pid: Pid) -> Result<Process> {
     })
 }
 
-/// A flag overrides the budget that a plan was made with.
-fn goal(Budgets { budget, huge_budget }: Budgets, plan: Option<Plan>) -> Goal {
+/// A flag overrides the budget or the threshold that a plan was made with.
+fn goal(Budgets { budget, huge_budget }: Budgets, code: Code, plan: Option<Plan>) -> Goal {
     Goal::Fit {
+        code_threshold: code
+            .code_threshold
+            .or(plan.as_ref().and_then(|p| Some(p.code.as_ref()?.threshold))),
         budget: budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT),
         huge_budget: huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget)),
         plan: plan.map(Box::new),

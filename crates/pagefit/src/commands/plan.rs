@@ -6,6 +6,7 @@ use crate::output::{self, failure};
 use crate::samples::Samples;
 use crate::tuner::root;
 use anyhow::Result;
+use pagefit_core::code::{CodePlan, Threshold};
 use pagefit_core::plan::{Plan, Translation};
 use pagefit_core::planner::Request;
 use pagefit_core::profile::file_name;
@@ -13,6 +14,7 @@ use pagefit_core::{Bytes, Range, Tlb};
 use pagefit_linux::coalesce::{Coalescing, Switch};
 use pagefit_linux::thp::{self, Thp};
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 /// The table lists this many ranges.
@@ -114,13 +116,32 @@ fn table(Report { plan, checked_coverage, .. }: &Report, are_ranks: bool) -> Str
     if plan.translations.len() > plan.entries as usize {
         text += "\nthat is more than the TLB holds, but each large page still shortens a miss; --entries caps them";
     }
-    text + "\n"
+    text + "\n" + &plan.code.as_ref().map(code_table).unwrap_or_default()
+}
+
+/// A row for each file, if any code is planned.
+fn code_table(CodePlan { threshold, samples, regions }: &CodePlan) -> String {
+    let mut files: BTreeMap<&str, (usize, u64)> = BTreeMap::new();
+    for region in regions {
+        let file = files.entry(&region.path).or_default();
+        *file = (file.0 + 1, file.1 + region.samples);
+    }
+    let rows = files.into_iter().map(|(path, (count, own))| {
+        let share = format!("{:.1}%", 100.0 * own as f64 / *samples as f64);
+        vec![count.to_string(), share, path.into()]
+    });
+    let table = output::table(&[">huge pages", ">instructions", "code"], rows);
+    let text = format!(
+        "\n{table}of {samples} instruction samples, at a threshold of {threshold} clusters\n"
+    );
+    if regions.is_empty() { String::new() } else { text }
 }
 
 pub fn plan(options: cli::Plan) -> Result<()> {
     let (mut request, name) =
         (request(options.tlb, options.budgets), options.input.profile.display());
     (request.entries, request.coverage) = (options.entries, options.coverage);
+    request.code_threshold = options.code.code_threshold;
     request.sizes = options.sizes.map_or(request.sizes, |sizes| sizes.0);
     let inputs = [options.input.profile.as_path()].into_iter().chain(options.check.as_deref());
     let destination =
@@ -128,10 +149,15 @@ pub fn plan(options: cli::Plan) -> Result<()> {
     let samples = Samples::load(&options.input.profile, options.input.pid)?;
     let (plan, skipped, are_ranks) = (samples.plan(&request), samples.skipped, samples.are_ranks);
     drop(samples);
+    if request.code_threshold.is_some_and(|threshold| threshold != Threshold::OFF)
+        && plan.code.iter().all(|code| code.regions.is_empty())
+    {
+        output::note("warning: no code reaches --code-threshold within the budgets");
+    }
     let covered: u64 = plan.translations.iter().map(|t| t.samples).sum();
     if plan.samples == 0 {
-        output::note(&format!("warning: {name} holds no misses, so no range gets large pages"));
-    } else if plan.translations.is_empty() {
+        output::note(&format!("warning: {name} holds no misses, so no data gets large pages"));
+    } else if plan.translations.is_empty() && plan.code.iter().all(|c| c.regions.is_empty()) {
         output::note(
             "warning: no range is worth a translation within the budgets, so the plan is empty",
         );

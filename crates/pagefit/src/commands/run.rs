@@ -4,7 +4,8 @@ use crate::files::{self, Destination};
 use crate::tuner::{Family, Goal, Summary, Tuner, root};
 use crate::{cli, output};
 use anyhow::Result;
-use pagefit_linux::coalesce::Coalescing;
+use pagefit_core::code::Threshold;
+use pagefit_linux::coalesce::{self, Coalescing};
 use pagefit_linux::launch::{self, Verdict};
 use std::path::Path;
 
@@ -16,11 +17,17 @@ pub fn run(options: cli::Run) -> Result<()> {
         .as_deref()
         .map(|path| Destination::new(path)?.spares(inputs))
         .transpose()?;
-    let goal =
-        if options.everywhere { Goal::Everywhere } else { super::goal(options.budgets, plan) };
+    let goal = if options.everywhere {
+        Goal::Everywhere
+    } else {
+        super::goal(options.budgets, options.code, plan)
+    };
 
     let coalescing =
         !options.everywhere && Coalescing::read(root()).is_some_and(Coalescing::request);
+    if matches!(goal, Goal::Fit { code_threshold, .. } if code_threshold != Some(Threshold::OFF)) {
+        coalesce::request_alignment(root());
+    }
     let job = launch::start(&options.command, Verdict::Program, &[2]).unwrap_or_else(|error| {
         output::note(&format!("error: {error}"));
         std::process::exit(error.code())

@@ -8,7 +8,8 @@ use crate::page_maps::{self, open, unusable};
 use anyhow::Result;
 use pagefit_core::{Address, Bytes, Percent, Range};
 use pagefit_sim::{
-    Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Report, TraceError,
+    Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Promoted, Report, Touches,
+    TraceError,
 };
 use serde::Serialize;
 use std::io::{self, Read, Write};
@@ -22,6 +23,8 @@ struct Versioned<'a> {
     setting: &'a str,
     #[serde(flatten)]
     report: &'a Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    promoted: Option<Promoted>,
 }
 
 fn geometry(name: &Path) -> Result<Geometry> {
@@ -49,6 +52,8 @@ fn setting(options: &cli::Sim) -> String {
         options.page_size.map(|size| format!("all pages of {size}")),
         placement.map(|policy| format!("{} placement", policy.get_name())),
         options.migrated.map(|size| format!("{size} migrated")),
+        options.code_threshold.map(|threshold| format!("code threshold {threshold}")),
+        options.pad.then(|| "padded".into()),
         options.host_pages.as_ref().map(|_| "nested".into()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
@@ -143,6 +148,22 @@ fn unreadable(path: &Path, error: TraceError) -> anyhow::Error {
     failure(format!("cannot read {}: {error}", path.display()), fix)
 }
 
+/// Reads the trace once ahead, to see which code it uses.
+fn promote(options: &cli::Sim, trace: &Path) -> Result<Option<Promoted>> {
+    let Some((path, threshold)) = options.code.as_deref().zip(options.code_threshold) else {
+        return Ok(None);
+    };
+    if trace == Path::new("-") || trace.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(failure("--code reads the trace twice", "save the trace in a file"));
+    }
+    let mut code = pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error))?;
+    code.sort_unstable();
+    let mut touches = Touches::default();
+    pagefit_sim::read_batches(open(trace)?, |events| touches.add(events, &code))
+        .map_err(|error| unreadable(trace, error))?;
+    Ok(Some(touches.promoted(&code, threshold, options.pad)))
+}
+
 /// The outer error is one of writing the misses.
 fn simulate(
     options: &cli::Sim,
@@ -174,7 +195,12 @@ fn simulate(
     })
 }
 
-fn table(report: &Report, geometry: &Geometry, setting: &str) -> String {
+fn table(
+    report: &Report,
+    promoted: Option<Promoted>,
+    geometry: &Geometry,
+    setting: &str,
+) -> String {
     let Counts { accesses, misses, unmapped, instructions, code_misses, .. } = report.counts;
     let rate = 1000.0 * misses as f64 / accesses as f64;
     let mut text = format!("modelled: {setting}\n");
@@ -183,10 +209,15 @@ fn table(report: &Report, geometry: &Geometry, setting: &str) -> String {
         let parts = if geometry.holds(size) { "" } else { ", which this TLB holds only in parts" };
         text += &format!("  {count} on {size}{parts}\n");
     }
-    text.extend(
-        (instructions > 0)
-            .then(|| format!("  {code_misses} more for the code of {instructions} instructions\n")),
-    );
+    if instructions > 0 {
+        let first = report.counts.code_first_level_misses;
+        text += &format!(
+            "  {code_misses} more for the code of {instructions} instructions, which miss the first level {first} times\n"
+        );
+    }
+    if let Some(Promoted { regions, coverage }) = promoted {
+        text += &format!("  {} huge pages of code hold {coverage:.1}% of them\n", regions.len());
+    }
     text.extend((unmapped > 0).then(|| format!("  {unmapped} events were not mapped\n")));
     let rows = report.schemes.iter().map(|scheme| {
         let overhead = scheme.overhead.map_or("-".into(), |percent| format!("{percent:.2}%"));
@@ -209,7 +240,7 @@ pub fn sim(options: cli::Sim) -> Result<()> {
     let geometry = geometry(&options.tlb)?.scaled(options.scale);
     let Some(trace) = &options.trace else { return output::print(&geometry.to_toml()) };
     check_placement(&options)?;
-    let files = [&options.trace, &options.pages, &options.host_pages, &options.free];
+    let files = [&options.trace, &options.pages, &options.host_pages, &options.free, &options.code];
     let inputs =
         files.into_iter().filter_map(|path| path.as_deref()).chain([options.tlb.as_path()]);
     let destination = |path| Destination::new(path)?.spares(inputs.clone());
@@ -217,7 +248,11 @@ pub fn sim(options: cli::Sim) -> Result<()> {
     let plot = options.plot.as_deref().map(destination).transpose()?;
 
     let host = options.host_pages.as_deref().map(page_maps::load).transpose()?;
-    let (map, setting) = (page_map(&options)?, setting(&options));
+    let (mut map, setting) = (page_map(&options)?, setting(&options));
+    let promoted = promote(&options, trace)?;
+    if let Some(promoted) = &promoted {
+        map = promoted.apply(&map);
+    }
     host.iter().chain([&map]).try_for_each(|map| check_sizes(&geometry, map))?;
     let mut model = Model::new(&geometry, &map, host.as_ref());
     let report = match misses {
@@ -235,8 +270,8 @@ pub fn sim(options: cli::Sim) -> Result<()> {
         plot.save(|out| writeln!(out, "{}", schemes::draw(&report, &setting).into_string()))?;
     }
     output::print(&if options.output.json {
-        output::json(&Versioned { version: VERSION, setting: &setting, report: &report })?
+        output::json(&Versioned { version: VERSION, setting: &setting, report: &report, promoted })?
     } else {
-        table(&report, &geometry, &setting)
+        table(&report, promoted, &geometry, &setting)
     })
 }

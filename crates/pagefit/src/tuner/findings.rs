@@ -2,6 +2,7 @@
 
 use super::Outcome;
 use pagefit_core::Bytes;
+use pagefit_core::code::CodeMapping;
 use pagefit_core::profile::{Profile, Region};
 use pagefit_linux::Capabilities;
 use pagefit_sample::sampler::Source;
@@ -16,6 +17,7 @@ pub struct Findings {
     /// Largest first.
     pub outcomes: Vec<Outcome>,
     pub(super) regions: Vec<Region>,
+    pub(super) code: Vec<CodeMapping>,
     pub(super) sites: Sites,
 }
 
@@ -29,6 +31,7 @@ impl Findings {
             peak_resident: self.peak_resident,
             basis: source.basis(),
             regions: self.regions,
+            code: self.code,
             ..Profile::new(sampler.unwrap_or("timer"), self.capabilities.thp.pages)
         };
         self.sites.resolve(&mut profile);

@@ -143,9 +143,10 @@ impl Tuner {
         self.outcomes.extend(member.denied.take());
         if let Some(target) = member.target.take() {
             self.commons.sharing.release(member.folder.pid);
-            let (outcome, regions) = target.finish(&self.goal);
+            let (outcome, (regions, code)) = target.finish(&self.goal);
             self.outcomes.push(outcome);
             self.regions.extend(regions);
+            self.code.extend(code);
         }
         self.outcomes.sort_by_key(|outcome| std::cmp::Reverse(outcome.resident));
         self.outcomes.truncate(MAX_OUTCOMES);

@@ -2,6 +2,8 @@
 
 mod budget;
 mod changer;
+mod code;
+mod code_summary;
 mod findings;
 mod members;
 mod pace;
@@ -14,6 +16,8 @@ mod target;
 mod tripwire;
 
 pub use changer::{Changer, Journaling, Undone};
+pub use code::Code;
+pub use code_summary::CodeOutcome;
 pub use findings::Findings;
 pub use service::{Service, Throttle};
 pub use summary::{MappingOutcome, Outcome, Summary, full_name};
@@ -21,6 +25,7 @@ pub use summary::{MappingOutcome, Outcome, Summary, full_name};
 use changer::Demand;
 use members::Member;
 use pace::Pace;
+use pagefit_core::code::{CodeMapping, Threshold};
 use pagefit_core::plan::Plan;
 use pagefit_core::profile::Region;
 use pagefit_core::{Budget, Bytes};
@@ -53,6 +58,7 @@ pub enum Goal {
         budget: Budget,
         huge_budget: Option<Budget>,
         plan: Option<Box<Plan>>,
+        code_threshold: Option<Threshold>,
     },
     /// Huge pages wherever there is memory.
     Everywhere,
@@ -105,6 +111,7 @@ pub struct Tuner {
     peak_resident: Bytes,
     outcomes: Vec<Outcome>,
     regions: Vec<Region>,
+    code: Vec<CodeMapping>,
 }
 
 pub fn root() -> &'static Path {
@@ -131,6 +138,7 @@ impl Tuner {
             peak_resident: Bytes::ZERO,
             outcomes: Vec::new(),
             regions: Vec::new(),
+            code: Vec::new(),
         }
     }
 
@@ -230,9 +238,9 @@ impl Tuner {
         for mut member in std::mem::take(&mut self.members).into_values() {
             self.retire(&mut member);
         }
-        let Self { capabilities, peak_resident, outcomes, regions, commons, .. } = self;
+        let Self { capabilities, peak_resident, outcomes, regions, code, commons, .. } = self;
         commons.service.iter().for_each(|service| service.journals.sweep());
         let (elapsed, sites) = (self.start.elapsed(), commons.sites);
-        Findings { capabilities, elapsed, peak_resident, outcomes, regions, sites }
+        Findings { capabilities, elapsed, peak_resident, outcomes, regions, code, sites }
     }
 }

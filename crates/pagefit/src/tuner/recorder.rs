@@ -1,9 +1,10 @@
 //! Gathers the regions of a profile as mappings come and go.
 
 use super::Outcome;
+use pagefit_core::code::{CodeMapping, Occupancy};
 use pagefit_core::policy::{Advice, Space};
 use pagefit_core::profile::{Region, Sample, file_name};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_core::{Address, Range};
 use pagefit_linux::Process;
 use pagefit_linux::maps::Mapping;
 use pagefit_sample::symbols::{GENERATED, Sites};
@@ -12,12 +13,26 @@ use std::collections::{BTreeMap, HashSet};
 /// Beyond this many, regions that are gone and drew no sample are forgotten.
 const MAX_REGIONS: usize = 2048;
 
+pub type Recorded = (Vec<Region>, Vec<CodeMapping>);
+
 #[derive(Default)]
 pub struct Recorder {
     /// By area id.
     regions: BTreeMap<u32, Region>,
-    /// The executable mappings, in address order.
-    pub code: Vec<Mapping>,
+    /// The executable mappings that drew samples, by start and inode.
+    code: BTreeMap<(Address, u64), CodeMapping>,
+}
+
+/// Numbers the place at `ip` in a mapping of code.
+pub fn site(code: &Mapping, ip: Address, process: &Process, sites: &mut Sites) -> Option<u32> {
+    match code.inode {
+        0 if code.name.starts_with("[v") => sites.labelled(&code.name),
+        0 => sites.labelled(GENERATED),
+        inode => {
+            let offset = (code.offset + ip.since(code.range.start)).0;
+            sites.in_file(&code.name, inode, offset, || process.folder.mapped_file(code))
+        }
+    }
 }
 
 impl Recorder {
@@ -63,15 +78,25 @@ impl Recorder {
         }
     }
 
-    /// Numbers the place in the code at `ip`.
-    pub fn site(&self, ip: Address, process: &Process, sites: &mut Sites) -> Option<u32> {
-        match Range::at(ip, Bytes(1)).overlapping(&self.code, |mapping| mapping.range).first()? {
-            code if code.inode == 0 && code.name.starts_with("[v") => sites.labelled(&code.name),
-            code if code.inode == 0 => sites.labelled(GENERATED),
-            code => {
-                let offset = (code.offset + ip.since(code.range.start)).0;
-                sites.in_file(&code.name, code.inode, offset, || process.folder.mapped_file(code))
-            }
+    pub fn add_instruction(&mut self, mapping: &Mapping, process: &Process, sample: Sample) {
+        let Mapping { range, offset, inode, .. } = *mapping;
+        let known = self.code.entry((range.start, inode)).or_insert_with(|| CodeMapping {
+            pid: process.pid().0 as u32,
+            path: (inode != 0).then(|| mapping.name.clone()),
+            range,
+            offset,
+            regions: BTreeMap::new(),
+            samples: Vec::new(),
+        });
+        known.range.end = known.range.end.max(range.end);
+        known.samples.push(sample);
+    }
+
+    /// Keeps each region of code at its fullest.
+    pub fn observe_code(&mut self, mapping: &Mapping, at: Address, seen: Occupancy) {
+        if let Some(known) = self.code.get_mut(&(mapping.range.start, mapping.inode)) {
+            let kept = known.regions.entry(at).or_default();
+            *kept = std::cmp::max_by_key(*kept, seen, |region| region.resident);
         }
     }
 
@@ -85,7 +110,8 @@ impl Recorder {
         }
     }
 
-    pub fn finish(self) -> Vec<Region> {
-        self.regions.into_values().filter(|region| !region.blocks.is_empty()).collect()
+    pub fn finish(self) -> Recorded {
+        let regions = self.regions.into_values().filter(|region| !region.blocks.is_empty());
+        (regions.collect(), self.code.into_values().collect())
     }
 }

@@ -1,6 +1,6 @@
 //! What was done to each process, and why the rest was not.
 
-use super::{Findings, WORTH_WATCHING, root};
+use super::{CodeOutcome, Findings, WORTH_WATCHING, root};
 use crate::output::{VERSION, text};
 use pagefit_core::hints::Hint;
 use pagefit_core::policy::{Advice, Reason, Space};
@@ -55,6 +55,8 @@ pub struct Outcome {
     pub added: Bytes,
     pub left_small: BTreeMap<Reason, Bytes>,
     pub mappings: Vec<MappingOutcome>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<CodeOutcome>,
     /// Totals over its life.
     pub collapsed: Bytes,
     pub filled_ahead: Bytes,
@@ -100,6 +102,7 @@ impl Outcome {
             added: Bytes::ZERO,
             left_small: BTreeMap::new(),
             mappings: Vec::new(),
+            code: None,
             collapsed: Bytes::ZERO,
             filled_ahead: Bytes::ZERO,
             split: Bytes::ZERO,
@@ -228,6 +231,9 @@ impl Display for Outcome {
             if *reason == Reason::Misaligned {
                 write!(f, "\n    fix: {ALIGN_SHARED}")?;
             }
+        }
+        if let Some(code) = &self.code {
+            write!(f, "\n  {code}")?;
         }
         if let Some((before, after)) = self.stalled_before.zip(self.stalled_after) {
             write!(

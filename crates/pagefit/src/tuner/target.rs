@@ -1,15 +1,16 @@
 //! Watches one large process: scans it, samples it, and says when to act.
 
-use super::recorder::Recorder;
+use super::code::{Code, mapping_at};
+use super::recorder::{self, Recorded, Recorder};
 use super::schedule::Schedule;
 use super::service::Effect;
 use super::tripwire::Tripwire;
 use super::{Changer, Commons, Goal, Outcome};
+use pagefit_core::code::Threshold;
 use pagefit_core::policy::{Allowance, Frontier, Reason};
-use pagefit_core::profile::{Region, Sample};
+use pagefit_core::profile::{Kind, Sample};
 use pagefit_core::{Address, Bytes};
 use pagefit_linux::Capabilities;
-use pagefit_linux::maps::Mapping;
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use std::time::Duration;
 
@@ -47,6 +48,7 @@ pub struct Target {
     samples: Vec<Sample>,
     frontiers: Vec<Frontier>,
     tripwire: Tripwire,
+    code: Code,
     recorder: Recorder,
     effect: Effect,
     /// How many areas there were when a recording last looked for opt-outs.
@@ -77,6 +79,7 @@ impl Target {
             samples: Vec::new(),
             frontiers: Vec::new(),
             tripwire: Tripwire::default(),
+            code: Code::default(),
             recorder: Recorder::default(),
             effect: Effect::default(),
             checked_areas: 0,
@@ -161,6 +164,7 @@ impl Target {
             self.review(context);
         }
         if decides {
+            self.tune_code(context);
             self.decide(context, size);
         }
         if reviews && !is_service {
@@ -192,9 +196,25 @@ impl Target {
 
     fn count(&mut self) {
         let space = &self.changer.space;
-        (self.debt, self.promoted, self.huge) =
-            (space.debt(), space.promoted_bytes() + self.awaited(), space.huge_bytes());
-        self.found_huge = space.found_huge_bytes();
+        let (added, collapsed) = self.code.spent(space.pages().huge);
+        self.debt = space.debt() + added;
+        self.promoted = space.promoted_bytes() + self.awaited() + collapsed;
+        (self.huge, self.found_huge) = (space.huge_bytes(), space.found_huge_bytes());
+    }
+
+    /// There is little code, so it comes before the data.
+    fn tune_code(&mut self, Context { goal, capabilities, commons, allowance, .. }: &mut Context) {
+        let began = self.changer.now();
+        let throttle = commons.service.as_mut().map(|service| &mut service.throttle);
+        if let Goal::Fit { code_threshold, .. } = goal
+            && *code_threshold != Some(Threshold::OFF)
+            && capabilities.makes_huge_pages()
+            && throttle.as_ref().is_none_or(|throttle| began >= throttle.next)
+            && self.code.promote(&mut self.changer, *code_threshold, allowance)
+        {
+            let began = began + std::mem::take(&mut self.changer.writing);
+            throttle.into_iter().for_each(|throttle| throttle.done(began, self.changer.now()));
+        }
     }
 
     fn hint(&mut self, Context { commons, allowance, .. }: &mut Context, spent: bool) {
@@ -244,13 +264,15 @@ impl Target {
             true => segments.iter().map(|segment| segment.id).collect(),
             false => commons.sharing.claim(pid, segments, shared),
         });
-        if let Ok(mut mappings) = scanned {
+        if let Ok(mappings) = scanned {
             self.layout.readable =
                 mappings.iter().filter(|m| m.is_private_data()).map(|m| m.range).collect();
             self.layout.tunable =
                 self.changer.space.areas().iter().map(|area| area.range).collect();
-            mappings.retain(|mapping| records && Mapping::is_code(mapping));
-            self.recorder.code = mappings;
+            // A process that is ending shows none, and what became of its code is still to be told.
+            if self.is_current() && !mappings.is_empty() {
+                self.code.observe(mappings, capabilities.thp.pages.huge);
+            }
         }
         self.cpu_seconds();
         let Changer { space, outcome, .. } = &mut self.changer;
@@ -259,11 +281,10 @@ impl Target {
             Goal::Everywhere => {}
             Goal::Fit { huge_budget, plan, .. } => {
                 if let Some(plan) = plan {
-                    outcome.planned_mappings = outcome.planned_mappings.max(space.follow(
-                        plan,
-                        &outcome.program,
-                        outcome.pid.0 as u32,
-                    ));
+                    let data = space.follow(plan, &outcome.program, outcome.pid.0 as u32);
+                    let huge = space.pages().huge;
+                    let code = plan.code.as_ref().map_or(0, |code| self.code.follow(code, huge));
+                    outcome.planned_mappings = outcome.planned_mappings.max(data + code.min(1));
                 }
                 // Scarce huge pages are for memory that is known to be hot, and a window of
                 // filling ahead would hold a service's thread for too long.
@@ -298,9 +319,18 @@ impl Target {
             return;
         };
         let subject = Subject { process, backend, layout: &self.layout, space, now };
+        let records = matches!(goal, Goal::Record(_));
         sampler.poll(subject, &mut |sample, ip| {
-            let function = ip.and_then(|ip| self.recorder.site(ip, process, &mut commons.sites));
-            self.samples.push(Sample { function, ..sample });
+            let is_instruction = sample.kind == Kind::Instruction;
+            let ip = if is_instruction { Some(sample.address) } else { ip }.filter(|_| records);
+            let place = ip.and_then(|ip| Some((mapping_at(&self.code.mappings, ip)?, ip)));
+            if is_instruction {
+                place.inspect(|(code, _)| self.recorder.add_instruction(code, process, sample));
+                self.code.add(&sample, capabilities.thp.pages.huge);
+            } else {
+                let site = |(code, ip)| recorder::site(code, ip, process, &mut commons.sites);
+                self.samples.push(Sample { function: place.and_then(site), ..sample });
+            }
         });
         (outcome.sampler, outcome.patchy) = (Some(sampler.name()), sampler.is_patchy());
         outcome.obstacle = sampler.failure().map(|e| e.to_string()).or(outcome.obstacle.take());
@@ -309,7 +339,11 @@ impl Target {
     fn record(&mut self) {
         let Changer { space, outcome, .. } = &self.changer;
         // A long recording thins out, so that its size grows with the root of its length.
-        self.slowdown = 1 + (outcome.samples / 100_000) as u32;
+        self.slowdown = 1 + (outcome.samples.max(self.code.samples) / 100_000) as u32;
+        for (at, seen) in self.code.look(&self.changer) {
+            let mapping = mapping_at(&self.code.mappings, at);
+            mapping.inspect(|mapping| self.recorder.observe_code(mapping, at, seen));
+        }
         self.recorder.add(space, &self.samples);
         let areas = space.areas().len();
         if !self.samples.is_empty() && self.checked_areas != areas && self.changer.learn_choices() {
@@ -400,12 +434,19 @@ impl Target {
         }
     }
 
-    pub fn finish(mut self, goal: &Goal) -> (Outcome, Vec<Region>) {
+    pub fn finish(mut self, goal: &Goal) -> (Outcome, Recorded) {
         if matches!(goal, Goal::Record(_)) && self.is_current() {
             self.cpu_seconds();
             self.recorder.add(&self.changer.space, &self.samples);
         }
         self.changer.tidy_journal();
+        if matches!(goal, Goal::Fit { code_threshold, .. } if *code_threshold != Some(Threshold::OFF))
+        {
+            self.code.look_at_all(&self.changer);
+            let Changer { outcome, space, .. } = &mut self.changer;
+            outcome.code = self.code.outcome(space.pages().huge);
+            outcome.added += outcome.code.as_ref().map_or(Bytes::ZERO, |code| code.added);
+        }
         (self.changer.outcome, self.recorder.finish())
     }
 }

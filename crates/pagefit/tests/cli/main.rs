@@ -3,6 +3,7 @@
 
 mod align;
 mod attach;
+mod code;
 mod commands;
 mod conduct;
 mod files;

@@ -121,3 +121,31 @@ fn cachegrind_counts_the_same_misses_for_a_real_program() {
         );
     }
 }
+
+#[test]
+fn a_threshold_and_padding_choose_the_huge_pages_of_code() {
+    let stage = Stage::with(&[]);
+    // Two laps over 32, 8 and 4 clusters of three regions. The code fills a quarter of the last.
+    let pages = || (0..512).chain(512..512 + 128).chain(1024..1024 + 64);
+    let fetches = pages().chain(pages()).map(|page| Event::new(Kind::Fetch, page << 12, 1).0);
+    let words: Vec<u64> = fetches.chain([Event::new(Kind::Load, 1 << 30, 0).0]).collect();
+    let words = words.iter().copied().chain([Event::end_mark(words.len() as u64)]);
+    let trace = pagefit_sim::HEADER.iter().copied().chain(words.flat_map(u64::to_le_bytes));
+    std::fs::write(stage.path("trace"), Vec::from_iter(trace)).unwrap();
+    stage.ok("echo 0x0-0x480000 >code");
+    let sim = "pagefit sim trace --page-size 4K --tlb skylake --code code --code-threshold";
+    for (flags, regions, walks) in [
+        ("off", 0, 704),
+        ("9", 1, 193),
+        ("8", 2, 66),
+        ("1", 2, 66),
+        ("16 --pad", 2, 130),
+        ("17 --pad", 1, 193),
+    ] {
+        let report = stage.json(&format!("{sim} {flags} --json"));
+        assert_eq!(report["promoted"]["regions"].as_array().unwrap().len(), regions, "{flags}");
+        assert_eq!(report["code_misses"], walks, "{flags}");
+    }
+    let piped = format!("cat trace | {} 8", sim.replace("trace", "-"));
+    assert!(stage.fails(&piped, 1).contains("twice"));
+}

@@ -85,6 +85,10 @@ impl Counters {
         let (unit, period, mut heard) = (self.hardware.unit, self.period(), false);
         self.last = now;
         let mut take = |(address, ip, walk_cycles): Miss| {
+            if let Some(ip) = ip {
+                let running = Sample::new(ip, now.as_micros() as u64, Kind::Instruction);
+                sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..running }, None);
+            }
             if holds(&layout.tunable, address) {
                 let sample = Sample::new(address, now.as_micros() as u64, Kind::Miss);
                 sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..sample }, ip);

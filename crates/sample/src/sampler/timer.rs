@@ -195,6 +195,8 @@ impl Timer {
         let running = backend.threads.running(process);
         let mut take = |snapshot: &Snapshot, weight: Duration| {
             let weight_ns = Some(u32::try_from(weight.as_nanos()).unwrap_or(u32::MAX));
+            let running = Sample::new(snapshot.ip, now.as_micros() as u64, Kind::Instruction);
+            sink(Sample { weight_ns, ..running }, None);
             let found = self.interpreter.interpret(snapshot, process, layout);
             if let Some((address, kind, inexact)) = found {
                 let sample = Sample::new(address, now.as_micros() as u64, kind);

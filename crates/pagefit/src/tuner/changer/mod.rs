@@ -1,12 +1,14 @@
 //! Carries the policy's choices out on one process, checking each against fresh facts first.
 
 mod advice;
+mod code;
 mod delegating;
 mod demoting;
 mod filling;
 mod hinting;
 mod undoing;
 
+pub use code::hindrance;
 pub use demoting::Demand;
 pub use undoing::Undone;
 
@@ -40,6 +42,8 @@ pub struct Changer {
     pub outcome: Outcome,
     /// The longest that a batch of changes should take.
     pub batch: Duration,
+    /// The time spent writing files out, which stalls no one.
+    pub writing: Duration,
     journals: Option<Journaling>,
     /// What the journal held at first, until a scan has checked it.
     inherited: Vec<Entry>,
@@ -112,6 +116,7 @@ impl Changer {
             outcome: Outcome::new(&process.folder),
             process,
             batch: BATCH,
+            writing: Duration::ZERO,
             journals: None,
             inherited: Vec::new(),
             shared_debts: Vec::new(),

@@ -1,0 +1,47 @@
+//! Huge pages for the code in a file.
+
+use crate::backend::{COLLAPSE, reason_for};
+use pagefit_core::Bytes;
+use pagefit_core::policy::Reason;
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+/// Must come before a collapse: some kernels drop a file's whole cache, dirty pages too, when it
+/// has a huge page and is opened for writing.
+pub fn write_out(file: &File) -> Result<(), Reason> {
+    let all = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+        | libc::SYNC_FILE_RANGE_WRITE
+        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: the call takes plain integers.
+    crate::check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, all) })
+        .map(drop)
+        .map_err(reason_for)
+}
+
+/// Collapses one huge page of a file in the page cache, through a mapping of pagefit's own.
+///
+/// The kernel then drops the small mappings of each process that has it aligned, and their next
+/// fault maps the huge page. So no thread is paused while the file is read and copied.
+pub fn collapse_file(file: &File, offset: Bytes, huge: Bytes) -> Result<(), Reason> {
+    let size = huge.0 as usize;
+    let (none, private) = (ProtFlags::empty(), MapFlags::PRIVATE);
+    // SAFETY: this maps fresh addresses, and nothing else uses them until they are unmapped below.
+    let room = unsafe { mmap_anonymous(std::ptr::null_mut(), 2 * size, none, private) };
+    let room = room.map_err(|_| Reason::MemoryLimit)?;
+    let at = room.map_addr(|address| address.next_multiple_of(size));
+    // Before Linux 6.8, only an executable mapping can be collapsed.
+    let code = ProtFlags::READ | ProtFlags::EXEC;
+    // SAFETY: it lies within that room, and is never read, so a truncated file raises no signal.
+    let mapped = unsafe { mmap(at, size, code, private | MapFlags::FIXED, file, offset.0) };
+    // SAFETY: as above, and neither advice changes any content.
+    let advise = |advice| crate::check(unsafe { libc::madvise(at, size, advice) }).map(drop);
+    let result = mapped
+        .map_err(io::Error::from)
+        .and_then(|_| advise(libc::MADV_POPULATE_READ))
+        .and_then(|()| advise(COLLAPSE));
+    // SAFETY: nothing refers to the room.
+    _ = unsafe { munmap(room, 2 * size) };
+    result.map_err(reason_for)
+}

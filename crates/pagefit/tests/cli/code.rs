@@ -1,0 +1,93 @@
+//! Huge pages for code, under `run`, `attach` and `apply`. The program checks its own mappings.
+
+use crate::support::{Stage, is_root, skip, tunable};
+
+/// With `program`, which has 4 MiB of eligible code in small pages, and `unaligned`.
+fn stage() -> Option<Stage> {
+    let stage = Stage::tunable(&[])?;
+    let link = ["cc", "-O2", "-rdynamic", "-fuse-ld=lld", "-o", "unaligned"];
+    stage.build(&link, "text.c");
+    // Larger writes may get huge pages from the file system itself.
+    stage.ok("pagefit align unaligned -o aligned
+        for copy in program probe; do dd if=aligned of=$copy bs=4k; done
+        chmod +x program probe; sync probe");
+    let collapses = stage.output("probe collapse-itself").status.success();
+    (collapses || !skip("this kernel or file system cannot collapse code")).then_some(stage)
+}
+
+#[test]
+fn hot_code_becomes_huge_for_all_its_processes_and_keeps_its_names() {
+    let Some(stage) = stage() else { return };
+    stage.ok("pagefit run --code-threshold off -- program stays-small");
+    stage.says("pagefit run --huge-budget 1M -- program stays-small", "--huge-budget is used up");
+    let (output, summary) = stage.ok("pagefit run -- program until-huge 4");
+    assert!(output.contains("(far_end+0x5") && summary.contains("in program: it fills no whole"));
+    stage.ok("for i in $(seq 20); do program is-huge-at-once 4 || exit; done; cmp program aligned");
+    stage.ok("cat unaligned >program; cmp program unaligned; program");
+}
+
+#[test]
+fn no_thread_is_paused_for_code() {
+    let Some(stage) = stage() else { return };
+    stage.build(&["cc", "-o", "deny"], "deny.c");
+    stage.ok("pagefit run -- deny madvise kill program until-huge 4");
+}
+
+#[test]
+fn perf_gdb_and_uprobes_find_the_same_symbols() {
+    let Some(stage) = stage() else { return };
+    stage.ok("pagefit run -- program until-huge 4");
+    let commands = "-ex 'break backtrace' -ex run -ex bt";
+    let trace = stage.ok(&format!("gdb -batch -ex 'set breakpoint pending on' {commands} --args ./program is-huge-at-once 4")).0;
+    assert!(trace.contains(" in far_end ()") && trace.contains(" in main ()"), "{trace}");
+    let hit = "-ex starti -ex 'break *(long)&far_end / 4 * 4 + 0x280000' -ex continue";
+    let stop = stage.ok(&format!("gdb -batch {hit} ./program; program is-huge-at-once 4")).0;
+    assert!(stop.contains("Breakpoint 1, ") && stop.contains("answer 42"), "{stop}");
+    if stage.json("pagefit doctor --json")["capabilities"]["perf"] == true
+        || !skip("perf is denied")
+    {
+        let record = "perf record -qN -e cpu-clock:u -o data -- program runs-huge 4 >/dev/null";
+        let report = stage.ok(&format!("{record}; perf report -qi data --sort symbol | head -1")).0;
+        assert!(report.contains("far_end"), "{report}");
+    }
+    let has_uprobes = is_root() && std::fs::exists("/sys/bus/event_source/devices/uprobe").unwrap();
+    if has_uprobes || !skip("uprobes need root and a kernel that has them") {
+        let probed = stage.command_as_caller("program is-probed 4").output().unwrap();
+        assert!(probed.status.success(), "{probed:?}");
+    }
+}
+
+#[test]
+fn attach_collapses_a_running_programs_code() {
+    let Some(stage) = stage() else { return };
+    stage.ok("program until-huge 4 & sleep 0.2; pagefit attach $! && wait $!");
+}
+
+#[test]
+fn a_plan_names_code_that_then_needs_no_samples() {
+    let Some(stage) = stage() else { return };
+    stage.ok("pagefit record -o profile -- program stays-small");
+    let plan = stage.json("pagefit plan profile --json -o plan");
+    assert_eq!(plan["code"]["regions"].as_array().unwrap().len(), 2);
+    assert!(stage.ok("pagefit plan profile").0.contains("instruction samples"));
+    let capped = stage.json("pagefit plan profile --json --huge-budget 2M");
+    assert_eq!(capped["code"]["regions"].as_array().unwrap().len(), 1);
+    stage.ok(r#"sed -E 's/("mapped": ?)/\11/g' plan >stale"#);
+    stage.says("pagefit run --plan stale --huge-budget 0 -- program stays-small", "matched no");
+    stage.ok("mkdir other; dd if=program of=other/program bs=4k; chmod +x other/program");
+    stage.ok("pagefit run --plan plan -- program idle-until-huge 4");
+    let ready = "until grep -q 'RssFile:.*[4-9]... kB' /proc/$!/status; do sleep 0.05; done";
+    stage.ok(&format!("other/program idle-until-huge 4 & {ready}; pagefit apply plan --pid $! --budget 4M; wait $!"));
+}
+
+#[test]
+fn code_that_is_out_of_step_is_named_with_its_fix() {
+    let stage = tunable!();
+    stage.build(&["cc", "-O2", "-no-pie", "-fuse-ld=lld", "-o", "program"], "text.c");
+    stage.says("pagefit run -- program stays-small", "out of step with its file\n      fix: see");
+}
+
+#[test]
+fn generated_code_becomes_huge_where_it_runs() {
+    tunable!("text").ok("pagefit run -- text generated");
+}
