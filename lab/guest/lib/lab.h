@@ -35,7 +35,7 @@
 /* The series' interface, written out again so that a change to it fails a test. */
 #define PR_SET_COALESCE	0x434f4153
 #define PR_GET_COALESCE	0x434f4147
-enum { FOLD, PLACE, PROMOTE, CONTIGUITY, FEATURES };
+enum { FOLD, PLACE, PROMOTE, CONTIGUITY, TEXT, ALIGN, FEATURES };
 enum { DEFAULT, ON, OFF };
 enum { HINT_4K = 0x434f4800, HINT_64K, HINT_2M, HINT_32M, HINT_CLEAR, DEMOTE, HINT_BPF };
 #define LATER		0x10000

@@ -85,6 +85,7 @@ int coalesce_prctl(int option, unsigned long feature, unsigned long choice,
 #ifdef CONFIG_ARCH_HAS_COALESCE
 bool arch_can_fold_ptes(pte_t *first);
 bool arch_can_fold_pmds(pmd_t *first);
+bool arch_can_fold_text(pte_t *first);
 void arch_fold_ptes(struct mm_struct *mm, unsigned long addr, pte_t *first);
 void arch_fold_pmds(struct mm_struct *mm, unsigned long addr, pmd_t *first);
 #else

@@ -8,3 +8,4 @@ obj-$(CONFIG_COALESCE_HINTS)		+= hints.o
 obj-$(CONFIG_COALESCE_DEMOTION)		+= demote.o
 obj-$(CONFIG_COALESCE_BPF)		+= bpf.o
 obj-$(CONFIG_COALESCE_CONTIGUITY)	+= extents.o mend.o offsets.o
+obj-$(CONFIG_COALESCE_TEXT)		+= gather.o text.o

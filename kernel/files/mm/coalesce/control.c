@@ -28,6 +28,10 @@ static const bool features[sizeof_field(struct mm_struct, coalesce)] = {
 #ifdef CONFIG_COALESCE_CONTIGUITY
 	[PR_COALESCE_CONTIGUITY] = true,
 #endif
+#ifdef CONFIG_COALESCE_TEXT
+	[PR_COALESCE_TEXT] = true,
+	[PR_COALESCE_ALIGN] = true,
+#endif
 };
 
 #define NR_FEATURES	ARRAY_SIZE(features)
@@ -48,6 +52,10 @@ u8 coalesce_modes[NR_FEATURES] __read_mostly = {
 #endif
 #ifdef CONFIG_COALESCE_PROMOTION
 	[PR_COALESCE_PROMOTE] = ON_REQUEST,
+#endif
+#ifdef CONFIG_COALESCE_TEXT
+	[PR_COALESCE_TEXT] = ON_REQUEST,
+	[PR_COALESCE_ALIGN] = ON_REQUEST,
 #endif
 };
 
@@ -289,7 +297,80 @@ static struct kobj_attribute contiguity_attr = __ATTR_RW(contiguity);
 static struct kobj_attribute mend_blocks_attr = __ATTR_RW(mend_blocks);
 #endif /* CONFIG_COALESCE_CONTIGUITY */
 
+#ifdef CONFIG_COALESCE_TEXT
+#include <linux/coalesce_text.h>
+
+static ssize_t text_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	return mode_show(PR_COALESCE_TEXT, buf);
+}
+
+static ssize_t text_store(struct kobject *kobj, struct kobj_attribute *attr,
+			  const char *buf, size_t count)
+{
+	return mode_store(PR_COALESCE_TEXT, buf) ?: count;
+}
+
+static ssize_t align_show(struct kobject *kobj, struct kobj_attribute *attr, char *buf)
+{
+	return mode_show(PR_COALESCE_ALIGN, buf);
+}
+
+static ssize_t align_store(struct kobject *kobj, struct kobj_attribute *attr,
+			   const char *buf, size_t count)
+{
+	return mode_store(PR_COALESCE_ALIGN, buf) ?: count;
+}
+
+static ssize_t text_threshold_show(struct kobject *kobj, struct kobj_attribute *attr,
+				   char *buf)
+{
+	return sysfs_emit(buf, "%u\n", READ_ONCE(text_threshold));
+}
+
+static ssize_t text_threshold_store(struct kobject *kobj, struct kobj_attribute *attr,
+				    const char *buf, size_t count)
+{
+	return number_store(buf, &text_threshold, 1, TEXT_CLUSTERS) ?: count;
+}
+
+static ssize_t text_padding_show(struct kobject *kobj, struct kobj_attribute *attr,
+				 char *buf)
+{
+	static const char * const shown[] = {
+		[TEXT_PAD_NEVER] = "[never] gaps data",
+		[TEXT_PAD_GAPS] = "never [gaps] data",
+		[TEXT_PAD_DATA] = "never gaps [data]",
+	};
+
+	return sysfs_emit(buf, "%s\n", shown[READ_ONCE(text_padding)]);
+}
+
+static ssize_t text_padding_store(struct kobject *kobj, struct kobj_attribute *attr,
+				  const char *buf, size_t count)
+{
+	static const char * const names[] = { "never", "gaps", "data" };
+	int padding = sysfs_match_string(names, buf);
+
+	if (padding < 0)
+		return padding;
+	WRITE_ONCE(text_padding, padding);
+	return count;
+}
+
+static struct kobj_attribute text_attr = __ATTR_RW(text);
+static struct kobj_attribute align_attr = __ATTR_RW(align);
+static struct kobj_attribute text_threshold_attr = __ATTR_RW(text_threshold);
+static struct kobj_attribute text_padding_attr = __ATTR_RW(text_padding);
+#endif /* CONFIG_COALESCE_TEXT */
+
 static struct attribute *coalesce_attrs[] = {
+#ifdef CONFIG_COALESCE_TEXT
+	&text_attr.attr,
+	&align_attr.attr,
+	&text_threshold_attr.attr,
+	&text_padding_attr.attr,
+#endif
 #ifdef CONFIG_COALESCE_CONTIGUITY
 	&contiguity_attr.attr,
 	&mend_blocks_attr.attr,
@@ -311,9 +392,10 @@ static struct attribute *coalesce_attrs[] = {
 
 static umode_t coalesce_visible(struct kobject *kobj, struct attribute *attr, int i)
 {
-	return CAN_FOLD || !strcmp(attr->name, "contiguity") ||
-	       !strcmp(attr->name, "mend_blocks") ||
-	       !strcmp(attr->name, "hold_secs") ? attr->mode : 0;
+	static const char * const for_folding[] = { "fold", "place", "tlb_entries" };
+
+	return CAN_FOLD || match_string(for_folding, ARRAY_SIZE(for_folding), attr->name) < 0 ?
+	       attr->mode : 0;
 }
 
 static const struct attribute_group coalesce_group = {

@@ -4,8 +4,8 @@
  *
  * Hardware may record an access or a write in any one entry of a group, and
  * core code needs both for each folio. So every entry of a folded group is
- * young and dirty, which leaves hardware nothing to record, and the setters
- * unfold the group before they change any entry in any way.
+ * young, and dirty unless it is read-only code. That leaves hardware nothing to
+ * record, and the setters unfold the group before they change any entry.
  *
  * Everything here runs under the lock of the page table that holds the group.
  */
@@ -109,6 +109,23 @@ static __always_inline bool is_foldable(pte_t *first, unsigned int order)
 bool arch_can_fold_ptes(pte_t *first)
 {
 	return is_foldable(first, 0);
+}
+
+/* The same for clean entries that cannot be written. */
+bool arch_can_fold_text(pte_t *first)
+{
+	const pteval_t need = PTE_VALID | PTE_AF | PTE_RDONLY | PTE_NG;
+	pte_t head = __ptep_get(first);
+	int i;
+
+	if ((pte_val(head) & (need | PTE_WRITE | PTE_DIRTY | PTE_CONT | PTE_SPECIAL)) != need ||
+	    pte_pfn(head) % COALESCE_NR)
+		return false;
+	for (i = 1; i < COALESCE_NR; i++) {
+		if (pte_val(__ptep_get(first + i)) != pte_val(head) + i * PAGE_SIZE)
+			return false;
+	}
+	return true;
 }
 
 bool arch_can_fold_pmds(pmd_t *first)

@@ -168,6 +168,33 @@ TRACE_EVENT(coalesce_stage2,
 );
 #endif
 
+#ifdef CONFIG_COALESCE_TEXT
+TRACE_EVENT(coalesce_text,
+
+	TP_PROTO(struct mm_struct *mm, unsigned long region, bool huge,
+		 unsigned long gathered),
+
+	TP_ARGS(mm, region, huge, gathered),
+
+	TP_STRUCT__entry(
+		__field(struct mm_struct *, mm)
+		__field(unsigned long, region)
+		__field(bool, huge)
+		__field(unsigned long, gathered)
+	),
+
+	TP_fast_assign(
+		__entry->mm = mm;
+		__entry->region = region;
+		__entry->huge = huge;
+		__entry->gathered = gathered;
+	),
+
+	TP_printk("mm=%p region=%#lx huge=%d gathered=%#lx", __entry->mm,
+		  __entry->region, __entry->huge, __entry->gathered)
+);
+#endif
+
 #ifdef CONFIG_COALESCE_BPF
 #ifndef DECLARE_TRACE_WRITABLE
 #define DECLARE_TRACE_WRITABLE(call, proto, args, size) \
