@@ -5,6 +5,7 @@ import sys
 from host.cache import ROOT, LabError
 
 from . import (
+    code,
     contiguity,
     copies,
     coverage,
@@ -29,6 +30,8 @@ EXPERIMENTS = {
     "contiguity": contiguity.main,
     "translation": translation.main,
     "predicted": predicted.main,
+    "code": code.coverage,
+    "thresholds": code.study,
 }
 
 if not set(sys.argv[1:]) <= set(EXPERIMENTS):

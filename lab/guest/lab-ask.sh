@@ -2,7 +2,7 @@
 # shellcheck shell=dash
 # lab-ask check | [pages] process PID | [pages] vm NUMBER
 # Has the host check all page tables, or count or list one owner's memory by translation size.
-if ! echo "$*" | grep -Eqx 'check|booted|((pages )?(process|vm)|status|experiment) [0-9]+'; then
+if ! echo "$*" | grep -Eqx 'check|booted|window|((pages )?(process|vm)|status|experiment) [0-9]+'; then
 	echo 'usage: lab-ask check | [pages] process PID | [pages] vm NUMBER' >&2
 	exit 2
 elif [ "$1" = process ] && [ ! -d "/proc/$2" ]; then

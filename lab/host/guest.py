@@ -46,6 +46,8 @@ class Machine:
     policy: bool = True
     # Whether it has QEMU and bpftool, which few tests need.
     tools: bool = False
+    # More of Debian's, for its root file system.
+    packages: tuple[str, ...] = ()
     timeout: float = float("inf")
     qemu_arguments: tuple[str, ...] = ()
 
@@ -103,7 +105,7 @@ def command_line(
         cpus = "".join(f",cpus={cpu}" for cpu in range(node, machine.cpus, len(banks)))
         words += ["-object", f"memory-backend-file,id=bank{node},{backend}"]
         words += ["-numa", f"node,memdev=bank{node}{cpus}"]
-    root = rootfs(arch, machine.tools) / "disk"
+    root = rootfs(arch, machine.tools, machine.packages) / "disk"
     disks = [(root, "on"), (folder / "payload", "off"), (folder / "swap", "off")]
     # On arm64's bus, the device that is added last is found first.
     for number, (disk, snapshot) in enumerate(reversed(disks) if arch is ARM64 else disks):
@@ -141,6 +143,8 @@ class Session:
             self.booted, self.checker = True, self.make_checker()
         elif request.startswith("status "):
             self.outcome.status = int(request.split()[1])
+        elif request == "window" and request in self.sinks:
+            self.sinks[request](b"")
         elif self.checker and self.experiment and request.startswith("experiment "):
             self.experiment(self.checker, int(request.split()[1]))
         elif self.checker:
@@ -186,7 +190,10 @@ def boot(
     sinks: dict[str, Sink] | None = None,
     experiment: Experiment | None = None,
 ) -> Outcome:
-    """Output goes to the sinks named `stdout` and `stderr`, or else into the outcome."""
+    """Output goes to the sinks named `stdout` and `stderr`, or else into the outcome.
+
+    A `lab-ask window` waits for the sink of that name.
+    """
     built = kernel_of(machine)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pagefit-lab")))

@@ -58,9 +58,10 @@ def unpack(package: Path, tree: Path) -> None:
     run("sh", "-ec", script, "sh", package, tree)
 
 
-def rootfs(arch: Arch, tools: bool = False) -> Path:
+def rootfs(arch: Arch, tools: bool = False, more: tuple[str, ...] = ()) -> Path:
     """A folder with `disk`, an ext4 image, and `tree`, its content."""
     packages = f"{SYSTEM} {PROGRAMS} {LIBRARIES} {PACKAGING} {TOOLS if tools else ''}".split()
+    packages += more
 
     def build(folder: Path) -> None:
         say(f"fetching Debian's {arch.debian} packages for the guest")

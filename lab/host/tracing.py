@@ -48,21 +48,29 @@ class Tracer:
         self.window[:8] = events.to_bytes(8, "little")
         self.arguments = ("-plugin", f"{plugin('tracer')},trace={folder / 'window'}")
 
-    def record(self, checker: Checker, pid: int, nested: bool = False) -> None:
-        """Saves a trace, and the page tables at its end. A nested process is one of the VM's."""
+    def take_window(self) -> bytes:
+        """The traced CPU's next events."""
         self.window[:8], seen, end = bytes(8), 0, time.monotonic() + PATIENCE
         while (count := int.from_bytes(self.window[:8], "little")) < self.events:
             if count > seen + self.events // 100:
                 seen, end = count, time.monotonic() + PATIENCE
             if time.monotonic() > end:
-                raise LabError(f"process {pid} is too idle to trace")
+                raise LabError("the process is too idle to trace")
             time.sleep(0.05)
+        return self.window[8:]
+
+    def save(self, events: bytes) -> None:
+        mark = (END_MARK | len(events) // 8).to_bytes(8, "little")
+        self.trace.write_bytes(HEADER + events + mark)
+
+    def record(self, checker: Checker, pid: int, nested: bool = False) -> None:
+        """Saves a trace, and the page tables at its end. A nested process is one of the VM's."""
+        events = self.take_window()
         with checker.monitor.paused():
             tables = NestedTables(checker.tables) if nested else checker.tables
             self.pages.write_text("\n".join(listing(tables.all_groups(f"process {pid}"), True)))
             self.host.write_text("\n".join(listing(checker.tables.all_groups("vm 0"), True)))
-        mark = (END_MARK | self.events).to_bytes(8, "little")
-        self.trace.write_bytes(HEADER + self.window[8:] + mark)
+        self.save(events)
 
     def model(self, *options: str | Path) -> dict[str, Any]:
         """What else ran on the traced CPU is dropped, since the page tables do not map it."""

@@ -1,0 +1,138 @@
+"""Times programs with much code: by default, copied and remapped, and with pagefit's huge code."""
+
+import argparse
+import os
+import random
+import re
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+from report import Round, Trial, change, header, row
+from run import NOBODY, ROOT, environment, shell, stage, trial_of
+from turns import Runner, family, run_in_turns
+from workloads import Workload
+
+JDK = max(Path("/usr/lib/jvm").glob("java-17-*"))
+JVM = "lib/server/libjvm.so"
+# Each program's large files. `build` is many short runs.
+FILES = {
+    "cc1plus": ["lib/gcc/*/*/cc1plus"],
+    "clang": ["lib/*/libLLVM-14.so.1", "lib/*/libclang-cpp.so.14"],
+    "postgres": ["lib/postgresql/*/bin/postgres"],
+    "mariadb": ["sbin/mariadbd"],
+    "node": ["bin/node", "lib/*/libnode.so.*"],
+    "javac": [f"lib/jvm/{JDK.name}/{JVM}"],
+    "build": ["lib/gcc/*/*/cc1plus"],
+}
+RUN = "env LD_PRELOAD=$PWD/../own_time.so ../pagefit run --quiet"
+# `after` runs without pagefit, on files that it has tuned once: that is the code's gain alone.
+VARIANTS = {
+    "default": "",
+    "remap": 'env LD_PRELOAD="$PWD/../remap.so $JVM"',
+    "pagefit": RUN,
+    "after": "",
+}
+
+
+class CodeRunner(Runner):
+    def weigh(self, root: int) -> None:
+        """Keeps the resident code and its huge part, of the process that has most."""
+        found = [(0, 0)]
+        for pid in family(root):
+            with suppress(OSError):
+                parts = re.split(r"(?m)^\w+-\w+ ", Path(f"/proc/{pid}/smaps").read_text())
+                code = "".join(part for part in parts if part[2:3] == "x")
+                resident, huge = (
+                    sum(map(int, re.findall(rf"(?m)^(?:{fields}): +(\d+)", code)))
+                    for fields in ("Rss", "FilePmdMapped|AnonHugePages")
+                )
+                found.append((resident, huge))
+        self.memory.append(max(found))
+
+
+def make_home(name: str, home: Path) -> None:
+    """A variant's own folder. A JVM finds its libraries from where its launcher really is."""
+    (home / "copy").mkdir(parents=True)
+    home.chmod(0o777)
+    if name == "javac":
+        subprocess.run(["cp", "-rs", f"{JDK}/.", home / "copy"], check=True)
+        for file in ("bin/javac", "lib/libjli.so"):
+            (home / "copy" / file).unlink()
+            shutil.copy(JDK / file, home / "copy" / file)
+    shell(f"../code/load.sh {name} prepare", home)
+
+
+def copy_files(name: str, home: Path, aligned: bool, from_disk: bool) -> None:
+    """Each variant has its own, since huge pages in the page cache would serve them all."""
+    own = (path for pattern in FILES[name] for path in Path("/usr").glob(pattern))
+    for path in (path for path in own if "aarch64" not in str(path) or os.uname()[4] == "aarch64"):
+        copy, source = home / "copy" / (JVM if name == "javac" else path.name), path
+        if aligned and path.stat().st_size > 2 << 20:
+            source = home / "aligned"
+            shell(f"../pagefit align {path} -o {source}", home)
+        copy.unlink(missing_ok=True)
+        subprocess.run(["cp", source, copy], check=True)
+        with copy.open("rb") as file:
+            os.fsync(file.fileno())
+            if from_disk:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def runner(name: str, variant: str, home: Path, prefix: str) -> CodeRunner:
+    settings = {"VARIANT": variant, "COPY": str(home / "copy")}
+    settings["JVM"] = str(home / "copy" / JVM) if name == "javac" else ""
+    command = f"{NOBODY}/usr/bin/time -o {variant}.peak -f %M {prefix} ../code/load.sh {name}"
+    return CodeRunner(command, environment(home) | settings, home / variant)
+
+
+def measure(name: str, from_disk: bool, folder: Path, rounds: int) -> list[Round]:
+    """An untimed run reads each variant's files in. For `after` it is pagefit's, with room."""
+    homes = {variant: folder / f"{name}-{variant}" for variant in VARIANTS}
+    for variant, home in homes.items():
+        if not home.exists():
+            make_home(name, home)
+        copy_files(name, home, variant in ("pagefit", "after"), from_disk)
+        prefix = f"{RUN} --budget 64M" if variant == "after" else VARIANTS[variant]
+        run_in_turns([runner(name, variant, home, prefix)])
+    results: list[Round] = []
+    for number in range(rounds):
+        order = random.Random(number).sample(list(VARIANTS), len(VARIANTS))
+        runners: list[Runner] = [runner(name, v, homes[v], VARIANTS[v]) for v in order]
+        run_in_turns(runners)
+        trials: list[Trial] = [trial_of(r, Workload(name, "real", ""), number) for r in runners]
+        if len({trial["checksum"] for trial in trials}) > 1:
+            raise SystemExit(f"{name} gave different output in different variants")
+        results.append({trial["variant"]: trial for trial in trials})
+    return results
+
+
+def cell(rounds: list[Round], variant: str) -> str:
+    seconds = f"{fmean(r[variant]['seconds'] for r in rounds):.2f} s"
+    time = seconds if variant == "default" else change(rounds, variant, lambda t: t["seconds"])
+    return f"{time} ({fmean(r[variant]['huge'] for r in rounds):.0%})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("names", nargs="*", default=list(FILES))
+    options = parser.parse_args()
+    # Not in /tmp, which may be a tmpfs.
+    with tempfile.TemporaryDirectory(prefix="pagefit-bench", dir="/var/tmp") as temporary:
+        folder = Path(temporary)
+        stage(folder, {})
+        shutil.copytree(ROOT / "bench/code", folder / "code")
+        header("time (code on huge pages)", "files", *VARIANTS)
+        for name in options.names:
+            for from_disk in (True, False):
+                rounds = measure(name, from_disk, folder, options.rounds)
+                state = "read from disk" if from_disk else "freshly written"
+                row(name, state, *(cell(rounds, variant) for variant in VARIANTS))
+
+
+if __name__ == "__main__":
+    main()
