@@ -107,7 +107,7 @@ pub fn attach(options: cli::Attach) -> Result<()> {
         }
     });
 
-    let summary = Summary::new(tuner.finish(), None, options.plan.is_some(), false);
+    let summary = Summary::new(tuner.finish(), None, false);
     destination.map_or(Ok(()), |destination| destination.save_json(&summary))?;
     let changed = summary.processes.iter().any(|outcome| !outcome.is_untouched());
     if options.output.json {

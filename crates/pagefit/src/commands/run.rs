@@ -34,7 +34,7 @@ pub fn run(options: cli::Run) -> Result<()> {
     });
     let mut tuner = Tuner::new(goal, Family::Launched);
     let status = tuner.follow(&job);
-    let summary = Summary::new(tuner.finish(), Some(status), options.plan.is_some(), coalescing);
+    let summary = Summary::new(tuner.finish(), Some(status), coalescing);
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {

@@ -194,7 +194,8 @@ impl Code {
     pub fn outcome(&self, huge: Bytes) -> Option<CodeOutcome> {
         let (mut hindered, mut outcome) = (self.hindered.clone(), CodeOutcome::default());
         for (&at, region) in &self.regions {
-            if region.seen.huge {
+            // A process may end between the collapse and the look that would confirm it.
+            if region.seen.huge || (region.added.is_some() && region.hindrance.is_none()) {
                 outcome.huge += huge;
                 outcome.samples_on_huge += region.samples;
             } else {

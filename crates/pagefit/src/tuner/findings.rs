@@ -3,6 +3,7 @@
 use super::Outcome;
 use pagefit_core::Bytes;
 use pagefit_core::code::CodeMapping;
+use pagefit_core::plan::Plan;
 use pagefit_core::profile::{Profile, Region};
 use pagefit_linux::Capabilities;
 use pagefit_sample::sampler::Source;
@@ -16,6 +17,8 @@ pub struct Findings {
     pub peak_resident: Bytes,
     /// Largest first.
     pub outcomes: Vec<Outcome>,
+    /// The plan that it started from.
+    pub(super) plan: Option<Box<Plan>>,
     pub(super) regions: Vec<Region>,
     pub(super) code: Vec<CodeMapping>,
     pub(super) sites: Sites,

@@ -241,6 +241,7 @@ impl Tuner {
         let Self { capabilities, peak_resident, outcomes, regions, code, commons, .. } = self;
         commons.service.iter().for_each(|service| service.journals.sweep());
         let (elapsed, sites) = (self.start.elapsed(), commons.sites);
-        Findings { capabilities, elapsed, peak_resident, outcomes, regions, code, sites }
+        let plan = if let Goal::Fit { plan, .. } = self.goal { plan } else { None };
+        Findings { capabilities, elapsed, peak_resident, outcomes, plan, regions, code, sites }
     }
 }

@@ -3,6 +3,7 @@
 use super::{CodeOutcome, Findings, WORTH_WATCHING, root};
 use crate::output::{VERSION, text};
 use pagefit_core::hints::Hint;
+use pagefit_core::plan::Plan;
 use pagefit_core::policy::{Advice, Reason, Space};
 use pagefit_core::profile::{Name, file_name};
 use pagefit_core::verdict::ALIGN_SHARED;
@@ -66,6 +67,8 @@ pub struct Outcome {
     /// The memory that has hints on the pagefit kernel, by translation size.
     pub hinted: BTreeMap<Bytes, Bytes>,
     pub planned_mappings: usize,
+    #[serde(skip)]
+    pub has_planned_code: bool,
     pub sampler: Option<&'static str>,
     pub samples: u64,
     /// Whether many samples were lost, or busy threads could not be sampled.
@@ -110,6 +113,7 @@ impl Outcome {
             sticky: Vec::new(),
             hinted: BTreeMap::new(),
             planned_mappings: 0,
+            has_planned_code: false,
             sampler: None,
             samples: 0,
             patchy: false,
@@ -285,13 +289,18 @@ pub struct Summary {
     pub processes: Vec<Outcome>,
 }
 
+/// What of a plan was not found in any process.
+fn mismatch(plan: &Plan, processes: &[Outcome]) -> Option<&'static str> {
+    if processes.iter().all(|p| p.planned_mappings == 0) {
+        return Some("the plan matched no mapping of this program, so it was tuned online");
+    }
+    let names_code = plan.code.as_ref().is_some_and(|code| !code.regions.is_empty());
+    (names_code && !processes.iter().any(|p| p.has_planned_code))
+        .then_some("the plan's code is of another build, or is not aligned here")
+}
+
 impl Summary {
-    pub fn new(
-        mut findings: Findings,
-        status: Option<Status>,
-        with_plan: bool,
-        coalescing: bool,
-    ) -> Self {
+    pub fn new(mut findings: Findings, status: Option<Status>, coalescing: bool) -> Self {
         for outcome in &mut findings.outcomes {
             outcome.obstacle = outcome.obstacle_if_untouched().or(outcome.obstacle.take());
         }
@@ -309,11 +318,8 @@ impl Summary {
             if findings.capabilities.thp.is_always() && !findings.capabilities.pagemap_scan {
                 notes.push("before Linux 6.7, the huge pages that the kernel made by itself are not counted".into());
             }
-            if with_plan && processes.iter().all(|p| p.planned_mappings == 0) {
-                notes.push(
-                    "the plan matched no mapping of this program, so it was tuned online".into(),
-                );
-            }
+            notes
+                .extend(findings.plan.and_then(|plan| mismatch(&plan, &processes)).map(Into::into));
         }
         notes.extend(processes.iter().find_map(Outcome::warning));
         Self {

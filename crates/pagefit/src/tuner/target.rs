@@ -285,6 +285,7 @@ impl Target {
                     let huge = space.pages().huge;
                     let code = plan.code.as_ref().map_or(0, |code| self.code.follow(code, huge));
                     outcome.planned_mappings = outcome.planned_mappings.max(data + code.min(1));
+                    outcome.has_planned_code |= code > 0;
                 }
                 // Scarce huge pages are for memory that is known to be hot, and a window of
                 // filling ahead would hold a service's thread for too long.

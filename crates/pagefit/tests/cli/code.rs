@@ -19,9 +19,13 @@ fn stage() -> Option<Stage> {
 fn hot_code_becomes_huge_for_all_its_processes_and_keeps_its_names() {
     let Some(stage) = stage() else { return };
     stage.ok("pagefit run --code-threshold off -- program stays-small");
-    stage.says("pagefit run --huge-budget 1M -- program stays-small", "--huge-budget is used up");
+    let capped = stage.ok("pagefit run --huge-budget 1M -- program stays-small").1;
+    for reason in ["--huge-budget is used up", "in program: it fills no whole"] {
+        assert!(capped.contains(reason), "{capped}");
+    }
     let (output, summary) = stage.ok("pagefit run -- program until-huge 4");
-    assert!(output.contains("(far_end+0x5") && summary.contains("in program: it fills no whole"));
+    assert!(output.contains("(far_end+0x5"), "{output}");
+    assert!(summary.contains("code: 4 MiB on huge pages"), "{summary}");
     stage.ok("for i in $(seq 20); do program is-huge-at-once 4 || exit; done; cmp program aligned");
     stage.ok("cat unaligned >program; cmp program unaligned; program");
 }
@@ -73,7 +77,7 @@ fn a_plan_names_code_that_then_needs_no_samples() {
     let capped = stage.json("pagefit plan profile --json --huge-budget 2M");
     assert_eq!(capped["code"]["regions"].as_array().unwrap().len(), 1);
     stage.ok(r#"sed -E 's/("mapped": ?)/\11/g' plan >stale"#);
-    stage.says("pagefit run --plan stale --huge-budget 0 -- program stays-small", "matched no");
+    stage.says("pagefit run --plan stale --huge-budget 0 -- program stays-small", "another build");
     stage.ok("mkdir other; dd if=program of=other/program bs=4k; chmod +x other/program");
     stage.ok("pagefit run --plan plan -- program idle-until-huge 4");
     let ready = "until grep -q 'RssFile:.*[4-9]... kB' /proc/$!/status; do sleep 0.05; done";
