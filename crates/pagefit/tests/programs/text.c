@@ -60,8 +60,10 @@ static void idle_until_huge(char **mib)
 static void stays_small(char **unused)
 {
 	scattered(16 * MIB);
-	for (double end = seconds() + 1.5; seconds() < end;)
-		far_end(0);
+	/* On a busy machine, time by the clock may be too short to draw a sample. */
+	while (clock() < 1.5 * CLOCKS_PER_SEC)
+		for (int i = 0; i < 10; i++)
+			far_end(0);
 	expect(!huge_code());
 }
 
