@@ -12,6 +12,7 @@ mod stored;
 pub mod tlb;
 mod units;
 pub mod verdict;
+pub mod working_set;
 
 pub use stored::StoredError;
 pub use tlb::Tlb;

@@ -1,4 +1,4 @@
-//! The envelope that profiles and plans share: JSON that says what it is and which version.
+//! The envelope that saved files share: JSON that says what it is and which version.
 
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -45,7 +45,8 @@ pub(crate) fn decode<T: DeserializeOwned>(
     let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
     let Envelope { format, version } = serde_json::from_slice(json)?;
     if format != expected {
-        let ours = [crate::plan::FORMAT, crate::profile::FORMAT].contains(&&*format);
+        let ours = [crate::plan::FORMAT, crate::profile::FORMAT, crate::working_set::FORMAT];
+        let ours = ours.contains(&&*format);
         let found = if ours { format!("a {format}") } else { "other JSON".to_owned() };
         return Err(StoredError::Foreign { found, expected });
     }

@@ -128,6 +128,29 @@ fn exit_now(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
+/// Becomes `command`, which is not empty. Returns only if that fails.
+pub fn exec(command: &[OsString]) -> LaunchError {
+    let ignores_children = signals::set_ignored(libc::SIGCHLD, false);
+    let launch = Launch { command, mask: SignalSet::of(&[]).block(), ignores_children };
+    launch.failure(launch.exec())
+}
+
+/// Does `work` in a process that is not our child and has none of the inherited descriptors, so
+/// that a program which we become cannot notice it. Call it while there is one thread.
+pub fn in_background(work: impl FnOnce()) {
+    match fork() {
+        Ok(Some(child)) => _ = signals::wait(Some(child), libc::WEXITED),
+        Ok(None) => {
+            if !matches!(fork(), Ok(Some(_))) {
+                release_descriptors(&[]);
+                work();
+            }
+            exit_now(0)
+        }
+        Err(_) => work(),
+    }
+}
+
 /// Starts `command`, which is not empty, and returns in the tuner. Call it while there is one
 /// thread. The tuner keeps the descriptors in `keep`.
 pub fn start(command: &[OsString], verdict: Verdict, keep: &[i32]) -> Result<Job, LaunchError> {

@@ -11,6 +11,7 @@ pub mod idle;
 pub mod launch;
 pub mod limits;
 pub mod maps;
+pub mod page_cache;
 pub mod pagemap;
 pub mod perf;
 pub mod pmu;

@@ -26,6 +26,8 @@ pub struct Mapping {
     pub lazily_freed: Bytes,
     pub kernel_page: Bytes,
     pub advice: Option<Advice>,
+    /// Whether it has MADV_RANDOM.
+    pub is_random: bool,
 }
 
 impl Mapping {
@@ -45,6 +47,7 @@ impl Mapping {
     fn add_detail(&mut self, line: &str) {
         let Some((key, value)) = line.split_once(':') else { return };
         let size = || Bytes::kib(crate::number(line, key).unwrap_or(0));
+        self.is_random |= key == "VmFlags" && value.contains(" rr");
         match key {
             "Rss" => self.resident = size(),
             "LazyFree" => self.lazily_freed = size(),

@@ -160,6 +160,17 @@ impl Process {
         })
     }
 
+    /// The pages of a range that are in the page tables.
+    pub fn present(&self, range: Range, page: Bytes) -> io::Result<Vec<Address>> {
+        let (mut found, piece) = (Vec::new(), page * PAGES_PER_CALL);
+        for start in range.steps(piece) {
+            let part = Range::at(start, piece).intersect(range);
+            let pages = part.steps(page).zip(self.entries(part, page)?);
+            found.extend(pages.filter(|(_, entry)| entry & PRESENT != 0).map(|(at, _)| at));
+        }
+        Ok(found)
+    }
+
     /// Reads one region of code. Before Linux 6.7 it is never found huge.
     pub fn occupancy(&self, at: Address, pages: PageSizes) -> io::Result<Occupancy> {
         let region = Range::at(at, pages.huge);

@@ -9,6 +9,9 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 const RECORD_USAGE: &str = "pagefit record [OPTIONS] -o PROFILE -- CMD...
        pagefit record [OPTIONS] -o PROFILE --pid PID [--for DURATION]";
+const SNAPSHOT_RECORD_USAGE: &str =
+    "pagefit snapshot record [OPTIONS] MEMORY_FILE -o WORKING_SET -- CMD...
+       pagefit snapshot record [OPTIONS] MEMORY_FILE -o WORKING_SET --for DURATION";
 
 /// Right-sized pages for any Linux program.
 #[derive(Parser)]
@@ -45,8 +48,50 @@ pub enum Command {
     Sim(Sim),
     /// Write a copy of a program or library whose code is laid out for huge pages
     Align(Align),
+    /// Start VMs from a snapshot sooner, and have them share its memory
+    #[command(subcommand)]
+    Snapshot(Snapshot),
     /// Say what this machine supports, or what keeps a program's code off huge pages
     Doctor(Doctor),
+}
+
+#[derive(Subcommand)]
+pub enum Snapshot {
+    /// Note which parts of a VM's memory file one call uses
+    #[command(override_usage = SNAPSHOT_RECORD_USAGE)]
+    Record(SnapshotRecord),
+    /// Read those parts into the page cache, while the VM starts or before
+    Prefetch(SnapshotPrefetch),
+}
+
+#[derive(Args)]
+pub struct SnapshotRecord {
+    /// The file that the VMM maps as the VM's memory
+    pub memory_file: PathBuf,
+    /// Where to save the working set
+    #[arg(short = 'o', long = "output", value_name = "WORKING_SET")]
+    pub path: PathBuf,
+    /// Record for this long, or until Ctrl-C, whichever VMMs use the file
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration, conflicts_with = "command")]
+    pub duration: Option<Duration>,
+    #[command(flatten)]
+    pub output: Output,
+    /// What restores the VM, calls it once and ends
+    #[arg(required_unless_present = "duration", last = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct SnapshotPrefetch {
+    /// The file that the VMM maps as the VM's memory
+    pub memory_file: PathBuf,
+    /// What `pagefit snapshot record` saved for it
+    pub working_set: PathBuf,
+    #[command(flatten)]
+    pub output: Output,
+    /// The VMM, to start at once [default: return when the set is loaded]
+    #[arg(last = true, value_name = "CMD", conflicts_with = "json")]
+    pub command: Vec<OsString>,
 }
 
 #[derive(Args)]

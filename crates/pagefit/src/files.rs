@@ -3,6 +3,7 @@
 use crate::output::failure;
 use anyhow::Result;
 use pagefit_core::plan::Plan;
+use pagefit_core::working_set::WorkingSet;
 use pagefit_core::{Bytes, StoredError};
 use pagefit_sample::perf_data::{self, Recording};
 use pagefit_sample::text::{self, Import};
@@ -19,6 +20,10 @@ pub enum Input<T> {
     Saved(T),
     Text(Import),
     Perf(Box<Recording>),
+}
+
+fn is_json(head: &[u8]) -> bool {
+    head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start().starts_with(b"{")
 }
 
 /// Of `perf.data`, it reads only the samples of `pid` if there is one.
@@ -44,12 +49,7 @@ pub fn load<T>(
     if perf_data::is_perf_data(&head) {
         let recording = perf_data::read(reader, pid).map_err(|e| unusable(&e, e.fix()))?;
         return Ok(Input::Perf(Box::new(recording)));
-    } else if !head
-        .strip_prefix(b"\xef\xbb\xbf")
-        .unwrap_or(&head)
-        .trim_ascii_start()
-        .starts_with(b"{")
-    {
+    } else if !is_json(&head) {
         return text::read(reader).map(Input::Text).map_err(|error| unusable(&error, fix));
     }
     let mut json = Vec::new();
@@ -90,6 +90,21 @@ pub fn load_plan(path: &Path) -> Result<Plan> {
             format!("{PLAN_FIX}; a hints file is for pagefit apply"),
         )),
     }
+}
+
+pub fn load_working_set(path: &Path) -> Result<WorkingSet> {
+    let fix = "make one with: pagefit snapshot record MEMORY_FILE -o WORKING_SET -- CMD";
+    let unusable = |cause: &dyn std::fmt::Display| {
+        failure(format!("cannot read {}: {cause}", path.display()), fix)
+    };
+    let (mut file, mut json) = (File::open(path).map_err(|e| unusable(&e))?, Vec::new());
+    // The memory file, given here by mistake, is not read through.
+    (&mut file).take(4096).read_to_end(&mut json).map_err(|e| unusable(&e))?;
+    if !is_json(&json) {
+        return Err(unusable(&"it is not a working set"));
+    }
+    file.take(MAX_JSON.0).read_to_end(&mut json).map_err(|e| unusable(&e))?;
+    WorkingSet::from_json(&json).map_err(|error| unusable(&error))
 }
 
 /// A file to write later, checked now so that a long run does not end in a wrong path.

@@ -16,7 +16,7 @@ mod statistics;
 mod tuner;
 
 use clap::Parser;
-use cli::{Cli, Command};
+use cli::{Cli, Command, Snapshot};
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
@@ -60,6 +60,8 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Top(options) => commands::top::top(options),
         Command::Show(options) => commands::show::show(options),
         Command::Sim(options) => commands::sim::sim(options),
+        Command::Snapshot(Snapshot::Record(options)) => commands::snapshot::record(options),
+        Command::Snapshot(Snapshot::Prefetch(options)) => commands::snapshot::prefetch(options),
         Command::Bench(options) => commands::bench::bench(options),
     };
     result.map_or_else(

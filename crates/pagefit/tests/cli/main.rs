@@ -12,5 +12,6 @@ mod imports;
 mod perf_file;
 mod sampling;
 mod sim;
+mod snapshot;
 mod support;
 mod tuning;

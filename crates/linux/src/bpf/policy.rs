@@ -1,9 +1,9 @@
 //! Attaches a pinned BPF policy, and fills its map. See kernel/bpf/cost_benefit.c.
 
-use crate::check;
+use super::{bpf, open};
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -35,13 +35,6 @@ pub struct Benefits {
     pub capacity: u64,
 }
 
-/// # Safety
-/// The words must be the command's attributes, and any pointers among them valid for it.
-unsafe fn bpf<const N: usize>(command: i32, words: [u64; N]) -> io::Result<i64> {
-    // SAFETY: the kernel takes the attributes that are left out to be zero.
-    check(unsafe { libc::syscall(libc::SYS_bpf, command, &words, size_of_val(&words)) })
-}
-
 fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
@@ -49,7 +42,7 @@ fn c_path(path: &Path) -> io::Result<CString> {
 fn pinned(path: &Path) -> io::Result<OwnedFd> {
     let path = c_path(path)?;
     // SAFETY: the path is a C string, and the result is a new descriptor.
-    Ok(unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, [path.as_ptr() as u64])? as i32) })
+    unsafe { open(OBJ_GET, [path.as_ptr() as u64]) }
 }
 
 /// Puts a pinned program on the kernel's hook, for as long as the file `link` exists.
@@ -61,7 +54,7 @@ pub fn attach(program: &Path, link: &Path) -> io::Result<()> {
     let hook = [c"coalesce_size".as_ptr() as u64, program.as_raw_fd() as u64];
     // SAFETY: both names are C strings, and the first result is a new descriptor.
     unsafe {
-        let attached = OwnedFd::from_raw_fd(bpf(RAW_TRACEPOINT_OPEN, hook)? as i32);
+        let attached = open(RAW_TRACEPOINT_OPEN, hook)?;
         bpf(OBJ_PIN, [link.as_ptr() as u64, attached.as_raw_fd() as u64]).map(drop)
     }
 }

@@ -1,0 +1,136 @@
+//! A BPF program that queues the pages of one inode as they enter the page cache.
+//!
+//! It is assembled here, with the offsets that the running kernel gives for its tracepoint's
+//! fields. So it needs no compiler and no BTF.
+
+use super::{bpf, open};
+use crate::check;
+use perf_event_open_sys::{bindings as abi, ioctls};
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+
+const FORMAT: &str = "events/filemap/mm_filemap_add_to_page_cache/format";
+const MAP_CREATE: i32 = 0;
+const PROG_LOAD: i32 = 5;
+const MAP_LOOKUP_AND_DELETE_ELEM: i32 = 21;
+const QUEUE: u64 = 22;
+const TRACEPOINT: u64 = 5;
+const MAP_PUSH_ELEM: i32 = 87;
+/// A GiB of small pages may arrive between two looks.
+const CAPACITY: u64 = 1 << 18;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Insertion {
+    pub page: u64,
+    /// As the kernel numbers it, which for Btrfs and overlays is not what `stat` says.
+    pub device: u32,
+    pub order: u32,
+}
+
+/// The program runs for as long as this lives.
+pub struct Insertions {
+    queue: OwnedFd,
+    _event: OwnedFd,
+}
+
+/// Where tracefs is not mounted, this makes a mount that nobody else sees.
+fn read_format() -> io::Result<String> {
+    std::fs::read_to_string(format!("/sys/kernel/tracing/{FORMAT}")).or_else(|_| {
+        let context = mount::fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+        mount::fsconfig_create(&context)?;
+        let root =
+            mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+        let mut file = File::from(openat(root, FORMAT, OFlags::CLOEXEC, Mode::empty())?);
+        let mut text = String::new();
+        file.read_to_string(&mut text).map(|_| text)
+    })
+}
+
+/// From a line such as `field:dev_t s_dev; offset:32; size:4; signed:0;`, if the size is right.
+fn offset_of(format: &str, name: &str, size: u8) -> Option<i16> {
+    let rest = format.split_once(&format!(" {name};\toffset:"))?.1;
+    let (offset, rest) = rest.split_once(";\tsize:")?;
+    rest.starts_with(&format!("{size};")).then(|| offset.parse().ok())?
+}
+
+/// One instruction, as in the kernel's Documentation/bpf/standardization/instruction-set.rst.
+fn encode((code, to, from, offset, value): (u8, u8, u8, i16, i32)) -> u64 {
+    u64::from(code)
+        | u64::from(to | from << 4) << 8
+        | u64::from(offset as u16) << 16
+        | u64::from(value as u32) << 32
+}
+
+fn assemble(format: &str, inode: u64, queue: &OwnedFd) -> Option<[u64; 18]> {
+    let field = |name, size| offset_of(format, name, size);
+    let (load_8, load_4, load_1, store_8, store_4) = (0x79, 0x61, 0x71, 0x7b, 0x63);
+    let (wide, unless_equal, copy, set, add, call, exit) = (0x18, 0x5d, 0xbf, 0xb7, 7, 0x85, 0x95);
+    let (event, stack, of_map) = (1, 10, 1);
+    let program = [
+        (load_8, 2, event, field("i_ino", 8)?, 0),
+        (wide, 3, 0, 0, inode as i32),
+        (0, 0, 0, 0, (inode >> 32) as i32),
+        (unless_equal, 2, 3, 12, 0),
+        // An `Insertion` on the stack.
+        (load_8, 2, event, field("index", 8)?, 0),
+        (store_8, stack, 2, -16, 0),
+        (load_4, 2, event, field("s_dev", 4)?, 0),
+        (store_4, stack, 2, -8, 0),
+        (load_1, 2, event, field("order", 1)?, 0),
+        (store_4, stack, 2, -4, 0),
+        (wide, 1, of_map, 0, queue.as_raw_fd()),
+        (0, 0, 0, 0, 0),
+        (copy, 2, stack, 0, 0),
+        (add, 2, 0, 0, -16),
+        (set, 3, 0, 0, 0),
+        (call, 0, 0, 0, MAP_PUSH_ELEM),
+        // Zero would hide the event from everyone else who traces it.
+        (set, 0, 0, 0, 1),
+        (exit, 0, 0, 0, 0),
+    ];
+    Some(program.map(encode))
+}
+
+fn attach(tracepoint: u64, program: &OwnedFd) -> io::Result<OwnedFd> {
+    let mut attr = abi::perf_event_attr::default();
+    (attr.type_, attr.config) = (abi::PERF_TYPE_TRACEPOINT, tracepoint);
+    attr.size = abi::PERF_ATTR_SIZE_VER3;
+    // SAFETY: `attr` is valid for the size that it states, and the new descriptor is ours. The
+    // event is on one CPU, but a program on it runs on all.
+    unsafe {
+        let flags = abi::PERF_FLAG_FD_CLOEXEC.into();
+        let event = check(perf_event_open_sys::perf_event_open(&mut attr, -1, 0, -1, flags))?;
+        let event = OwnedFd::from_raw_fd(event);
+        check(ioctls::SET_BPF(event.as_raw_fd(), program.as_raw_fd() as u32))?;
+        Ok(event)
+    }
+}
+
+impl Insertions {
+    /// Of every file with this inode number, on any device. It needs CAP_BPF and CAP_PERFMON.
+    pub fn of(inode: u64) -> io::Result<Self> {
+        let shape = size_of::<Insertion>() as u64 | CAPACITY << 32;
+        // SAFETY: these attributes hold no pointer.
+        let queue = unsafe { open(MAP_CREATE, [QUEUE, shape]) }?;
+        let format = read_format()?;
+        let found = assemble(&format, inode, &queue).zip(crate::number(&format, "ID"));
+        let (code, tracepoint) = found.ok_or(io::ErrorKind::Unsupported)?;
+        let (kind, licence) = (TRACEPOINT | (code.len() as u64) << 32, c"Dual MIT/GPL");
+        // SAFETY: the code has as many instructions as stated, and the licence is a C string.
+        let program =
+            unsafe { open(PROG_LOAD, [kind, code.as_ptr() as u64, licence.as_ptr() as u64]) }?;
+        Ok(Self { _event: attach(tracepoint, &program)?, queue })
+    }
+
+    /// The oldest that has not been taken yet.
+    pub fn take(&self) -> Option<Insertion> {
+        let mut insertion = Insertion::default();
+        let words = [self.queue.as_raw_fd() as u64, 0, &raw mut insertion as u64];
+        // SAFETY: the queue's values are `Insertion`s.
+        unsafe { bpf(MAP_LOOKUP_AND_DELETE_ELEM, words) }.ok().map(|_| insertion)
+    }
+}

@@ -1,0 +1,82 @@
+//! A file's pages in the page cache: which are there, and how to drop or load them.
+
+use crate::check;
+use crate::thp::base_page;
+use pagefit_core::Bytes;
+use rustix::fs::{Advice, fadvise};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use std::ffi::c_void;
+use std::fs::File;
+use std::io;
+use std::num::NonZeroU64;
+
+/// One request reads no more than the device's read-ahead window, which is seldom less than this.
+const REQUEST: Bytes = Bytes::kib(128);
+
+pub struct PageCache {
+    pub file: File,
+    /// It is never read, so a truncated file raises no signal.
+    mapping: *mut c_void,
+    size: usize,
+}
+
+impl PageCache {
+    /// For a file of this size, which is not zero. No use of it reads ahead.
+    pub fn new(file: File, size: Bytes) -> io::Result<Self> {
+        fadvise(&file, 0, None, Advice::Random)?;
+        let (size, anywhere) = (size.0 as usize, std::ptr::null_mut());
+        // SAFETY: this maps fresh addresses.
+        let mapping = unsafe { mmap(anywhere, size, ProtFlags::READ, MapFlags::SHARED, &file, 0) }?;
+        let cache = Self { file, mapping, size };
+        cache.advise(Bytes::ZERO, Bytes(size as u64), libc::MADV_RANDOM)?;
+        Ok(cache)
+    }
+
+    fn advise(&self, offset: Bytes, length: Bytes, advice: i32) -> io::Result<()> {
+        if (offset + length).0 > self.size as u64 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        // The offset may be in the pages of a machine whose pages are smaller.
+        let start = offset.0 - offset.0 % base_page().0;
+        let at = self.mapping.wrapping_byte_add(start as usize);
+        // SAFETY: the range is within the mapping, which nothing reads.
+        check(unsafe { libc::madvise(at, ((offset + length).0 - start) as usize, advice) })
+            .map(drop)
+    }
+
+    /// Drops the pages that are clean and that nobody maps.
+    pub fn evict(&self) -> io::Result<()> {
+        Ok(fadvise(&self.file, 0, None, Advice::DontNeed)?)
+    }
+
+    /// The numbers of the pages that have been read. To someone who neither owns the file nor may
+    /// write it, the kernel says that all have.
+    pub fn resident(&self) -> io::Result<impl Iterator<Item = u64> + use<>> {
+        let mut states = vec![0u8; self.size.div_ceil(base_page().0 as usize)];
+        // SAFETY: there is a byte for each page of the mapping.
+        check(unsafe { libc::mincore(self.mapping, self.size, states.as_mut_ptr()) })?;
+        Ok(states.into_iter().zip(0..).filter(|(state, _)| state & 1 == 1).map(|(_, page)| page))
+    }
+
+    /// Starts the reads, and waits only for room in the device's queue.
+    pub fn request(&self, offset: Bytes, length: Bytes) -> io::Result<()> {
+        let end = (offset + length).0;
+        for start in (offset.0..end).step_by(REQUEST.0 as usize) {
+            let length = NonZeroU64::new(REQUEST.0.min(end - start));
+            fadvise(&self.file, start, length, Advice::WillNeed)?;
+        }
+        Ok(())
+    }
+
+    /// Returns when the pages are there, and reads those that no request has covered.
+    pub fn wait_for(&self, offset: Bytes, length: Bytes) -> io::Result<()> {
+        self.advise(offset, length, libc::MADV_POPULATE_READ)
+    }
+}
+
+impl Drop for PageCache {
+    fn drop(&mut self) {
+        // SAFETY: nothing else refers to the mapping.
+        _ = unsafe { munmap(self.mapping, self.size) };
+    }
+}

@@ -1,0 +1,178 @@
+//! `pagefit snapshot record` and `pagefit snapshot prefetch`
+
+use crate::cli::{SnapshotPrefetch, SnapshotRecord};
+use crate::files::{self, Destination};
+use crate::output::{self, VERSION, failure};
+use crate::tuner::root;
+use anyhow::Result;
+use pagefit_core::Bytes;
+use pagefit_core::working_set::WorkingSet;
+use pagefit_linux::launch::{self, LaunchError, Verdict};
+use pagefit_linux::process::{descendants, everyone};
+use pagefit_linux::signals::{SignalSet, Status};
+use pagefit_linux::{Capabilities, Pid, remote};
+use pagefit_snapshot::{MemoryFile, Recorder, Recording, SnapshotError};
+use serde::Serialize;
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+#[derive(Serialize)]
+struct Recorded {
+    version: u32,
+    bytes: Bytes,
+    runs: usize,
+    size: Bytes,
+    method: &'static str,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Prefetched {
+    version: u32,
+    bytes: Bytes,
+    runs: usize,
+    seconds: f64,
+    /// Why the working set was not used.
+    unused: Option<String>,
+}
+
+fn refusal(verb: &str, path: &Path, error: &SnapshotError) -> anyhow::Error {
+    failure(format!("cannot {verb} {}: {error}", path.display()), error.fix())
+}
+
+fn exit_for(error: &LaunchError) -> ! {
+    output::note(&format!("error: {error}"));
+    std::process::exit(error.code())
+}
+
+fn record_command(
+    memory: &MemoryFile,
+    command: &[OsString],
+) -> Result<(Recording, Status), SnapshotError> {
+    // The cache must be empty before the command starts.
+    let mut recorder = Recorder::start(memory)?;
+    let able = Capabilities::probe(root());
+    recorder.shared_filters = if able.ptrace && able.advise { able.seccomp_filters } else { 0 };
+    let job = launch::start(command, Verdict::Tuner, &[1, 2]).unwrap_or_else(|e| exit_for(&e));
+    loop {
+        if let Some(status) = job.poll() {
+            return Ok((recorder.finish()?, status));
+        }
+        std::thread::sleep(recorder.step(|| descendants(root(), Pid::this()))?);
+    }
+}
+
+fn record_for(memory: &MemoryFile, duration: Duration) -> Result<Recording, SnapshotError> {
+    let stop = SignalSet::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
+    stop.block();
+    remote::prepare();
+    let mut recorder = Recorder::start(memory)?;
+    let mut sleep = recorder.step(|| everyone(root()).collect())?;
+    output::note(&format!("recording for {duration:?}, or until Ctrl-C: call the VM now"));
+    let start = Instant::now();
+    while start.elapsed() < duration && stop.take(sleep).is_none() {
+        sleep = recorder.step(|| everyone(root()).collect())?;
+    }
+    recorder.finish()
+}
+
+fn warnings(recording: &Recording, status: Status) -> Vec<String> {
+    let mut found = Vec::new();
+    if status != Status::Exited(0) {
+        let code = status.code();
+        found
+            .push(format!("the command ended with status {code}, so this may not be a whole call"));
+    }
+    if let Some(cause) = &recording.read_ahead {
+        found.push(format!("the set also holds what was read ahead, since {cause}\n  fix: start the VMM under this command or use sudo, and give Firecracker --no-seccomp"));
+    }
+    if recording.at_start.share_of(recording.set.bytes()) > 0.1 {
+        let held = recording.at_start;
+        found.push(format!("{held} of the set was in use before the recording\n  fix: stop the other VMs that use this file, and record again"));
+    }
+    found
+}
+
+pub fn record(options: SnapshotRecord) -> Result<()> {
+    let refused = |error| refusal("record", &options.memory_file, &error);
+    let memory = MemoryFile::open(&options.memory_file).map_err(refused)?;
+    let inputs = options.command.iter().map(Path::new).chain([&*options.memory_file]);
+    let destination = Destination::new(&options.path)?.spares(inputs)?;
+    super::check_proc()?;
+    let (recording, status) = match options.duration {
+        Some(duration) => record_for(&memory, duration).map(|r| (r, Status::Exited(0))),
+        None => record_command(&memory, &options.command),
+    }
+    .map_err(refused)?;
+    let set = &recording.set;
+    destination.save_json(set)?;
+
+    let answer = Recorded {
+        version: VERSION,
+        bytes: set.bytes(),
+        runs: set.runs.len(),
+        size: set.stamp.size,
+        method: if recording.by_bpf { "bpf" } else { "mincore" },
+        warnings: warnings(&recording, status),
+    };
+    if options.output.json {
+        return output::print(&output::json(&answer)?);
+    }
+    answer.warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
+    let Recorded { bytes, runs, size, method, .. } = answer;
+    let [file, saved] = [&options.memory_file, &options.path].map(|path| path.display());
+    output::note(&format!(
+        "The working set is {bytes} of {size}, in {runs} runs (by {method}).\nnext: pagefit snapshot prefetch {file} {saved} -- CMD"
+    ));
+    Ok(())
+}
+
+fn usable_set(memory: &MemoryFile, options: &SnapshotPrefetch) -> Result<WorkingSet> {
+    let set = files::load_working_set(&options.working_set)?;
+    memory.check(&set).map_err(|error| {
+        let [saved, file] = [&options.working_set, &options.memory_file].map(|p| p.display());
+        failure(format!("{saved} is stale for {file}: {error}"), error.fix())
+    })?;
+    Ok(set)
+}
+
+fn warn(error: &anyhow::Error) {
+    output::note(&format!("warning: nothing is prefetched: {error}"));
+}
+
+/// Becomes the command, whatever is wrong with the files.
+fn prefetch_beside(memory: Result<MemoryFile>, options: &SnapshotPrefetch) -> ! {
+    match memory.and_then(|memory| Ok((usable_set(&memory, options)?, memory))) {
+        Ok((set, memory)) => launch::in_background(|| _ = memory.request(&set)),
+        Err(error) => warn(&error),
+    }
+    exit_for(&launch::exec(&options.command))
+}
+
+pub fn prefetch(options: SnapshotPrefetch) -> Result<()> {
+    let (start, refused) = (Instant::now(), |error| refusal("read", &options.memory_file, &error));
+    let memory = MemoryFile::open(&options.memory_file).map_err(refused);
+    if !options.command.is_empty() {
+        prefetch_beside(memory, &options);
+    }
+    let memory = memory?;
+    // A script that restores the VM next must go on, so a useless set is no failure.
+    let set = usable_set(&memory, &options).inspect_err(warn);
+    if let Ok(set) = &set {
+        memory.load(set).map_err(|error| refused(error.into()))?;
+    }
+    let answer = Prefetched {
+        version: VERSION,
+        bytes: set.as_ref().map_or(Bytes::ZERO, WorkingSet::bytes),
+        runs: set.as_ref().map_or(0, |set| set.runs.len()),
+        seconds: start.elapsed().as_secs_f64(),
+        unused: set.err().map(|error| error.to_string()),
+    };
+    let Prefetched { bytes, runs, seconds, .. } = answer;
+    output::print(&match answer.unused {
+        _ if options.output.json => output::json(&answer)?,
+        None => format!("{bytes} in {runs} runs is loaded, after {:.0} ms.\n", 1e3 * seconds),
+        Some(_) => String::new(),
+    })
+}

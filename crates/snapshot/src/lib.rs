@@ -1,0 +1,10 @@
+//! Records the working set of a VM's memory file, and prefetches it. See docs/snapshots.md.
+#![forbid(unsafe_code)]
+
+mod capture;
+mod memory_file;
+mod read_ahead;
+mod recorder;
+
+pub use memory_file::{MemoryFile, SnapshotError};
+pub use recorder::{Recorder, Recording};

@@ -1,0 +1,110 @@
+//! Keeps the kernel from reading ahead for one VMM's mappings of the memory file.
+//!
+//! Nothing outside a process can do that, short of changing the whole disk's setting. So one of
+//! its threads is paused to give the advice. It takes MADV_NOHUGEPAGE too: after MADV_HUGEPAGE,
+//! which QEMU always gives, every fault reads 2 MiB at least.
+
+use crate::MemoryFile;
+use pagefit_core::policy::Advice;
+use pagefit_core::{Bytes, Range};
+use pagefit_linux::Process;
+use pagefit_linux::maps::Mapping;
+use pagefit_linux::process::Folder;
+use pagefit_linux::remote::{self, Access, Paused, RemoteError, Threads};
+use pagefit_linux::thp::base_page;
+use std::os::unix::fs::MetadataExt;
+
+pub struct Vmm {
+    pub process: Process,
+    /// As they were when they were last advised.
+    advised: Vec<Mapping>,
+    shared_filters: u64,
+    /// Why it still reads ahead.
+    pub obstacle: Option<RemoteError>,
+}
+
+fn reads_ahead(mapping: &Mapping) -> bool {
+    !mapping.is_random || mapping.advice == Some(Advice::Large)
+}
+
+fn is_of(memory: &MemoryFile, process: &Process, mapping: &Mapping) -> bool {
+    let device = |file: &std::fs::File| file.metadata().ok().map(|found| found.dev());
+    mapping.inode == memory.inode
+        && process
+            .folder
+            .mapped_file(mapping)
+            .is_some_and(|f| device(&f) == device(&memory.cache.file))
+}
+
+impl Vmm {
+    /// If the process maps the file.
+    pub fn find(folder: Folder, memory: &MemoryFile, shared_filters: u64) -> Option<Self> {
+        let process = Process::open(folder).ok()?;
+        let maps_it = process.mappings().ok()?.iter().any(|m| is_of(memory, &process, m));
+        maps_it.then_some(Self { process, advised: Vec::new(), shared_filters, obstacle: None })
+    }
+
+    fn mappings(&self, memory: &MemoryFile) -> Vec<Mapping> {
+        let mut all = self.process.detailed_mappings().unwrap_or_default();
+        all.retain(|mapping| is_of(memory, &self.process, mapping));
+        all
+    }
+
+    fn advise(&self, calls: &[(Range, i32)]) -> Result<(), RemoteError> {
+        let stubs = remote::stub_area(&self.process.mappings()?);
+        let (access, mut threads) =
+            (Access { stubs, shared_filters: self.shared_filters }, Threads::default());
+        if !self.process.can_read() {
+            return Err(RemoteError::Denied);
+        }
+        threads.refresh(&self.process);
+        let thread = *threads.callers(&self.process, true).first().ok_or(RemoteError::NotNow)?;
+        let mut paused = Paused::new(&self.process, thread, access)?;
+        paused.divert(access)?;
+        // A kernel without huge pages refuses the advice about them, and needs none.
+        calls.iter().try_for_each(|&(range, advice)| paused.madvise(range, advice).map(drop))
+    }
+
+    /// Returns whether it was reading ahead until now.
+    pub fn hold(&mut self, memory: &MemoryFile) -> bool {
+        let mut loose = self.mappings(memory);
+        loose.retain(reads_ahead);
+        if loose.is_empty() {
+            return false;
+        }
+        let large = loose.iter().filter(|m| m.advice == Some(Advice::Large));
+        let calls = large.map(|m| (m.range, libc::MADV_NOHUGEPAGE));
+        let calls = calls.chain(loose.iter().map(|m| (m.range, libc::MADV_RANDOM)));
+        self.obstacle = self.advise(&Vec::from_iter(calls)).err();
+        if self.obstacle.is_none() {
+            self.advised.append(&mut loose);
+        }
+        self.obstacle.is_none()
+    }
+
+    /// Gives the mappings that are still there their own advice again.
+    pub fn release(&self, memory: &MemoryFile) -> Result<(), RemoteError> {
+        let mut calls = Vec::new();
+        for now in self.mappings(memory) {
+            for before in self.advised.iter().filter(|before| before.range.overlaps(now.range)) {
+                let range = before.range.intersect(now.range);
+                calls.extend((!before.is_random).then_some((range, libc::MADV_NORMAL)));
+                let was_large = before.advice == Some(Advice::Large);
+                calls.extend(was_large.then_some((range, libc::MADV_HUGEPAGE)));
+            }
+        }
+        if calls.is_empty() { Ok(()) } else { self.advise(&calls) }
+    }
+
+    /// The file's pages that are in its page tables.
+    pub fn used(&self, memory: &MemoryFile) -> Vec<u64> {
+        let (page, mut used) = (base_page(), Vec::new());
+        for mapping in self.mappings(memory).iter().filter(|m| m.resident > Bytes::ZERO) {
+            let present = self.process.present(mapping.range, page).unwrap_or_default();
+            used.extend(
+                present.iter().map(|at| (mapping.offset + at.since(mapping.range.start)) / page),
+            );
+        }
+        used
+    }
+}
