@@ -157,6 +157,8 @@ class Runner:
 
 
 def run_in_turns(runners: list[Runner]) -> None:
+    # Dying at once would leave the others frozen for good.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     warm_free_memory(min(3000, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE >> 21))
     try:
         waiting = runners

@@ -1,8 +1,10 @@
 //! Finds the family's processes, weighs them, and starts and ends their targets.
 
+use super::churn::is_brief;
 use super::target::Target;
 use super::{
-    Changer, Family, Goal, Journaling, Outcome, SERVICE_SLEEP, SETTLE, Tuner, WORTH_WATCHING, root,
+    CHURN_SLEEP, Changer, Family, Goal, Journaling, Outcome, SERVICE_SLEEP, SETTLE, Tuner,
+    WORTH_WATCHING, root,
 };
 use pagefit_core::Bytes;
 use pagefit_linux::process::{self, Folder};
@@ -23,6 +25,9 @@ pub struct Member {
     pub inherited: Bytes,
     /// When to try next to make it a target.
     next_try: Duration,
+    met: Duration,
+    /// Whether it is left alone while it is brief. That is decided when it is first worth watching.
+    is_spared: Option<bool>,
     pub target: Option<Target>,
     denied: Option<Outcome>,
 }
@@ -55,6 +60,8 @@ impl Tuner {
                     shared: Bytes::ZERO,
                     inherited: Bytes::MAX,
                     next_try,
+                    met: now,
+                    is_spared: None,
                     target: None,
                     denied: None,
                 };
@@ -66,8 +73,11 @@ impl Tuner {
                     .for_each(Target::refresh_threads);
             }
         }
-        let (least, ratio) =
-            if self.family.is_service() { (SERVICE_SLEEP / 2, 1000) } else { (SETTLE, 50) };
+        let (least, ratio) = match self.family.is_service() {
+            true => (SERVICE_SLEEP / 2, 1000),
+            false if self.churn.is_on() => (CHURN_SLEEP, 200),
+            false => (SETTLE, 50),
+        };
         self.census.done(now, self.start.elapsed(), least, ratio);
     }
 
@@ -78,18 +88,28 @@ impl Tuner {
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
+                if let (Some(target), Some(false)) = (&member.target, member.is_spared) {
+                    let is_online = matches!(self.goal, Goal::Fit { plan: None, .. });
+                    let was_brief = is_brief(now - member.met, target.peak());
+                    self.churn.observe(was_brief && is_online && !self.family.is_service());
+                }
                 self.retire(&mut member);
                 (member.next_try, ended) = (now + SETTLE, true);
             }
             let Ok(size) = size else { continue };
             member.inherited = member.inherited.min(size);
-            growth += size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
+            let grown = size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
+            if member.target.is_some() || !self.churn.is_on() {
+                growth += grown;
+            }
             if with_shared {
                 member.shared = member.folder.shared();
             }
             if member.target.is_none()
                 && size + member.shared >= WORTH_WATCHING
                 && now >= member.next_try
+                && !(*member.is_spared.get_or_insert_with(|| self.churn.spares_next())
+                    && is_brief(now - member.met, size + member.shared))
             {
                 member.next_try = now + Duration::from_secs(1);
                 match self.target(&member.folder) {

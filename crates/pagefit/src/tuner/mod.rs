@@ -2,6 +2,7 @@
 
 mod budget;
 mod changer;
+mod churn;
 mod code;
 mod code_summary;
 mod findings;
@@ -23,6 +24,7 @@ pub use service::{Service, Throttle};
 pub use summary::{MappingOutcome, Outcome, Summary, full_name};
 
 use changer::Demand;
+use churn::Churn;
 use members::Member;
 use pace::Pace;
 use pagefit_core::code::{CodeMapping, Threshold};
@@ -48,6 +50,8 @@ pub const WORTH_WATCHING: Bytes = Bytes::mib(8);
 const SETTLE: Duration = Duration::from_millis(10);
 const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(25);
+/// The same, while there are only brief processes that it spares.
+const CHURN_SLEEP: Duration = Duration::from_millis(100);
 /// The tuner sleeps for as long as the programs take to grow by this much.
 const GROWTH_PER_TICK: Bytes = Bytes::kib(256);
 /// A service is looked at this often at least, and looked over for new processes at most.
@@ -99,6 +103,7 @@ pub struct Tuner {
     capabilities: LazyCell<Capabilities>,
     start: Instant,
     members: BTreeMap<Pid, Member>,
+    churn: Churn,
     commons: Commons,
     census: Pace,
     weighing: Pace,
@@ -127,6 +132,7 @@ impl Tuner {
             capabilities: LazyCell::new(|| Capabilities::probe(root())),
             start: Instant::now(),
             members: BTreeMap::new(),
+            churn: Churn::default(),
             commons: Commons::default(),
             census: Pace::default(),
             weighing: Pace::default(),
@@ -214,6 +220,9 @@ impl Tuner {
             let elapsed = now - std::mem::replace(&mut self.weighed, now);
             let until_grown = elapsed.mul_f64(GROWTH_PER_TICK.share_of(growth + Bytes::kib(1)));
             self.sleep = until_grown.min(self.sleep * 9 / 8).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
+            if self.churn.is_on() && self.targets().next().is_none() {
+                self.sleep = CHURN_SLEEP;
+            }
         }
         self.forgive(now);
         let mut wake = now + self.sleep;

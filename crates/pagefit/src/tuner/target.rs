@@ -98,6 +98,11 @@ impl Target {
         self.changer.process.is_current()
     }
 
+    /// The most memory that it was seen with.
+    pub fn peak(&self) -> Bytes {
+        self.changer.outcome.resident
+    }
+
     pub fn refresh_threads(&mut self) {
         self.changer.backend.threads.refresh(&self.changer.process);
     }

@@ -92,6 +92,15 @@ fn code_that_is_out_of_step_is_named_with_its_fix() {
 }
 
 #[test]
+fn most_of_many_brief_processes_are_spared_but_a_long_one_is_not() {
+    let stage = tunable!("text");
+    let runs = "for i in $(seq 10); do text brief; done; text generated";
+    let summary = stage.json(&format!("pagefit run --json -- sh -c '{runs}' 2>&1 >/dev/null"));
+    let watched = summary["processes"].as_array().unwrap().len();
+    assert!((3..=6).contains(&watched), "{summary}");
+}
+
+#[test]
 fn generated_code_becomes_huge_where_it_runs() {
     tunable!("text").ok("pagefit run -- text generated");
 }

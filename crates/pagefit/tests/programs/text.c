@@ -67,6 +67,12 @@ static void stays_small(char **unused)
 	expect(!huge_code());
 }
 
+static void brief(char **unused)
+{
+	scattered(16 * MIB);
+	usleep(250000);
+}
+
 static void is_huge_at_once(char **mib)
 {
 	far_end(0);
@@ -134,7 +140,8 @@ int main(int argc, char **argv)
 		{ "until-huge", until_huge }, { "idle-until-huge", idle_until_huge },
 		{ "stays-small", stays_small }, { "is-huge-at-once", is_huge_at_once },
 		{ "runs-huge", runs_huge }, { "is-probed", is_probed },
-		{ "collapse-itself", collapse_itself }, { "generated", generated }, { NULL },
+		{ "collapse-itself", collapse_itself }, { "generated", generated },
+		{ "brief", brief }, { NULL },
 	};
 	FILE *maps = fopen("/proc/self/maps", "r");
 
