@@ -66,8 +66,9 @@ bench-services: build $(PROGRAMS)
 	python3 bench/saving.py --rounds $(ROUNDS)
 
 bench-code: build $(PROGRAMS)
-	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time
+	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time musl-tools dpkg-dev
 	python3 bench/text.py --rounds $(ROUNDS)
+	bench/code/libc.sh target/release/pagefit
 
 bench-planner: build
 	cargo bench --locked -p pagefit-core
