@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from .pagetables import Group, PageTables, census, judge, listing
 
@@ -15,16 +16,20 @@ DUTY = 0.1
 
 
 class Monitor:
-    """QEMU's machine protocol. Its methods raise OSError once QEMU has gone."""
+    """QEMU's machine protocol. Its methods raise OSError once QEMU has gone or refuses."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.lines = connection, connection.makefile()
         self.execute("qmp_capabilities")
 
-    def execute(self, command: str) -> None:
-        self.connection.sendall(json.dumps({"execute": command}).encode())
-        if not any("return" in json.loads(line) for line in self.lines):
-            raise ConnectionResetError
+    def execute(self, command: str, **arguments: object) -> Any:
+        self.connection.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+        for answer in map(json.loads, self.lines):
+            if "return" in answer:
+                return answer["return"]
+            if "error" in answer:
+                raise ConnectionAbortedError(f"{command}: {answer['error']}")
+        raise ConnectionResetError
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -58,6 +58,14 @@ fn the_last_run_ends_with_the_file() {
 }
 
 #[test]
+fn a_set_of_version_1_opens_whole() {
+    let json = include_bytes!("../../pagefit/tests/data/working-set-v1.json");
+    let set = WorkingSet::from_json(json).unwrap();
+    assert_eq!((set.bytes(), set.runs.len()), (PAGE * 600, 202));
+    assert_eq!(serde_json::to_vec(&set).unwrap(), json.trim_ascii_end());
+}
+
+#[test]
 fn the_digest_is_fnv_1a() {
     assert_eq!(digest(*b"foobar"), "85944171f73967e8");
 }
