@@ -13,6 +13,8 @@ pub struct Mapping {
     pub range: Range,
     pub permissions: [u8; 4],
     pub offset: Bytes,
+    /// The major and the minor number of its file system.
+    pub device: (u32, u32),
     pub inode: u64,
     /// A path, a name in brackets, or nothing.
     pub name: String,
@@ -34,11 +36,13 @@ impl Mapping {
     fn parse(line: &str) -> Option<Self> {
         let mut fields = line.splitn(6, ' ');
         let (start, end) = fields.next()?.split_once('-')?;
+        let hex = |digits| u32::from_str_radix(digits, 16).ok();
         Some(Self {
             range: Range::new(start.parse().ok()?, end.parse().ok()?),
             permissions: fields.next()?.as_bytes().try_into().ok()?,
             offset: Bytes(u64::from_str_radix(fields.next()?, 16).ok()?),
-            inode: fields.nth(1)?.parse().ok()?,
+            device: fields.next()?.split_once(':').and_then(|(a, b)| Some((hex(a)?, hex(b)?)))?,
+            inode: fields.next()?.parse().ok()?,
             name: fields.next().unwrap_or("").trim_start().to_owned(),
             ..Self::default()
         })

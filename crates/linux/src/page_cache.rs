@@ -1,9 +1,10 @@
 //! A file's pages in the page cache: which are there, and how to drop or load them.
 
 use crate::check;
+use crate::maps::{self, Mapping};
 use crate::thp::base_page;
 use pagefit_core::Bytes;
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, fadvise, fstatfs};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::ffi::c_void;
 use std::fs::File;
@@ -42,6 +43,19 @@ impl PageCache {
         // SAFETY: the range is within the mapping, which nothing reads.
         check(unsafe { libc::madvise(at, ((offset + length).0 - start) as usize, advice) })
             .map(drop)
+    }
+
+    /// Its own mapping, which shows how any process's list names the file.
+    pub fn listed(&self) -> io::Result<Mapping> {
+        let all = maps::parse(io::BufReader::new(File::open("/proc/self/maps")?))?;
+        let own = all.into_iter().find(|m| m.range.start.0 == self.mapping as u64);
+        own.ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// Whether the file has no disk, as on tmpfs.
+    pub fn is_all_there_is(&self) -> io::Result<bool> {
+        let (tmpfs, ramfs, hugetlbfs) = (0x0102_1994, 0x8584_58f6, 0x9584_58f6);
+        Ok([tmpfs, ramfs, hugetlbfs].contains(&(fstatfs(&self.file)?.f_type as u32)))
     }
 
     /// Drops the pages that are clean and that nobody maps.

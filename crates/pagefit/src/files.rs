@@ -10,7 +10,7 @@ use pagefit_sample::text::{self, Import};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 const MAX_JSON: Bytes = Bytes::mib(1024);
@@ -92,16 +92,31 @@ pub fn load_plan(path: &Path) -> Result<Plan> {
     }
 }
 
+/// Also reads its first bytes. It never waits, as opening a pipe would.
+fn open_regular(path: &Path) -> io::Result<(File, Vec<u8>)> {
+    let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut head = Vec::new();
+    (&mut file).take(4096).read_to_end(&mut head)?;
+    Ok((file, head))
+}
+
+/// Whether it may be a memory file, named by mistake.
+pub fn is_large_and_foreign(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| found.len() >= Bytes::mib(1).0)
+        && open_regular(path).is_ok_and(|(_, head)| !is_json(&head) || head.contains(&0))
+}
+
 pub fn load_working_set(path: &Path) -> Result<WorkingSet> {
     let fix = "make one with: pagefit snapshot record MEMORY_FILE -o WORKING_SET -- CMD";
     let unusable = |cause: &dyn std::fmt::Display| {
         failure(format!("cannot read {}: {cause}", path.display()), fix)
     };
-    let (mut file, mut json) = (File::open(path).map_err(|e| unusable(&e))?, Vec::new());
-    // The memory file, given here by mistake, is not read through.
-    (&mut file).take(4096).read_to_end(&mut json).map_err(|e| unusable(&e))?;
+    let (file, mut json) = open_regular(path).map_err(|e| unusable(&e))?;
     if !is_json(&json) {
-        return Err(unusable(&"it is not a working set"));
+        return Err(unusable(&"it is not a working set; the memory file is named first"));
     }
     file.take(MAX_JSON.0).read_to_end(&mut json).map_err(|e| unusable(&e))?;
     WorkingSet::from_json(&json).map_err(|error| unusable(&error))
@@ -153,7 +168,10 @@ impl Destination {
     /// Fails if saving would replace one of these.
     pub fn spares<'a>(self, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
         let identity = |path: &Path| fs::metadata(path).ok().map(|m| (m.dev(), m.ino()));
-        let own = identity(&self.path).filter(|_| self.stream.is_none());
+        let own = match self.stream.as_ref().map(File::metadata) {
+            Some(found) => found.ok().filter(|m| m.is_file()).map(|m| (m.dev(), m.ino())),
+            None => identity(&self.path),
+        };
         match inputs.into_iter().find(|input| own.is_some() && identity(input) == own) {
             Some(input) => Err(failure(
                 format!("saving would overwrite {}, which this command uses", input.display()),

@@ -25,6 +25,9 @@ fn try_bpf(memory: &MemoryFile, page: u64) -> Option<(Insertions, u32)> {
 impl<'a> Capture<'a> {
     /// Empties the file's cache. The pages that stay are in use already, and come first.
     pub fn start(memory: &'a MemoryFile) -> Result<Self, SnapshotError> {
+        if memory.cache.is_all_there_is()? {
+            return Err(SnapshotError::Opaque);
+        }
         // Some file systems cannot be written, and so refuse this.
         _ = memory.cache.file.sync_data();
         memory.cache.evict()?;
@@ -73,15 +76,21 @@ impl<'a> Capture<'a> {
 
     /// Drops what was only read ahead, so that it is noted anew if it is ever used. `used` has the
     /// pages that are in page tables, as themselves or as private copies.
-    pub fn forget_unused(&mut self, used: impl FnOnce() -> Vec<u64>) -> io::Result<()> {
+    /// Returns how many are left, or None if `used` cannot tell.
+    pub fn forget_unused(
+        &mut self,
+        used: impl FnOnce() -> Option<Vec<u64>>,
+    ) -> io::Result<Option<usize>> {
         self.look_at_all()?;
         self.memory.cache.evict()?;
+        let resident = self.memory.cache.resident()?;
+        let Some(mut kept) = used() else { return Ok(None) };
         let before = std::mem::take(&mut self.pages);
-        let mut kept: Vec<u64> = self.memory.cache.resident()?.chain(used()).collect();
+        kept.extend(resident);
         kept.sort_unstable();
         self.is_noted.fill(false);
         before.into_iter().filter(|p| kept.binary_search(p).is_ok()).for_each(|p| self.note(p));
         kept.into_iter().for_each(|page| self.note(page));
-        Ok(())
+        Ok(Some(self.pages.len()))
     }
 }

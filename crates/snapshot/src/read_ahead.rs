@@ -4,19 +4,21 @@
 //! its threads is paused to give the advice. It takes MADV_NOHUGEPAGE too: after MADV_HUGEPAGE,
 //! which QEMU always gives, every fault reads 2 MiB at least.
 
-use crate::MemoryFile;
 use pagefit_core::policy::Advice;
-use pagefit_core::{Bytes, Range};
+use pagefit_core::{Address, Bytes, Range};
 use pagefit_linux::Process;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Folder;
 use pagefit_linux::remote::{self, Access, Paused, RemoteError, Threads};
 use pagefit_linux::thp::base_page;
-use std::os::unix::fs::MetadataExt;
+
+/// The device and the inode, as a list of mappings has them.
+pub type FileId = ((u32, u32), u64);
 
 pub struct Vmm {
     pub process: Process,
-    /// As they were when they were last advised.
+    file: FileId,
+    /// Each state that they were advised out of.
     advised: Vec<Mapping>,
     shared_filters: u64,
     /// Why it still reads ahead.
@@ -27,26 +29,31 @@ fn reads_ahead(mapping: &Mapping) -> bool {
     !mapping.is_random || mapping.advice == Some(Advice::Large)
 }
 
-fn is_of(memory: &MemoryFile, process: &Process, mapping: &Mapping) -> bool {
-    let device = |file: &std::fs::File| file.metadata().ok().map(|found| found.dev());
-    mapping.inode == memory.inode
-        && process
-            .folder
-            .mapped_file(mapping)
-            .is_some_and(|f| device(&f) == device(&memory.cache.file))
+fn is_alike(one: &Mapping, other: &Mapping) -> bool {
+    (one.range, one.advice, one.is_random) == (other.range, other.advice, other.is_random)
+}
+
+fn is_of(file: FileId, mapping: &Mapping) -> bool {
+    (mapping.device, mapping.inode) == file
 }
 
 impl Vmm {
     /// If the process maps the file.
-    pub fn find(folder: Folder, memory: &MemoryFile, shared_filters: u64) -> Option<Self> {
+    pub fn find(folder: Folder, file: FileId, shared_filters: u64) -> Option<Self> {
         let process = Process::open(folder).ok()?;
-        let maps_it = process.mappings().ok()?.iter().any(|m| is_of(memory, &process, m));
-        maps_it.then_some(Self { process, advised: Vec::new(), shared_filters, obstacle: None })
+        let maps_it = process.mappings().ok()?.iter().any(|mapping| is_of(file, mapping));
+        maps_it.then_some(Self {
+            process,
+            file,
+            advised: Vec::new(),
+            shared_filters,
+            obstacle: None,
+        })
     }
 
-    fn mappings(&self, memory: &MemoryFile) -> Vec<Mapping> {
+    fn mappings(&self) -> Vec<Mapping> {
         let mut all = self.process.detailed_mappings().unwrap_or_default();
-        all.retain(|mapping| is_of(memory, &self.process, mapping));
+        all.retain(|mapping| is_of(self.file, mapping));
         all
     }
 
@@ -66,8 +73,8 @@ impl Vmm {
     }
 
     /// Returns whether it was reading ahead until now.
-    pub fn hold(&mut self, memory: &MemoryFile) -> bool {
-        let mut loose = self.mappings(memory);
+    pub fn hold(&mut self) -> bool {
+        let mut loose = self.mappings();
         loose.retain(reads_ahead);
         if loose.is_empty() {
             return false;
@@ -76,16 +83,18 @@ impl Vmm {
         let calls = large.map(|m| (m.range, libc::MADV_NOHUGEPAGE));
         let calls = calls.chain(loose.iter().map(|m| (m.range, libc::MADV_RANDOM)));
         self.obstacle = self.advise(&Vec::from_iter(calls)).err();
-        if self.obstacle.is_none() {
+        // A try that failed may have given a part of the advice.
+        if matches!(self.obstacle, None | Some(RemoteError::NotNow)) {
+            loose.retain(|mapping| !self.advised.iter().any(|old| is_alike(old, mapping)));
             self.advised.append(&mut loose);
         }
         self.obstacle.is_none()
     }
 
     /// Gives the mappings that are still there their own advice again.
-    pub fn release(&self, memory: &MemoryFile) -> Result<(), RemoteError> {
+    pub fn release(&self) -> Result<(), RemoteError> {
         let mut calls = Vec::new();
-        for now in self.mappings(memory) {
+        for now in self.mappings() {
             for before in self.advised.iter().filter(|before| before.range.overlaps(now.range)) {
                 let range = before.range.intersect(now.range);
                 calls.extend((!before.is_random).then_some((range, libc::MADV_NORMAL)));
@@ -96,15 +105,13 @@ impl Vmm {
         if calls.is_empty() { Ok(()) } else { self.advise(&calls) }
     }
 
-    /// The file's pages that are in its page tables.
-    pub fn used(&self, memory: &MemoryFile) -> Vec<u64> {
+    /// The file's pages that are in its page tables, unless it no longer maps the file.
+    pub fn used(&self) -> Option<Vec<u64>> {
         let (page, mut used) = (base_page(), Vec::new());
-        for mapping in self.mappings(memory).iter().filter(|m| m.resident > Bytes::ZERO) {
-            let present = self.process.present(mapping.range, page).unwrap_or_default();
-            used.extend(
-                present.iter().map(|at| (mapping.offset + at.since(mapping.range.start)) / page),
-            );
+        for mapping in self.mappings().iter().filter(|m| m.resident > Bytes::ZERO) {
+            let number = |at: Address| (mapping.offset + at.since(mapping.range.start)) / page;
+            used.extend(self.process.present(mapping.range, page).ok()?.into_iter().map(number));
         }
-        used
+        (!self.mappings().is_empty()).then_some(used)
     }
 }

@@ -41,6 +41,10 @@ fn refusal(verb: &str, path: &Path, error: &SnapshotError) -> anyhow::Error {
     failure(format!("cannot {verb} {}: {error}", path.display()), error.fix())
 }
 
+fn counted(runs: usize) -> String {
+    format!("{runs} run{}", if runs == 1 { "" } else { "s" })
+}
+
 fn exit_for(error: &LaunchError) -> ! {
     output::note(&format!("error: {error}"));
     std::process::exit(error.code())
@@ -68,11 +72,11 @@ fn record_for(memory: &MemoryFile, duration: Duration) -> Result<Recording, Snap
     stop.block();
     remote::prepare();
     let mut recorder = Recorder::start(memory)?;
-    let mut sleep = recorder.step(|| everyone(root()).collect())?;
+    let mut sleep = recorder.step(|| everyone(root()))?;
     output::note(&format!("recording for {duration:?}, or until Ctrl-C: call the VM now"));
     let start = Instant::now();
     while start.elapsed() < duration && stop.take(sleep).is_none() {
-        sleep = recorder.step(|| everyone(root()).collect())?;
+        sleep = recorder.step(|| everyone(root()))?;
     }
     recorder.finish()
 }
@@ -85,7 +89,10 @@ fn warnings(recording: &Recording, status: Status) -> Vec<String> {
             .push(format!("the command ended with status {code}, so this may not be a whole call"));
     }
     if let Some(cause) = &recording.read_ahead {
-        found.push(format!("the set also holds what was read ahead, since {cause}\n  fix: start the VMM under this command or use sudo, and give Firecracker --no-seccomp"));
+        found.push(format!("the set also holds what was read ahead, since {cause}\n  fix: load the VM paused, under this command or with sudo; give Firecracker --no-seccomp"));
+    }
+    for pid in &recording.unreleased {
+        found.push(format!("process {pid} keeps MADV_RANDOM, since it could not be paused\n  fix: restart it, if it should read ahead"));
     }
     if recording.at_start.share_of(recording.set.bytes()) > 0.1 {
         let held = recording.at_start;
@@ -99,6 +106,11 @@ pub fn record(options: SnapshotRecord) -> Result<()> {
     let memory = MemoryFile::open(&options.memory_file).map_err(refused)?;
     let inputs = options.command.iter().map(Path::new).chain([&*options.memory_file]);
     let destination = Destination::new(&options.path)?.spares(inputs)?;
+    if files::is_large_and_foreign(&options.path) {
+        let cause =
+            format!("saving would overwrite {}, which is no working set", options.path.display());
+        return Err(failure(cause, "choose another name, or remove that file"));
+    }
     super::check_proc()?;
     let (recording, status) = match options.duration {
         Some(duration) => record_for(&memory, duration).map(|r| (r, Status::Exited(0))),
@@ -121,9 +133,9 @@ pub fn record(options: SnapshotRecord) -> Result<()> {
     }
     answer.warnings.iter().for_each(|warning| output::note(&format!("warning: {warning}")));
     let Recorded { bytes, runs, size, method, .. } = answer;
-    let [file, saved] = [&options.memory_file, &options.path].map(|path| path.display());
     output::note(&format!(
-        "The working set is {bytes} of {size}, in {runs} runs (by {method}).\nnext: pagefit snapshot prefetch {file} {saved} -- CMD"
+        "The working set is {bytes} of {size}, in {} (by {method}).\nnext: pagefit snapshot prefetch MEMORY_FILE WORKING_SET -- CMD",
+        counted(runs)
     ));
     Ok(())
 }
@@ -172,7 +184,7 @@ pub fn prefetch(options: SnapshotPrefetch) -> Result<()> {
     let Prefetched { bytes, runs, seconds, .. } = answer;
     output::print(&match answer.unused {
         _ if options.output.json => output::json(&answer)?,
-        None => format!("{bytes} in {runs} runs is loaded, after {:.0} ms.\n", 1e3 * seconds),
+        None => format!("{bytes} in {} is loaded, after {:.0} ms.\n", counted(runs), 1e3 * seconds),
         Some(_) => String::new(),
     })
 }

@@ -29,7 +29,7 @@ impl Churn {
         self.brief_in_a_row >= PROOF
     }
 
-    /// A process that was watched from its start has ended.
+    /// A watched process has ended, or a spared one has proved not to be brief.
     pub fn observe(&mut self, was_brief: bool) {
         self.brief_in_a_row = if was_brief { self.brief_in_a_row.saturating_add(1) } else { 0 };
     }

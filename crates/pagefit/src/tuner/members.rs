@@ -75,7 +75,7 @@ impl Tuner {
         }
         let (least, ratio) = match self.family.is_service() {
             true => (SERVICE_SLEEP / 2, 1000),
-            false if self.churn.is_on() => (CHURN_SLEEP, 200),
+            false if self.churn.is_on() => (CHURN_SLEEP / 2, 50),
             false => (SETTLE, 50),
         };
         self.census.done(now, self.start.elapsed(), least, ratio);
@@ -85,13 +85,14 @@ impl Tuner {
     pub(super) fn weigh_members(&mut self, now: Duration) -> Bytes {
         let (mut growth, mut ended) = (Bytes::ZERO, false);
         let with_shared = self.weighing_shared.is_due(now);
+        // A cap on huge pages must count every process.
+        let may_spare = matches!(self.goal, Goal::Fit { plan: None, huge_budget: None, .. })
+            && !self.family.is_service();
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
                 if let (Some(target), Some(false)) = (&member.target, member.is_spared) {
-                    let is_online = matches!(self.goal, Goal::Fit { plan: None, .. });
-                    let was_brief = is_brief(now - member.met, target.peak());
-                    self.churn.observe(was_brief && is_online && !self.family.is_service());
+                    self.churn.observe(may_spare && is_brief(now - member.met, target.peak()));
                 }
                 self.retire(&mut member);
                 (member.next_try, ended) = (now + SETTLE, true);
@@ -112,6 +113,9 @@ impl Tuner {
                     && is_brief(now - member.met, size + member.shared))
             {
                 member.next_try = now + Duration::from_secs(1);
+                if member.is_spared == Some(true) {
+                    self.churn.observe(false);
+                }
                 match self.target(&member.folder) {
                     Ok(target) => (member.target, member.denied) = (Some(target), None),
                     Err(Some(why)) => {

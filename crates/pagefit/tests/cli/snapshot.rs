@@ -40,13 +40,24 @@ fn the_set_has_what_was_used_and_nothing_that_was_read_ahead() {
 }
 
 #[test]
+fn a_file_is_found_by_any_name() {
+    let Some(stage) = stage() else { return };
+    let name = r"$'a\xff\nb'";
+    stage.ok(&format!(
+        "mv memory {name}; pagefit snapshot record {name} -o set -- vmm recorded {name}"
+    ));
+    assert_eq!(other_runs(&stage), Vec::<Value>::new());
+}
+
+#[test]
 fn a_write_before_the_advice_is_kept() {
     let Some(stage) = stage() else { return };
     stage.ok(&format!("{RECORD} -- vmm hasty memory"));
-    // Reads that were still under way could not be dropped, and may have joined runs.
     let set = stage.json("cat set");
-    let holds = |run: &Value| (0..run[1].as_u64().unwrap()).any(|i| run[0] == 9000 - i);
-    assert!(set["runs"].as_array().unwrap().iter().any(holds), "{set}");
+    let runs: Vec<(u64, u64)> = serde_json::from_value(set["runs"].clone()).unwrap();
+    assert!(runs.iter().any(|&(first, count)| (first..first + count).contains(&9000)), "{set}");
+    // That write read 4 MiB, of which a folio that is mapped cannot be dropped.
+    assert!(runs.iter().map(|run| run.1).sum::<u64>() <= 600 + 512, "{set}");
 }
 
 #[test]
@@ -102,6 +113,7 @@ fn a_stale_or_damaged_set_is_reported_and_the_restore_goes_on() {
         ("sed -i 's/\\[100,156]/[100,157]/' s", "do not match their checksum"),
         ("cp memory s", "not a working set"),
         ("rm s", "No such file"),
+        ("mkfifo p; mv p s", "not a regular file"),
     ];
     for (fault, words) in faults {
         stage.ok(&format!("cp -p memory m; cp set s; {fault}"));
@@ -120,6 +132,11 @@ fn a_recording_that_would_mislead_saves_nothing() {
         (format!("{RECORD} -- true"), "nothing read it"),
         (format!("{RECORD} -- vmm shared memory"), "changed during the recording"),
         ("pagefit snapshot record memory -o memory -- true".into(), "would overwrite"),
+        (
+            "pagefit snapshot record memory -o /proc/self/cwd/memory -- true".into(),
+            "would overwrite",
+        ),
+        ("pagefit snapshot record set -o memory -- cat set".into(), "is no working set"),
         ("pagefit snapshot record pipe -o set -- true".into(), "not a regular file"),
         ("pagefit snapshot record /usr/bin/env -o set -- true".into(), "as its owner"),
     ];
