@@ -8,7 +8,6 @@ use pagefit_core::Bytes;
 use pagefit_core::working_set::{WorkingSet, group};
 use pagefit_linux::Pid;
 use pagefit_linux::process::Folder;
-use pagefit_linux::remote::RemoteError;
 use pagefit_linux::thp::base_page;
 use std::thread::sleep;
 use std::time::{Duration, Instant};

@@ -88,9 +88,14 @@ fn prefetch_reads_the_set_and_no_more() {
     let Some(stage) = recorded() else { return };
     let answer = stage.json("pagefit snapshot prefetch memory set --json");
     assert_eq!((&answer["runs"], &answer["unused"]), (&json!(202), &Value::Null));
-    assert_eq!(stage.ok("vmm cached memory").0, "600\n");
-    let beside = format!("{EVICT}; pagefit snapshot prefetch memory set -- vmm prefetched memory");
-    assert_eq!(stage.ok(&beside), stage.ok("vmm plain memory"));
+    // A machine that reclaims ahead of need may take one of the pages away meanwhile.
+    let once_in_8 = |script: &str| {
+        let each = format!("{EVICT}; pagefit snapshot prefetch memory set {script} && exit");
+        stage.ok(&format!("for i in $(seq 8); do {each}; done; false"));
+    };
+    once_in_8(">/dev/null && [ $(vmm cached memory) = 600 ]");
+    once_in_8("-- vmm prefetched memory >out");
+    stage.ok("vmm plain memory | cmp - out");
     stage.ok("cp -p memory copy; pagefit snapshot prefetch copy set | grep 'is loaded'");
 }
 

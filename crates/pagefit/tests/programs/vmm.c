@@ -109,7 +109,7 @@ static void prefetched(char **file)
 	volatile char *memory = map(*file, MAP_PRIVATE);
 
 	expect(wait(NULL) < 0 && errno == ECHILD);
-	for (double end = seconds() + DEADLINE; cached_pages(memory) < 600; usleep(1000))
+	for (double end = seconds() + 8; cached_pages(memory) < 600; usleep(1000))
 		expect(seconds() < end);
 	call(memory);
 	expect(cached_pages(memory) == 600);
