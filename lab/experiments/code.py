@@ -15,6 +15,8 @@ from host.tracing import Tracer, pagefit
 
 from . import COALESCE, THP, header, output_of, row
 
+# Nothing is timed here, so real programs may as well meet its checks.
+KERNEL = "debug"
 JDK = "openjdk-17-jdk-headless"
 PACKAGES = ("g++", "clang", "postgresql-15", "mariadb-server-core", "nodejs", JDK)
 # Each workload of load.sh, and the name of its main process.
@@ -84,7 +86,7 @@ def folded_share(maps: str) -> float:
 
 def coverage_on(arch: Arch) -> None:
     script = "".join(f"prepare {n}; measure {n} {n} {own}\n" for n, own in PROGRAMS.items())
-    machine = Machine(arch, packages=PACKAGES, timeout=3000)
+    machine = Machine(arch, KERNEL, packages=PACKAGES, timeout=3000)
     seen = run_script(machine, COVERAGE + script + (PADDED if arch is X86_64 else ""))
     for name in (key.removesuffix(" maps") for key in seen if key.endswith(" maps")):
         counts = count_samples(json.loads(seen[f"{name} profile"]))
@@ -121,7 +123,8 @@ def record(folder: Path) -> None:
         windows.append(folder / f"window{len(windows)}")
         windows[-1].write_bytes(tracer.take_window())
 
-    machine = Machine(X86_64, packages=PACKAGES, qemu_arguments=tracer.arguments, timeout=6000)
+    traced = tracer.arguments
+    machine = Machine(X86_64, KERNEL, packages=PACKAGES, qemu_arguments=traced, timeout=6000)
     for name, maps in run_script(machine, script, sinks={"window": take_window}).items():
         tracer.save(b"".join(windows.pop(0).read_bytes() for _ in range(WINDOWS)))
         tracer.trace.rename(folder / name)
