@@ -345,7 +345,6 @@ int main(int argc, char **argv)
 		TEST(threads_share_one_offset_on_the_policys_node),
 		TEST(a_task_that_changes_node_gets_a_new_offset_there),
 		TEST(mappings_that_grow_either_way_stay_in_few_pieces),
-		TEST(a_mapping_that_moves_out_of_step_is_placed_anew),
 		TEST(copies_on_write_are_placed_in_child_and_parent),
 		TEST(a_file_is_cached_in_one_piece_and_so_are_its_private_copies),
 #ifdef __aarch64__
@@ -359,6 +358,7 @@ int main(int argc, char **argv)
 	 * that a test has broken, and cut those for good, so each needs a guest of its own.
 	 */
 	static const struct test fresh[] = {
+		TEST(a_mapping_that_moves_out_of_step_is_placed_anew),
 		TEST(stray_pages_make_way_unless_locked_or_too_many),
 		TEST(arrays_that_merge_with_their_neighbours_are_whole),
 		TEST(what_a_mapping_has_freed_is_there_for_others),
