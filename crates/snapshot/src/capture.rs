@@ -69,8 +69,10 @@ impl<'a> Capture<'a> {
 
     /// Also finds what a full queue has lost.
     pub fn look_at_all(&mut self) -> io::Result<()> {
+        let resident = self.memory.cache.resident()?;
+        // The queue has the order of those that came meanwhile.
         self.drain();
-        self.memory.cache.resident()?.for_each(|page| self.note(page));
+        resident.for_each(|page| self.note(page));
         Ok(())
     }
 
@@ -90,6 +92,7 @@ impl<'a> Capture<'a> {
         kept.sort_unstable();
         self.is_noted.fill(false);
         before.into_iter().filter(|p| kept.binary_search(p).is_ok()).for_each(|p| self.note(p));
+        self.drain();
         kept.into_iter().for_each(|page| self.note(page));
         Ok(Some(self.pages.len()))
     }
