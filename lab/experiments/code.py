@@ -38,11 +38,20 @@ COVERAGE = f"""
     echo always >{COALESCE}/text
     measure() {{
         as_user "$4 ../code/load.sh $2" >/dev/null 2>log &
-        sleep 8; pid=$(pidof $3) || {{ cat log >&2; exit 1; }}
+        ${{5:-sleep 8}}; pid=$(pidof $3) || {{ cat log >&2; exit 1; }}
         pagefit record -o profile --pid $pid --for 12s >/dev/null
         echo "== $1 profile"; cat profile; echo; echo "== $1 maps"; cat /proc/$pid/smaps
         finish $3
     }}
+"""
+# From a cold cache, the worker takes longer over Clang's 150 MiB than the others' samples wait.
+RESTED = """
+    await_rest() {
+        before=; while now=$(grep text_promoted /proc/vmstat); [ "$now" != "$before" ]; do
+            before=$now; sleep 8
+        done
+    }
+    cd /work/clang; measure "clang, once the worker rests" clang clang++ "" await_rest
 """
 PADDED = f"""
     cd /work/postgres; mkdir copy
@@ -87,7 +96,7 @@ def folded_share(maps: str) -> float:
 def coverage_on(arch: Arch) -> None:
     script = "".join(f"prepare {n}; measure {n} {n} {own}\n" for n, own in PROGRAMS.items())
     machine = Machine(arch, KERNEL, packages=PACKAGES, timeout=3000)
-    seen = run_script(machine, COVERAGE + script + (PADDED if arch is X86_64 else ""))
+    seen = run_script(machine, COVERAGE + script + RESTED + (PADDED if arch is X86_64 else ""))
     for name in (key.removesuffix(" maps") for key in seen if key.endswith(" maps")):
         counts = count_samples(json.loads(seen[f"{name} profile"]))
         shares = (
