@@ -14,10 +14,13 @@ from host.tracing import host_build
 from .support import GuestTest, debug_guest, only_in_full
 
 WITH_BPF = """
+    thp=/sys/kernel/mm/transparent_hugepage
+    echo always >$thp/enabled; echo 20 >$thp/khugepaged/scan_sleep_millisecs
     head -c 64M /dev/zero >memory
     record() { pagefit snapshot record --json memory -o set -- sh -c 'vmm recorded memory >&2'; }
     echo == answer; record
     echo == set; cat set
+    echo never >$thp/enabled
     dd if=memory iflag=nocache count=0 status=none
     pagefit snapshot prefetch memory set -- vmm prefetched memory >&2
 """
@@ -48,9 +51,8 @@ class Snapshots(GuestTest):
                 with snapshots.restored(folder, "stock", prefix) as vm:
                     answer, waits = vm.call(request), vm.blocking_reads()
                 cached = int(run("fincore", "-bno", "RES", memory))
-                print(
-                    f"{request}, {label}: {cached / 2**20:.1f} MiB read, {waits} waits", flush=True
-                )
+                if prefix is not record:
+                    print(f"{request}, {label}: {cached / 2**20:.1f} MiB read, {waits} waits")
                 return answer, cached
 
             for request in ("documents 3", "graph 3"):

@@ -30,6 +30,8 @@ impl PageCache {
         let mapping = unsafe { mmap(anywhere, size, ProtFlags::READ, MapFlags::SHARED, &file, 0) }?;
         let cache = Self { file, mapping, size };
         cache.advise(Bytes::ZERO, Bytes(size as u64), libc::MADV_RANDOM)?;
+        // khugepaged would fill in the pages around each cached one. Not every kernel has it.
+        _ = cache.advise(Bytes::ZERO, Bytes(size as u64), libc::MADV_NOHUGEPAGE);
         Ok(cache)
     }
 
