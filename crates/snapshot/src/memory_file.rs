@@ -3,7 +3,7 @@
 use pagefit_core::Bytes;
 use pagefit_core::working_set::{self, Run, Stamp, WorkingSet};
 use pagefit_linux::page_cache::PageCache;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -51,16 +51,16 @@ pub struct MemoryFile {
     pub stamp: Stamp,
 }
 
-pub(crate) fn stamp_of(file: &File) -> io::Result<Stamp> {
-    let found = file.metadata()?;
-    Ok(Stamp { size: Bytes(found.len()), modified: (found.mtime(), found.mtime_nsec()) })
+pub(crate) fn stamp_of(found: &Metadata) -> Stamp {
+    Stamp { size: Bytes(found.len()), modified: (found.mtime(), found.mtime_nsec()) }
 }
 
 impl MemoryFile {
     pub fn open(path: &Path) -> Result<Self, SnapshotError> {
         // Opening a pipe would wait for its writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        let (found, stamp) = (file.metadata()?, stamp_of(&file)?);
+        let found = file.metadata()?;
+        let stamp = stamp_of(&found);
         if !found.is_file() || stamp.size == Bytes::ZERO {
             return Err(SnapshotError::NotMemory);
         }

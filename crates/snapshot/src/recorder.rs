@@ -121,7 +121,7 @@ impl<'a> Recorder<'a> {
     pub fn finish(mut self) -> Result<Recording, SnapshotError> {
         self.capture.look_at_all()?;
         let (memory, page) = (self.memory, base_page());
-        if stamp_of(&memory.cache.file)? != memory.stamp {
+        if stamp_of(&memory.cache.file.metadata()?) != memory.stamp {
             return Err(SnapshotError::Written);
         } else if self.capture.pages.is_empty() {
             return Err(SnapshotError::Unused);

@@ -17,11 +17,12 @@ pub mod top;
 pub mod undo;
 
 use crate::cli::{Budgets, Code};
-use crate::output::failure;
+use crate::output::{self, failure};
 use crate::tuner::Goal;
 use anyhow::Result;
 use pagefit_core::Budget;
 use pagefit_core::plan::Plan;
+use pagefit_linux::launch::LaunchError;
 use pagefit_linux::process::Folder;
 use pagefit_linux::{Pid, Process};
 use std::io::ErrorKind;
@@ -29,6 +30,12 @@ use std::io::ErrorKind;
 fn check_proc() -> Result<()> {
     pagefit_linux::process::check_namespace(crate::tuner::root())
         .map_err(|error| failure(error, "mount -t proc proc /proc"))
+}
+
+/// Ends with the status that `env` gives when it cannot run a program.
+fn exit_for(error: &LaunchError) -> ! {
+    output::note(&format!("error: {error}"));
+    std::process::exit(error.code())
 }
 
 /// Opens a process that the user named.

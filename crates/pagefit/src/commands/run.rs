@@ -28,10 +28,8 @@ pub fn run(options: cli::Run) -> Result<()> {
     if matches!(goal, Goal::Fit { code_threshold, .. } if code_threshold != Some(Threshold::OFF)) {
         coalesce::request_alignment(root());
     }
-    let job = launch::start(&options.command, Verdict::Program, &[2]).unwrap_or_else(|error| {
-        output::note(&format!("error: {error}"));
-        std::process::exit(error.code())
-    });
+    let job = launch::start(&options.command, Verdict::Program, &[2])
+        .unwrap_or_else(|error| super::exit_for(&error));
     let mut tuner = Tuner::new(goal, Family::Launched);
     let status = tuner.follow(&job);
     let summary = Summary::new(tuner.finish(), Some(status), coalescing);

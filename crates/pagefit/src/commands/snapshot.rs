@@ -1,5 +1,6 @@
 //! `pagefit snapshot record` and `pagefit snapshot prefetch`
 
+use super::exit_for;
 use crate::cli::{SnapshotPrefetch, SnapshotRecord};
 use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
@@ -7,7 +8,7 @@ use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::Bytes;
 use pagefit_core::working_set::WorkingSet;
-use pagefit_linux::launch::{self, LaunchError, Verdict};
+use pagefit_linux::launch::{self, Verdict};
 use pagefit_linux::process::{descendants, everyone};
 use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_linux::{Capabilities, Pid, remote};
@@ -43,11 +44,6 @@ fn refusal(verb: &str, path: &Path, error: &SnapshotError) -> anyhow::Error {
 
 fn counted(runs: usize) -> String {
     format!("{runs} run{}", if runs == 1 { "" } else { "s" })
-}
-
-fn exit_for(error: &LaunchError) -> ! {
-    output::note(&format!("error: {error}"));
-    std::process::exit(error.code())
 }
 
 fn record_command(
