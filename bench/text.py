@@ -36,6 +36,9 @@ VARIANTS = {
     "pagefit": RUN,
     "after": "",
 }
+# So many times the work makes a long run.
+LONG = 4
+KINDS = {"disk": "short, from disk", "fresh": "short, fresh", "long": "long, fresh"}
 
 
 class CodeRunner(Runner):
@@ -54,7 +57,7 @@ class CodeRunner(Runner):
         self.memory.append(max(found))
 
 
-def make_home(name: str, home: Path) -> None:
+def make_home(name: str, home: Path, scale: int) -> None:
     """A variant's own folder. A JVM finds its libraries from where its launcher really is."""
     (home / "copy").mkdir(parents=True)
     home.chmod(0o777)
@@ -63,7 +66,7 @@ def make_home(name: str, home: Path) -> None:
         for file in ("bin/javac", "lib/libjli.so"):
             (home / "copy" / file).unlink()
             shutil.copy(JDK / file, home / "copy" / file)
-    shell(f"../code/load.sh {name} prepare", home)
+    shell(f"env SCALE={scale} ../code/load.sh {name} prepare", home)
 
 
 def copy_files(name: str, home: Path, aligned: bool, from_disk: bool) -> None:
@@ -82,26 +85,30 @@ def copy_files(name: str, home: Path, aligned: bool, from_disk: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def runner(name: str, variant: str, home: Path, prefix: str) -> CodeRunner:
-    settings = {"VARIANT": variant, "COPY": str(home / "copy")}
+def runner(name: str, variant: str, home: Path, prefix: str, scale: int) -> CodeRunner:
+    settings = {"VARIANT": variant, "COPY": str(home / "copy"), "SCALE": str(scale)}
     settings["JVM"] = str(home / "copy" / JVM) if name == "javac" else ""
     command = f"{NOBODY}/usr/bin/time -o {variant}.peak -f %M {prefix} ../code/load.sh {name}"
     return CodeRunner(command, environment(home) | settings, home / variant)
 
 
-def measure(name: str, from_disk: bool, folder: Path, rounds: int) -> list[Round]:
-    """An untimed run reads each variant's files in. For `after` it is pagefit's, with room."""
-    homes = {variant: folder / f"{name}-{variant}" for variant in VARIANTS}
-    for variant, home in homes.items():
-        if not home.exists():
-            make_home(name, home)
-        copy_files(name, home, variant in ("pagefit", "after"), from_disk)
-        prefix = f"{RUN} --budget 64M" if variant == "after" else VARIANTS[variant]
-        run_in_turns([runner(name, variant, home, prefix)])
+def measure(name: str, scale: int, from_disk: bool, folder: Path, rounds: int) -> list[Round]:
+    """Each round has new copies, since equal files differ in speed by up to 7%. Before a short run,
+    an untimed one reads them in. For `after` that is pagefit's, with room."""
+    variants = [variant for variant in VARIANTS if scale == 1 or variant != "after"]
+    homes = {variant: folder / f"{name}-{scale}-{variant}" for variant in variants}
     results: list[Round] = []
     for number in range(rounds):
-        order = random.Random(number).sample(list(VARIANTS), len(VARIANTS))
-        runners: list[Runner] = [runner(name, v, homes[v], VARIANTS[v]) for v in order]
+        order = random.Random(number).sample(variants, len(variants))
+        for variant in order:
+            home = homes[variant]
+            if not home.exists():
+                make_home(name, home, scale)
+            copy_files(name, home, variant in ("pagefit", "after"), from_disk)
+            if scale == 1:
+                prefix = f"{RUN} --budget 64M" if variant == "after" else VARIANTS[variant]
+                run_in_turns([runner(name, variant, home, prefix, scale)])
+        runners: list[Runner] = [runner(name, v, homes[v], VARIANTS[v], scale) for v in order]
         run_in_turns(runners)
         trials: list[Trial] = [trial_of(r, Workload(name, "real", ""), number) for r in runners]
         if len({trial["checksum"] for trial in trials}) > 1:
@@ -119,6 +126,7 @@ def cell(rounds: list[Round], variant: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--kind", dest="kinds", action="append", choices=KINDS)
     parser.add_argument("names", nargs="*", default=list(FILES))
     options = parser.parse_args()
     # Not in /tmp, which may be a tmpfs.
@@ -126,12 +134,13 @@ def main() -> None:
         folder = Path(temporary)
         stage(folder, {})
         shutil.copytree(ROOT / "bench/code", folder / "code")
-        header("time (code on huge pages)", "files", *VARIANTS)
+        header("time (code on huge pages)", "run", *VARIANTS)
         for name in options.names:
-            for from_disk in (True, False):
-                rounds = measure(name, from_disk, folder, options.rounds)
-                state = "read from disk" if from_disk else "freshly written"
-                row(name, state, *(cell(rounds, variant) for variant in VARIANTS))
+            for kind in options.kinds or KINDS:
+                if (name, kind) != ("build", "long"):
+                    scale = LONG if kind == "long" else 1
+                    rounds = measure(name, scale, kind == "disk", folder, options.rounds)
+                    row(name, KINDS[kind], *(cell(rounds, v) for v in VARIANTS if v in rounds[0]))
 
 
 if __name__ == "__main__":

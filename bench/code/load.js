@@ -3,7 +3,7 @@
 const util = require("util");
 
 let length = 0;
-for (let page = 0; page < 9000; page++) {
+for (let page = 0; page < 9000 * process.argv[2]; page++) {
   const render = new Function("rows", `
     return rows.filter(row => row.id % ${2 + (page % 7)}).sort((a, b) => a.name < b.name ? -1 : 1)
       .map(row => \`<li id="p${page}">\${row.name.replace(/[aeiou]/g, v => v.toUpperCase())}</li>\`)

@@ -1,4 +1,4 @@
-"""Prints the input of a workload of load.sh: `sql` or `java`."""
+"""Prints the input of a workload of load.sh: `sql` or `java`, and then its scale."""
 
 import sys
 
@@ -21,7 +21,8 @@ CLASS = """class C{i}<T extends Comparable<T>> {{
   }}
 }}"""
 
+scale = int(sys.argv[2])
 if sys.argv[1] == "sql":
-    print(TABLES, *(STATEMENTS.format(i=i) for i in range(7000)), sep="\n")
+    print(TABLES, *(STATEMENTS.format(i=i) for i in range(7000 * scale)), sep="\n")
 else:
-    print(*(CLASS.format(i=i) for i in range(150)), sep="\n")
+    print(*(CLASS.format(i=i) for i in range(150 * scale**2)), sep="\n")
