@@ -11,7 +11,7 @@ from .arch import ARM64, Arch
 from .cache import CACHE, ROOT, LabError, cached, install, locked, run, say
 
 FLAVOURS = ("pagefit", "debug", "stock")
-BUILD_PACKAGES = ("flex", "bison", "bc", "libelf-dev", "patch")
+BUILD_PACKAGES = ("flex", "bison", "bc", "libelf-dev", "patch", "dwarves")
 OFFSETS = ROOT / "lab/host/offsets.c"
 
 
@@ -19,8 +19,7 @@ def fragments(arch: Arch, flavour: str) -> list[Path]:
     names = ["common", arch.name]
     if flavour != "stock":
         names += [f"{arch.name}-series"]
-    if flavour == "debug":
-        names += ["debug", f"{arch.name}-debug"]
+    names += [flavour, f"{arch.name}-{flavour}"]
     paths = (ROOT / f"kernel/configs/{name}.config" for name in names)
     return [path for path in paths if path.exists()]
 

@@ -14,12 +14,12 @@ from .kernels import BUILD_PACKAGES, extend_config, make
 from .rootfs import Apt, unpack
 
 PACKAGING = ("debhelper", "dpkg-dev", "libssl-dev", "kmod", "rsync", "cpio", "python3")
-# Debian's keys are not ours to sign with, and debug information triples the build.
+# Debian's keys are not ours to sign with.
 PACKAGE_CONFIG = """
 CONFIG_LOCALVERSION="-pagefit"
 CONFIG_SYSTEM_TRUSTED_KEYS=""
 CONFIG_MODULE_SIG_KEY="certs/signing_key.pem"
-CONFIG_DEBUG_INFO_NONE=y
+CONFIG_BPF_PREFETCH=y
 """
 
 
@@ -81,7 +81,7 @@ def package(folder: Path) -> None:
             make(ARM64, tree, objects, "localmodconfig", f"LSMOD={Path(modules).absolute()}")
         say("building the package; that takes far longer than a lab kernel")
         # The headers package would need arm64's OpenSSL on the build machine.
-        profile = "DEB_BUILD_PROFILES=pkg.linux-upstream.nokernelheaders"
+        profile = "DEB_BUILD_PROFILES=pkg.linux-upstream.nokernelheaders pkg.linux-upstream.nokerneldbg"
         make(ARM64, tree, objects, "bindeb-pkg", profile, "DPKG_FLAGS=-d")
         for built in objects.parent.glob("linux-image-*.deb"):
             print(shutil.move(built, folder / built.name))

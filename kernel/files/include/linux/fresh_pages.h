@@ -1,0 +1,41 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/*
+ * A guest tells its host which pages it has just allocated, so that they are not
+ * read from a snapshot. See Documentation/admin-guide/mm/snapshots.rst.
+ */
+#ifndef _LINUX_FRESH_PAGES_H
+#define _LINUX_FRESH_PAGES_H
+
+#include <linux/gfp_types.h>
+#include <linux/jump_label.h>
+#include <linux/types.h>
+
+struct page;
+struct pt_regs;
+struct vm_area_struct;
+
+/* The host's side. The caller holds mmap_lock. */
+bool vma_takes_fresh_pages(struct vm_area_struct *vma);
+int install_fresh_page(struct vm_area_struct *vma, unsigned long addr);
+
+#ifdef CONFIG_FRESH_PAGES_GUEST
+DECLARE_STATIC_KEY_FALSE(fresh_pages_key);
+
+void __fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp);
+bool fresh_pages_fixup(unsigned long far, struct pt_regs *regs);
+
+/* Nothing has been written to the pages since they were allocated. */
+static inline void fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp)
+{
+	if (static_branch_unlikely(&fresh_pages_key))
+		__fresh_pages_mark(page, order, gfp);
+}
+#else
+static inline void fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp) { }
+static inline bool fresh_pages_fixup(unsigned long far, struct pt_regs *regs)
+{
+	return false;
+}
+#endif
+
+#endif /* _LINUX_FRESH_PAGES_H */
