@@ -28,7 +28,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check --quiet $(PYTHON)
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
 	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench
-	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host experiments run guest/*.py
+	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines experiments run guest/*.py
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint

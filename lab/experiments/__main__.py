@@ -15,6 +15,7 @@ from . import (
     predicted,
     promotion,
     refolding,
+    snapshots,
     translation,
 )
 
@@ -32,6 +33,8 @@ EXPERIMENTS = {
     "predicted": predicted.main,
     "code": code.coverage,
     "thresholds": code.study,
+    "restores": snapshots.restores,
+    "native-restores": snapshots.native,
 }
 
 if not set(sys.argv[1:]) <= set(EXPERIMENTS):

@@ -13,7 +13,6 @@ each time that the script calls `trace PID`.
 import argparse
 import ctypes
 import itertools
-import json
 import os
 import random
 import re
@@ -22,7 +21,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+
+from machines.qmp import Monitor
 
 INIT = """busybox mount -t sysfs none /sys
 busybox mount -t proc none /proc
@@ -72,19 +72,7 @@ class Vmm:
                 words, stdin=subprocess.PIPE, stdout=log, pass_fds=[its.fileno()]
             )
         its.close()
-        self.monitor = own.makefile("rw")
-        self.execute("qmp_capabilities")
-
-    def execute(self, command: str, **arguments: object) -> Any:
-        print(
-            json.dumps({"execute": command, "arguments": arguments}), file=self.monitor, flush=True
-        )
-        for answer in map(json.loads, self.monitor):
-            if "return" in answer:
-                return answer["return"]
-            if "error" in answer:
-                sys.exit(f"{command}: {answer['error']}")
-        sys.exit(f"QEMU has ended:\n{console()[-3000:]}")
+        self.execute = Monitor(own).execute
 
     def demote_a_part(self, draw: random.Random) -> None:
         """The hint is cleared again, so that promotion has work."""
@@ -176,4 +164,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except ConnectionError as error:
+        sys.exit(f"QEMU failed: {error!r}\n{console()[-3000:]}")

@@ -1,11 +1,9 @@
 """Pauses a running guest to check its page tables, now and then and whenever it asks."""
 
 import json
-import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+
+from machines.qmp import Monitor
 
 from .pagetables import Group, PageTables, census, judge, listing
 
@@ -13,29 +11,6 @@ from .pagetables import Group, PageTables, census, judge, listing
 GRACES = (0.05, 0.25, 1.0)
 # The checks that nobody asked for take at most about this share of the time.
 DUTY = 0.1
-
-
-class Monitor:
-    """QEMU's machine protocol. Its methods raise OSError once QEMU has gone or refuses."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.lines = connection, connection.makefile()
-        self.execute("qmp_capabilities")
-
-    def execute(self, command: str, **arguments: object) -> Any:
-        self.connection.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
-        for answer in map(json.loads, self.lines):
-            if "return" in answer:
-                return answer["return"]
-            if "error" in answer:
-                raise ConnectionAbortedError(f"{command}: {answer['error']}")
-        raise ConnectionResetError
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self.execute("stop")
-        yield
-        self.execute("cont")
 
 
 class Checker:

@@ -14,10 +14,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from machines.qmp import Monitor
+
 from . import packaged, payload
 from .arch import ARM64, Arch
 from .cache import LabError
-from .checker import Checker, Monitor
+from .checker import Checker
 from .kernels import FLAVOURS, kernel
 from .pagetables import PageTables
 from .rootfs import rootfs
@@ -48,6 +50,8 @@ class Machine:
     tools: bool = False
     # More of Debian's, for its root file system.
     packages: tuple[str, ...] = ()
+    # The checker pauses the guest, which spoils times.
+    checked: bool = True
     timeout: float = float("inf")
     qemu_arguments: tuple[str, ...] = ()
 
@@ -222,7 +226,7 @@ def boot(
             pair[1].close()
 
         def make_checker() -> Checker | None:
-            if not (built / "layout.json").exists():
+            if not (machine.checked and (built / "layout.json").exists()):
                 return None
             memory = [stack.enter_context(mmap.mmap(bank, 0)) for bank in banks]
             layout = json.loads((built / "layout.json").read_text())

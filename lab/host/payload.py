@@ -39,6 +39,8 @@ def programs(arch: Arch) -> Path:
         compiler = [f"{arch.prefix}gcc", "-O2", "-Wall", "-Werror", "-pthread", "-D_GNU_SOURCE="]
         for file in GUEST.glob("*.c"):
             run(*compiler, "-o", folder / file.stem, file, *GUEST.glob("lib/*.c"))
+        for file in GUEST.glob("preload/*.c"):
+            run(*compiler, "-shared", "-fPIC", "-o", folder / f"{file.stem}.so", file)
         for file in BORROWED:
             if file.suffix == ".c":
                 run(*compiler, "-o", folder / file.stem, file)
@@ -54,6 +56,8 @@ def pack(archive: Path, arch: Arch, copies: Sequence[Path], command: Sequence[st
         tar.add(programs(arch), "usr/local/bin")
         for file in (*GUEST.glob("*.sh"), *GUEST.glob("*.py")):
             tar.add(file, f"usr/local/bin/{file.stem}")
+        for file in ROOT.glob("lab/machines/*.py"):
+            tar.add(file, f"usr/local/bin/machines/{file.name}")
         for path in copies:
             tar.add(path, f"work/{path.absolute().name}")
         entry = tarfile.TarInfo("lab-command")

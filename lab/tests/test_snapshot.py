@@ -1,71 +1,62 @@
-"""Working sets: recorded with BPF in a guest, and of a real snapshot under this machine's QEMU."""
+"""Working sets and fresh pages."""
 
 import json
-import os
+import shutil
 import tempfile
-import zlib
 from pathlib import Path
 
-from host import snapshots
-from host.cache import run
+from host.arch import ARM64, X86_64
+from host.guest import Machine, boot
+from host.kernels import kernel
 from host.layouts import sections
-from host.tracing import host_build
 
 from .support import GuestTest, debug_guest, only_in_full
 
-WITH_BPF = """
+RECORD = """
     thp=/sys/kernel/mm/transparent_hugepage
     echo always >$thp/enabled; echo 20 >$thp/khugepaged/scan_sleep_millisecs
     head -c 64M /dev/zero >memory
     record() { pagefit snapshot record --json memory -o set -- sh -c 'vmm recorded memory >&2'; }
+    evict() { dd if=memory iflag=nocache count=0 status=none; }
     echo == answer; record
     echo == set; cat set
     echo never >$thp/enabled
-    dd if=memory iflag=nocache count=0 status=none
-    pagefit snapshot prefetch memory set -- vmm prefetched memory >&2
+    evict; pagefit snapshot prefetch memory set -- vmm prefetched memory >&2
 """
-# BPF would see every file's pages, and so is kept to guests.
-WITHOUT_BPF = ["setpriv", "--bounding-set=-bpf,-perfmon,-sys_admin"] if os.geteuid() == 0 else []
+PREFETCH = """
+    for user in 0 1000; do
+        evict; echo == $user
+        setpriv --reuid=$user pagefit snapshot prefetch --json memory set
+        [ "$(vmm cached memory)" = 600 ]
+    done
+"""
 
 
 class Snapshots(GuestTest):
     def test_bpf_gives_each_page_in_its_exact_order(self):
-        seen = sections(self.succeeded(debug_guest(WITH_BPF)))
+        seen = sections(self.succeeded(debug_guest(RECORD)))
         answer = json.loads(seen["answer"])
         self.assertEqual((answer["method"], answer["warnings"]), ("bpf", []))
         singles = [[16000 - 70 * i, 1] for i in range(200)]
         self.assertEqual(json.loads(seen["set"])["runs"], [*singles, [100, 156], [256, 244]])
 
     @only_in_full
-    def test_qemus_guests_answer_the_same_with_fewer_reads(self):
-        with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-            folder, memory = Path(name), Path(name, "memory")
-            snapshots.take(folder, "stock")
-            before = zlib.crc32(memory.read_bytes())
-            command = [*WITHOUT_BPF, host_build(), "snapshot"]
-            record = [*command, "record", "memory", "-o", "set", "--"]
-            prefetch = [*command, "prefetch", "memory", "set", "--"]
+    def test_the_kfunc_prefetches_for_root_and_advice_for_others(self):
+        seen = sections(self.succeeded(boot(Machine(), ["sh", "-ec", RECORD + PREFETCH])))
+        methods = [json.loads(seen[user])["method"] for user in ("0", "1000")]
+        self.assertEqual(methods, ["bpf", "fadvise"])
 
-            def cold_call(label, prefix, request):
-                snapshots.evict(memory)
-                with snapshots.restored(folder, "stock", prefix) as vm:
-                    answer, waits = vm.call(request), vm.blocking_reads()
-                cached = int(run("fincore", "-bno", "RES", memory))
-                if prefix is not record:
-                    print(f"{request}, {label}: {cached / 2**20:.1f} MiB read, {waits} waits")
-                return answer, cached
+    def test_kvm_serves_marked_pages(self):
+        self.succeeded(debug_guest("fresh-tests"))
 
-            for request in ("documents 3", "graph 3"):
-                answer, on_demand = cold_call("on demand", (), request)
-                self.assertEqual(cold_call("recorded", record, request)[0], answer)
-                prefetched = cold_call("prefetched", prefetch, request)
-                self.assertEqual(prefetched[0], answer)
-                self.assertLess(prefetched[1], on_demand)
-            with (
-                snapshots.restored(folder, "stock", prefetch) as first,
-                snapshots.restored(folder, "stock", prefetch) as second,
-            ):
-                # Each answer counts its guest's calls.
-                self.assertEqual([first.call("graph 3"), second.call("graph 3")], [answer] * 2)
-                self.assertNotEqual(first.call("graph 3"), answer)
-            self.assertEqual(zlib.crc32(memory.read_bytes()), before)
+    @only_in_full
+    def test_reads_stay_shared_on_x86(self):
+        print(self.succeeded(debug_guest("fresh-tests", arch=X86_64)))
+
+    @only_in_full
+    def test_qemus_snapshots_with_and_without_fresh_pages(self):
+        with tempfile.TemporaryDirectory() as folder:
+            stock = shutil.copy(kernel(ARM64, "stock") / "image", Path(folder, "stock"))
+            machine = Machine(kernel="debug", tools=True, timeout=3000)
+            images = [kernel(ARM64, "debug") / "image", stock]
+            print(self.succeeded(boot(machine, ["restore-tests"], images)))

@@ -6,5 +6,5 @@ mod memory_file;
 mod read_ahead;
 mod recorder;
 
-pub use memory_file::{MemoryFile, SnapshotError};
+pub use memory_file::{MemoryFile, Method, SnapshotError};
 pub use recorder::{Recorder, Recording};

@@ -2,6 +2,7 @@
 
 use pagefit_core::Bytes;
 use pagefit_core::working_set::{self, Run, Stamp, WorkingSet};
+use pagefit_linux::bpf::Prefetcher;
 use pagefit_linux::page_cache::PageCache;
 use std::fs::{File, Metadata};
 use std::io;
@@ -42,6 +43,12 @@ impl SnapshotError {
             Self::OtherSize { .. } | Self::OtherContent => "record again for this snapshot",
         }
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Method {
+    Bpf,
+    Advice,
 }
 
 pub struct MemoryFile {
@@ -93,14 +100,19 @@ impl MemoryFile {
         }
     }
 
-    /// Starts to read the set into the page cache, in its order.
-    pub fn request(&self, set: &WorkingSet) -> io::Result<()> {
-        set.extents().try_for_each(|(offset, length)| self.cache.request(offset, length))
+    /// Starts to read the set into the page cache, in its order. Returns how it did.
+    pub fn request(&self, set: &WorkingSet) -> io::Result<Method> {
+        if Prefetcher::of(&self.cache.file).and_then(|bpf| bpf.request(set.extents())).is_ok() {
+            return Ok(Method::Bpf);
+        }
+        set.extents().try_for_each(|(offset, length)| self.cache.request(offset, length))?;
+        Ok(Method::Advice)
     }
 
     /// Returns when all of the set is in the page cache.
-    pub fn load(&self, set: &WorkingSet) -> io::Result<()> {
-        self.request(set)?;
-        set.extents().try_for_each(|(offset, length)| self.cache.wait_for(offset, length))
+    pub fn load(&self, set: &WorkingSet) -> io::Result<Method> {
+        let method = self.request(set)?;
+        set.extents().try_for_each(|(offset, length)| self.cache.wait_for(offset, length))?;
+        Ok(method)
     }
 }

@@ -79,7 +79,8 @@ static int map_if_unmapped(struct vm_area_struct *vma, pmd_t *pmd, unsigned long
 /*
  * Only an empty entry is filled, so nothing that was written is ever replaced, and
  * no secondary MMU has anything to drop. A truncation that races with this may
- * leave the page past the end of the file, where it harms nobody.
+ * leave the page past the end of the file, where it harms nobody. No folio of the
+ * file is locked, which collapse_pte_mapped_thp() allows for.
  *
  * Returns -EEXIST if the address has content already.
  */

@@ -31,7 +31,8 @@ static int prefetch_extent(struct file *file, struct prefetch_extent extent)
 	if (check_add_overflow(extent.offset, extent.length, &end))
 		return -EINVAL;
 
-	for (at = extent.offset, end = min(end, size); at < end; at += PIECE) {
+	end = extent.length ? min(end, size) : 0;
+	for (at = round_down(extent.offset, PAGE_SIZE); at < end; at += PIECE) {
 		int err = vfs_fadvise(file, at, min_t(u64, PIECE, end - at),
 				      POSIX_FADV_WILLNEED);
 

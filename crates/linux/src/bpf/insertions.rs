@@ -3,7 +3,7 @@
 //! It is assembled here, with the offsets that the running kernel gives for its tracepoint's
 //! fields. So it needs no compiler and no BTF.
 
-use super::{bpf, open};
+use super::{Instruction, bpf, load, open};
 use crate::check;
 use perf_event_open_sys::{bindings as abi, ioctls};
 use rustix::fs::{Mode, OFlags, openat};
@@ -14,10 +14,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 const FORMAT: &str = "events/filemap/mm_filemap_add_to_page_cache/format";
 const MAP_CREATE: i32 = 0;
-const PROG_LOAD: i32 = 5;
 const MAP_LOOKUP_AND_DELETE_ELEM: i32 = 21;
 const QUEUE: u64 = 22;
-const TRACEPOINT: u64 = 5;
+const TRACEPOINT: u32 = 5;
 const MAP_PUSH_ELEM: i32 = 87;
 /// A GiB of small pages may arrive between two looks.
 const CAPACITY: u64 = 1 << 18;
@@ -57,20 +56,12 @@ fn offset_of(format: &str, name: &str, size: u8) -> Option<i16> {
     rest.starts_with(&format!("{size};")).then(|| offset.parse().ok())?
 }
 
-/// One instruction, as in the kernel's Documentation/bpf/standardization/instruction-set.rst.
-fn encode((code, to, from, offset, value): (u8, u8, u8, i16, i32)) -> u64 {
-    u64::from(code)
-        | u64::from(to | from << 4) << 8
-        | u64::from(offset as u16) << 16
-        | u64::from(value as u32) << 32
-}
-
-fn assemble(format: &str, inode: u64, queue: &OwnedFd) -> Option<[u64; 18]> {
+fn assemble(format: &str, inode: u64, queue: &OwnedFd) -> Option<[Instruction; 18]> {
     let field = |name, size| offset_of(format, name, size);
     let (load_8, load_4, load_1, store_8, store_4) = (0x79, 0x61, 0x71, 0x7b, 0x63);
     let (wide, unless_equal, copy, set, add, call, exit) = (0x18, 0x5d, 0xbf, 0xb7, 7, 0x85, 0x95);
     let (event, stack, of_map) = (1, 10, 1);
-    let program = [
+    Some([
         (load_8, 2, event, field("i_ino", 8)?, 0),
         (wide, 3, 0, 0, inode as i32),
         (0, 0, 0, 0, (inode >> 32) as i32),
@@ -91,8 +82,7 @@ fn assemble(format: &str, inode: u64, queue: &OwnedFd) -> Option<[u64; 18]> {
         // Zero would hide the event from everyone else who traces it.
         (set, 0, 0, 0, 1),
         (exit, 0, 0, 0, 0),
-    ];
-    Some(program.map(encode))
+    ])
 }
 
 fn attach(tracepoint: u64, program: &OwnedFd) -> io::Result<OwnedFd> {
@@ -119,18 +109,15 @@ impl Insertions {
         let format = read_format()?;
         let found = assemble(&format, inode, &queue).zip(crate::number(&format, "ID"));
         let (code, tracepoint) = found.ok_or(io::ErrorKind::Unsupported)?;
-        let (kind, licence) = (TRACEPOINT | (code.len() as u64) << 32, c"Dual MIT/GPL");
-        // SAFETY: the code has as many instructions as stated, and the licence is a C string.
-        let program =
-            unsafe { open(PROG_LOAD, [kind, code.as_ptr() as u64, licence.as_ptr() as u64]) }?;
+        let program = load(TRACEPOINT, 0, &code)?;
         Ok(Self { _event: attach(tracepoint, &program)?, queue })
     }
 
     /// The oldest that has not been taken yet.
     pub fn take(&self) -> Option<Insertion> {
         let mut insertion = Insertion::default();
-        let words = [self.queue.as_raw_fd() as u64, 0, &raw mut insertion as u64];
+        let mut words = [self.queue.as_raw_fd() as u64, 0, &raw mut insertion as u64];
         // SAFETY: the queue's values are `Insertion`s.
-        unsafe { bpf(MAP_LOOKUP_AND_DELETE_ELEM, words) }.ok().map(|_| insertion)
+        unsafe { bpf(MAP_LOOKUP_AND_DELETE_ELEM, &mut words) }.ok().map(|_| insertion)
     }
 }

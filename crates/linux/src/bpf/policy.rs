@@ -55,7 +55,7 @@ pub fn attach(program: &Path, link: &Path) -> io::Result<()> {
     // SAFETY: both names are C strings, and the first result is a new descriptor.
     unsafe {
         let attached = open(RAW_TRACEPOINT_OPEN, hook)?;
-        bpf(OBJ_PIN, [link.as_ptr() as u64, attached.as_raw_fd() as u64]).map(drop)
+        bpf(OBJ_PIN, &mut [link.as_ptr() as u64, attached.as_raw_fd() as u64]).map(drop)
     }
 }
 
@@ -77,6 +77,6 @@ impl Benefits {
     pub fn insert(&self, key: &Key, entry: &Entry) -> io::Result<()> {
         let (key, entry) = (std::ptr::from_ref(key) as u64, std::ptr::from_ref(entry) as u64);
         // SAFETY: `open` checked that the kernel reads just a `Key` and an `Entry`.
-        unsafe { bpf(MAP_UPDATE_ELEM, [self.map.as_raw_fd() as u64, key, entry]) }.map(drop)
+        unsafe { bpf(MAP_UPDATE_ELEM, &mut [self.map.as_raw_fd() as u64, key, entry]) }.map(drop)
     }
 }

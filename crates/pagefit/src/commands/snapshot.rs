@@ -12,7 +12,7 @@ use pagefit_linux::launch::{self, Verdict};
 use pagefit_linux::process::{descendants, everyone};
 use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_linux::{Capabilities, Pid, remote};
-use pagefit_snapshot::{MemoryFile, Recorder, Recording, SnapshotError};
+use pagefit_snapshot::{MemoryFile, Method, Recorder, Recording, SnapshotError};
 use serde::Serialize;
 use std::ffi::OsString;
 use std::path::Path;
@@ -34,6 +34,7 @@ struct Prefetched {
     bytes: Bytes,
     runs: usize,
     seconds: f64,
+    method: Option<&'static str>,
     /// Why the working set was not used.
     unused: Option<String>,
 }
@@ -167,14 +168,14 @@ pub fn prefetch(options: SnapshotPrefetch) -> Result<()> {
     let memory = memory?;
     // A script that restores the VM next must go on, so a useless set is no failure.
     let set = usable_set(&memory, &options).inspect_err(warn);
-    if let Ok(set) = &set {
-        memory.load(set).map_err(|error| refused(error.into()))?;
-    }
+    let loaded = set.as_ref().ok().map(|set| memory.load(set));
+    let method = loaded.transpose().map_err(|error| refused(error.into()))?;
     let answer = Prefetched {
         version: VERSION,
         bytes: set.as_ref().map_or(Bytes::ZERO, WorkingSet::bytes),
         runs: set.as_ref().map_or(0, |set| set.runs.len()),
         seconds: start.elapsed().as_secs_f64(),
+        method: method.map(|method| if method == Method::Bpf { "bpf" } else { "fadvise" }),
         unused: set.err().map(|error| error.to_string()),
     };
     let Prefetched { bytes, runs, seconds, .. } = answer;

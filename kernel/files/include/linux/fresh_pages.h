@@ -22,7 +22,7 @@ int install_fresh_page(struct vm_area_struct *vma, unsigned long addr);
 DECLARE_STATIC_KEY_FALSE(fresh_pages_key);
 
 void __fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp);
-bool fresh_pages_fixup(unsigned long far, struct pt_regs *regs);
+bool fresh_pages_fixup(struct pt_regs *regs);
 
 /* Nothing has been written to the pages since they were allocated. */
 static inline void fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp)
@@ -32,7 +32,7 @@ static inline void fresh_pages_mark(struct page *page, unsigned int order, gfp_t
 }
 #else
 static inline void fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp) { }
-static inline bool fresh_pages_fixup(unsigned long far, struct pt_regs *regs)
+static inline bool fresh_pages_fixup(struct pt_regs *regs)
 {
 	return false;
 }

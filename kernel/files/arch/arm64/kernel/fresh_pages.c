@@ -34,16 +34,18 @@ static phys_addr_t base __ro_after_init, span __ro_after_init;
 
 static bool mark(phys_addr_t start, u64 length)
 {
+	u64 cookie = (mirror.start + start - base) ^ FRESH_PAGES_COOKIE;
+	void __iomem *word = window + (start - base);
 	register u64 x1 asm("x1") = start;
 	register u64 x2 asm("x2") = length;
-	register u64 x3 asm("x3") = (mirror.start + start - base) ^ FRESH_PAGES_COOKIE;
+	register u64 x3 asm("x3") = cookie;
 	u64 answer;
 
 	asm volatile("1:	ldr	%0, [%1]\n"
 		     "2:\n"
 		     _ASM_EXTABLE_KACCESS_ERR_ZERO(1b, 2b, wzr, %0)
 		     : "=&r" (answer)
-		     : "r" (window + (start - base)), "r" (x1), "r" (x2), "r" (x3)
+		     : "r" (word), "r" (x1), "r" (x2), "r" (x3)
 		     : "memory");
 	return answer == FRESH_PAGES_ANSWER;
 }
@@ -74,16 +76,17 @@ void __fresh_pages_mark(struct page *page, unsigned int order, gfp_t gfp)
 	}
 }
 
-bool fresh_pages_fixup(unsigned long far, struct pt_regs *regs)
+/* The fault's address would not tell: KVM reports a physical one for an abort that it injects. */
+bool fresh_pages_fixup(struct pt_regs *regs)
 {
-	return !user_mode(regs) && window && far - (__force unsigned long)window < span &&
+	return !user_mode(regs) && window &&
+	       (regs->regs[3] ^ FRESH_PAGES_COOKIE) - mirror.start < span &&
 	       fixup_exception(regs);
 }
 
 /* From the top down, since memory is plugged in above what there is. */
-static bool __init claim_mirror(unsigned int bits)
+static bool __init claim_mirror(phys_addr_t end)
 {
-	phys_addr_t end = BIT_ULL(min_t(unsigned int, bits, PHYS_MASK_SHIFT));
 	phys_addr_t step = max_t(phys_addr_t, end >> 10, SZ_1G);
 
 	for (; end >= base + 2 * span + step; end -= step) {
@@ -95,10 +98,11 @@ static bool __init claim_mirror(unsigned int bits)
 	return false;
 }
 
-/* The buses have claimed their windows by now. */
+/* The built-in buses have claimed their windows by now. */
 static int __init fresh_pages_init(void)
 {
 	struct arm_smccc_res res;
+	phys_addr_t limit;
 
 	/* Poisoning checks that a free page has kept its content. */
 	if (!enabled || page_poisoning_enabled() ||
@@ -111,7 +115,9 @@ static int __init fresh_pages_init(void)
 	/* This is the size of the host's huge pages too, whatever its granule. */
 	base = ALIGN_DOWN(memblock_start_of_DRAM(), SZ_512M);
 	span = ALIGN(memblock_end_of_DRAM(), SZ_512M) - base;
-	if (!claim_mirror(res.a1))
+	limit = BIT_ULL(min_t(unsigned int, res.a1, PHYS_MASK_SHIFT));
+	/* The upper half is often a PCI window, which a module may have yet to claim. */
+	if (!claim_mirror(limit / 2) && !claim_mirror(limit))
 		goto off;
 	window = ioremap_cache(mirror.start, span);
 	if (!window) {
@@ -125,4 +131,4 @@ off:
 	enabled = false;
 	return 0;
 }
-late_initcall(fresh_pages_init);
+late_initcall_sync(fresh_pages_init);

@@ -118,13 +118,16 @@ static int map_mirror(struct kvm_vcpu *vcpu, u64 start, u64 end)
 	struct kvm_mmu_memory_cache *cache = &vcpu->arch.mmu_page_cache;
 	struct kvm *kvm = vcpu->kvm;
 	u64 *answer = answer_page(kvm);
-	int err = 0;
+	int tables = kvm_mmu_cache_min_pages(&kvm->arch.mmu), err = 0;
 
-	if (!answer || kvm_mmu_topup_memory_cache(cache, kvm_mmu_cache_min_pages(&kvm->arch.mmu)))
+	if (!answer || kvm_mmu_topup_memory_cache(cache, tables))
 		return -ENOMEM;
 
 	read_lock(&kvm->mmu_lock);
 	for (start &= PAGE_MASK; kvm->arch.mmu.pgt && !err && start < end; start += PAGE_SIZE) {
+		/* Each lost race costs a table. What is left out faults again. */
+		if (kvm_mmu_memory_cache_nr_free_objects(cache) < tables)
+			break;
 		if (gfn_to_memslot(kvm, gpa_to_gfn(start)))
 			continue;
 		err = kvm_pgtable_stage2_map(kvm->arch.mmu.pgt, start, PAGE_SIZE, __pa(answer),
@@ -155,6 +158,9 @@ enum kvm_fresh_outcome kvm_fresh_abort(struct kvm_vcpu *vcpu, phys_addr_t *ipa)
 	if (!slot || !is_the_mirror(vcpu->kvm, distance))
 		return KVM_FRESH_NOT_MINE;
 
+	/* A dirty ring has room for few entries between two exits. */
+	if (vcpu->kvm->dirty_ring_size)
+		length = min_t(u64, length, KVM_DIRTY_RING_RSVD_ENTRIES / 2 * PAGE_SIZE);
 	first = max(start & PMD_MASK, gfn_to_gpa(slot->base_gfn));
 	last = min((start & PMD_MASK) + PMD_SIZE, gfn_to_gpa(slot->base_gfn + slot->npages));
 	end = start + min(length, last - start);

@@ -1,0 +1,279 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+/*
+ * fresh-tests [NAME]
+ * KVM on a private mapping of a file, under a guest of a few instructions.
+ */
+#include "lib/lab.h"
+
+#include <linux/kvm.h>
+#include <sys/ioctl.h>
+
+#define KVM_SWITCH	"/sys/module/kvm/parameters/"
+#define SIZE		(4 * MIB)
+#define DATA		(1UL << 30)
+#define EXIT		(1UL << 29)
+#define SEED		7
+
+static struct kvm_run *run;
+static char *memory;
+static int vm, cpu;
+
+static void set_slot(int slot, uint64_t at, void *start, size_t length, int flags)
+{
+	struct kvm_userspace_memory_region region = { slot, flags, at, length, (uintptr_t)start };
+
+	expect(!ioctl(vm, KVM_SET_USER_MEMORY_REGION, &region));
+}
+
+static void run_to_exit(void)
+{
+	while (ioctl(cpu, KVM_RUN, 0))
+		expect(errno == EINTR);
+	expect_equal(run->exit_reason, KVM_EXIT_MMIO);
+}
+
+/* None of the file is cached, and nothing is read ahead. */
+static void create(const void *code, size_t length, int kind)
+{
+	int file = open(".", O_TMPFILE | O_RDWR, 0600);
+
+	memory = map_aligned(SIZE, HUGE_PAGE);
+	fill(memory, SIZE, SEED);
+	expect(write(file, memory, SIZE) == SIZE && !fsync(file));
+	expect(!posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED));
+	expect(mmap(memory, SIZE, RW, kind | MAP_FIXED, file, 0) == memory);
+	expect(!madvise(memory, SIZE, MADV_RANDOM));
+
+	vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
+	set_slot(0, 0, memcpy(map_aligned(PAGE, PAGE), code, length), PAGE, 0);
+	set_slot(1, DATA, memory, SIZE, 0);
+#ifdef __x86_64__
+	/* Without it no fault is asynchronous. */
+	expect(!ioctl(vm, KVM_CREATE_IRQCHIP, 0));
+#endif
+	cpu = ioctl(vm, KVM_CREATE_VCPU, 0);
+	run = mmap(NULL, PAGE, RW, MAP_SHARED, cpu, 0);
+	expect(run != MAP_FAILED);
+}
+
+#define copied() (smaps(memory, SIZE, "Anonymous:") / (long)PAGE)
+
+#ifdef __x86_64__
+static void visit_all(bool writes)
+{
+	uint8_t code[] = {
+		writes ? 0x89 : 0x8b, 0x03,	/* 0: mov between eax and [ebx] */
+		0x81, 0xc3, 0x00, 0x10, 0, 0,	/*    add  ebx, 4096 */
+		0xe2, 0xf6,			/*    loop 0b        */
+		0x89, 0x02,			/*    mov  [edx], eax */
+	};
+	struct kvm_regs general = { .rbx = DATA, .rcx = SIZE / PAGE, .rdx = EXIT, .rflags = 0x202 };
+	struct kvm_segment flat = { .limit = ~0U, .type = 3, .present = 1, .db = 1, .s = 1, .g = 1 };
+	struct kvm_sregs system;
+
+	create(code, sizeof(code), MAP_PRIVATE);
+	expect(!ioctl(cpu, KVM_GET_SREGS, &system));
+	system.cs = system.ds = system.ss = flat;
+	system.cs.type = 11;
+	system.cr0 |= 1;
+	expect(!ioctl(cpu, KVM_SET_SREGS, &system) && !ioctl(cpu, KVM_SET_REGS, &general));
+	run_to_exit();
+}
+
+static void without_the_fix_a_read_that_waits_is_copied(void)
+{
+	write_file(KVM_SWITCH "async_pf_shares", "N");
+	visit_all(false);
+	write_file(KVM_SWITCH "async_pf_shares", "Y");
+	printf("%ld of %ld pages were copied\n", copied(), SIZE / PAGE);
+	fflush(stdout);
+	expect(copied() > (long)(SIZE / PAGE / 2));
+}
+
+static void a_write_that_waits_is_still_copied(void)
+{
+	visit_all(true);
+	expect_equal(copied(), SIZE / PAGE);
+}
+#else
+/* The protocol, written out again so that a change to it fails a test. */
+#define COOKIE		0x6672657368706167
+#define ANSWER		0x4652455353455246
+#define DISTANCE	(1UL << 36)
+#define UNANSWERED	0
+
+static void start(int kind)
+{
+	static const uint32_t code[] = {
+		0xf94000a0, /* 0: ldr x0, [x5] */
+		0xf9000080, /*    str x0, [x4] */
+		0x17fffffe, /*    b   0b       */
+	};
+	struct kvm_vcpu_init target;
+
+	write_file(KVM_SWITCH "fresh_pages", "Y");
+	create(code, sizeof(code), kind);
+	expect(!ioctl(vm, KVM_ARM_PREFERRED_TARGET, &target));
+	expect(!ioctl(cpu, KVM_ARM_VCPU_INIT, &target));
+}
+
+/* What the guest reads there. This VMM has nothing outside the memory. */
+static uint64_t load_with(uint64_t at, uint64_t page, uint64_t length, uint64_t cookie)
+{
+	uint64_t registers[] = { 0, page, length, cookie, EXIT, at }, value;
+
+	for (size_t i = 0; i < COUNT(registers); i++) {
+		uint64_t id = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE | i * 2;
+
+		expect(!ioctl(cpu, KVM_SET_ONE_REG,
+			      &(struct kvm_one_reg){ id, (uintptr_t)&registers[i] }));
+	}
+	for (run_to_exit(); !run->mmio.is_write; run_to_exit())
+		memset(run->mmio.data, UNANSWERED, sizeof(run->mmio.data));
+	return *(uint64_t *)memcpy(&value, run->mmio.data, sizeof(value));
+}
+
+static uint64_t mark_through(uint64_t distance, size_t offset, uint64_t length)
+{
+	uint64_t mirror = DATA + offset + distance;
+
+	return load_with(mirror, DATA + offset, length, mirror ^ COOKIE);
+}
+
+#define mark(offset, length)	mark_through(DISTANCE, offset, length)
+#define load(at)		load_with(at, 0, 0, 0)
+
+static void visit_all(bool writes)
+{
+	start(MAP_PRIVATE);
+	for (size_t at = 0; at < SIZE; at += PAGE)
+		load(DATA + at);
+}
+
+/* Just these pages have lost the file's content. */
+static void expect_zeroed(size_t first, size_t count)
+{
+	char *wanted = map_aligned(SIZE, PAGE);
+
+	expect_equal(copied(), count);
+	fill(wanted, SIZE, SEED);
+	memset(wanted + first * PAGE, 0, count * PAGE);
+	expect(!memcmp(memory, wanted, SIZE));
+}
+
+static void marked_pages_are_zeros_and_nothing_is_read(void)
+{
+	unsigned char cached[SIZE / PAGE];
+
+	start(MAP_PRIVATE);
+	expect_equal(mark(3 * PAGE, 5 * PAGE + 100), ANSWER);
+	expect_equal(load(DATA + 4 * PAGE), 0);
+	expect(!mincore(memory, SIZE, cached) && !cached[2] && !cached[8]);
+	expect(!madvise(memory + 7 * PAGE, PAGE, MADV_DONTNEED) && !mincore(memory, SIZE, cached));
+	expect(!cached[7]);
+	expect_zeroed(3, 4);
+}
+
+static void a_mark_ends_with_its_huge_page(void)
+{
+	start(MAP_PRIVATE);
+	expect_equal(mark(HUGE_PAGE - 2 * PAGE, -1), ANSWER);
+	expect_zeroed(510, 2);
+}
+
+static void written_pages_are_kept(void)
+{
+	start(MAP_PRIVATE);
+	memory[PAGE + 99] = 42;
+	expect_equal(mark(0, 3 * PAGE), ANSWER);
+	expect_equal(memory[PAGE + 99], 42);
+	expect_equal(copied(), 3);
+}
+
+static void a_shared_file_is_left_alone(void)
+{
+	start(MAP_SHARED);
+	expect_equal(mark(0, SIZE), ANSWER);
+	expect_zeroed(0, 0);
+}
+
+static void read_only_memory_is_left_alone(void)
+{
+	start(MAP_PRIVATE);
+	set_slot(1, DATA, memory, 0, 0);
+	set_slot(1, DATA, memory, SIZE, KVM_MEM_READONLY);
+	expect_equal(mark(0, SIZE), ANSWER);
+	expect_zeroed(0, 0);
+}
+
+static void marked_pages_are_logged_as_dirty(void)
+{
+	uint64_t log[SIZE / PAGE / 64];
+
+	start(MAP_PRIVATE);
+	set_slot(1, DATA, memory, SIZE, KVM_MEM_LOG_DIRTY_PAGES);
+	expect_equal(mark(4 * PAGE, 4 * PAGE), ANSWER);
+	expect(!ioctl(vm, KVM_GET_DIRTY_LOG, &(struct kvm_dirty_log){ 1, 0, { log } }));
+	expect_equal(log[0], 0xf0);
+}
+
+static void what_is_no_mark_goes_to_the_vmm(void)
+{
+	start(MAP_PRIVATE);
+	expect_equal(load_with(DATA + DISTANCE, DATA, PAGE, COOKIE), UNANSWERED);
+	expect_equal(mark(SIZE, PAGE), UNANSWERED);
+	expect_equal(mark_through(DISTANCE + PAGE, 0, PAGE), UNANSWERED);
+	write_file(KVM_SWITCH "fresh_pages", "N");
+	expect_equal(mark(0, PAGE), UNANSWERED);
+	expect_zeroed(0, 0);
+}
+
+static void a_vm_has_one_mirror(void)
+{
+	start(MAP_PRIVATE);
+	expect_equal(mark(0, PAGE), ANSWER);
+	expect_equal(mark_through(2 * DISTANCE, PAGE, PAGE), UNANSWERED);
+	expect_zeroed(0, 1);
+}
+
+static void memory_can_be_plugged_in_over_the_mirror(void)
+{
+	char *more = map_aligned(PAGE, PAGE);
+
+	start(MAP_PRIVATE);
+	expect_equal(mark(0, PAGE), ANSWER);
+	more[0] = 42;
+	set_slot(2, DATA + DISTANCE, more, PAGE, 0);
+	expect_equal(load(DATA + DISTANCE), 42);
+}
+#endif
+
+static void a_read_that_waits_stays_shared(void)
+{
+	visit_all(false);
+	expect_equal(smaps(memory, SIZE, "Rss:"), SIZE);
+	expect_equal(copied(), 0);
+}
+
+int main(int argc, char **argv)
+{
+	static const struct test tests[] = {
+		TEST(a_read_that_waits_stays_shared),
+#ifdef __x86_64__
+		TEST(without_the_fix_a_read_that_waits_is_copied),
+		TEST(a_write_that_waits_is_still_copied),
+#else
+		TEST(marked_pages_are_zeros_and_nothing_is_read),
+		TEST(a_mark_ends_with_its_huge_page),
+		TEST(written_pages_are_kept),
+		TEST(a_shared_file_is_left_alone),
+		TEST(read_only_memory_is_left_alone),
+		TEST(marked_pages_are_logged_as_dirty),
+		TEST(what_is_no_mark_goes_to_the_vmm),
+		TEST(a_vm_has_one_mirror),
+		TEST(memory_can_be_plugged_in_over_the_mirror),
+#endif
+	};
+
+	return !!run_tests(tests, COUNT(tests), "snapshots", argv[1]);
+}

@@ -1,0 +1,1 @@
+"""Drives QEMU and restores snapshots. Guests have this package too."""
