@@ -2,17 +2,21 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so own_time.so)
-SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh)
-PYTHON := bench crates/pagefit/tests/browser lab lab/run kernel/export kernel/package kernel/bpf/build
+SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) packaging/deb/postinst
+PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/build
 VENV := build/venv
 ROUNDS ?= 5
 
-.PHONY: build demo lint check test test-full test-package fuzz bench bench-services bench-code bench-planner experiments clean
+.PHONY: build packages demo lint check test test-full test-package fuzz bench bench-services bench-code bench-daemon bench-planner experiments clean
 .NOTPARALLEL:
 
 build:
 	@command -v cargo >/dev/null && command -v cc >/dev/null || tools/install
 	cargo build --release --locked
+
+packages:
+	@tools/install python3
+	packaging/build build/packages
 
 demo: build $(PROGRAMS)
 	@tools/install liblinear-tools python3 time
@@ -28,13 +32,15 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check --quiet $(PYTHON)
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
 	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench
-	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines experiments run guest/*.py
+	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines packages experiments run guest/*.py
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
-check: lint
-	@tools/install musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium
+check: lint build/prometheus
+	@tools/install musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium \
+		iproute2 strace
 	cargo test --locked
 	/usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/browser
+	tools/isolated /usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/daemon
 
 test: check
 	tools/install-test
@@ -42,7 +48,7 @@ test: check
 	cd lab && /usr/bin/python3 -m host.lint ../build
 
 test-full: export FULL := 1
-test-full: test
+test-full: build/kubernetes test
 
 test-package:
 	rm -rf build/deb
@@ -70,6 +76,10 @@ bench-code: build $(PROGRAMS)
 	python3 bench/text.py --rounds $(ROUNDS)
 	bench/code/libc.sh target/release/pagefit
 
+bench-daemon: build $(PROGRAMS)
+	@tools/install redis-server postgresql iproute2
+	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services restart churn
+
 bench-planner: build
 	cargo bench --locked -p pagefit-core
 
@@ -82,6 +92,14 @@ $(VENV)/installed:
 	/usr/bin/python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet ruff==0.17.8 mypy==2.5.0
 	touch $@
+
+build/prometheus: | $(VENV)/installed
+	tools/unpack $@ prometheus promtool
+
+# Debian has no API server. Without micromamba, the tests that need one are skipped.
+build/kubernetes:
+	! command -v micromamba >/dev/null || micromamba create -qy -p $(CURDIR)/$@ -c conda-forge \
+		etcd kubernetes-server kubernetes-client kubernetes-node
 
 build/python/duckdb: | $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --target build/python duckdb==2.0.1

@@ -34,9 +34,9 @@ def environment(folder: Path) -> dict[str, str]:
     return {"PATH": "/usr/bin:/bin", "HOME": str(folder)}
 
 
-def shell(command: str, folder: Path) -> bytes:
+def shell(command: str, folder: Path, user: str = NOBODY) -> bytes:
     done = subprocess.run(
-        NOBODY + command,
+        user + command,
         shell=True,
         cwd=folder,
         env=environment(folder),

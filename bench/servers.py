@@ -1,4 +1,4 @@
-"""Private Redis and PostgreSQL servers, each under its own load generator, a turn at a time."""
+"""Private Redis, PostgreSQL and Python servers, each under its own load generator, a turn at a time."""
 
 import bisect
 import os
@@ -27,17 +27,20 @@ class Turn:
 
 
 class Server(ABC):
-    """`variant` is `everywhere`, or any name for a server with default pages."""
+    """`variant` is `everywhere`, or any name for a server with default pages.
+
+    The variant `daemon` runs as the user of that name, by which a rule can select it."""
 
     def __init__(self, folder: Path, variant: str) -> None:
         self.folder, self.variant = folder, variant
+        self.user = NOBODY.replace("65534", "1") if variant == "daemon" else NOBODY
         self.children: list[subprocess.Popen[bytes]] = []
 
     def spawn(self, command: str) -> subprocess.Popen[bytes]:
         with (self.folder / f"{self.variant}.log").open("a") as log:
             child = subprocess.Popen(
                 # A shell's background job ignores SIGQUIT, which `stop` needs.
-                f"exec env --default-signal {NOBODY}{command}",
+                f"exec env --default-signal {self.user}{command}",
                 shell=True,
                 cwd=self.folder,
                 env=environment(self.folder),
@@ -48,7 +51,7 @@ class Server(ABC):
         return child
 
     def shell(self, command: str) -> str:
-        return shell(command, self.folder).decode()
+        return shell(command, self.folder, self.user).decode()
 
     def until(self, command: str) -> None:
         self.shell(f"timeout 120 sh -c 'until {command}; do sleep 0.05; done'")
@@ -130,6 +133,7 @@ class Postgres(Server):
     """pgbench keeps its connections, and is stopped between turns."""
 
     SCRIPT = "-S"
+    SCALE = 40
 
     def __init__(self, folder: Path, variant: str) -> None:
         super().__init__(folder, variant)
@@ -144,10 +148,10 @@ class Postgres(Server):
         preload = "env LD_PRELOAD=$PWD/shared.so" + " SHARED_HUGE=1" * (
             self.variant == "everywhere"
         )
-        options = f"-F -B 640MB -k {data} -h '' -c huge_pages=off -c autovacuum=off"
+        options = f"-F -B {16 * self.SCALE}MB -k {data} -h '' -c huge_pages=off -c autovacuum=off"
         self.spawn(f"{preload} {programs}/postgres -D {data} {options}")
         self.until(f"{programs}/pg_isready -q -h {data}")
-        self.shell(f"{programs}/pgbench -i -s 40 --unlogged-tables -I dtGvp {address}")
+        self.shell(f"{programs}/pgbench -i -s {self.SCALE} --unlogged-tables -I dtGvp {address}")
         warm = "select pg_prewarm(oid) from pg_class where relname ~ '^pgbench_accounts'"
         self.shell(
             f'{programs}/psql -c "create extension pg_prewarm; checkpoint; {warm}" {address}'
@@ -190,3 +194,23 @@ class PostgresLookups(Postgres):
     """Each query reads 200 random rows, so that the time goes to the buffers, not the socket."""
 
     SCRIPT = "-f lookups.sql"
+
+
+class Dictionary(Server):
+    """Python, which looks keys up for a turn at each SIGUSR1."""
+
+    def start(self) -> None:
+        huge = VARIANTS["everywhere"] if self.variant == "everywhere" else ""
+        self.spawn(f"{huge} python3 -u sessions.py {TURN}")
+        self.until(f"grep -q ready {self.variant}.log")
+
+    def turns(self) -> list[Turn]:
+        rates = (self.folder / f"{self.variant}.log").read_text().split()[1:]
+        return [Turn(float(rate), 0, 0) for rate in rates]
+
+    def take_turn(self) -> None:
+        before = len(self.turns())
+        self.children[0].send_signal(signal.SIGUSR1)
+        time.sleep(TURN)
+        while len(self.turns()) == before and self.children[0].poll() is None:
+            time.sleep(0.005)

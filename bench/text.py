@@ -137,10 +137,9 @@ def main() -> None:
         header("time (code on huge pages)", "run", *VARIANTS)
         for name in options.names:
             for kind in options.kinds or KINDS:
-                if (name, kind) != ("build", "long"):
-                    scale = LONG if kind == "long" else 1
-                    rounds = measure(name, scale, kind == "disk", folder, options.rounds)
-                    row(name, KINDS[kind], *(cell(rounds, v) for v in VARIANTS if v in rounds[0]))
+                scale = LONG if kind == "long" else 1
+                rounds = measure(name, scale, kind == "disk", folder, options.rounds)
+                row(name, KINDS[kind], *(cell(rounds, v) for v in VARIANTS if v in rounds[0]))
 
 
 if __name__ == "__main__":

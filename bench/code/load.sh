@@ -31,7 +31,7 @@ node) exec node "$here/load.js" "$SCALE" ;;
 javac) exec javac -J-XX:+UseSerialGC -J-XX:-UsePerfData Load.java ;;
 "build prepare") echo '#include <map>
 int f(std::map<int, int> &m) { return m[1] + m.count(2); }' >small.cc ;;
-build) seq 20 | xargs -P2 -I{} g++ -B "$COPY/" -O1 -S -o /dev/null small.cc ;;
+build) seq $((20 * SCALE)) | xargs -P2 -I{} g++ -B "$COPY/" -O1 -S -o /dev/null small.cc ;;
 *" prepare") ;;
 *) echo "load.sh: $1 is no workload" >&2 && exit 2 ;;
 esac

@@ -50,6 +50,8 @@ class Machine:
     tools: bool = False
     # More of Debian's, for its root file system.
     packages: tuple[str, ...] = ()
+    # Whether systemd is the first process, and the command one of its services.
+    systemd: bool = False
     # The checker pauses the guest, which spoils times.
     checked: bool = True
     timeout: float = float("inf")
@@ -94,7 +96,8 @@ def command_line(
     machine: Machine, built: Path, folder: Path, banks: list[int], channels: dict[str, int]
 ) -> list[str]:
     arch = machine.arch
-    init = 'init=/bin/sh -- -c "tar -xmf /dev/vdb && exec /usr/local/bin/lab-init"'
+    first = "lab-systemd" if machine.systemd else "lab-init"
+    init = f'init=/bin/sh -- -c "tar -xmf /dev/vdb && exec /usr/local/bin/{first}"'
     words = [f"qemu-system-{arch.cpu}", *arch.machine, *machine.qemu_arguments]
     words += ["-nodefaults", "-display", "none", "-no-reboot", "-smp", str(machine.cpus)]
     # x86 warns of a socket that spans nodes.

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod code;
+pub mod division;
 pub mod hints;
 pub mod journal;
 pub mod plan;

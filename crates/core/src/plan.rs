@@ -4,7 +4,7 @@ use crate::code::CodePlan;
 use crate::hints::{Hint, LAST_RANK, rank_of};
 use crate::profile::{Name, Profile, file_name};
 use crate::stored::{self, StoredError, require};
-use crate::{Address, Budget, Bytes, PageSizes, Range};
+use crate::{Address, Budget, Bytes, PageSizes, Range, Tlb};
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "pagefit-plan";
@@ -90,6 +90,32 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// For huge pages that were chosen online. They cover the samples that are counted here.
+    pub fn of_tuning(
+        tlb: Tlb,
+        pages: PageSizes,
+        regions: Vec<PlannedRegion>,
+        mut translations: Vec<Translation>,
+    ) -> Self {
+        translations.sort_by_key(|translation| std::cmp::Reverse(translation.samples));
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            tlb: tlb.name.into(),
+            entries: tlb.entries,
+            sizes: vec![pages.base, pages.huge],
+            samples: translations.iter().map(|translation| translation.samples).sum(),
+            coverage: 100.0,
+            expected_coverage: None,
+            bytes: translations.iter().map(|translation| translation.size).sum(),
+            budget: None,
+            huge_budget: None,
+            translations,
+            regions,
+            code: None,
+        }
+    }
+
     pub fn from_json(json: &[u8]) -> Result<Self, StoredError> {
         let plan: Self = stored::decode(json, FORMAT, VERSION)?;
         require(!plan.sizes.is_empty(), || "\"sizes\" is empty".into())?;

@@ -109,10 +109,10 @@ impl FromStr for Bytes {
             let (number, unit) = number_and_unit(text)?;
             let shift = match unit.as_str() {
                 "" | "b" => 0,
-                "k" | "kb" | "kib" => 10,
-                "m" | "mb" | "mib" => 20,
-                "g" | "gb" | "gib" => 30,
-                "t" | "tb" | "tib" => 40,
+                "k" | "kb" | "ki" | "kib" => 10,
+                "m" | "mb" | "mi" | "mib" => 20,
+                "g" | "gb" | "gi" | "gib" => 30,
+                "t" | "tb" | "ti" | "tib" => 40,
                 _ => return None,
             };
             let bytes = number * (1u64 << shift) as f64;

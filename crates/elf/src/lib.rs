@@ -6,8 +6,10 @@
 
 mod copy;
 mod headers;
+mod identity;
 mod text;
 
 pub use copy::{Aligned, Padding};
 pub use headers::{Elf, ElfError};
+pub use identity::build_id;
 pub use text::{Obstacle, Text};

@@ -3,6 +3,7 @@
 pub mod backend;
 pub mod bpf;
 pub mod capabilities;
+pub mod cgroup;
 pub mod coalesce;
 pub mod cpu;
 pub mod faults;

@@ -125,6 +125,13 @@ impl Folder {
         crate::number(&self.text("status").ok()?, "Tgid").map(|pid| Pid(pid as i32))
     }
 
+    /// Its real and its effective user. They differ in a setuid program.
+    pub fn users(&self) -> Option<(u32, u32)> {
+        let status = self.text("status").ok()?;
+        let mut ids = crate::field(&status, "Uid")?.split_whitespace().map(|id| id.parse().ok());
+        ids.next()?.zip(ids.next()?)
+    }
+
     pub fn threads(&self) -> Vec<Pid> {
         let entries = self.file("task", OFlags::DIRECTORY).ok().and_then(|dir| Dir::new(dir).ok());
         let names = entries.into_iter().flatten().map_while(Result::ok);
@@ -181,11 +188,30 @@ impl Folder {
     }
 }
 
-/// Every process that /proc shows.
-pub fn everyone(root: &Path) -> impl Iterator<Item = Folder> {
+/// Every process that /proc shows, in ascending order.
+pub fn all_pids(root: &Path) -> impl Iterator<Item = Pid> + use<> {
     let entries = std::fs::read_dir(root.join("proc")).into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid));
-    pids.filter_map(move |pid| Folder::open(root, pid).ok())
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid))
+}
+
+pub fn everyone(root: &Path) -> impl Iterator<Item = Folder> {
+    all_pids(root).filter_map(move |pid| Folder::open(root, pid).ok())
+}
+
+/// What all of a process's threads have used. This opens no file, so it suits thousands of
+/// processes. None for a thread's id, too.
+pub fn cpu_time(pid: Pid) -> Option<Duration> {
+    // As MAKE_PROCESS_CPUCLOCK in the kernel, for the scheduler's clock.
+    let (clock, mut time) = (!pid.0 << 3 | 2, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: the time is ours to write.
+    crate::check(unsafe { libc::clock_gettime(clock, &mut time) }).ok()?;
+    Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// All the memory that the machine has.
+pub fn machine_memory(root: &Path) -> Option<Bytes> {
+    let text = std::fs::read_to_string(root.join("proc/meminfo")).ok()?;
+    crate::number(&text, "MemTotal").map(Bytes::kib)
 }
 
 /// Every process below `ancestor`.

@@ -29,6 +29,8 @@ pub enum Command {
     Attach(Attach),
     /// List the processes that would gain most
     Top(Top),
+    /// Watch the whole machine, and tune what gains most within one budget
+    Daemon(Daemon),
     /// Time a program with default pages, with huge pages everywhere, and under pagefit
     Bench(Bench),
     /// Find where a program misses the TLB, and whether pagefit would help; changes nothing
@@ -208,6 +210,32 @@ pub struct Top {
     pub limit: u32,
     #[command(flatten)]
     pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Daemon {
+    /// The settings, which SIGHUP reloads [default: /etc/pagefit/daemon.toml, if there is one]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where to keep the plans
+    #[arg(long, value_name = "FOLDER", default_value = "/var/lib/pagefit")]
+    pub state: PathBuf,
+    /// Only report what would gain, whatever the settings say
+    #[arg(long)]
+    pub observe_only: bool,
+    /// Also tune the pods of this Kubernetes node that ask for it by annotation
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// The token and ca.crt for Kubernetes
+    #[arg(long, value_name = "FOLDER", requires = "node")]
+    #[arg(default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
+    pub service_account: PathBuf,
+    /// Check the settings, and end
+    #[arg(long)]
+    pub check: bool,
+    /// Print the result of --check as one JSON object
+    #[arg(long, requires = "check")]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -490,7 +518,7 @@ fn coverage(text: &str) -> Result<Percent, String> {
         .ok_or_else(|| "give a percentage above 0 and up to 100, such as 99.9".into())
 }
 
-fn stall_limit(text: &str) -> Result<Duration, String> {
+pub fn stall_limit(text: &str) -> Result<Duration, String> {
     let limit = parse_duration(text).ok().filter(|limit| limit.as_millis() <= 250);
     limit.ok_or_else(|| "give a duration of up to 250ms, such as 5ms".into())
 }

@@ -42,7 +42,8 @@ fn folder_of(user: u32) -> PathBuf {
     format!("/tmp/pagefit-{user}").into()
 }
 
-fn is_private(folder: &Path) -> bool {
+/// Makes the folder if it is missing. Returns whether only this user may write there.
+pub fn is_private(folder: &Path) -> bool {
     _ = DirBuilder::new().mode(0o700).create(folder);
     let own = rustix::process::geteuid().as_raw();
     let found = fs::symlink_metadata(folder);
@@ -105,6 +106,13 @@ impl Journals {
                 _ = fs::remove_file(entry.path());
             }
         }
+    }
+
+    /// The processes that have a journal.
+    pub fn pids(&self) -> Vec<Pid> {
+        let pid = |name: &str| name.strip_prefix(&self.namespace)?.split('-').next()?.parse().ok();
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| pid(entry.file_name().to_str()?).map(Pid)).collect()
     }
 
     pub fn path(&self, process: &Folder) -> Option<PathBuf> {
@@ -185,6 +193,11 @@ impl Journal {
 
     pub fn entries(&self) -> Vec<Entry> {
         self.entries.borrow().iter().copied().collect()
+    }
+
+    pub fn shared_blocks(&self) -> usize {
+        let first = Entry::Shared { segment: 0, offset: Bytes::ZERO, added: Bytes::ZERO };
+        self.entries.borrow().range(first..).filter(|e| matches!(e, Entry::Shared { .. })).count()
     }
 
     /// What was added to shared memory, by segment.

@@ -6,6 +6,7 @@
 
 mod cli;
 mod commands;
+mod daemon;
 mod files;
 mod journal;
 mod output;
@@ -58,6 +59,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Report(options) => commands::report::report(options),
         Command::Export(options) => commands::export::export(options),
         Command::Top(options) => commands::top::top(options),
+        Command::Daemon(options) => commands::daemon::daemon(options),
         Command::Show(options) => commands::show::show(options),
         Command::Sim(options) => commands::sim::sim(options),
         Command::Snapshot(Snapshot::Record(options)) => commands::snapshot::record(options),

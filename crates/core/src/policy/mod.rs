@@ -3,6 +3,7 @@
 //! The caller reads the process, tells a [`Space`] what it saw, and carries out what the space
 //! then asks for. Times are measured from any fixed moment.
 
+mod bidding;
 mod bloat;
 mod demote;
 mod frontier;

@@ -8,13 +8,13 @@ use std::time::Duration;
 /// The seconds that it takes to collapse one byte: 0.75 s per GiB.
 const COLLAPSE_COST: f64 = 0.75 / (1u64 << 30) as f64;
 /// The share of a stall that a huge page removes. Random reads over 1 GiB show 0.3 to 0.5.
-const GAIN: f64 = 0.4;
+pub(super) const GAIN: f64 = 0.4;
 /// A process is expected to run this long yet, plus six times its age.
 const HORIZON: f64 = 2.0;
 /// The time that it ran unwatched counts up to this.
 const LONG_LIVED: Duration = Duration::from_secs(600);
 /// Samples are too few to judge a block alone, so this many neighbours share theirs.
-const POOL: usize = 32;
+pub(super) const POOL: usize = 32;
 /// A block with this many samples is hot in its own right.
 const OWN: f64 = 2.5;
 
@@ -58,13 +58,13 @@ struct Candidate {
 
 impl Space {
     /// The stall rate at which a collapse repays itself.
-    fn break_even(&self, now: Duration) -> f64 {
+    pub(super) fn break_even(&self, now: Duration) -> f64 {
         let horizon =
             HORIZON + 6.0 * (now - self.born + self.head_start.min(LONG_LIVED)).as_secs_f64();
         COLLAPSE_COST * self.pages.huge.0 as f64 / (GAIN * horizon)
     }
 
-    fn is_planned(&self, area: &Area, block: &Block) -> bool {
+    pub(super) fn is_planned(&self, area: &Area, block: &Block) -> bool {
         let middle = Range::at(block.at + self.pages.huge.scale(0.5), Bytes(1));
         !middle.overlapping(&area.planned, |r| *r).is_empty()
     }
@@ -111,8 +111,8 @@ impl Space {
                     true => own.max(pooled / 2.0),
                     false => own.max(pooled) + spread,
                 };
-                let rate = stall / watched
-                    + if planned && (!scarce || block.count > 0.0) { least } else { 0.0 };
+                let is_vouched = planned && (!scarce || self.is_rationed || block.count > 0.0);
+                let rate = stall / watched + if is_vouched { least } else { 0.0 };
                 if rate >= least && !self.is_demoted(block.at) {
                     found.push(Candidate { index: span.start + i, rate, added });
                 } else {
@@ -126,7 +126,8 @@ impl Space {
 
     /// The blocks to collapse now, best first. Every other block is marked with its reason.
     pub fn choose(&mut self, mut allowance: Allowance, now: Duration) -> Vec<Address> {
-        let (size, scarce) = (self.pages.huge, allowance.huge.is_some());
+        let is_scarce = |left: Bytes| !self.is_rationed || left < self.undecided();
+        let (size, scarce) = (self.pages.huge, allowance.huge.is_some_and(is_scarce));
         let mut candidates = self.candidates(scarce, now);
         let value = |c: &Candidate| c.rate / (c.added + size.scale(1.0 / 64.0)).0 as f64;
         candidates.sort_by(|a, b| value(b).total_cmp(&value(a)));

@@ -84,6 +84,8 @@ pub struct Area {
     /// Decayed count of the samples that fell somewhere in it, and the seconds they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
+    /// When the last of them came.
+    pub(super) seen: Duration,
 }
 
 impl Area {
@@ -133,6 +135,8 @@ pub struct Block {
     /// Decayed count of samples, and the seconds that they stand for.
     pub(super) count: f64,
     pub(super) stall: f64,
+    /// When the last came, or it was made huge.
+    pub(super) seen: Duration,
     /// Memory that pagefit added on a plan's word, and has not yet seen used.
     pub(super) vouched: Bytes,
     /// Whether it may hold the debt of a block that vanished.
@@ -160,6 +164,8 @@ pub struct Space {
     pub(super) born: Duration,
     /// How long the process had run by then.
     pub head_start: Duration,
+    /// Whether its cap on huge pages is a share of a machine's, which is often more than it needs.
+    pub is_rationed: bool,
     /// When it last passed a quarter more than its size the time before, and that size.
     grown: (Duration, Bytes),
     /// The decayed time over which the samples were gathered.
@@ -193,6 +199,7 @@ impl Space {
             blocks,
             born: now,
             head_start: Duration::ZERO,
+            is_rationed: false,
             grown: (now, Bytes::ZERO),
             watched: 0.0,
             stray_debt: Bytes::ZERO,
@@ -310,6 +317,7 @@ impl Space {
             filling: Duration::ZERO,
             count: 0.0,
             stall: 0.0,
+            seen: Duration::ZERO,
         }
     }
 
@@ -434,10 +442,12 @@ impl Space {
                 _ if sample.inexact => {
                     self.areas[area].count += 1.0;
                     self.areas[area].stall += seconds;
+                    self.areas[area].seen = now;
                 }
                 Ok(i) => {
                     self.blocks[i].count += 1.0;
                     self.blocks[i].stall += seconds;
+                    self.blocks[i].seen = now;
                 }
                 Err(_) if self.strays.len() < 4096 => self.strays.push(at),
                 Err(_) => {}
@@ -453,7 +463,7 @@ impl Space {
         let block = self.block_mut(at);
         (block.huge, block.ours, block.resident, block.reason) = (true, true, size, None);
         block.vouched = size.saturating_sub(used + added);
-        (block.debt, block.looks) = (block.debt + added, 0);
+        (block.debt, block.looks, block.seen) = (block.debt + added, 0, now);
         block.next_look = now + Duration::from_millis(200);
     }
 

@@ -83,7 +83,8 @@ pub fn attach(options: cli::Attach) -> Result<()> {
             "warning: user {user} has tuned it before; your budgets and --undo leave that out"
         ));
     }
-    let service = Service { throttle: Throttle::new(options.stall_limit), journals, top };
+    let (throttle, journals) = (Throttle::new(options.stall_limit), Rc::new(journals));
+    let service = Service { throttle, journals, top };
     let family = Family::Of(process.folder.try_clone()?);
     let mut tuner =
         Tuner::new(super::goal(options.budgets, options.code, plan), family).with_service(service);

@@ -4,6 +4,7 @@ pub mod align;
 pub mod apply;
 pub mod attach;
 pub mod bench;
+pub mod daemon;
 pub mod doctor;
 pub mod export;
 pub mod plan;

@@ -26,19 +26,24 @@ impl Tuner {
         found + self.targets().map(|target| target.promoted).sum()
     }
 
-    fn debt(&self) -> Bytes {
+    pub(super) fn debt(&self) -> Bytes {
         let shared = self.commons.sharing.debts.values().copied();
         self.targets().map(|target| target.debt).chain(shared).sum()
     }
 
     /// How far the family is past `--huge-budget`, with the huge pages that it awaits.
     pub(super) fn huge_excess(&self) -> Bytes {
-        let Goal::Fit { huge_budget: Some(cap), .. } = self.goal else { return Bytes::ZERO };
+        let (Goal::Fit { huge_budget: Some(cap), .. }, None) = (&self.goal, self.mandate) else {
+            return Bytes::ZERO;
+        };
         self.in_huge_pages().saturating_sub(cap.of(self.resident().saturating_sub(self.debt())))
     }
 
     /// What the budgets leave, over the whole family.
     pub(super) fn allowance(&self) -> Allowance {
+        if let Some(mandate) = &self.mandate {
+            return self.granted(mandate);
+        }
         let (budget, huge_budget) = match self.goal {
             Goal::Fit { budget, huge_budget, .. } => (budget, huge_budget),
             _ => (Budget::Fixed(Bytes::MAX), None),

@@ -32,6 +32,26 @@ pub struct Member {
     denied: Option<Outcome>,
 }
 
+impl Member {
+    pub fn new(folder: Folder, met: Duration, next_try: Duration) -> Self {
+        Self {
+            folder,
+            anonymous: Bytes::ZERO,
+            shared: Bytes::ZERO,
+            inherited: Bytes::MAX,
+            next_try,
+            met,
+            is_spared: None,
+            target: None,
+            denied: None,
+        }
+    }
+
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.target.as_ref().map(Target::outcome).or(self.denied.as_ref())
+    }
+}
+
 impl Tuner {
     /// Looks for new processes and threads, if the machine has started any.
     pub(super) fn take_census(&mut self, now: Duration) {
@@ -44,6 +64,9 @@ impl Tuner {
             let found = match &self.family {
                 Family::Launched => process::descendants(root(), Pid::this()),
                 Family::Only(all) => all.iter().flat_map(Folder::try_clone).collect(),
+                Family::Chosen { .. } => {
+                    self.members.values().flat_map(|member| member.folder.try_clone()).collect()
+                }
                 Family::Of(top) if top.stat().is_none() => Vec::new(),
                 Family::Of(top) => process::descendants(root(), top.pid)
                     .into_iter()
@@ -54,20 +77,9 @@ impl Tuner {
                 // What was running before the tuner has long since settled.
                 let is_old = self.weighed.is_zero() && !matches!(self.family, Family::Launched);
                 let (pid, next_try) = (folder.pid, if is_old { now } else { now + SETTLE });
-                let new = Member {
-                    folder,
-                    anonymous: Bytes::ZERO,
-                    shared: Bytes::ZERO,
-                    inherited: Bytes::MAX,
-                    next_try,
-                    met: now,
-                    is_spared: None,
-                    target: None,
-                    denied: None,
-                };
                 self.members
                     .entry(pid)
-                    .or_insert(new)
+                    .or_insert(Member::new(folder, now, next_try))
                     .target
                     .iter_mut()
                     .for_each(Target::refresh_threads);
@@ -145,6 +157,10 @@ impl Tuner {
             let closed = "its memory is closed to you: it is setuid, undumpable or another user's";
             (error.kind() == ErrorKind::PermissionDenied).then(|| closed.to_owned())
         })?;
+        // It may have become another program since it was admitted.
+        if matches!(&self.family, Family::Chosen { belongs, .. } if !belongs(folder)) {
+            return Err(None);
+        }
         let descendant = matches!(self.family, Family::Launched);
         let mut changer = Changer::new(process, &self.capabilities, descendant, self.start);
         if let Some(service) = &self.commons.service {
@@ -157,7 +173,9 @@ impl Tuner {
             changer.batch = service.throttle.limit;
             changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();
         }
-        if matches!(self.goal, Goal::Fit { .. }) {
+        changer.space.is_rationed = self.commons.is_managed;
+        // The kernel would promote by a hint after the daemon had given the room to another.
+        if matches!(self.goal, Goal::Fit { .. }) && !self.commons.is_managed {
             changer.start_hinting(&self.capabilities);
         }
         Ok(Target::new(changer, self.family.is_service()))

@@ -6,6 +6,7 @@ mod churn;
 mod code;
 mod code_summary;
 mod findings;
+mod managed;
 mod members;
 mod pace;
 mod recorder;
@@ -20,6 +21,7 @@ pub use changer::{Changer, Journaling, Undone};
 pub use code::Code;
 pub use code_summary::CodeOutcome;
 pub use findings::Findings;
+pub use managed::Mandate;
 pub use service::{Service, Throttle};
 pub use summary::{MappingOutcome, Outcome, Summary, full_name};
 
@@ -78,12 +80,14 @@ pub enum Family {
     Of(Folder),
     /// These, without their descendants.
     Only(Vec<Folder>),
+    /// Those that the daemon admits.
+    Chosen { belongs: Box<dyn Fn(&Folder) -> bool>, is_starting: bool },
 }
 
 impl Family {
     /// Whether others started it. It is then looked at seldom, even if it is only recorded.
     fn is_service(&self) -> bool {
-        !matches!(self, Self::Launched)
+        !matches!(self, Self::Launched | Self::Chosen { is_starting: true, .. })
     }
 }
 
@@ -94,11 +98,20 @@ struct Commons {
     sites: Sites,
     demand: Demand,
     service: Option<Service>,
+    is_managed: bool,
+}
+
+impl Commons {
+    fn only_observes(&self) -> bool {
+        self.is_managed && self.service.is_none()
+    }
 }
 
 pub struct Tuner {
     goal: Goal,
     family: Family,
+    /// It takes the place of the goal's budgets.
+    mandate: Option<Mandate>,
     /// Probed when first needed, so that a short program never waits for it.
     capabilities: LazyCell<Capabilities>,
     start: Instant,
@@ -129,6 +142,7 @@ impl Tuner {
         Self {
             goal,
             family,
+            mandate: None,
             capabilities: LazyCell::new(|| Capabilities::probe(root())),
             start: Instant::now(),
             members: BTreeMap::new(),

@@ -31,7 +31,7 @@ impl Throttle {
 
 pub struct Service {
     pub throttle: Throttle,
-    pub journals: Journals,
+    pub journals: Rc<Journals>,
     /// That of the process that the user named.
     pub top: Rc<Journal>,
 }
@@ -83,6 +83,11 @@ pub struct Effect {
 }
 
 impl Effect {
+    /// For a process that had huge pages before it could be seen without them.
+    pub fn without_baseline() -> Self {
+        Self { changed: f64::MIN_POSITIVE, ..Self::default() }
+    }
+
     /// Takes the samples since the last look, the CPU time so far, and the share of memory changed.
     pub fn observe(&mut self, samples: &[Sample], cpu: f64, changed: f64) {
         if self.cpu.is_none() && samples.is_empty() {

@@ -7,7 +7,7 @@ use super::service::Effect;
 use super::tripwire::Tripwire;
 use super::{Changer, Commons, Goal, Outcome};
 use pagefit_core::code::Threshold;
-use pagefit_core::policy::{Allowance, Frontier, Reason};
+use pagefit_core::policy::{Allowance, Frontier, Reason, Space};
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_core::{Address, Bytes};
 use pagefit_linux::Capabilities;
@@ -39,6 +39,7 @@ pub struct Target {
     /// The changer's totals, kept so that a tick need not add them up.
     pub debt: Bytes,
     pub promoted: Bytes,
+    pub returnable: Bytes,
     pub found_huge: Bytes,
     pub huge: Bytes,
     is_new: bool,
@@ -70,6 +71,7 @@ impl Target {
         Self {
             debt: Bytes::ZERO,
             promoted: Bytes::ZERO,
+            returnable: Bytes::ZERO,
             found_huge: Bytes::ZERO,
             huge: Bytes::ZERO,
             is_new: true,
@@ -101,6 +103,30 @@ impl Target {
     /// The most memory that it was seen with.
     pub fn peak(&self) -> Bytes {
         self.changer.outcome.resident
+    }
+
+    pub fn space(&self) -> &Space {
+        &self.changer.space
+    }
+
+    pub fn outcome(&self) -> &Outcome {
+        &self.changer.outcome
+    }
+
+    pub fn set_batch(&mut self, limit: Duration) {
+        self.changer.batch = limit;
+    }
+
+    /// Its start is over, so it is treated as any running service from now on.
+    pub fn settle(&mut self) {
+        self.schedule.is_service = true;
+        self.frontiers.clear();
+        self.changer.space.forget_plan();
+        self.effect = Effect::without_baseline();
+    }
+
+    pub fn give_back(&mut self, excess: Bytes, cold_after: Duration) -> Option<Bytes> {
+        self.changer.give_back(excess, cold_after).inspect(|_| self.count())
     }
 
     pub fn refresh_threads(&mut self) {
@@ -163,6 +189,7 @@ impl Target {
             self.tripwire.update(resized, &self.changer.backend.threads);
         }
         let reviews = matches!(goal, Goal::Fit { .. })
+            && !context.commons.only_observes()
             && (self.schedule.review.is_due(now) || scans && capabilities.thp.is_always());
         // Giving memory back has the first call on a service's turn.
         if reviews && is_service {
@@ -204,6 +231,7 @@ impl Target {
         let (added, collapsed) = self.code.spent(space.pages().huge);
         self.debt = space.debt() + added;
         self.promoted = space.promoted_bytes() + self.awaited() + collapsed;
+        self.returnable = space.returnable_bytes();
         (self.huge, self.found_huge) = (space.huge_bytes(), space.found_huge_bytes());
     }
 
@@ -293,8 +321,9 @@ impl Target {
                     outcome.has_planned_code |= code > 0;
                 }
                 // Scarce huge pages are for memory that is known to be hot, and a window of
-                // filling ahead would hold a service's thread for too long.
-                let fills = huge_budget.is_none() && commons.service.is_none();
+                // filling ahead would hold a service's thread for too long, unless it is starting.
+                let fills = huge_budget.is_none() && commons.service.is_none()
+                    || commons.is_managed && plan.is_some();
                 if fills && self.layout.readable.len() <= MAX_MAPPINGS_TO_FILL {
                     self.frontiers.retain(|f| began - f.moved.min(began) < Duration::from_secs(30));
                     self.changer.find_frontiers(capabilities, &mut self.frontiers);
@@ -363,8 +392,8 @@ impl Target {
         let quiet = now.saturating_sub(self.gained.max(space.last_grown()));
         let idle = 1 << quiet.div_duration_f64(PATIENCE).min(8.0) as u32;
         // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
-        let few =
-            if allowance.huge.is_some() { 1 } else { FULL_RATE / (space.undecided() + Bytes(1)) };
+        let is_scarce = allowance.huge.is_some() && !space.is_rationed;
+        let few = if is_scarce { 1 } else { FULL_RATE / (space.undecided() + Bytes(1)) };
         let chosen = space.choose(allowance, now);
         self.slowdown = few.max(idle).min(SLOWEST.into()) as u32;
         if self.schedule.is_service {

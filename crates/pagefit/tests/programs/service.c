@@ -182,6 +182,37 @@ static void parent(char **unused)
 	finish(child);
 }
 
+static void serve_as_another(char *unused)
+{
+	expect(!setuid(1001));
+	serve_own_memory(NULL);
+}
+
+static void serve_until_told(void)
+{
+	char *p = linked(reserve(SIZE), SIZE);
+
+	ready();
+	while (!forking)
+		follow_ring(p, SIZE);
+	forking = 0;
+}
+
+/* At SIGUSR1 it leaves the work to a child of another user. */
+static void switching(char **unused)
+{
+	serve_until_told();
+	start(serve_as_another, NULL);
+	rest(NULL);
+}
+
+/* At SIGUSR1 it becomes the copy of itself that is named. */
+static void becoming(char **copy)
+{
+	serve_until_told();
+	execl(copy[0], copy[0], "private", NULL);
+}
+
 /* As PostgreSQL: an idle parent, and workers in its shared memory. An argument misaligns that. */
 static void shared(char **misaligned)
 {
@@ -321,7 +352,7 @@ int main(int argc, char **argv)
 		{ "private", private }, { "parent", parent }, { "shared", shared },
 		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
 		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
-		{ NULL },
+		{ "switching", switching }, { "becoming", becoming }, { NULL },
 	};
 
 	/* It must not outlive a test that fails. */

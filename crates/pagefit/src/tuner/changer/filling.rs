@@ -1,6 +1,7 @@
 //! Makes huge pages ahead of the fills that the policy finds.
 
-use super::{Changer, SLOW};
+use super::{Changer, SLOW, announce};
+use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Frontier, Reason, Step};
 use pagefit_core::{Address, Bytes, Range};
 use pagefit_linux::{Capabilities, maps};
@@ -21,7 +22,7 @@ impl Changer {
     pub fn find_frontiers(&mut self, capabilities: &Capabilities, known: &mut Vec<Frontier>) {
         for mut frontier in self.space.frontiers(self.now()) {
             let Some(area) = self.space.area_at(frontier.witness) else { continue };
-            if capabilities.thp.needs_advice() {
+            if capabilities.thp.needs_advice() && !self.space.is_rationed {
                 let range = area.range;
                 if area.advice.is_none()
                     && self.learn_choices()
@@ -63,14 +64,12 @@ impl Changer {
         if !self.rest.is_due(began) {
             return true;
         }
-        let (witness, room) = (frontier.witness, self.headroom());
-        self.space.advance(
-            frontier,
-            fill,
-            allowance.added + allowance.slack,
-            room.scale(0.5),
-            began,
-        );
+        let (witness, mut room) = (frontier.witness, self.headroom().scale(0.5));
+        // Under a cap, only what a plan calls hot is filled.
+        if let Some(left) = allowance.huge {
+            room = room.min(left).min(self.space.planned_ahead(frontier));
+        }
+        self.space.advance(frontier, fill, allowance.added + allowance.slack, room, began);
         let (Some(&low), Some(&high)) =
             (frontier.window.iter().min(), frontier.window.iter().max())
         else {
@@ -80,6 +79,10 @@ impl Changer {
         // The last scan may be stale, and a page must never be faulted into another mapping.
         let mappings = self.process.mappings().unwrap_or_default();
         if !maps::tunable(&mappings, size).iter().any(|(range, _)| range.intersect(span) == span) {
+            return false;
+        }
+        let mut entries = frontier.window.iter().map(|&at| Entry::Collapsed { at, added: size });
+        if !entries.all(|entry| announce(self.journals.as_ref(), entry, &mut self.outcome)) {
             return false;
         }
         let mut batch = self.backend.batch_in_step(&self.process);
@@ -101,6 +104,7 @@ impl Changer {
                 };
                 self.space.promoted(at, used, added, self.now());
                 allowance.added = allowance.added.saturating_sub(added);
+                allowance.huge = allowance.huge.map(|left| left.saturating_sub(size));
                 allowance.slack = allowance.slack.saturating_sub(size);
                 self.outcome.filled_ahead += size;
             }

@@ -6,6 +6,7 @@ mod delegating;
 mod demoting;
 mod filling;
 mod hinting;
+mod returning;
 mod undoing;
 
 pub use code::hindrance;
@@ -200,7 +201,7 @@ impl Changer {
 
     fn headroom(&mut self) -> Bytes {
         if self.now() >= self.headroom.1 {
-            let cgroups = self.process.folder.text("cgroup").unwrap_or_default();
+            let cgroups = self.process.folder.cgroups().unwrap_or_default();
             let room = limits::headroom(root(), &cgroups);
             // No program fills a gigabyte in 50 ms.
             let fresh = Duration::from_millis(if room > Bytes::mib(1024) { 50 } else { 0 });

@@ -1,0 +1,18 @@
+"""Holds 1.5M sessions. At each SIGUSR1 it reads random ones for so many seconds, and prints the rate."""
+
+import signal
+import sys
+import time
+
+COUNT = 1_500_000
+keys = [f"session-{number}" for number in range(COUNT)]
+sessions = {key: (number, key) for number, key in enumerate(keys)}
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+print("ready")
+at = 1
+while signal.sigwait([signal.SIGUSR1]):
+    began, reads = time.monotonic(), 0
+    while (seconds := time.monotonic() - began) < float(sys.argv[1]):
+        for reads in range(reads + 1, reads + 1001):
+            at = (sessions[keys[at]][0] * 7919 + reads) % COUNT
+    print(reads / seconds)

@@ -1,0 +1,77 @@
+//! `pagefit daemon`
+
+use crate::cli;
+use crate::daemon::config::Config;
+use crate::daemon::{Daemon, PRESSURE, pods::Pods};
+use crate::output::{self, VERSION, failure, note};
+use crate::tuner::root;
+use anyhow::Result;
+use pagefit_linux::signals::{self, SignalSet};
+use pagefit_linux::{Capabilities, cgroup, remote};
+use pagefit_sample::sampler::Source;
+use sd_notify::NotifyState;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// How often systemd is told that the loop still runs.
+const ASSURE: Duration = Duration::from_secs(10);
+
+/// One unit and one DaemonSet must run on every kind of machine, so these are no failures.
+fn warn_of_limits() {
+    let able = Capabilities::probe(root());
+    let warn = |cause: &str, fix: &str| note(&format!("warning: {}", failure(cause, fix)));
+    if let Some((cause, fix)) = able.obstacle() {
+        warn(&format!("nothing can be tuned: {cause}"), fix);
+    } else if let Err((cause, fix)) = Source::Auto.check(&able) {
+        warn(&format!("nothing can be sampled: {cause}"), fix);
+    } else if !able.perf {
+        let cause = "perf events are denied, so threads are stopped for samples, and a process with a seccomp filter is left alone";
+        warn(cause, "sudo sysctl kernel.perf_event_paranoid=2");
+    }
+    if !able.acts_from_outside() {
+        warn("it sees only this user's processes, and pauses a thread for each change", "use sudo");
+    }
+    if cgroup::pressure(Path::new(PRESSURE)).is_none() {
+        warn("this kernel does not report memory pressure", "boot it with psi=1");
+    }
+}
+
+pub fn daemon(options: cli::Daemon) -> Result<()> {
+    let load = || {
+        let config = Config::load(options.config.as_deref())?;
+        Ok(Config { observe_only: config.observe_only || options.observe_only, ..config })
+    };
+    let config = load()?;
+    if options.check {
+        let rules = config.rules.len();
+        return output::print(&match options.json {
+            true => output::json(&serde_json::json!({"version": VERSION, "rules": rules}))?,
+            false => format!("The settings are valid. Rules: {rules}.\n"),
+        });
+    }
+    super::check_proc()?;
+    // The threads inherit these.
+    let requests = SignalSet::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
+    requests.block();
+    remote::prepare();
+    // Neither a log that nobody reads nor a limit on files' size is a reason to end.
+    for signal in [libc::SIGPIPE, libc::SIGXFSZ] {
+        signals::set_ignored(signal, true);
+    }
+    warn_of_limits();
+    let pods = options.node.as_deref().map(|node| Pods::follow(node, &options.service_account));
+    let mut daemon = Daemon::new(config, &options.state, pods.transpose()?)?;
+    _ = sd_notify::notify(&[NotifyState::Ready]);
+    let mut assured = Instant::now();
+    loop {
+        match requests.take(daemon.step()).map(|signal| signal.number) {
+            Some(libc::SIGHUP) => daemon.reload(load()),
+            Some(_) => return Ok(()),
+            None if assured.elapsed() >= ASSURE => {
+                _ = sd_notify::notify(&[NotifyState::Watchdog]);
+                assured = Instant::now();
+            }
+            None => {}
+        }
+    }
+}

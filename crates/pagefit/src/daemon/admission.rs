@@ -1,0 +1,215 @@
+//! Decides which processes become services in the daemon's care, and when they leave it.
+
+use super::config::{Mode, Treatment};
+use super::identity::Identity;
+use super::ward::{Parting, Ward};
+use super::{Daemon, pods::Pod};
+use crate::output::note;
+use crate::tuner::{Service, Throttle, Tuner, WORTH_WATCHING, root};
+use pagefit_core::plan::Plan;
+use pagefit_linux::process::Folder;
+use pagefit_linux::{Pid, cgroup};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+/// A service that uses less of a core is left alone.
+const BUSY: f64 = 0.05;
+/// So many may be on trial beyond the number that is kept.
+const CHALLENGERS: usize = 2;
+/// One that was given up is tried again after this many intervals.
+const REST: u32 = 60;
+const LONG_REST: u32 = 720;
+const MAX_RESTING: usize = 1024;
+/// After a service with a plan has ended, its successor is looked for closely for this long.
+const VIGIL: Duration = Duration::from_secs(10);
+
+/// The eldest of a process's line that is the same service, which is likely to last longest.
+fn eldest(who: &Identity, process: &Folder) -> Option<Folder> {
+    let parent = |child: &Folder| {
+        Folder::open(root(), child.stat()?.parent).ok().filter(|parent| who.is_of(parent))
+    };
+    std::iter::successors(process.try_clone().ok(), parent).take(16).last()
+}
+
+impl Daemon {
+    fn pod_of(&self, who: &Identity) -> Option<Pod> {
+        self.pods.as_ref()?.get(&cgroup::pod(&who.cgroup)?)
+    }
+
+    fn treatment(&self, who: &Identity) -> Treatment {
+        // A cgroup outside this namespace has limits that cannot be read.
+        if who.cgroup.starts_with("/..") {
+            return Treatment::new(Mode::Ignore);
+        }
+        let is_pod = self.pods.is_some() && cgroup::pod(&who.cgroup).is_some();
+        let wish = || self.pod_of(who).map_or(Treatment::new(Mode::Ignore), |pod| pod.wish);
+        self.config.treatment(who, is_pod.then(wish))
+    }
+
+    fn ward_of(&mut self, process: &Folder, who: &Identity) -> Option<&mut Ward> {
+        let is_like = |own: &Identity| own.file == who.file && own.is_of(process);
+        self.wards.iter_mut().find(|ward| is_like(&ward.identity))
+    }
+
+    fn is_cared_for(&self, pid: Pid) -> bool {
+        self.wards.iter().any(|ward| ward.tuner.pids().any(|own| own == pid))
+    }
+
+    fn has_room_for(&self, who: &Identity) -> bool {
+        self.wards.len() < self.config.services + CHALLENGERS && !self.resting.contains_key(who)
+    }
+
+    fn rest(&mut self, who: Identity, intervals: u32) {
+        if self.resting.len() < MAX_RESTING {
+            self.resting.insert(who, self.now() + self.config.interval * intervals);
+        }
+    }
+
+    /// The first step counts what an earlier pagefit left there, and takes nothing.
+    fn adopt(&mut self, who: Identity, members: Vec<Folder>, plan: Option<Plan>) -> Option<()> {
+        let (treatment, pod) = (self.treatment(&who), self.pod_of(&who));
+        let top = eldest(&who, members.first().filter(|_| treatment.mode != Mode::Ignore)?)?;
+        let (label, plan_name) = (who.label(pod.as_ref()), who.plan_name(&top, pod.as_ref()));
+        let tunes = treatment.mode == Mode::Tune;
+        let service = match tunes.then(|| self.journals.take_or_explain(&top)).transpose() {
+            Ok(journal) => journal.map(|journal| Service {
+                throttle: Throttle::new(self.config.stall_limit),
+                journals: self.journals.clone(),
+                top: Rc::new(journal),
+            }),
+            Err(error) => {
+                note(&format!("warning: {label}: {error}"));
+                self.rest(who, REST);
+                return None;
+            }
+        };
+        let doing = if tunes { "tuning" } else { "observing" };
+        let from = if plan.is_some() { ", from its plan" } else { "" };
+        note(&format!("{label}: {doing} process {}{from}", top.pid));
+        let own = who.clone();
+        let mut tuner = Tuner::managed(move |process| own.is_of(process), service, plan);
+        [top].into_iter().chain(members).for_each(|process| tuner.admit(process));
+        let mut ward = Ward::new(who, (label, plan_name), treatment, tuner, self.now());
+        ward.step(&self.config, Default::default());
+        self.wards.push(ward);
+        Some(())
+    }
+
+    /// Sorts processes into services, with their total load. Those of a ward join it.
+    fn group(
+        &mut self,
+        processes: impl IntoIterator<Item = (Pid, f64)>,
+    ) -> Vec<(Identity, (f64, Vec<Pid>))> {
+        let mut groups: BTreeMap<Identity, (f64, Vec<Pid>)> = BTreeMap::new();
+        for (pid, load) in processes {
+            let open = (!self.is_cared_for(pid)).then(|| Folder::open(root(), pid).ok()).flatten();
+            let is_large = |process: &Folder| {
+                process.anonymous().is_ok_and(|own| own + process.shared() >= WORTH_WATCHING)
+            };
+            let Some(process) = open.filter(is_large) else { continue };
+            let Some(who) = Identity::of(&process) else { continue };
+            match self.ward_of(&process, &who) {
+                Some(ward) => ward.tuner.admit(process),
+                None => {
+                    let group = groups.entry(who).or_default();
+                    group.0 += load;
+                    group.1.push(pid);
+                }
+            }
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by(|a, b| b.1.0.total_cmp(&a.1.0));
+        groups
+    }
+
+    fn adopt_group(&mut self, who: Identity, pids: &[Pid]) {
+        let open = pids.iter().take(256).filter_map(|&pid| Folder::open(root(), pid).ok());
+        let members = open.filter(|process| who.is_of(process)).collect();
+        self.adopt(who, members, None);
+    }
+
+    /// Carries on with the processes that have a journal, so that the budgets count them at once.
+    pub(super) fn resume(&mut self) {
+        for (who, (_, pids)) in self.group(self.journals.pids().into_iter().map(|pid| (pid, 0.0))) {
+            if self.treatment(&who).mode == Mode::Tune && !self.resting.contains_key(&who) {
+                self.adopt_group(who, &pids);
+            }
+        }
+    }
+
+    pub(super) fn admit_busy(&mut self) {
+        let now = self.now();
+        self.resting.retain(|_, until| now < *until);
+        let busy = self.census.sweep(now);
+        for (who, (load, pids)) in self.group(busy) {
+            if load >= BUSY && self.has_room_for(&who) && self.treatment(&who).mode != Mode::Ignore
+            {
+                self.adopt_group(who, &pids);
+            }
+        }
+    }
+
+    /// Takes on the new processes that have a plan. Returns whether there were any.
+    pub(super) fn admit_starting(&mut self) -> bool {
+        let before = self.wards.len();
+        for process in self.census.grown(self.now()) {
+            let Some(who) = Identity::of(&process) else { continue };
+            if let Some(ward) = self.ward_of(&process, &who) {
+                ward.tuner.admit(process);
+                continue;
+            }
+            let is_wanted = self.has_room_for(&who) && self.treatment(&who).mode == Mode::Tune;
+            let name = is_wanted.then(|| who.plan_name(&process, self.pod_of(&who).as_ref()));
+            let Some(name) = name.flatten() else { continue };
+            match self.plans.load(&name) {
+                Ok(None) => {}
+                Ok(plan) => _ = self.adopt(who, vec![process], plan),
+                Err(error) => note(&format!("warning: {name} is left out: {error}")),
+            }
+        }
+        self.wards.len() > before
+    }
+
+    /// Marks the services that are to give everything back.
+    pub(super) fn judge(&mut self) {
+        let now = self.now();
+        for i in 0..self.wards.len() {
+            let treatment = self.treatment(&self.wards[i].identity);
+            let ward = &mut self.wards[i];
+            ward.tuner.drop_strangers();
+            if treatment.mode != ward.treatment.mode {
+                ward.parting = Some(Parting::Deselected);
+            } else if ward.parting.is_none() {
+                ward.treatment = treatment;
+                ward.parting = ward.judge().filter(|_| !ward.is_on_trial(&self.config, now));
+            }
+        }
+        let is_settled = |w: &&mut Ward| w.parting.is_none() && !w.is_on_trial(&self.config, now);
+        let mut settled: Vec<&mut Ward> = self.wards.iter_mut().filter(is_settled).collect();
+        settled.sort_by(|a, b| (2.0 * b.gain.0 + b.gain.1).total_cmp(&(2.0 * a.gain.0 + a.gain.1)));
+        for ward in settled.into_iter().skip(self.config.services) {
+            ward.parting = Some(Parting::Outbid);
+        }
+    }
+
+    /// Lets go of the services that have ended, or have given everything back.
+    pub(super) fn dismiss(&mut self) {
+        while let Some(i) = self.wards.iter().position(Ward::is_done) {
+            let Ward { identity, label, plan_name, parting, .. } = self.wards.swap_remove(i);
+            note(&format!(
+                "{label}: left, since {}",
+                parting.map_or("it has ended", Parting::describe)
+            ));
+            match parting {
+                None => self.vigil = self.now() + VIGIL,
+                Some(Parting::Deselected) => {}
+                Some(Parting::NoBetter) => {
+                    plan_name.inspect(|name| self.plans.forget(name));
+                    self.rest(identity, LONG_REST);
+                }
+                Some(Parting::NothingToGain | Parting::Outbid) => self.rest(identity, REST),
+            }
+        }
+    }
+}

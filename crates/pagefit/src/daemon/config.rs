@@ -1,0 +1,285 @@
+//! The daemon's settings, and what they say about one service.
+
+use super::identity::Identity;
+use crate::output::failure;
+use anyhow::Result;
+use pagefit_core::{Budget, Bytes, Percent, parse_duration};
+use pagefit_linux::cgroup;
+use serde::{Deserialize, Deserializer, de::Error};
+use std::fmt::Display;
+use std::io::{ErrorKind, Read};
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+use wildmatch::WildMatch;
+
+pub const DEFAULT_PATH: &str = "/etc/pagefit/daemon.toml";
+const MAX_SIZE: Bytes = Bytes::kib(256);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Mode {
+    #[default]
+    Tune,
+    Observe,
+    Ignore,
+}
+
+impl TryFrom<String> for Mode {
+    type Error = &'static str;
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "tune" => Ok(Self::Tune),
+            "observe" => Ok(Self::Observe),
+            "ignore" => Ok(Self::Ignore),
+            _ => Err("a mode is \"tune\", \"observe\" or \"ignore\""),
+        }
+    }
+}
+
+/// What one service gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Treatment {
+    pub mode: Mode,
+    pub budget: Budget,
+    pub huge_budget: Option<Budget>,
+}
+
+impl Treatment {
+    pub fn new(mode: Mode) -> Self {
+        Self { mode, budget: Budget::DEFAULT, huge_budget: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    cgroup: Option<String>,
+    unit: Option<String>,
+    command: Option<String>,
+    uid: Option<u32>,
+    #[serde(default)]
+    mode: Mode,
+    budget: Option<Budget>,
+    huge_budget: Option<Budget>,
+}
+
+impl Rule {
+    fn selects(&self, who: &Identity) -> bool {
+        let is = |pattern: &str, text: &str| WildMatch::new(pattern).matches(text);
+        let in_cgroup = |pattern: &str| {
+            let pattern = format!("/{}", pattern.trim_matches('/'));
+            Path::new(&who.cgroup).ancestors().any(|path| is(&pattern, &path.to_string_lossy()))
+        };
+        let in_unit = |pattern: &str| {
+            cgroup::unit(&who.cgroup)
+                .is_some_and(|unit| is(pattern, unit) || is(&format!("{pattern}.service"), unit))
+        };
+        let runs = |pattern: &str| {
+            is(pattern, if pattern.contains('/') { &who.program } else { who.program_name() })
+        };
+        self.cgroup.as_deref().is_none_or(in_cgroup)
+            && self.unit.as_deref().is_none_or(in_unit)
+            && self.command.as_deref().is_none_or(runs)
+            && self.uid.is_none_or(|uid| who.users == (uid, uid))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    /// For all services together. A percentage is of the machine's memory.
+    pub budget: Budget,
+    pub huge_budget: Budget,
+    pub observe_only: bool,
+    /// For processes that no rule selects.
+    pub others: Mode,
+    #[serde(deserialize_with = "services")]
+    pub services: usize,
+    #[serde(deserialize_with = "stall_limit")]
+    pub stall_limit: Duration,
+    #[serde(deserialize_with = "interval")]
+    pub interval: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub cold_after: Duration,
+    #[serde(deserialize_with = "pressure")]
+    pub pressure: Percent,
+    #[serde(deserialize_with = "address")]
+    pub listen: Option<SocketAddr>,
+    #[serde(rename = "rule")]
+    pub rules: Vec<Rule>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            budget: Budget::DEFAULT,
+            huge_budget: Budget::Share(Percent::whole(100)),
+            observe_only: false,
+            others: Mode::Tune,
+            services: 16,
+            stall_limit: Duration::from_millis(5),
+            interval: Duration::from_secs(5),
+            cold_after: Duration::from_secs(3600),
+            pressure: Percent::whole(10),
+            listen: Some(([127, 0, 0, 1], 9477).into()),
+            rules: Vec::new(),
+        }
+    }
+}
+
+fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
+    from: D,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> Result<T, D::Error> {
+    parse(&String::deserialize(from)?).map_err(D::Error::custom)
+}
+
+fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    parsed(from, parse_duration)
+}
+
+fn stall_limit<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    parsed(from, crate::cli::stall_limit)
+}
+
+fn interval<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let is_fit = |time: &Duration| (100..=3_600_000).contains(&time.as_millis());
+    Some(duration(from)?).filter(is_fit).ok_or(D::Error::custom("give from 100ms to 1h"))
+}
+
+fn pressure<'de, D: Deserializer<'de>>(from: D) -> Result<Percent, D::Error> {
+    let is_fit = |share: &Percent| *share <= Percent::whole(100);
+    Some(parsed(from, Percent::from_str)?).filter(is_fit).ok_or(D::Error::custom("give up to 100%"))
+}
+
+fn services<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
+    let count = Some(usize::deserialize(from)?).filter(|count| (1..=128).contains(count));
+    count.ok_or(D::Error::custom("give from 1 to 128"))
+}
+
+fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
+    parsed(from, |text| match text.trim() {
+        off if off.eq_ignore_ascii_case("off") => Ok(None),
+        text => text.parse().map(Some).or(Err("give an address such as 127.0.0.1:9477, or off")),
+    })
+}
+
+impl Config {
+    /// Fails with a line's number and what is wrong there.
+    pub fn parse(bytes: &[u8]) -> Result<Self, (usize, String)> {
+        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
+        let text = std::str::from_utf8(bytes)
+            .map_err(|error| (line(error.valid_up_to()), "it is not UTF-8 text".to_owned()))?;
+        toml::from_str(text).map_err(|error| {
+            (
+                line(error.span().map_or(0, |span| span.start)),
+                error.message().chars().take(400).collect(),
+            )
+        })
+    }
+
+    /// Without a path it reads the usual one, which need not exist.
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let (name, mut bytes) = (path.unwrap_or(Path::new(DEFAULT_PATH)), Vec::new());
+        let refusal = |cause: &dyn Display, fix: &str| {
+            failure(format!("cannot use {}: {cause}", name.display()), fix)
+        };
+        // A pipe would hold the daemon up.
+        let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(name);
+        match file.and_then(|file| file.take(MAX_SIZE.0 + 1).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == ErrorKind::NotFound && path.is_none() => {}
+            Err(error) => return Err(refusal(&error, "check the path and its permissions")),
+            Ok(size) if size as u64 > MAX_SIZE.0 => {
+                return Err(refusal(&format!("it is over {MAX_SIZE}"), "join rules by using *"));
+            }
+            Ok(_) => {}
+        }
+        Self::parse(&bytes).map_err(|(line, cause)| {
+            let fix = "mend that line, and try it with: pagefit daemon --check";
+            refusal(&format!("line {line}: {cause}"), fix)
+        })
+    }
+
+    /// The first rule that selects it decides, and else its pod's own wish.
+    pub fn treatment(&self, who: &Identity, wish: Option<Treatment>) -> Treatment {
+        let ruled = self.rules.iter().find(|rule| rule.selects(who)).map(|rule| Treatment {
+            mode: rule.mode,
+            budget: rule.budget.unwrap_or(Budget::DEFAULT),
+            huge_budget: rule.huge_budget,
+        });
+        let mut treatment = ruled.or(wish).unwrap_or(Treatment::new(self.others));
+        if self.observe_only && treatment.mode == Mode::Tune {
+            treatment.mode = Mode::Observe;
+        }
+        treatment
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    const SHIPPED: &str = include_str!("defaults.toml");
+
+    fn mode(rules: &str, cgroup: &str, program: &str) -> Mode {
+        let (cgroup, program) = (cgroup.into(), program.into());
+        let who = Identity { users: (7, 7), cgroup, program, file: (0, 0) };
+        let config = Config::parse(format!("others = 'ignore'\n[[rule]]\n{rules}").as_bytes());
+        config.unwrap().treatment(&who, None).mode
+    }
+
+    #[test]
+    fn the_shipped_file_shows_the_defaults() {
+        let settings = SHIPPED.split("[[rule]]").next().unwrap().replace("\n#", "\n");
+        let settings = settings.lines().filter(|line| line.starts_with(char::is_alphabetic));
+        let settings = settings.collect::<Vec<_>>();
+        assert_eq!(settings.len(), 10);
+        assert_eq!(Config::parse(settings.join("\n").as_bytes()), Ok(Config::default()));
+        assert_eq!(Config::parse(SHIPPED.as_bytes()), Ok(Config::default()));
+    }
+
+    #[test]
+    fn rules_select_by_cgroup_unit_command_and_user() {
+        for (rule, selects) in [
+            ("cgroup = '/system.slice'", true),
+            ("cgroup = 'system.slice/d*/'", true),
+            ("cgroup = '/system'", false),
+            ("unit = 'db@*'", true),
+            ("unit = 'db@1'", true),
+            ("unit = 'db'", false),
+            ("command = 'post*'", true),
+            ("command = '/usr/*/postgres'", true),
+            ("command = 'usr*'", false),
+            ("command = 'postgres'\nuid = 8", false),
+        ] {
+            let found = mode(rule, "/system.slice/db@1.service", "/usr/bin/postgres");
+            assert_eq!(found == Mode::Tune, selects, "{rule}");
+        }
+    }
+
+    #[test]
+    fn a_fault_is_given_with_its_line() {
+        for bad in ["budget = 'much'", "budgte = '1G'", "services = 0", "listen = 'x'", "others"] {
+            let text = format!("\u{feff}# é\r\n\r\ninterval = '1s'\r\n{bad}\r\n");
+            assert_eq!(Config::parse(text.as_bytes()).unwrap_err().0, 4, "{bad}");
+        }
+        assert_eq!(Config::parse(b"[[rule]]\nuid = 1\n[[rule]]\nmode = 'x'").unwrap_err().0, 4);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn a_damaged_file_is_read_or_refused_at_one_of_its_lines(at in 0..SHIPPED.len(), byte: u8) {
+            let mut bytes = SHIPPED.replace("\n#", "\n").replace("\n ", "\n#").into_bytes();
+            let at = at % bytes.len();
+            bytes[at] = byte;
+            let lines = bytes.split(|&byte| byte == b'\n').count();
+            prop_assert!(Config::parse(&bytes).err().is_none_or(|(line, _)| line <= lines));
+        }
+    }
+}

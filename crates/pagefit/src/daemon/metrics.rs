@@ -1,0 +1,72 @@
+//! The daemon's figures, in Prometheus's text format.
+
+use super::Daemon;
+use super::config::Mode;
+use super::ward::Ward;
+use pagefit_core::division::Share;
+use pagefit_linux::process;
+use prometheus_client::metrics::{counter::ConstCounter, family::Family, gauge::Gauge};
+use prometheus_client::registry::Registry;
+use std::sync::atomic::AtomicU64;
+
+type Gauges = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
+type Figure = fn(&Ward) -> f64;
+
+#[derive(Default)]
+pub struct Troubles {
+    pub is_pressed: bool,
+    pub is_config_refused: bool,
+    pub is_save_failing: bool,
+}
+
+const OF_SERVICES: [(&str, &str, Figure); 8] = [
+    ("processes", "Its processes that are followed", |w| w.tuner.pids().count() as f64),
+    ("resident_bytes", "Its anonymous and shared memory", |w| w.tuner.standing().1.0 as f64),
+    ("huge_bytes", "Its memory that pagefit put in huge pages", |w| w.held.huge.0 as f64),
+    ("added_bytes", "The resident memory that this added", |w| w.held.added.0 as f64),
+    ("gain_cores", "An estimate of the CPU that this saves", |w| w.gain.0),
+    ("unmet_gain_cores", "An estimate of what more huge pages would save", |w| w.gain.1),
+    ("pressed", "Above 0 while it is short of memory", |w| f64::from(w.is_pressed)),
+    ("obstructed", "Above 0 if it cannot be tuned; the log says why", |w| {
+        f64::from(w.tuner.obstacle().is_some())
+    }),
+];
+
+impl Daemon {
+    pub(super) fn metrics(&self) -> String {
+        let mut registry = Registry::with_prefix("pagefit");
+        let (budgets, held) = (self.budgets(), self.wards.iter().map(|w| w.held).sum::<Share>());
+        let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;
+        let is_cut_off = self.pods.as_ref().is_some_and(|pods| !pods.is_current());
+        for (name, help, value) in [
+            ("added_budget_bytes", "The memory that pagefit may add", budgets.added.0 as f64),
+            ("huge_budget_bytes", "The memory that it may make huge", budgets.huge.0 as f64),
+            ("added_bytes", "The memory that it has added", held.added.0 as f64),
+            ("huge_bytes", "The memory that it has made huge", held.huge.0 as f64),
+            ("processes", "The processes on the machine", self.census.count() as f64),
+            ("plans", "The plans that it remembers", self.plans.count() as f64),
+            ("pressed", "1 while the machine is short of memory", is_pressed.into()),
+            ("config_refused", "1 if the last reload was refused", is_config_refused.into()),
+            ("save_failing", "1 if the last plan could not be saved", is_save_failing.into()),
+            ("kubernetes_failing", "1 while the pods cannot be read", is_cut_off.into()),
+        ] {
+            let gauge = Gauge::<f64, AtomicU64>::default();
+            gauge.set(value);
+            registry.register(name, help, gauge);
+        }
+        let cpu = ConstCounter::new(process::own_cpu_time().as_secs_f64());
+        registry.register("cpu_seconds", "The daemon's own CPU time", cpu);
+        for (name, help, figure) in OF_SERVICES.into_iter().filter(|_| !self.wards.is_empty()) {
+            let family = Gauges::default();
+            for ward in &self.wards {
+                let mode = if ward.treatment.mode == Mode::Tune { "tune" } else { "observe" };
+                let labels = vec![("name", ward.label.clone()), ("mode", mode.into())];
+                family.get_or_create(&labels).inc_by(figure(ward));
+            }
+            registry.register(format!("service_{name}"), help, family);
+        }
+        let mut text = String::new();
+        _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+}

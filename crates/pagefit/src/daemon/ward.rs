@@ -1,0 +1,157 @@
+//! One service in the daemon's care.
+
+use super::config::{Config, Mode, Treatment};
+use super::identity::Identity;
+use crate::tuner::{Mandate, Tuner};
+use pagefit_core::Bytes;
+use pagefit_core::division::{Bid, Bidder, Share};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// A share must be too small for so many divisions in a row before anything is given back.
+const DOUBT: usize = 3;
+/// A service is judged only after this many intervals.
+const TRIAL: u32 = 6;
+/// Less than this share of a core to gain is not worth the sampling.
+const LEAST_GAIN: f64 = 0.002;
+
+/// Why a service is given up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parting {
+    NothingToGain,
+    NoBetter,
+    Outbid,
+    Deselected,
+}
+
+impl Parting {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::NothingToGain => "it has nothing to gain",
+            Self::NoBetter => "huge pages did not help it",
+            Self::Outbid => "other services gain more",
+            Self::Deselected => "its settings have changed",
+        }
+    }
+}
+
+pub struct Ward {
+    pub identity: Identity,
+    pub label: String,
+    pub plan_name: Option<String>,
+    pub treatment: Treatment,
+    pub tuner: Tuner,
+    pub held: Share,
+    /// The CPU seconds that its huge pages should save in a second, and that more of them would.
+    pub gain: (f64, f64),
+    pub is_pressed: bool,
+    pub parting: Option<Parting>,
+    /// When it came, and when its tuner next has work.
+    pub since: Duration,
+    pub due: Duration,
+    /// The size of its huge pages when its plan was last saved.
+    pub remembered: Bytes,
+    /// The last obstacle that was logged.
+    pub told: Option<String>,
+    /// Its shares at the last few divisions, the newest first.
+    shares: VecDeque<Share>,
+}
+
+impl Ward {
+    pub fn new(
+        identity: Identity,
+        (label, plan_name): (String, Option<String>),
+        treatment: Treatment,
+        tuner: Tuner,
+        now: Duration,
+    ) -> Self {
+        Self {
+            identity,
+            label,
+            plan_name,
+            treatment,
+            tuner,
+            held: Share::default(),
+            gain: (0.0, 0.0),
+            is_pressed: false,
+            parting: None,
+            since: now,
+            due: now,
+            remembered: Bytes::ZERO,
+            told: None,
+            shares: VecDeque::new(),
+        }
+    }
+
+    fn may_take(&self) -> bool {
+        self.treatment.mode == Mode::Tune && self.parting.is_none()
+    }
+
+    fn mandate(&self, config: &Config, room: Share) -> Mandate {
+        let mut most = self.shares.front().map_or(Share::default(), |share| share.least(room));
+        let mut keep = self.shares.iter().copied().reduce(Share::most).unwrap_or(Share::ALL);
+        if !self.may_take() {
+            (most, keep) = Default::default();
+        } else if self.is_pressed {
+            (most, keep.added) = (Share::default(), Bytes::ZERO);
+        }
+        let Treatment { budget, huge_budget, .. } = self.treatment;
+        let Config { stall_limit, cold_after, .. } = *config;
+        Mandate { most, keep, budget, huge_budget, stall_limit, cold_after }
+    }
+
+    /// `room` is what the others leave of the budgets, which may be less than its share.
+    pub fn step(&mut self, config: &Config, room: Share) -> Duration {
+        let sleep = self.tuner.step(self.mandate(config, room));
+        self.held = self.tuner.held();
+        sleep
+    }
+
+    pub fn is_on_trial(&self, config: &Config, now: Duration) -> bool {
+        now < self.since + config.interval * TRIAL || self.tuner.is_starting()
+    }
+
+    pub fn bid(&mut self, config: &Config, now: Duration) -> Bidder {
+        let mut bids = self.tuner.bids();
+        let gain =
+            |is_held| bids.iter().filter(|b| b.is_held == is_held).fold(0.0, |all, b| all + b.gain);
+        self.gain = (gain(true), gain(false));
+        if !self.may_take() {
+            return Bidder::default();
+        }
+        // What cannot be given back comes first. So does what it came with, until it has samples.
+        let fixed = self.held.huge.saturating_sub(self.tuner.returnable());
+        let cost = if now < self.since + config.interval * 2 {
+            bids.retain(|bid| !bid.is_held);
+            self.held
+        } else {
+            Share { added: Bytes::ZERO, huge: fixed }
+        };
+        bids.push(Bid { gain: f64::MAX, cost, is_held: true });
+        Bidder { bids, cap: self.tuner.cap(&self.mandate(config, Share::ALL)) }
+    }
+
+    pub fn receive(&mut self, share: Share) {
+        self.shares.push_front(share);
+        self.shares.truncate(DOUBT);
+    }
+
+    /// Whether to give it up, by its own figures.
+    pub fn judge(&self) -> Option<Parting> {
+        if self.held.huge == Bytes::ZERO && self.gain.1 < LEAST_GAIN {
+            Some(Parting::NothingToGain)
+        } else {
+            (self.tuner.returnable() > Bytes::ZERO && self.tuner.is_no_better())
+                .then_some(Parting::NoBetter)
+        }
+    }
+
+    /// Shared memory cannot be split, and counts for as long as the settings select its service.
+    pub fn is_done(&self) -> bool {
+        self.tuner.pids().next().is_none()
+            || self.parting.is_some_and(|why| match why {
+                Parting::Deselected => self.tuner.returnable() == Bytes::ZERO,
+                _ => self.held.huge == Bytes::ZERO,
+            })
+    }
+}

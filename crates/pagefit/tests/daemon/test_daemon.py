@@ -1,0 +1,226 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import unittest
+
+from support import ADDRESS, IS_ROOT, PAGEFIT, DaemonTest, get, huge
+
+MIB = 1 << 20
+PSI = "some avg10={} avg60=0.00 avg300=0.00 total=1\n"
+
+
+def rule(command, **settings):
+    lines = (f'{key} = "{value}"\n' for key, value in settings.items())
+    return f'[[rule]]\ncommand = "{command}"\n' + "".join(lines)
+
+
+class Tuning(DaemonTest):
+    def test_rules_decide_and_a_reload_takes_back(self):
+        tuned, seen = self.serve("tuned"), self.serve("seen")
+        daemon = self.daemon(rule("tuned") + rule("see*", mode="observe"), others='"ignore"')
+        self.eventually(lambda: huge(tuned), 64)
+        self.eventually(lambda: self.metric("huge_bytes"), 64 * MIB)
+        self.eventually(lambda: self.metric("service_unmet_gain_cores", "seen") > 0.05)
+        self.assertEqual(huge(seen), 0)
+
+        self.reload(daemon, rule("tuned", budget="lots"))
+        self.logs("line 6: ")
+        self.eventually(lambda: self.metric("config_refused"), 1)
+        self.stays(lambda: (huge(tuned), huge(seen)), (64, 0), 2)
+
+        self.reload(daemon, rule("seen", huge_budget="20M"), others='"ignore"')
+        self.eventually(lambda: (huge(tuned), huge(seen)), (0, 20))
+        self.assertEqual(self.metric("config_refused"), 0)
+        for process in (daemon, tuned, seen):
+            self.end(process)
+
+    def test_observe_only_overrides_the_rules(self):
+        service = self.serve("service")
+        self.daemon(rule("service"), "--observe-only")
+        self.eventually(lambda: self.metric("service_unmet_gain_cores", "service") > 0.05)
+        self.stays(lambda: huge(service), 0)
+        self.assertEqual([*self.folder.glob("journals/*"), *self.plans()], [])
+
+    def test_the_budget_goes_to_the_greater_gain_and_is_never_exceeded(self):
+        first, second = self.serve("first"), self.serve("second")
+        second.send_signal(signal.SIGSTOP)
+        daemon = self.daemon(huge_budget='"48M"')
+
+        def both():
+            # The one that gains is read first, so that a page that moves is not counted twice.
+            late, early = huge(second), huge(first)
+            self.assertLessEqual(early + late, 48)
+            return early, late
+
+        self.eventually(both, (48, 0))
+        first.send_signal(signal.SIGSTOP)
+        second.send_signal(signal.SIGCONT)
+        self.eventually(both, (0, 48))
+        # Its successor counts what it left.
+        daemon.kill()
+        daemon.wait()
+        first.send_signal(signal.SIGCONT)
+        self.daemon(huge_budget='"48M"')
+        self.stays(lambda: huge(first) + huge(second) <= 48, True, 5)
+        self.assertGreaterEqual(self.metric("huge_bytes"), 40 * MIB)
+        self.end(first)
+        self.end(second)
+
+    def test_what_has_gone_cold_is_taken_back(self):
+        service = self.serve("service")
+        self.daemon(cold_after='"2s"')
+        self.eventually(lambda: huge(service), 64)
+        self.stays(lambda: huge(service), 64, 4)
+        service.send_signal(signal.SIGSTOP)
+        self.eventually(lambda: huge(service), 0)
+        self.logs("nothing to gain")
+        self.end(service)
+
+    def test_the_service_that_gains_least_makes_way(self):
+        first = self.serve("first")
+        self.daemon(services=1)
+        self.eventually(lambda: huge(first), 64)
+        first.send_signal(signal.SIGSTOP)
+        second = self.serve("second")
+        self.eventually(lambda: (huge(first), huge(second)), (0, 64))
+        self.logs("first: left, since other services gain more")
+
+    def test_workers_in_shared_memory_are_one_service(self):
+        self.serve("service", "shared")
+        self.daemon()
+        self.eventually(lambda: self.metric("service_huge_bytes", "service"), 64 * MIB)
+        self.assertEqual(self.log.read_text().count("tuning process"), 1)
+
+    @unittest.skipUnless(os.path.exists("/proc/pressure/memory"), "this kernel has no PSI")
+    def test_it_waits_while_memory_is_short(self):
+        service, psi = self.serve("service"), self.cover("/proc/pressure/memory", PSI.format(11))
+        self.daemon(pressure='"10%"')
+        self.logs("tuning process")
+        self.stays(lambda: huge(service), 0)
+        self.assertEqual(self.metric("pressed"), 1)
+        psi.write_text(PSI.format(9))
+        self.eventually(lambda: huge(service), 64)
+
+    def test_undo_works_when_it_has_stopped(self):
+        service, daemon = self.serve("service"), self.daemon()
+        self.eventually(lambda: huge(service), 64)
+        self.end(daemon)
+        undo = [PAGEFIT, "attach", str(service.pid), "--undo"]
+        self.check("env", "PAGEFIT_JOURNALS=journals", *undo)
+        self.assertEqual(huge(service), 0)
+
+
+class Plans(DaemonTest):
+    def learn(self, *scenario, **how):
+        """A daemon that has saved the plan of a service which has since ended."""
+        service, daemon = self.serve("service", *scenario, **how), self.daemon()
+        self.eventually(lambda: sum(json.loads(p.read_text())["bytes"] for p in self.plans()) > 56 * MIB)
+        self.end(service)
+        return daemon
+
+    def test_a_restarted_service_gets_its_hot_memory_without_samples(self):
+        self.end(self.learn())
+        # No sweep comes in time, so only the plan can explain it.
+        self.daemon(interval='"1h"')
+        time.sleep(0.5)
+        service = self.serve("service")
+        service.send_signal(signal.SIGSTOP)
+        self.eventually(lambda: huge(service) >= 56)
+        self.logs("from its plan")
+        # It fails if its cold half is huge.
+        self.end(service)
+
+    def test_a_kill_or_a_full_disk_leaves_the_plans_whole(self):
+        self.state.mkdir()
+        self.check("mount", "-t", "tmpfs", "-o", "size=64k,mode=700", "none", "state")
+        self.addCleanup(self.check, "umount", "--lazy", "state")
+        daemon = self.learn()
+        (plan,) = self.plans()
+        saved = plan.read_bytes()
+        subprocess.run("cat /dev/zero >state/full 2>&-", shell=True, cwd=self.folder, check=False)
+        service = self.serve("service")
+        self.eventually(lambda: self.metric("save_failing"), 1)
+        self.assertEqual((plan.read_bytes(), huge(service)), (saved, 64))
+        self.end(daemon)
+        (self.state / "full").unlink()
+        # strace kills it at each step of a save.
+        for step in ("-e inject=fsync", f"-P {plan} -e inject=/^rename"):
+            words = f"strace -o /dev/null {step}:signal=KILL"
+            words += f" {PAGEFIT} daemon --config config --state state"
+            env = {"PAGEFIT_JOURNALS": "journals", "PATH": "/usr/bin"}
+            killed = self.spawn(*words.split(), env=env, stderr=subprocess.DEVNULL)
+            self.assertEqual(killed.wait(60), -signal.SIGKILL)
+            self.assertEqual((plan.read_bytes(), len(list(self.state.iterdir()))), (saved, 2))
+        self.daemon()
+        self.eventually(lambda: (self.metric("plans"), self.metric("huge_bytes")), (1, 64 * MIB))
+        self.eventually(lambda: list(self.state.iterdir()), [plan])
+        self.end(service)
+
+    def test_a_damaged_plan_is_reported_and_replaced(self):
+        self.learn()
+        (plan,) = self.plans()
+        plan.write_text(plan.read_text()[:99])
+        self.serve("service")
+        self.logs("cut short")
+        self.eventually(lambda: plan.read_text().endswith("}\n"))
+
+    @unittest.skipUnless(IS_ROOT, "only root can be two users")
+    def test_one_users_plan_is_not_anothers(self):
+        self.end(self.learn(user=1001))
+        self.daemon(interval='"1h"')
+        time.sleep(0.5)
+        other = self.serve("service", user=1002)
+        self.stays(lambda: huge(other), 0)
+        own = self.serve("service", user=1001)
+        self.eventually(lambda: huge(own) >= 56)
+        self.assertEqual(huge(other), 0)
+
+
+class Trust(DaemonTest):
+    @unittest.skipUnless(IS_ROOT, "only root can be two users")
+    def test_a_selected_process_brings_in_no_child_of_another_user(self):
+        parent = self.serve("service", "switching")
+        self.daemon("[[rule]]\nuid = 0\n", others='"ignore"')
+        self.eventually(lambda: huge(parent), 64)
+        parent.send_signal(signal.SIGUSR1)
+        self.stays(lambda: self.metric("huge_bytes"), 64 * MIB, 5)
+        self.assertEqual(self.metric("service_processes", "service"), 1)
+        with open(f"/proc/{parent.pid}/task/{parent.pid}/children") as children:
+            self.assertEqual(os.stat(f"/proc/{int(children.read())}").st_uid, 1001)
+
+    def test_a_process_that_becomes_another_program_is_let_go(self):
+        self.end(self.serve("other"))
+        process = self.serve("chosen", "becoming", "./other")
+        self.daemon(rule("chosen"), others='"ignore"')
+        self.eventually(lambda: huge(process), 64)
+        process.send_signal(signal.SIGUSR1)
+        self.logs("chosen: left")
+        self.stays(lambda: huge(process), 0)
+        self.assertIsNone(process.poll())
+
+    def test_odd_names_stay_text_and_name_no_file(self):
+        self.serve('..a"} 1\npagefit_x{\x1b[2J\\é' + "y" * 200)
+        self.daemon()
+        self.eventually(lambda: len(self.plans()), 1)
+        self.assertRegex(self.plans()[0].name, r"^[-0-9a-f]+\.plan$")
+        self.assertRegex(get(f"{ADDRESS}/metrics"), r'name="\.\.a___1_pagefit_x___2J__y{55}"')
+        self.assertNotIn("\x1b", self.log.read_text())
+
+    def test_state_that_others_could_write_is_refused(self):
+        self.configure()
+        self.state.mkdir()
+        (self.folder / "link").symlink_to("state")
+        for name, mode in (("state", 0o777), ("link", 0o700)):
+            self.state.chmod(mode)
+            words = [PAGEFIT, "daemon", "--config", "config", "--state", name]
+            refused = self.spawn(*words, stderr=subprocess.PIPE, text=True)
+            self.assertIn("cannot keep the plans", refused.communicate(timeout=10)[1])
+
+    def test_silent_and_garbled_clients_do_not_block_the_endpoint(self):
+        self.daemon()
+        for request in (b"", b"GET /", b"\xff\x00\n\n", b"x" * 9000, b"POST /metrics x\r\n\r\n"):
+            self.enterContext(socket.create_connection(ADDRESS.split(":"))).sendall(request)
+        self.assertEqual(get(f"{ADDRESS}/health"), "ok\n")

@@ -1,0 +1,72 @@
+#!/bin/bash
+# package-tests OLD.deb NEW.deb
+# Installs, upgrades and removes pagefit's package, under systemd.
+# shellcheck disable=SC2016 # eventually() expands them
+set -eu
+trap 'echo "failed at line $LINENO"; journalctl -u pagefit -u db --no-pager | tail -40' ERR
+rm /usr/local/bin/pagefit
+# The guest's packages were unpacked, so dpkg knows none of them.
+dpkg() { command dpkg --force-depends "$@" 2>&1; }
+config=/etc/pagefit/daemon.toml
+
+eventually() {
+	for _ in $(seq 200); do
+		! eval "$1" || return 0
+		sleep 0.5
+	done
+	false
+}
+main_pid() { systemctl show --value -p MainPID "$1"; }
+huge() { awk '/AnonHugePages/ { print $2 / 1024 }' "/proc/$(main_pid db)/smaps_rollup"; }
+metric() { wget -qO- http://127.0.0.1:9477/metrics | awk "/^pagefit_$1/ { print \$2 + 0 }"; }
+ok() { echo "ok      $*"; }
+
+echo madvise >/sys/kernel/mm/transparent_hugepage/enabled
+dpkg -i "$1"
+systemctl is-enabled pagefit
+[ "$(wget -qO- http://127.0.0.1:9477/health)" = ok ]
+zcat /usr/share/man/man1/pagefit-daemon.1.gz | grep -q observe
+bash -c '. /usr/share/bash-completion/completions/pagefit; complete -p pagefit'
+grep CapEff "/proc/$(main_pid pagefit)/status"
+ok "it is installed and running"
+
+printf 'interval = "1s"\nstall_limit = "250ms"\nothers = "ignore"\n[[rule]]\nunit = "db"\n' >$config
+systemctl reload pagefit
+systemd-run --unit=db --uid=user /usr/local/bin/service private
+eventually '[ "$(huge)" = 64 ]'
+ok "another user's unit is tuned by stops, with perf_event_paranoid $(cat /proc/sys/kernel/perf_event_paranoid)"
+
+echo 'budget = 3' >>$config
+systemctl reload pagefit && false
+journalctl -u pagefit | grep -q 'line 6'
+sed -i '$d' $config
+ok "a wrong config is refused"
+
+before=$(main_pid pagefit)
+eventually '[ "$(metric plans)" = 1 ]'
+echo 2 >/proc/sys/kernel/perf_event_paranoid
+dpkg -i "$2"
+[ "$(main_pid pagefit)" != "$before" ] && grep -q db $config
+eventually '[ "$(metric huge_bytes) $(metric plans)" = "67108864 1" ]'
+ok "an upgrade keeps the config, the plans and the count"
+
+systemctl stop db
+systemd-run --unit=db --uid=user -p SystemCallFilter=@system-service /usr/local/bin/service private
+eventually '[ "$(huge)" = 64 ]'
+journalctl -u pagefit | grep 'db.service/service: tuning process .*, from its plan'
+eventually 'metric service_gain | grep -qv "^0$"'
+ok "a restarted unit has its plan, and is sampled by perf despite its seccomp filter"
+
+systemd-run --unit=hog -p MemoryHigh=24M /usr/local/bin/service private
+eventually '[ "$(metric pressed)" = 1 ]'
+systemctl kill -s KILL hog
+eventually '[ "$(metric pressed)" = 0 ]'
+ok "it feels real memory pressure"
+
+db=$(main_pid db)
+dpkg -r pagefit
+systemctl is-active pagefit && false
+[ -f $config ] && [ ! -e /usr/bin/pagefit ] && [ "$(main_pid db) $(huge)" = "$db 64" ]
+dpkg -P pagefit
+[ -z "$(find /etc /var/lib/pagefit /var/lib/systemd /usr/share -name '*pagefit*' 2>/dev/null)" ]
+ok "it is removed, and the service runs on"
