@@ -94,7 +94,7 @@ $(VENV)/installed:
 	touch $@
 
 build/prometheus: | $(VENV)/installed
-	tools/unpack $@ prometheus promtool
+	tools/unpack $@ prometheus $$(apt-cache pkgnames promtool)
 
 # Debian has no API server. Without micromamba, the tests that need one are skipped.
 build/kubernetes:

@@ -6,7 +6,6 @@ use super::ward::{Parting, Ward};
 use super::{Daemon, pods::Pod};
 use crate::output::note;
 use crate::tuner::{Service, Throttle, Tuner, WORTH_WATCHING, root};
-use pagefit_core::plan::Plan;
 use pagefit_linux::process::Folder;
 use pagefit_linux::{Pid, cgroup};
 use std::collections::BTreeMap;
@@ -21,6 +20,8 @@ const CHALLENGERS: usize = 2;
 const REST: u32 = 60;
 const LONG_REST: u32 = 720;
 const MAX_RESTING: usize = 1024;
+/// A process up to this age starts from its plan.
+const NEW: Duration = Duration::from_secs(30);
 /// After a service with a plan has ended, its successor is looked for closely for this long.
 const VIGIL: Duration = Duration::from_secs(10);
 
@@ -47,9 +48,12 @@ impl Daemon {
         self.config.treatment(who, is_pod.then(wish))
     }
 
+    /// A restarted service must not join what is left of its predecessor.
     fn ward_of(&mut self, process: &Folder, who: &Identity) -> Option<&mut Ward> {
-        let is_like = |own: &Identity| own.file == who.file && own.is_of(process);
-        self.wards.iter_mut().find(|ward| is_like(&ward.identity))
+        let is_like = |w: &&mut Ward| w.identity.file == who.file && w.identity.is_of(process);
+        self.wards.iter_mut().filter(is_like).for_each(|ward| ward.tuner.drop_strangers());
+        self.dismiss();
+        self.wards.iter_mut().find(is_like)
     }
 
     fn is_cared_for(&self, pid: Pid) -> bool {
@@ -67,7 +71,7 @@ impl Daemon {
     }
 
     /// The first step counts what an earlier pagefit left there, and takes nothing.
-    fn adopt(&mut self, who: Identity, members: Vec<Folder>, plan: Option<Plan>) -> Option<()> {
+    fn adopt(&mut self, who: Identity, members: Vec<Folder>) -> Option<()> {
         let (treatment, pod) = (self.treatment(&who), self.pod_of(&who));
         let top = eldest(&who, members.first().filter(|_| treatment.mode != Mode::Ignore)?)?;
         let (label, plan_name) = (who.label(pod.as_ref()), who.plan_name(&top, pod.as_ref()));
@@ -84,6 +88,9 @@ impl Daemon {
                 return None;
             }
         };
+        let is_new = top.stat().is_some_and(|stat| stat.age() < NEW)
+            && service.as_ref().is_some_and(|service| service.top.entries().is_empty());
+        let plan = plan_name.as_ref().filter(|_| is_new).and_then(|name| self.plans.load(name));
         let doing = if tunes { "tuning" } else { "observing" };
         let from = if plan.is_some() { ", from its plan" } else { "" };
         note(&format!("{label}: {doing} process {}{from}", top.pid));
@@ -126,7 +133,7 @@ impl Daemon {
     fn adopt_group(&mut self, who: Identity, pids: &[Pid]) {
         let open = pids.iter().take(256).filter_map(|&pid| Folder::open(root(), pid).ok());
         let members = open.filter(|process| who.is_of(process)).collect();
-        self.adopt(who, members, None);
+        self.adopt(who, members);
     }
 
     /// Carries on with the processes that have a journal, so that the budgets count them at once.
@@ -152,7 +159,7 @@ impl Daemon {
 
     /// Takes on the new processes that have a plan. Returns whether there were any.
     pub(super) fn admit_starting(&mut self) -> bool {
-        let before = self.wards.len();
+        let mut any = false;
         for process in self.census.grown(self.now()) {
             let Some(who) = Identity::of(&process) else { continue };
             if let Some(ward) = self.ward_of(&process, &who) {
@@ -161,14 +168,11 @@ impl Daemon {
             }
             let is_wanted = self.has_room_for(&who) && self.treatment(&who).mode == Mode::Tune;
             let name = is_wanted.then(|| who.plan_name(&process, self.pod_of(&who).as_ref()));
-            let Some(name) = name.flatten() else { continue };
-            match self.plans.load(&name) {
-                Ok(None) => {}
-                Ok(plan) => _ = self.adopt(who, vec![process], plan),
-                Err(error) => note(&format!("warning: {name} is left out: {error}")),
+            if name.flatten().is_some_and(|name| self.plans.has(&name)) {
+                any |= self.adopt(who, vec![process]).is_some();
             }
         }
-        self.wards.len() > before
+        any
     }
 
     /// Marks the services that are to give everything back.
@@ -196,7 +200,8 @@ impl Daemon {
     /// Lets go of the services that have ended, or have given everything back.
     pub(super) fn dismiss(&mut self) {
         while let Some(i) = self.wards.iter().position(Ward::is_done) {
-            let Ward { identity, label, plan_name, parting, .. } = self.wards.swap_remove(i);
+            let Ward { identity, label, plan_name, parting, tuner, .. } = self.wards.swap_remove(i);
+            let parting = parting.filter(|_| tuner.pids().next().is_some());
             note(&format!(
                 "{label}: left, since {}",
                 parting.map_or("it has ended", Parting::describe)

@@ -1,14 +1,13 @@
 //! The plans that the daemon remembers, in a folder that only it may write.
 
-use crate::files::Destination;
+use crate::files::{self, Destination};
 use crate::journal::is_private;
-use crate::output::failure;
+use crate::output::{failure, note};
 use anyhow::Result;
 use pagefit_core::plan::Plan;
 use rustix::fs::{FlockOperation, flock};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -50,14 +49,15 @@ impl Plans {
         self.saved.len()
     }
 
-    pub fn load(&self, name: &str) -> Result<Option<Plan>> {
-        if !self.saved.contains_key(name) {
-            return Ok(None);
-        }
-        match fs::read(self.folder.join(name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            json => Ok(Some(Plan::from_json(&json?)?)),
-        }
+    pub fn has(&self, name: &str) -> bool {
+        self.saved.contains_key(name)
+    }
+
+    /// One that cannot be read is reported, and will be replaced.
+    pub fn load(&self, name: &str) -> Option<Plan> {
+        let plan = self.has(name).then(|| files::load_plan(&self.folder.join(name)))?;
+        let cause = |error: &anyhow::Error| error.to_string().lines().take(1).collect::<String>();
+        plan.inspect_err(|error| note(&format!("warning: {}", cause(error)))).ok()
     }
 
     /// If it fails, the plan from before is still whole.

@@ -16,6 +16,7 @@ PAGEFIT = ROOT / "target/debug/pagefit"
 ADDRESS = "127.0.0.1:9477"
 # The machine's own pressure must not decide a test.
 QUICK = {"interval": '"300ms"', "stall_limit": '"50ms"', "pressure": '"100%"'}
+HARNESS = '[[rule]]\ncommand = "python*"\nmode = "ignore"\n'
 IS_ROOT = Path("/proc/self/uid_map").read_text().split()[2] != "1"
 
 if not os.environ.get("PAGEFIT_ISOLATED"):
@@ -74,7 +75,7 @@ class DaemonTest(unittest.TestCase):
 
     def configure(self, rules="", **settings):
         lines = (f"{key} = {value}\n" for key, value in (QUICK | settings).items())
-        (self.folder / "config").write_text("".join(lines) + rules)
+        (self.folder / "config").write_text("".join(lines) + HARNESS + rules)
 
     def daemon(self, rules="", *flags, env=None, **settings):
         self.configure(rules, **settings)
@@ -94,7 +95,7 @@ class DaemonTest(unittest.TestCase):
         found = re.findall(rf"(?m)^pagefit_{name}{labels} (.*)", get(f"{ADDRESS}/metrics"))
         return sum(map(float, found))
 
-    def eventually(self, look, wanted=True, seconds=90):
+    def eventually(self, look, wanted=True, seconds=30):
         deadline = time.monotonic() + seconds
         while (found := look()) != wanted:
             self.assertLess(time.monotonic(), deadline, f"{found}\n{self.log.read_text()}")

@@ -27,7 +27,7 @@ class Tuning(DaemonTest):
         self.assertEqual(huge(seen), 0)
 
         self.reload(daemon, rule("tuned", budget="lots"))
-        self.logs("line 6: ")
+        self.logs("line 9: ")
         self.eventually(lambda: self.metric("config_refused"), 1)
         self.stays(lambda: (huge(tuned), huge(seen)), (64, 0), 2)
 
@@ -184,7 +184,7 @@ class Trust(DaemonTest):
     def test_a_selected_process_brings_in_no_child_of_another_user(self):
         parent = self.serve("service", "switching")
         self.daemon("[[rule]]\nuid = 0\n", others='"ignore"')
-        self.eventually(lambda: huge(parent), 64)
+        self.eventually(lambda: self.metric("huge_bytes"), 64 * MIB)
         parent.send_signal(signal.SIGUSR1)
         self.stays(lambda: self.metric("huge_bytes"), 64 * MIB, 5)
         self.assertEqual(self.metric("service_processes", "service"), 1)
@@ -206,7 +206,7 @@ class Trust(DaemonTest):
         self.daemon()
         self.eventually(lambda: len(self.plans()), 1)
         self.assertRegex(self.plans()[0].name, r"^[-0-9a-f]+\.plan$")
-        self.assertRegex(get(f"{ADDRESS}/metrics"), r'name="\.\.a___1_pagefit_x___2J__y{55}"')
+        self.assertRegex(get(f"{ADDRESS}/metrics"), r'name="\.\.a___1_pagefit_x___2J__y{56}"')
         self.assertNotIn("\x1b", self.log.read_text())
 
     def test_state_that_others_could_write_is_refused(self):

@@ -184,7 +184,7 @@ static void parent(char **unused)
 
 static void serve_as_another(char *unused)
 {
-	expect(!setuid(1001));
+	expect(!setuid(1001) && !prctl(PR_SET_PDEATHSIG, SIGKILL));
 	serve_own_memory(NULL);
 }
 
