@@ -51,8 +51,10 @@ spec:
       containers:
         - name: pagefit
           image: localhost/pagefit:0.1.0
-          args: [daemon, --node=$(NODE)]
+          # The kubelet's folders are open to every user of the node, so pagefit makes its own in them.
+          args: [daemon, --node=$(NODE), --state=/var/lib/pagefit/node]
           env:
+            - {name: PAGEFIT_JOURNALS, value: /run/pagefit/node}
             - name: NODE
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           ports:

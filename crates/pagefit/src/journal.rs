@@ -15,7 +15,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
@@ -52,7 +52,7 @@ pub fn is_private(folder: &Path) -> bool {
 }
 
 fn locked(path: &Path) -> io::Result<File> {
-    let file = File::options().read(true).append(true).create(true).open(path)?;
+    let file = File::options().read(true).append(true).create(true).mode(0o600).open(path)?;
     flock(&file, FlockOperation::NonBlockingLockExclusive)?;
     Ok(file)
 }
@@ -108,11 +108,35 @@ impl Journals {
         }
     }
 
-    /// The processes that have a journal.
-    pub fn pids(&self) -> Vec<Pid> {
+    /// The processes that have a journal or a mark.
+    pub fn pids(&self) -> BTreeSet<Pid> {
         let pid = |name: &str| name.strip_prefix(&self.namespace)?.split('-').next()?.parse().ok();
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         entries.filter_map(|entry| pid(entry.file_name().to_str()?).map(Pid)).collect()
+    }
+
+    /// Whether its journal lists any huge page.
+    pub fn has_pages(&self, process: &Folder) -> bool {
+        let text = self.path(process).and_then(|path| fs::read_to_string(path).ok());
+        let entries = text.and_then(|text| journal::parse(&text).ok()).unwrap_or_default();
+        entries.iter().any(|entry| matches!(entry, Entry::Collapsed { .. } | Entry::Shared { .. }))
+    }
+
+    /// An empty file that says that the journal is the daemon's, and not a visit's.
+    fn mark_of(&self, process: &Folder) -> Option<PathBuf> {
+        Some(self.path(process)?.with_extension("daemon"))
+    }
+
+    pub fn mark(&self, process: &Folder) {
+        _ = self.mark_of(process).map(File::create);
+    }
+
+    pub fn unmark(&self, process: &Folder) {
+        _ = self.mark_of(process).map(fs::remove_file);
+    }
+
+    pub fn is_marked(&self, process: &Folder) -> bool {
+        self.mark_of(process).is_some_and(|mark| mark.exists())
     }
 
     pub fn path(&self, process: &Folder) -> Option<PathBuf> {

@@ -45,11 +45,14 @@ impl Space {
                     if block.ours || block.can_bid() && rate >= least {
                         let added = block.debt + size.saturating_sub(block.resident);
                         let bid = &mut kinds[2 * usize::from(block.ours) + added.0.min(1) as usize];
-                        bid.cost = bid.cost + Share { added, huge: size };
+                        // Shared memory that is huge already is not up for division.
+                        if !block.ours || area.segment.is_none() {
+                            bid.cost = bid.cost + Share { added, huge: size };
+                        }
                         (bid.gain, bid.is_held) = (bid.gain + GAIN * rate, block.ours);
                     }
                 }
-                bids.extend(kinds.into_iter().filter(|bid| bid.cost.huge > Bytes::ZERO));
+                bids.extend(kinds.into_iter().filter(|bid| bid.is_held || bid.gain > 0.0));
             }
         }
         bids

@@ -39,6 +39,18 @@ impl Space {
         self.awaited.iter().map(|&at| Entry::Collapsed { at, added: Bytes::ZERO })
     }
 
+    /// The entries of blocks that were made huge on credit and have filled since, each with the one
+    /// to take its place.
+    pub fn repaid(&self, entries: Vec<Entry>) -> impl Iterator<Item = (Entry, Entry)> {
+        entries.into_iter().filter_map(|entry| match entry {
+            Entry::Collapsed { at, added } if added == self.pages.huge => {
+                let block = self.block(at).filter(|block| block.ours && block.debt < added)?;
+                Some((entry, Entry::Collapsed { at, added: block.debt }))
+            }
+            _ => None,
+        })
+    }
+
     /// False for a block that is not pagefit's huge page, nor hinted to become one. Another's may
     /// come to lie there.
     pub fn bears_out(&self, entry: &Entry) -> bool {

@@ -6,7 +6,8 @@ use super::ward::{Parting, Ward};
 use super::{Daemon, pods::Pod};
 use crate::output::note;
 use crate::tuner::{Service, Throttle, Tuner, WORTH_WATCHING, root};
-use pagefit_linux::process::Folder;
+use pagefit_core::Bytes;
+use pagefit_linux::process::{Folder, Stat};
 use pagefit_linux::{Pid, cgroup};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -33,6 +34,13 @@ fn eldest(who: &Identity, process: &Folder) -> Option<Folder> {
     std::iter::successors(process.try_clone().ok(), parent).take(16).last()
 }
 
+/// Whether `run`, `record` or `bench` started it. They have their own budgets and baselines.
+fn is_under_pagefit(process: &Folder) -> bool {
+    let parent = |child: &Stat| Folder::open(root(), child.parent).ok()?.stat();
+    let mut line = std::iter::successors(process.stat(), parent).take(64);
+    line.any(|stat| stat.name == "pagefit" || stat.name == "pagefit-tuner")
+}
+
 impl Daemon {
     fn pod_of(&self, who: &Identity) -> Option<Pod> {
         self.pods.as_ref()?.get(&cgroup::pod(&who.cgroup)?)
@@ -51,7 +59,11 @@ impl Daemon {
     /// A restarted service must not join what is left of its predecessor.
     fn ward_of(&mut self, process: &Folder, who: &Identity) -> Option<&mut Ward> {
         let is_like = |w: &&mut Ward| w.identity.file == who.file && w.identity.is_of(process);
-        self.wards.iter_mut().filter(is_like).for_each(|ward| ward.tuner.drop_strangers());
+        self.wards
+            .iter_mut()
+            .filter(is_like)
+            .filter(|ward| ward.tuner.has_ended())
+            .for_each(|ward| ward.tuner.drop_strangers());
         self.dismiss();
         self.wards.iter_mut().find(is_like)
     }
@@ -61,7 +73,8 @@ impl Daemon {
     }
 
     fn has_room_for(&self, who: &Identity) -> bool {
-        self.wards.len() < self.config.services + CHALLENGERS && !self.resting.contains_key(who)
+        let staying = self.wards.iter().filter(|ward| ward.parting.is_none()).count();
+        staying < self.config.services + CHALLENGERS && !self.resting.contains_key(who)
     }
 
     fn rest(&mut self, who: Identity, intervals: u32) {
@@ -71,9 +84,8 @@ impl Daemon {
     }
 
     /// The first step counts what an earlier pagefit left there, and takes nothing.
-    fn adopt(&mut self, who: Identity, members: Vec<Folder>) -> Option<()> {
-        let (treatment, pod) = (self.treatment(&who), self.pod_of(&who));
-        let top = eldest(&who, members.first().filter(|_| treatment.mode != Mode::Ignore)?)?;
+    fn adopt(&mut self, who: Identity, members: Vec<Folder>, treatment: Treatment) -> Option<()> {
+        let (top, pod) = (eldest(&who, members.first()?)?, self.pod_of(&who));
         let (label, plan_name) = (who.label(pod.as_ref()), who.plan_name(&top, pod.as_ref()));
         let tunes = treatment.mode == Mode::Tune;
         let service = match tunes.then(|| self.journals.take_or_explain(&top)).transpose() {
@@ -94,10 +106,13 @@ impl Daemon {
         let doing = if tunes { "tuning" } else { "observing" };
         let from = if plan.is_some() { ", from its plan" } else { "" };
         note(&format!("{label}: {doing} process {}{from}", top.pid));
-        let own = who.clone();
+        // A start that is short of room should not spoil a good plan.
+        let (own, remembered) =
+            (who.clone(), plan.as_ref().map_or(Bytes::ZERO, |p| p.bytes.scale(0.5)));
         let mut tuner = Tuner::managed(move |process| own.is_of(process), service, plan);
         [top].into_iter().chain(members).for_each(|process| tuner.admit(process));
         let mut ward = Ward::new(who, (label, plan_name), treatment, tuner, self.now());
+        ward.remembered = remembered;
         ward.step(&self.config, Default::default());
         self.wards.push(ward);
         Some(())
@@ -114,7 +129,9 @@ impl Daemon {
             let is_large = |process: &Folder| {
                 process.anonymous().is_ok_and(|own| own + process.shared() >= WORTH_WATCHING)
             };
-            let Some(process) = open.filter(is_large) else { continue };
+            let Some(process) = open.filter(|p| is_large(p) && !is_under_pagefit(p)) else {
+                continue;
+            };
             let Some(who) = Identity::of(&process) else { continue };
             match self.ward_of(&process, &who) {
                 Some(ward) => ward.tuner.admit(process),
@@ -130,17 +147,33 @@ impl Daemon {
         groups
     }
 
-    fn adopt_group(&mut self, who: Identity, pids: &[Pid]) {
+    fn adopt_group(&mut self, who: Identity, pids: &[Pid], treatment: Treatment) -> Option<()> {
         let open = pids.iter().take(256).filter_map(|&pid| Folder::open(root(), pid).ok());
         let members = open.filter(|process| who.is_of(process)).collect();
-        self.adopt(who, members);
+        self.adopt(who, members, treatment)
     }
 
-    /// Carries on with the processes that have a journal, so that the budgets count them at once.
+    /// Carries on with the processes that have huge pages in a journal, so that the budgets count
+    /// them at once. Those that are no longer to be tuned give them back, unless `attach` made them.
     pub(super) fn resume(&mut self) {
-        for (who, (_, pids)) in self.group(self.journals.pids().into_iter().map(|pid| (pid, 0.0))) {
-            if self.treatment(&who).mode == Mode::Tune && !self.resting.contains_key(&who) {
-                self.adopt_group(who, &pids);
+        let open = |pid: Pid| Folder::open(root(), pid).ok();
+        let mut pids = self.journals.pids();
+        pids.retain(|&pid| {
+            !self.is_cared_for(pid) && open(pid).is_some_and(|p| self.journals.has_pages(&p))
+        });
+        for (who, (_, mut pids)) in self.group(pids.into_iter().map(|pid| (pid, 0.0))) {
+            let (treatment, is_resting) = (self.treatment(&who), self.resting.contains_key(&who));
+            let is_selected = treatment.mode == Mode::Tune;
+            pids.retain(|&pid| {
+                is_selected || open(pid).is_some_and(|p| self.journals.is_marked(&p))
+            });
+            if !is_resting
+                && self
+                    .adopt_group(who, &pids, Treatment { mode: Mode::Tune, ..treatment })
+                    .is_some()
+                && let Some(ward) = self.wards.last_mut().filter(|_| !is_selected)
+            {
+                ward.parting = Some(Parting::Deselected);
             }
         }
     }
@@ -150,9 +183,9 @@ impl Daemon {
         self.resting.retain(|_, until| now < *until);
         let busy = self.census.sweep(now);
         for (who, (load, pids)) in self.group(busy) {
-            if load >= BUSY && self.has_room_for(&who) && self.treatment(&who).mode != Mode::Ignore
-            {
-                self.adopt_group(who, &pids);
+            let treatment = self.treatment(&who);
+            if load >= BUSY && self.has_room_for(&who) && treatment.mode != Mode::Ignore {
+                self.adopt_group(who, &pids, treatment);
             }
         }
     }
@@ -161,15 +194,18 @@ impl Daemon {
     pub(super) fn admit_starting(&mut self) -> bool {
         let mut any = false;
         for process in self.census.grown(self.now()) {
-            let Some(who) = Identity::of(&process) else { continue };
+            let Some(who) = Identity::of(&process).filter(|_| !is_under_pagefit(&process)) else {
+                continue;
+            };
             if let Some(ward) = self.ward_of(&process, &who) {
                 ward.tuner.admit(process);
                 continue;
             }
-            let is_wanted = self.has_room_for(&who) && self.treatment(&who).mode == Mode::Tune;
+            let treatment = self.treatment(&who);
+            let is_wanted = self.has_room_for(&who) && treatment.mode == Mode::Tune;
             let name = is_wanted.then(|| who.plan_name(&process, self.pod_of(&who).as_ref()));
             if name.flatten().is_some_and(|name| self.plans.has(&name)) {
-                any |= self.adopt(who, vec![process]).is_some();
+                any |= self.adopt(who, vec![process], treatment).is_some();
             }
         }
         any
@@ -184,14 +220,17 @@ impl Daemon {
             ward.tuner.drop_strangers();
             if treatment.mode != ward.treatment.mode {
                 ward.parting = Some(Parting::Deselected);
-            } else if ward.parting.is_none() {
+            } else if ward.parting.is_none_or(|why| why == Parting::Deselected || ward.is_stuck()) {
                 ward.treatment = treatment;
                 ward.parting = ward.judge().filter(|_| !ward.is_on_trial(&self.config, now));
             }
         }
         let is_settled = |w: &&mut Ward| w.parting.is_none() && !w.is_on_trial(&self.config, now);
         let mut settled: Vec<&mut Ward> = self.wards.iter_mut().filter(is_settled).collect();
-        settled.sort_by(|a, b| (2.0 * b.gain.0 + b.gain.1).total_cmp(&(2.0 * a.gain.0 + a.gain.1)));
+        let only_observes = |ward: &Ward| ward.treatment.mode == Mode::Observe;
+        settled.sort_by(|a, b| {
+            only_observes(a).cmp(&only_observes(b)).then(b.worth.total_cmp(&a.worth))
+        });
         for ward in settled.into_iter().skip(self.config.services) {
             ward.parting = Some(Parting::Outbid);
         }
@@ -206,9 +245,12 @@ impl Daemon {
                 "{label}: left, since {}",
                 parting.map_or("it has ended", Parting::describe)
             ));
+            tuner.release();
             match parting {
-                None => self.vigil = self.now() + VIGIL,
-                Some(Parting::Deselected) => {}
+                None if plan_name.as_ref().is_some_and(|name| self.plans.has(name)) => {
+                    self.vigil = self.now() + VIGIL
+                }
+                None | Some(Parting::Deselected) => {}
                 Some(Parting::NoBetter) => {
                     plan_name.inspect(|name| self.plans.forget(name));
                     self.rest(identity, LONG_REST);

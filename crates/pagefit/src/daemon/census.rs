@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 /// A process that uses less of a core is not looked at.
-const BUSY: f64 = 0.005;
+const BUSY: f64 = 0.001;
 /// A new process has this long to grow large, and so many are followed.
 const YOUTH: Duration = Duration::from_secs(10);
 const MAX_YOUNG: usize = 32;

@@ -5,9 +5,8 @@ use pagefit_core::profile::file_name;
 use pagefit_core::working_set::digest;
 use pagefit_linux::cgroup;
 use pagefit_linux::process::Folder;
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags, StatxFlags, makedev, statx};
 use std::io::Read;
-use std::os::unix::fs::MetadataExt;
 
 /// So much of a program is read for its build ID, whatever its headers claim.
 const HEAD: u64 = 64 << 10;
@@ -24,15 +23,22 @@ pub struct Identity {
     pub file: (u64, u64),
 }
 
+/// It does not ask the file's server, which may never answer.
+fn file_id(file: &std::fs::File) -> Option<(u64, u64)> {
+    let found =
+        statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
+    Some((makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))
+}
+
 impl Identity {
     /// None for a kernel thread, or a process that has ended or is closed to the daemon.
     pub fn of(process: &Folder) -> Option<Self> {
-        let file = process.file("exe", OFlags::PATH).ok()?.metadata().ok()?;
+        let file = file_id(&process.file("exe", OFlags::PATH).ok()?)?;
         Some(Self {
             users: process.users()?,
             cgroup: cgroup::path(&process.cgroups().unwrap_or_default()).into(),
             program: process.program()?,
-            file: (file.dev(), file.ino()),
+            file,
         })
     }
 
@@ -64,7 +70,7 @@ impl Identity {
     /// The name of its plan. Anyone can copy a build ID, so the users and the scope are in it too.
     pub fn plan_name(&self, process: &Folder, pod: Option<&Pod>) -> Option<String> {
         let (file, mut head) = (process.file("exe", OFlags::RDONLY).ok()?, Vec::new());
-        file.metadata().ok().filter(|found| (found.dev(), found.ino()) == self.file)?;
+        file_id(&file).filter(|&id| id == self.file)?;
         file.take(HEAD).read_to_end(&mut head).ok()?;
         let build = match pagefit_elf::build_id(&head) {
             Some(id) => id.iter().take(32).map(|byte| format!("{byte:02x}")).collect(),

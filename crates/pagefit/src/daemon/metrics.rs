@@ -5,7 +5,7 @@ use super::config::Mode;
 use super::ward::Ward;
 use pagefit_core::division::Share;
 use pagefit_linux::process;
-use prometheus_client::metrics::{counter::ConstCounter, family::Family, gauge::Gauge};
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 use std::sync::atomic::AtomicU64;
 
@@ -33,7 +33,10 @@ const OF_SERVICES: [(&str, &str, Figure); 8] = [
 ];
 
 impl Daemon {
-    pub(super) fn metrics(&self) -> String {
+    pub(super) fn metrics(&mut self) -> String {
+        let (now, used) = (self.now(), process::own_cpu_time());
+        let (then, before) = std::mem::replace(&mut self.spent, (now, used));
+        let cpu = (used - before).div_duration_f64(now - then).min(1.0);
         let mut registry = Registry::with_prefix("pagefit");
         let (budgets, held) = (self.budgets(), self.wards.iter().map(|w| w.held).sum::<Share>());
         let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;
@@ -44,6 +47,7 @@ impl Daemon {
             ("added_bytes", "The memory that it has added", held.added.0 as f64),
             ("huge_bytes", "The memory that it has made huge", held.huge.0 as f64),
             ("processes", "The processes on the machine", self.census.count() as f64),
+            ("cpu_cores", "The daemon's own CPU in the last interval", cpu),
             ("plans", "The plans that it remembers", self.plans.count() as f64),
             ("pressed", "1 while the machine is short of memory", is_pressed.into()),
             ("config_refused", "1 if the last reload was refused", is_config_refused.into()),
@@ -54,8 +58,6 @@ impl Daemon {
             gauge.set(value);
             registry.register(name, help, gauge);
         }
-        let cpu = ConstCounter::new(process::own_cpu_time().as_secs_f64());
-        registry.register("cpu_seconds", "The daemon's own CPU time", cpu);
         for (name, help, figure) in OF_SERVICES.into_iter().filter(|_| !self.wards.is_empty()) {
             let family = Gauges::default();
             for ward in &self.wards {

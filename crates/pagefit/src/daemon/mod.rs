@@ -50,6 +50,8 @@ pub struct Daemon {
     troubles: Troubles,
     start: Instant,
     next_round: Duration,
+    /// When the metrics were last made, and the daemon's CPU time by then.
+    spent: (Duration, Duration),
     /// Until when a restarted service is expected.
     vigil: Duration,
 }
@@ -68,6 +70,7 @@ impl Daemon {
             troubles: Troubles::default(),
             start: Instant::now(),
             next_round: Duration::ZERO,
+            spent: (Duration::ZERO, process::own_cpu_time()),
             vigil: Duration::ZERO,
         })
     }
@@ -163,7 +166,8 @@ impl Daemon {
         self.divide();
         self.remember();
         self.tell_obstacles();
-        self.board.post(self.metrics());
+        let metrics = self.metrics();
+        self.board.post(metrics);
         self.next_round = self.now() + self.config.interval;
     }
 

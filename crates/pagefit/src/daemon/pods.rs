@@ -66,6 +66,10 @@ impl Metadata {
         let stem = self.generate_name.as_deref().unwrap_or(&self.name).trim_end_matches('-');
         let hash = self.labels.get("pod-template-hash").map_or("", String::as_str);
         let stem = stem.strip_suffix(hash).unwrap_or(stem).trim_end_matches('-');
+        // A CronJob's runs are numbered by the minute.
+        let is_run = |end: &str| end.len() >= 8 && end.bytes().all(|byte| byte.is_ascii_digit());
+        let stem =
+            stem.rsplit_once('-').filter(|parts| is_run(parts.1)).map_or(stem, |parts| parts.0);
         let workload = format!("{}/{stem}", self.namespace);
         Ok((wish.mode != Mode::Ignore).then_some(Pod { workload, wish }))
     }
@@ -171,7 +175,9 @@ impl Pods {
 
     /// Returns the version to watch from.
     fn list(&self, client: &Client) -> Result<String> {
-        let list: Object = serde_json::from_reader(client.get("PartialObjectMetadataList", &[])?)?;
+        let list: Object = serde_json::from_reader(
+            client.get("PartialObjectMetadataList", &[("resourceVersion", "0")])?,
+        )?;
         let items = list.items.unwrap_or_default();
         items.iter().for_each(|item| self.update(&item.metadata));
         let mut known = self.known();

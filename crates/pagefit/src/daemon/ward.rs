@@ -12,6 +12,8 @@ use std::time::Duration;
 const DOUBT: usize = 3;
 /// A service is judged only after this many intervals.
 const TRIAL: u32 = 6;
+/// Its worth is remembered for about so many, and it has so many to give something back.
+const MEMORY: u32 = 60;
 /// Less than this share of a core to gain is not worth the sampling.
 const LEAST_GAIN: f64 = 0.002;
 
@@ -45,7 +47,11 @@ pub struct Ward {
     /// The CPU seconds that its huge pages should save in a second, and that more of them would.
     pub gain: (f64, f64),
     pub is_pressed: bool,
+    /// Both together, with the first counted twice, over the last few minutes.
+    pub worth: f64,
     pub parting: Option<Parting>,
+    /// For how many divisions it has been parting, and could give nothing back.
+    stuck: u32,
     /// When it came, and when its tuner next has work.
     pub since: Duration,
     pub due: Duration,
@@ -74,7 +80,9 @@ impl Ward {
             held: Share::default(),
             gain: (0.0, 0.0),
             is_pressed: false,
+            worth: 0.0,
             parting: None,
+            stuck: 0,
             since: now,
             due: now,
             remembered: Bytes::ZERO,
@@ -103,7 +111,9 @@ impl Ward {
     /// `room` is what the others leave of the budgets, which may be less than its share.
     pub fn step(&mut self, config: &Config, room: Share) -> Duration {
         let sleep = self.tuner.step(self.mandate(config, room));
-        self.held = self.tuner.held();
+        if std::mem::replace(&mut self.held, self.tuner.held()).huge > self.held.huge {
+            self.stuck = 0;
+        }
         sleep
     }
 
@@ -116,8 +126,14 @@ impl Ward {
         let gain =
             |is_held| bids.iter().filter(|b| b.is_held == is_held).fold(0.0, |all, b| all + b.gain);
         self.gain = (gain(true), gain(false));
+        let worth = 2.0 * self.gain.0 + self.gain.1;
+        self.worth = worth.max(self.worth + (worth - self.worth) / f64::from(MEMORY));
+        self.stuck = if self.parting.is_some() { self.stuck + 1 } else { 0 };
         if !self.may_take() {
-            return Bidder::default();
+            return Bidder {
+                bids: vec![Bid { gain: f64::MAX, cost: self.held, is_held: true }],
+                cap: self.held,
+            };
         }
         // What cannot be given back comes first. So does what it came with, until it has samples.
         let fixed = self.held.huge.saturating_sub(self.tuner.returnable());
@@ -141,16 +157,21 @@ impl Ward {
         if self.held.huge == Bytes::ZERO && self.gain.1 < LEAST_GAIN {
             Some(Parting::NothingToGain)
         } else {
-            (self.tuner.returnable() > Bytes::ZERO && self.tuner.is_no_better())
-                .then_some(Parting::NoBetter)
+            let has_enough =
+                self.tuner.returnable() > Bytes::ZERO && self.gain.1 < self.gain.0 / 4.0;
+            (has_enough && self.tuner.is_no_better()).then_some(Parting::NoBetter)
         }
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.stuck > MEMORY
     }
 
     /// Shared memory cannot be split, and counts for as long as the settings select its service.
     pub fn is_done(&self) -> bool {
         self.tuner.pids().next().is_none()
             || self.parting.is_some_and(|why| match why {
-                Parting::Deselected => self.tuner.returnable() == Bytes::ZERO,
+                Parting::Deselected => self.tuner.returnable() == Bytes::ZERO || self.is_stuck(),
                 _ => self.held.huge == Bytes::ZERO,
             })
     }

@@ -69,7 +69,8 @@ impl Tuner {
 
     /// Gives the budget back what was added to shared memory that no member maps any more.
     pub(super) fn forgive(&mut self, now: Duration) {
-        if self.commons.sharing.debts.is_empty() || !self.forgiving.is_due(now) {
+        let holds = || self.commons.is_managed && self.held().huge > self.returnable();
+        if !self.forgiving.is_due(now) || self.commons.sharing.debts.is_empty() && !holds() {
             return;
         }
         let mappings = self.members.values().flat_map(|member| {

@@ -3,7 +3,7 @@
 use super::members::Member;
 use super::service::PERIOD;
 use super::{Family, Goal, Service, Target, Tuner};
-use pagefit_core::division::{Bid, Share, did_not_help};
+use pagefit_core::division::{Bid, Share};
 use pagefit_core::plan::Plan;
 use pagefit_core::policy::Allowance;
 use pagefit_core::{Budget, Bytes};
@@ -63,6 +63,18 @@ impl Tuner {
         self.members.keys().copied()
     }
 
+    pub fn has_ended(&self) -> bool {
+        let Family::Chosen { belongs, .. } = &self.family else { return false };
+        !self.members.values().any(|member| belongs(&member.folder))
+    }
+
+    /// Lets every process go, as no longer the daemon's.
+    pub fn release(self) {
+        for Member { folder, .. } in self.members.values() {
+            self.commons.service.iter().for_each(|service| service.journals.unmark(folder));
+        }
+    }
+
     /// Drops the processes that have ended, or changed their user, cgroup or program.
     pub fn drop_strangers(&mut self) {
         let Family::Chosen { belongs, .. } = &self.family else { return };
@@ -78,11 +90,13 @@ impl Tuner {
     }
 
     fn end_start(&mut self, now: Duration) {
-        let grown = self.targets().map(|target| target.space().last_grown()).max();
+        if self.resident() > self.grown.1.scale(1.1) {
+            self.grown = (now, self.resident());
+        }
         if let (Family::Chosen { is_starting, .. }, Goal::Fit { plan, .. }) =
             (&mut self.family, &mut self.goal)
             && *is_starting
-            && now > LONGEST_START.min(grown.unwrap_or_default() + STARTED)
+            && now > LONGEST_START.min(self.grown.0 + STARTED)
         {
             (*is_starting, *plan) = (false, None);
             self.members.values_mut().flat_map(|m| &mut m.target).for_each(Target::settle);
@@ -132,8 +146,14 @@ impl Tuner {
         if began < throttle.next {
             return excess > Bytes::ZERO;
         }
+        if excess == Bytes::ZERO && !self.returning.is_due(began) {
+            return false;
+        }
         let mut targets = self.members.values_mut().flat_map(|member| &mut member.target);
         let returned = targets.find_map(|target| target.give_back(excess, mandate.cold_after));
+        if returned.is_none() {
+            self.returning.done(began, self.start.elapsed(), mandate.cold_after / 16, 1000);
+        }
         returned.inspect(|_| throttle.done(began, self.start.elapsed())).is_some()
     }
 
@@ -158,9 +178,7 @@ impl Tuner {
 
     /// Whether its largest process waits for memory as much as it did without huge pages.
     pub fn is_no_better(&self) -> bool {
-        let outcome = self.largest().map(Target::outcome);
-        let shares = outcome.and_then(|own| own.stalled_before.zip(own.stalled_after));
-        shares.is_some_and(|(before, after)| did_not_help(before, after))
+        self.largest().is_some_and(Target::is_no_better)
     }
 
     /// Why a process of it cannot be tuned.

@@ -169,6 +169,9 @@ impl Tuner {
                 ErrorKind::WouldBlock => Some(crate::journal::ATTACHED.to_owned()),
                 _ => Some(format!("cannot use its journal: {error}")),
             })?;
+            if self.commons.is_managed {
+                service.journals.mark(folder);
+            }
             changer.keep(Journaling { own, family: service.top.clone() });
             changer.batch = service.throttle.limit;
             changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();

@@ -122,6 +122,9 @@ pub struct Tuner {
     weighing: Pace,
     weighing_shared: Pace,
     forgiving: Pace,
+    returning: Pace,
+    /// When the family last grew by a tenth, and to what size.
+    grown: (Duration, Bytes),
     newest_pid: Option<Pid>,
     /// When the members were last weighed, and how long to sleep before the next time.
     weighed: Duration,
@@ -152,6 +155,8 @@ impl Tuner {
             weighing: Pace::default(),
             weighing_shared: Pace::default(),
             forgiving: Pace::default(),
+            returning: Pace::default(),
+            grown: Default::default(),
             newest_pid: None,
             weighed: Duration::ZERO,
             sleep: SHORTEST_SLEEP,

@@ -1,6 +1,7 @@
 //! The extra care that a running service gets: paced changes, a journal, and long rests.
 
 use crate::journal::{Journal, Journals};
+use pagefit_core::division::did_not_help;
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_linux::process::Folder;
 use std::io;
@@ -80,14 +81,11 @@ pub struct Effect {
     cpu: Option<f64>,
     /// The share of memory that had been changed when `after` began.
     changed: f64,
+    /// Whether it had huge pages before it could be seen without them.
+    pub is_blind: bool,
 }
 
 impl Effect {
-    /// For a process that had huge pages before it could be seen without them.
-    pub fn without_baseline() -> Self {
-        Self { changed: f64::MIN_POSITIVE, ..Self::default() }
-    }
-
     /// Takes the samples since the last look, the CPU time so far, and the share of memory changed.
     pub fn observe(&mut self, samples: &[Sample], cpu: f64, changed: f64) {
         if self.cpu.is_none() && samples.is_empty() {
@@ -110,7 +108,38 @@ impl Effect {
         (age < BASELINE && self.before.share().is_none()).then_some(STEP)
     }
 
+    pub fn is_no_better(&self) -> bool {
+        let shares = self.before.share().zip(self.after.share());
+        !self.is_blind
+            && self.after.misses >= 1000
+            && shares.is_some_and(|(a, b)| did_not_help(a, b))
+    }
+
     pub fn shares(&self) -> (Option<f64>, Option<f64>) {
         (self.before.share(), self.after.share())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use pagefit_core::Address;
+
+    /// After a second with 30% of waiting, and then these with half of the memory changed.
+    fn effect(misses: usize, seconds: f64) -> Effect {
+        let miss = Sample { weight_ns: Some(1_000_000), ..Sample::new(Address(0), 0, Kind::Miss) };
+        let mut effect = Effect::default();
+        effect.observe(&[miss], 0.0, 0.0);
+        effect.observe(&[miss; 300], 1.0, 0.0);
+        effect.observe(&vec![miss; misses], 1.0 + seconds, 0.5);
+        effect
+    }
+
+    #[test]
+    fn huge_pages_are_judged_only_on_many_samples_and_a_true_baseline() {
+        assert!(effect(3100, 10.0).is_no_better());
+        assert!(!effect(2400, 10.0).is_no_better());
+        assert!(!effect(310, 1.0).is_no_better());
+        assert!(!Effect { is_blind: true, ..effect(3100, 10.0) }.is_no_better());
     }
 }

@@ -113,6 +113,10 @@ impl Target {
         &self.changer.outcome
     }
 
+    pub fn is_no_better(&self) -> bool {
+        self.effect.is_no_better()
+    }
+
     pub fn set_batch(&mut self, limit: Duration) {
         self.changer.batch = limit;
     }
@@ -122,7 +126,7 @@ impl Target {
         self.schedule.is_service = true;
         self.frontiers.clear();
         self.changer.space.forget_plan();
-        self.effect = Effect::without_baseline();
+        self.effect.is_blind = true;
     }
 
     pub fn give_back(&mut self, excess: Bytes, cold_after: Duration) -> Option<Bytes> {
@@ -167,6 +171,7 @@ impl Target {
         }
         // What a journal owes counts from the next tick, and nothing may be spent before that.
         if std::mem::take(&mut self.is_new) && self.changer.space.promoted_bytes() > Bytes::ZERO {
+            self.effect.is_blind = true;
             self.count();
             self.changer.take_stock(size);
             return now;
@@ -342,6 +347,10 @@ impl Target {
             self.sampler = match goal {
                 Goal::Everywhere => None,
                 Goal::Record(source) => Sampler::new(*source, capabilities, now),
+                // The hardware sees no misses in huge pages, which would then seem to be worth nothing.
+                Goal::Fit { .. } if commons.is_managed => {
+                    Sampler::new(Source::Timer, capabilities, now)
+                }
                 Goal::Fit { .. } => Sampler::new(Source::Auto, capabilities, now),
             };
         }

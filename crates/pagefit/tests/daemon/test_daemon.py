@@ -6,7 +6,7 @@ import subprocess
 import time
 import unittest
 
-from support import ADDRESS, IS_ROOT, PAGEFIT, DaemonTest, get, huge
+from support import ADDRESS, IS_ROOT, PAGEFIT, ROOT, DaemonTest, get, huge
 
 MIB = 1 << 20
 PSI = "some avg10={} avg60=0.00 avg300=0.00 total=1\n"
@@ -104,6 +104,38 @@ class Tuning(DaemonTest):
         psi.write_text(PSI.format(9))
         self.eventually(lambda: huge(service), 64)
 
+    def test_a_restart_with_other_settings_takes_back_its_own_pages_only(self):
+        own, daemon = self.serve("own"), self.daemon()
+        self.eventually(lambda: huge(own), 64)
+        self.end(daemon)
+        visited = self.serve("visited")
+        attach = [PAGEFIT, "attach", str(visited.pid), "--stall-limit=50ms"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        visit = self.spawn(*attach, env={"PAGEFIT_JOURNALS": "journals"}, **quiet)
+        self.eventually(lambda: huge(visited), 64)
+        self.end(visit)
+        self.daemon("", "--observe-only")
+        self.eventually(lambda: huge(own), 0)
+        self.stays(lambda: huge(visited), 64)
+
+    def test_a_page_that_a_fork_keeps_huge_stays_counted(self):
+        service, daemon = self.serve("service"), self.daemon()
+        self.eventually(lambda: self.metric("huge_bytes"), 64 * MIB)
+        service.send_signal(signal.SIGUSR1)
+        time.sleep(1)
+        self.reload(daemon, huge_budget='"0"')
+        self.stays(lambda: self.metric("huge_bytes") / MIB, 64)
+        service.send_signal(signal.SIGUSR1)
+        self.eventually(lambda: (huge(service), self.metric("huge_bytes")), (0, 0))
+
+    def test_what_pagefit_has_started_is_left_to_it(self):
+        self.daemon()
+        record = [PAGEFIT, "record", "-o", "profile", "--", "./service", "private"]
+        recorder = self.spawn(*record, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        recorder.stdout.readline()
+        self.stays(lambda: "tuning" in self.log.read_text(), False)
+        self.end(recorder)
+
     def test_undo_works_when_it_has_stopped(self):
         service, daemon = self.serve("service"), self.daemon()
         self.eventually(lambda: huge(service), 64)
@@ -114,10 +146,13 @@ class Tuning(DaemonTest):
 
 
 class Plans(DaemonTest):
+    def planned(self):
+        return sum(json.loads(plan.read_text())["bytes"] for plan in self.plans())
+
     def learn(self, *scenario, **how):
         """A daemon that has saved the plan of a service which has since ended."""
         service, daemon = self.serve("service", *scenario, **how), self.daemon()
-        self.eventually(lambda: sum(json.loads(p.read_text())["bytes"] for p in self.plans()) > 56 * MIB)
+        self.eventually(lambda: self.planned() > 56 * MIB)
         self.end(service)
         return daemon
 
@@ -132,6 +167,22 @@ class Plans(DaemonTest):
         self.logs("from its plan")
         # It fails if its cold half is huge.
         self.end(service)
+
+    def test_memory_that_filled_on_credit_is_no_debt_after_a_restart(self):
+        self.check("cc", "-O2", "-o", "pattern", ROOT / "bench/programs/pattern.c")
+        job, daemon = ["./pattern", "uniform", "512", "99999"], self.daemon()
+        first = self.spawn(*job)
+        self.eventually(lambda: self.planned() > 400 * MIB)
+        first.kill()
+        self.logs("it has ended")
+        second = self.spawn(*job)
+        self.eventually(lambda: huge(second) > 400)
+        self.logs("from its plan")
+        time.sleep(2)
+        self.end(daemon)
+        self.daemon(interval='"1h"')
+        self.eventually(lambda: self.metric("huge_bytes") > 400 * MIB)
+        self.assertLessEqual(self.metric("added_bytes"), 10 * MIB)
 
     def test_a_kill_or_a_full_disk_leaves_the_plans_whole(self):
         self.state.mkdir()
@@ -200,6 +251,12 @@ class Trust(DaemonTest):
         self.logs("chosen: left")
         self.stays(lambda: huge(process), 0)
         self.assertIsNone(process.poll())
+
+    def test_shared_memory_that_it_may_only_read_is_left_alone(self):
+        reader = self.serve("service", "reader")
+        self.daemon()
+        self.logs("nothing to gain")
+        self.assertEqual(huge(reader), 0)
 
     def test_odd_names_stay_text_and_name_no_file(self):
         self.serve('..a"} 1\npagefit_x{\x1b[2J\\é' + "y" * 200)

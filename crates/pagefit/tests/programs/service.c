@@ -213,6 +213,16 @@ static void becoming(char **copy)
 	execl(copy[0], copy[0], "private", NULL);
 }
 
+static void reader(char **unused)
+{
+	char *p = reserve(SIZE);
+
+	expect(mmap(p, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == p);
+	expect(!mprotect(linked(p, SIZE), SIZE, PROT_READ));
+	ready();
+	serve(p);
+}
+
 /* As PostgreSQL: an idle parent, and workers in its shared memory. An argument misaligns that. */
 static void shared(char **misaligned)
 {
@@ -352,7 +362,8 @@ int main(int argc, char **argv)
 		{ "private", private }, { "parent", parent }, { "shared", shared },
 		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
 		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
-		{ "switching", switching }, { "becoming", becoming }, { NULL },
+		{ "switching", switching }, { "becoming", becoming }, { "reader", reader },
+		{ NULL },
 	};
 
 	/* It must not outlive a test that fails. */

@@ -1,6 +1,6 @@
 //! Gives sticky advice, and takes huge pages back.
 
-use super::{BATCH, Changer, announce};
+use super::{BATCH, Changer, announce, split};
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Reason, Space};
 use pagefit_core::{Bytes, Range};
@@ -83,7 +83,8 @@ impl Changer {
     /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
     /// It makes one batch of changes at most, and returns when that began.
     pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) -> Option<Duration> {
-        let (began, always) = (self.now(), capabilities.thp.is_always());
+        // Advice cannot be taken back, so the daemon leaves the kernel's own huge pages alone.
+        let (began, always) = (self.now(), capabilities.thp.is_always() && !self.space.is_rationed);
         for at in self.space.due_for_a_look(always, began) {
             self.space.observe_waste(at, self.process.waste(at, self.pages), began);
             if self.now() > began + BATCH / 2 {
@@ -91,7 +92,7 @@ impl Changer {
             }
         }
         let looked = self.now();
-        if self.stop_bloat(always, allowance.budget) {
+        if !self.space.is_rationed && self.stop_bloat(always, allowance.budget) {
             return Some(looked);
         }
         let wasteful = if capabilities.split_frees {
@@ -107,11 +108,15 @@ impl Changer {
         let (began, before) = (self.now(), self.outcome.split);
         let mut batch = self.backend.batch(&self.process);
         for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + self.batch) {
-            if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.base)).is_err() {
-                break;
+            match self.rest.is_due(began).then(|| split(&mut batch, &self.process, self.pages, at))
+            {
+                Some(Ok(true)) => {
+                    self.space.declined(at, reason, began);
+                    self.outcome.split += self.pages.huge;
+                }
+                Some(Ok(false)) => self.space.stays_huge(at, began),
+                _ => break,
             }
-            self.space.declined(at, reason, began);
-            self.outcome.split += self.pages.huge;
         }
         (self.outcome.split > before).then_some(began)
     }

@@ -27,6 +27,7 @@ use pagefit_linux::hints::Hinter;
 use pagefit_linux::maps::{self, Mapping};
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, limits, process};
+use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -103,6 +104,21 @@ fn collapse(
     result
 }
 
+/// Returns whether the block is in small pages afterwards. The kernel does not say so itself.
+fn split(
+    batch: &mut Batch,
+    process: &Process,
+    pages: PageSizes,
+    at: Address,
+) -> Result<bool, RemoteError> {
+    let mut found = Vec::new();
+    // Before Linux 6.7 a scan cannot tell, and a fork is the usual cause.
+    let is_forked = || process.fill(at, pages).is_ok_and(|fill| fill.borrowed > Bytes::ZERO);
+    Ok(batch.split(Range::at(at, pages.base))?
+        && process.scan(Range::at(at, pages.huge), pages, &Vec::new, &mut found).is_ok()
+        && !found.iter().any(|block| block.huge.unwrap_or_else(is_forked)))
+}
+
 impl Changer {
     pub fn new(
         process: Process,
@@ -153,7 +169,11 @@ impl Changer {
 
     pub fn tidy_journal(&self) {
         if let Some(journals) = self.journals.as_ref().filter(|_| self.inherited.is_empty()) {
-            _ = journals.own.retain(|entry| self.space.bears_out(entry));
+            let mut repaid = BTreeSet::new();
+            for (old, new) in self.space.repaid(journals.own.entries()) {
+                repaid.extend(journals.own.note(new).ok().map(|()| old));
+            }
+            _ = journals.own.retain(|entry| self.space.bears_out(entry) && !repaid.contains(entry));
         }
     }
 
@@ -172,7 +192,14 @@ impl Changer {
         keep: impl FnOnce(&[Segment]) -> Vec<u64>,
     ) -> io::Result<Vec<Mapping>> {
         let mappings = self.process.mappings()?;
-        let tunable = maps::tunable(&mappings, self.pages.huge);
+        let mut tunable = maps::tunable(&mappings, self.pages.huge);
+        // Shared memory that it may only read could be another user's.
+        let writes = |range: Range| {
+            range.overlapping(&mappings, |m| m.range).iter().all(|m| m.permissions[1] == b'w')
+        };
+        tunable.retain(|(range, origin)| {
+            !self.space.is_rationed || origin.segment().is_none() || writes(*range)
+        });
         let segments: Vec<Segment> =
             tunable.iter().filter_map(|(_, origin)| origin.segment()).collect();
         let (kept, mut found) = (keep(&segments), Vec::new());

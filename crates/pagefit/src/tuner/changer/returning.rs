@@ -1,8 +1,8 @@
 //! Splits huge pages that another service has better use for, or that have gone cold.
 
-use super::Changer;
+use super::{Changer, split};
+use pagefit_core::Bytes;
 use pagefit_core::policy::Reason;
-use pagefit_core::{Bytes, Range};
 use std::time::Duration;
 
 impl Changer {
@@ -12,14 +12,7 @@ impl Changer {
         let blocks = self.space.choose_returns(excess, began.saturating_sub(cold_after), began);
         let mut batch = self.backend.batch(&self.process);
         for &at in &blocks {
-            let mut found = Vec::new();
-            let is_split = batch.split(Range::at(at, pages.base)) == Ok(true)
-                && self
-                    .process
-                    .scan(Range::at(at, pages.huge), pages, &Vec::new, &mut found)
-                    .is_ok()
-                && found.iter().all(|block| block.huge != Some(true));
-            if is_split {
+            if split(&mut batch, &self.process, pages, at) == Ok(true) {
                 self.space.declined(at, Reason::Cold, began);
                 self.outcome.split += pages.huge;
             } else {
@@ -28,6 +21,10 @@ impl Changer {
             if self.start.elapsed() >= began + self.batch {
                 break;
             }
+        }
+        drop(batch);
+        if self.outcome.split > before {
+            self.tidy_journal();
         }
         (!blocks.is_empty()).then(|| self.outcome.split.saturating_sub(before))
     }
