@@ -13,8 +13,9 @@ from .qmp import Monitor
 
 PATIENCE = 900
 SWITCH = Path("/sys/module/kvm/parameters/fresh_pages")
-# The VM's root is this guest's disk, read-only.
-INIT = "root=/dev/vda ro init=/usr/local/bin/functions --"
+# The VM's root is this guest's disk, read-only. No maintainer script has linked LAPACK there.
+INIT = "root=/dev/vda ro LD_LIBRARY_PATH=/usr/lib/aarch64-linux-gnu/lapack"
+INIT += " init=/usr/local/bin/functions --"
 
 
 class Vm:

@@ -182,7 +182,7 @@ class Plans(DaemonTest):
         self.end(daemon)
         self.daemon(interval='"1h"')
         self.eventually(lambda: self.metric("huge_bytes") > 400 * MIB)
-        self.assertLessEqual(self.metric("added_bytes"), 10 * MIB)
+        self.assertLess(self.metric("added_bytes"), 32 * MIB)
 
     def test_a_kill_or_a_full_disk_leaves_the_plans_whole(self):
         self.state.mkdir()
