@@ -1,5 +1,7 @@
 """A Kubernetes API server and its etcd, on loopback. `make build/kubernetes` fetches them."""
 
+import base64
+import json
 import subprocess
 import time
 from collections.abc import Iterator
@@ -20,10 +22,28 @@ class Cluster:
     def __init__(self, folder: Path) -> None:
         self.folder, self.certificate = folder, folder / "ca.crt"
 
+    def write_config(self, name: str, host: str) -> Path:
+        authority = base64.b64encode(self.certificate.read_bytes()).decode()
+        server = {"server": f"https://{host}:{PORT}", "certificate-authority-data": authority}
+        config = {
+            "clusters": [{"name": "lab", "cluster": server}],
+            "users": [{"name": "lab", "user": {"token": ADMIN}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+            "current-context": "lab",
+        }
+        (self.folder / name).write_text(json.dumps(config))
+        return self.folder / name
+
     def kubectl(self, *words: str | Path) -> str:
-        access = [f"--server=https://127.0.0.1:{PORT}", f"--token={ADMIN}"]
-        access += [f"--certificate-authority={self.certificate}", f"--cache-dir={self.folder}"]
-        return run(BIN / "kubectl", *access, *words, env={"KUBECONFIG": "/dev/null"})
+        access = [f"--kubeconfig={self.folder}/admin", f"--cache-dir={self.folder}"]
+        return run(BIN / "kubectl", *access, *words)
+
+    def start_controllers(self, stack: ExitStack) -> None:
+        """They make the DaemonSet's pod, and give pods their node."""
+        flags = "--kubeconfig=admin --secure-port=0 --leader-elect=false"
+        self.start(stack, "kube-scheduler", flags)
+        flags += " --root-ca-file=ca.crt --controllers=daemonset,root-ca-cert-publisher,nodelifecycle"
+        self.start(stack, "kube-controller-manager", flags)
 
     def start(self, stack: ExitStack, program: str, flags: str) -> subprocess.Popen[bytes]:
         with (self.folder / f"{program}.log").open("a") as log:
@@ -57,13 +77,15 @@ def cluster(folder: Path) -> Iterator[Cluster]:
     request = "openssl req -x509 -newkey rsa:2048 -nodes"
     script = f"""{request} -subj /CN=ca -keyout ca.key -out ca.crt
         {request} -subj /CN=server -keyout key -out server.crt -CA ca.crt -CAkey ca.key \\
-            -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,IP:{FROM_GUEST}
+            -addext basicConstraints=CA:FALSE \\
+            -addext subjectAltName=IP:127.0.0.1,IP:{FROM_GUEST},IP:10.96.0.1
         echo {ADMIN},admin,1,system:masters >tokens"""
     run("sh", "-ec", script, cwd=folder)
     with ExitStack() as stack:
         own, url = Cluster(folder), "http://127.0.0.1:12379"
         urls = f"--listen-client-urls={url} --advertise-client-urls={url}"
         own.start(stack, "etcd", f"{urls} --listen-peer-urls=http://127.0.0.1:12380")
+        own.write_config("admin", "127.0.0.1")
         own.start_server(stack)
         own.kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", MANIFEST)
         own.kubectl("create", "serviceaccount", "default")

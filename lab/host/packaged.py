@@ -13,6 +13,7 @@ from .rootfs import Apt, rootfs, unpack
 DEBIAN = re.compile(r"debian-(\d+\.\d+)")
 # What a guest needs to reach its disks and its ports.
 DRIVERS = ("crc32c", "ext4", "virtio_blk", "virtio_console")
+FOR_CONTAINERS = ("virtio_net", "overlay", "veth")
 BUSES = {"device": "virtio_mmio", "pci": "virtio_pci"}
 INIT = ROOT / "lab/guest/initrd-init.sh"
 
@@ -24,7 +25,9 @@ class NotInDebianError(LabError):
 def modules_in_order(arch: Arch, tree: Path, release: str) -> list[Path]:
     run("depmod", "--basedir", tree, release)
     modprobe = ("modprobe", "--config=/dev/null", "--dirname", tree, "--set-version", release)
-    listing = run(*modprobe, "--show-depends", "--all", BUSES[arch.bus], *DRIVERS)
+    # A package may have been built with few modules.
+    present = (n for n in FOR_CONTAINERS if any(tree.rglob(f"{n}.ko*")))
+    listing = run(*modprobe, "--show-depends", "--all", BUSES[arch.bus], *DRIVERS, *present)
     return list(dict.fromkeys(map(Path, re.findall(r"^insmod (.*?) *$", listing, re.MULTILINE))))
 
 
@@ -77,4 +80,4 @@ def from_debian(arch: Arch, series: str) -> Path:
         make_bootable(arch, apt.download([newest])[0], folder)
         shutil.rmtree(apt.folder)
 
-    return cached(f"debian-{arch.name}", [series, INIT], build)
+    return cached(f"debian-{arch.name}", [series, INIT, *FOR_CONTAINERS], build)

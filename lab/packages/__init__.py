@@ -14,4 +14,4 @@ def build_all(folder: Path) -> None:
     for arch in ARCHES.values():
         print(shutil.copy(binaries[arch.debian], folder / f"pagefit-{arch.cpu}"))
         print(deb.build(arch, folder))
-    print(image.build(binaries, deb.VERSION, folder / "pagefit-image.tar"))
+    print(image.build(binaries, f"pagefit:{deb.VERSION}", folder / "pagefit-image.tar"))

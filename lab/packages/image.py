@@ -21,8 +21,9 @@ def archive(files: dict[str, bytes], mode: int) -> bytes:
     return stream.getvalue()
 
 
-def build(binaries: dict[str, Path], version: str, path: Path) -> Path:
+def build(binaries: dict[str, Path], tag: str, path: Path, argument: str = "daemon") -> Path:
     """The binaries are named by their architectures, as Go and Debian call them."""
+    program, version = tag.split(":")
     files = {"oci-layout": b'{"imageLayoutVersion": "1.0.0"}'}
 
     def blob(kind: str, content: bytes | dict[str, object]) -> dict[str, object]:
@@ -35,10 +36,10 @@ def build(binaries: dict[str, Path], version: str, path: Path) -> Path:
         return {"schemaVersion": 2, "mediaType": f"{MEDIA}.{kind}.v1+json", **fields}
 
     def manifest(architecture: str, binary: Path) -> dict[str, object]:
-        layer = archive({"pagefit": binary.read_bytes()}, 0o755)
+        layer = archive({program: binary.read_bytes()}, 0o755)
         platform: dict[str, object] = {"architecture": architecture, "os": "linux"}
         rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
-        config = {"Entrypoint": ["/pagefit"], "Cmd": ["daemon"]}
+        config = {"Entrypoint": [f"/{program}"], "Cmd": [argument]}
         whole = document(
             "manifest",
             config=blob("config.v1+json", platform | {"config": config, "rootfs": rootfs}),
@@ -49,7 +50,7 @@ def build(binaries: dict[str, Path], version: str, path: Path) -> Path:
     both = document("index", manifests=[manifest(*pair) for pair in binaries.items()])
     names = {
         "org.opencontainers.image.ref.name": version,
-        "io.containerd.image.name": f"localhost/pagefit:{version}",
+        "io.containerd.image.name": f"localhost/{tag}",
     }
     top = document("index", manifests=[blob("index.v1+json", both) | {"annotations": names}])
     path.write_bytes(archive(files | {"index.json": json.dumps(top).encode()}, 0o644))
