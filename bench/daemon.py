@@ -100,7 +100,11 @@ def churn(folder: Path, _: int) -> None:
 
 def one_round(home: Path, draw: random.Random) -> tuple[dict[str, list[Turns]], int]:
     """Each service's turns, and the most that the daemon's three had in huge pages."""
-    kinds = {"Redis": SmallRedis, "PostgreSQL": SmallPostgres, "Python": Dictionary}
+    kinds: dict[str, type[Server]] = {
+        "Redis": SmallRedis,
+        "PostgreSQL": SmallPostgres,
+        "Python": Dictionary,
+    }
     servers: dict[tuple[str, str], Server] = {}
     with ExitStack() as stack:
         for name, kind in kinds.items():
@@ -170,7 +174,9 @@ def services(folder: Path, rounds: int) -> None:
 def restart(folder: Path, rounds: int) -> None:
     """The time from the start of a job that fills 1 GiB and reads it, until its end."""
     warm = ["./pattern", "uniform", "1024"]
-    settings = 'stall_limit = "100ms"\ninterval = "1s"\nothers = "ignore"\n[[rule]]\ncommand = "pattern"'
+    settings = (
+        'stall_limit = "100ms"\ninterval = "1s"\nothers = "ignore"\n[[rule]]\ncommand = "pattern"'
+    )
     shutil.copy(folder / "pattern", folder / "untuned")
     commands = {"default": "./untuned", "daemon": "./pattern"}
     commands["everywhere"] = "env LD_PRELOAD=$PWD/everywhere.so ./untuned"

@@ -1,4 +1,4 @@
-"""Private Redis, PostgreSQL and Python servers, each under its own load generator, a turn at a time."""
+"""Private Redis, PostgreSQL and Python servers, each under its own load, a turn at a time."""
 
 import bisect
 import os

@@ -1,4 +1,4 @@
-"""Holds 1.5M sessions. At each SIGUSR1 it reads random ones for so many seconds, and prints the rate."""
+"""Holds 1.5M sessions. At each SIGUSR1 it reads some for so many seconds, and prints the rate."""
 
 import signal
 import sys
@@ -13,6 +13,7 @@ at = 1
 while signal.sigwait([signal.SIGUSR1]):
     began, reads = time.monotonic(), 0
     while (seconds := time.monotonic() - began) < float(sys.argv[1]):
-        for reads in range(reads + 1, reads + 1001):
-            at = (sessions[keys[at]][0] * 7919 + reads) % COUNT
+        for step in range(reads, reads + 1000):
+            at = (sessions[keys[at]][0] * 7919 + step) % COUNT
+        reads += 1000
     print(reads / seconds)

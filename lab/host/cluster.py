@@ -42,7 +42,9 @@ class Cluster:
         """They make the DaemonSet's pod, and give pods their node."""
         flags = "--kubeconfig=admin --secure-port=0 --leader-elect=false"
         self.start(stack, "kube-scheduler", flags)
-        flags += " --root-ca-file=ca.crt --controllers=daemonset,root-ca-cert-publisher,nodelifecycle"
+        flags += (
+            " --root-ca-file=ca.crt --controllers=daemonset,root-ca-cert-publisher,nodelifecycle"
+        )
         self.start(stack, "kube-controller-manager", flags)
 
     def start(self, stack: ExitStack, program: str, flags: str) -> subprocess.Popen[bytes]:

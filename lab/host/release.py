@@ -81,7 +81,9 @@ def package(folder: Path) -> None:
             make(ARM64, tree, objects, "localmodconfig", f"LSMOD={Path(modules).absolute()}")
         say("building the package; that takes far longer than a lab kernel")
         # The headers package would need arm64's OpenSSL on the build machine.
-        profile = "DEB_BUILD_PROFILES=pkg.linux-upstream.nokernelheaders pkg.linux-upstream.nokerneldbg"
+        profile = (
+            "DEB_BUILD_PROFILES=pkg.linux-upstream.nokernelheaders pkg.linux-upstream.nokerneldbg"
+        )
         make(ARM64, tree, objects, "bindeb-pkg", profile, "DPKG_FLAGS=-d")
         for built in objects.parent.glob("linux-image-*.deb"):
             print(shutil.move(built, folder / built.name))

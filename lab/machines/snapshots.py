@@ -67,7 +67,7 @@ class Vm:
             end.close()
 
     def await_line(self, start: str) -> str:
-        lines = []
+        lines: list[str] = []
         for line in self.console:
             if line.startswith(start) and not re.search("BUG:|WARNING:|Oops", "".join(lines)):
                 return line.removeprefix(start).strip()

@@ -38,7 +38,9 @@ class Prometheus(DaemonTest):
         job = {"job_name": "pagefit", "static_configs": [{"targets": [ADDRESS]}]}
         settings = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
         (self.folder / "prometheus.yml").write_text(json.dumps(settings))
-        flags = f"--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address={SERVER}"
+        flags = (
+            f"--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address={SERVER}"
+        )
         self.spawn(BIN / "prometheus", *flags.split(), stderr=subprocess.DEVNULL)
         self.eventually(lambda: query('pagefit_service_huge_bytes{name="service"}'), [64 << 20])
         for panel in json.loads((FILES / "dashboard.json").read_text())["panels"]:
