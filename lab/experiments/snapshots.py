@@ -104,7 +104,8 @@ def cell(function: str, way: str, fresh: bool) -> str:
     by_disk = [single(function, way, fresh, disk) for disk in DISKS]
     waits, read = (fmean(line[key] for line in by_disk[-1]) for key in ("waits", "read"))
     seconds = ", ".join(f"{fmean(line['seconds'] for line in lines):.1f}" for lines in by_disk)
-    return f"{waits:.0f} / {read / MIB:.1f} / {seconds}"
+    counted = "?" if way == "reap" else f"{waits:.0f}"
+    return f"{counted} / {read / MIB:.1f} / {seconds}"
 
 
 def report() -> None:
