@@ -220,7 +220,7 @@ pub struct Daemon {
     /// Where to keep the plans
     #[arg(long, value_name = "FOLDER", default_value = "/var/lib/pagefit")]
     pub state: PathBuf,
-    /// Only report what would gain, whatever the settings say
+    /// Only report what would gain, whatever the settings say; takes back an earlier daemon's pages
     #[arg(long)]
     pub observe_only: bool,
     /// Also tune the pods of this Kubernetes node that ask for it by annotation

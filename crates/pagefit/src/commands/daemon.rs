@@ -1,11 +1,12 @@
 //! `pagefit daemon`
 
 use crate::cli;
-use crate::daemon::config::Config;
+use crate::daemon::config::{Config, DEFAULT_PATH};
 use crate::daemon::{Daemon, PRESSURE, pods::Pods};
 use crate::output::{self, VERSION, failure, note};
 use crate::tuner::root;
 use anyhow::Result;
+use pagefit_core::Budget;
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, cgroup, remote};
 use pagefit_sample::sampler::Source;
@@ -42,13 +43,29 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
         Ok(Config { observe_only: config.observe_only || options.observe_only, ..config })
     };
     let config = load()?;
+    let usual = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
+    let file = options.config.as_deref().or(usual).map(|path| path.display().to_string());
+    let (rules, budget, huge_budget) = (config.rules.len(), config.budget, config.huge_budget);
+    let shown = |budget| match budget {
+        Budget::Fixed(size) => size.to_string(),
+        Budget::Share(share) => share.to_string(),
+    };
+    let summary = format!(
+        "{}: budget {}, huge_budget {}, rules {rules}{}",
+        file.as_deref().unwrap_or("no file of settings, so the defaults"),
+        shown(budget),
+        shown(huge_budget),
+        if config.observe_only { ", observe only" } else { "" }
+    );
     if options.check {
-        let rules = config.rules.len();
-        return output::print(&match options.json {
-            true => output::json(&serde_json::json!({"version": VERSION, "rules": rules}))?,
-            false => format!("The settings are valid. Rules: {rules}.\n"),
+        let answer = serde_json::json!({
+            "version": VERSION, "file": file, "rules": rules,
+            "budget": budget, "huge_budget": huge_budget,
         });
+        let valid = format!("valid: {}\n", output::text(&summary));
+        return output::print(&if options.json { output::json(&answer)? } else { valid });
     }
+    note(&summary);
     super::check_proc()?;
     // The threads inherit these.
     let requests = SignalSet::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);

@@ -103,7 +103,14 @@ impl Daemon {
         let is_new = top.stat().is_some_and(|stat| stat.age() < NEW)
             && service.as_ref().is_some_and(|service| service.top.entries().is_empty());
         let plan = plan_name.as_ref().filter(|_| is_new).and_then(|name| self.plans.load(name));
-        let doing = if tunes { "tuning" } else { "observing" };
+        let is_selected = self.treatment(&who).mode == Mode::Tune;
+        let doing = if is_selected {
+            "tuning"
+        } else if tunes {
+            "taking huge pages back from"
+        } else {
+            "observing"
+        };
         let from = if plan.is_some() { ", from its plan" } else { "" };
         note(&format!("{label}: {doing} process {}{from}", top.pid));
         // A start that is short of room should not spoil a good plan.
@@ -218,11 +225,20 @@ impl Daemon {
             let treatment = self.treatment(&self.wards[i].identity);
             let ward = &mut self.wards[i];
             ward.tuner.drop_strangers();
+            let before = ward.parting;
             if treatment.mode != ward.treatment.mode {
                 ward.parting = Some(Parting::Deselected);
             } else if ward.parting.is_none_or(|why| why == Parting::Deselected || ward.is_stuck()) {
                 ward.treatment = treatment;
                 ward.parting = ward.judge().filter(|_| !ward.is_on_trial(&self.config, now));
+            }
+            if let (None, Some(why), Bytes(1..)) = (before, ward.parting, ward.held.huge) {
+                note(&format!(
+                    "{}: giving back {}, since {}",
+                    ward.label,
+                    ward.held.huge,
+                    why.describe()
+                ));
             }
         }
         let is_settled = |w: &&mut Ward| w.parting.is_none() && !w.is_on_trial(&self.config, now);

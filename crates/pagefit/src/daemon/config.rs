@@ -13,9 +13,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
+use toml::Spanned;
 use wildmatch::WildMatch;
 
 pub const DEFAULT_PATH: &str = "/etc/pagefit/daemon.toml";
+const SHIPPED: &str = include_str!("defaults.toml");
 const MAX_SIZE: Bytes = Bytes::kib(256);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -62,11 +64,30 @@ pub struct Rule {
     uid: Option<u32>,
     #[serde(default)]
     mode: Mode,
+    #[serde(default, deserialize_with = "budget")]
     budget: Option<Budget>,
+    #[serde(default, deserialize_with = "budget")]
     huge_budget: Option<Budget>,
 }
 
 impl Rule {
+    /// Why it cannot be what was meant.
+    fn fault(&self) -> Option<&'static str> {
+        let patterns = || [&self.cgroup, &self.unit, &self.command].into_iter().flatten();
+        let is_relative = |path: &String| path.contains('/') && !path.starts_with(['/', '*']);
+        if patterns().next().is_none() && self.uid.is_none() {
+            Some("this rule names no unit, cgroup, command or uid; for all, set others")
+        } else if patterns().any(|p| p.trim().is_empty() || p.starts_with('^')) {
+            Some("a pattern in this rule is empty, or a regular expression; use * and ?")
+        } else if self.cgroup.as_ref().is_some_and(|path| path.starts_with(cgroup::MOUNT)) {
+            Some("this rule's cgroup begins with /sys/fs/cgroup; leave that out")
+        } else if self.command.as_ref().is_some_and(|c| is_relative(c) || c.contains(" -")) {
+            Some("this rule's command must be a file's name or whole path, without arguments")
+        } else {
+            None
+        }
+    }
+
     fn selects(&self, who: &Identity) -> bool {
         let is = |pattern: &str, text: &str| WildMatch::new(pattern).matches(text);
         let in_cgroup = |pattern: &str| {
@@ -91,7 +112,9 @@ impl Rule {
 #[serde(deny_unknown_fields, default)]
 pub struct Config {
     /// For all services together. A percentage is of the machine's memory.
+    #[serde(deserialize_with = "budget")]
     pub budget: Budget,
+    #[serde(deserialize_with = "budget")]
     pub huge_budget: Budget,
     pub observe_only: bool,
     /// For processes that no rule selects.
@@ -109,7 +132,7 @@ pub struct Config {
     #[serde(deserialize_with = "address")]
     pub listen: Option<SocketAddr>,
     #[serde(rename = "rule")]
-    pub rules: Vec<Rule>,
+    pub rules: Vec<Spanned<Rule>>,
 }
 
 impl Default for Config {
@@ -135,6 +158,13 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
     parse: impl FnOnce(&str) -> Result<T, E>,
 ) -> Result<T, D::Error> {
     parse(&String::deserialize(from)?).map_err(D::Error::custom)
+}
+
+fn budget<'de, D: Deserializer<'de>, T: From<Budget>>(from: D) -> Result<T, D::Error> {
+    match parsed(from, Budget::from_str)? {
+        Budget::Fixed(Bytes(1..4096)) => Err(D::Error::custom("that is in bytes; add M, G or %")),
+        budget => Ok(budget.into()),
+    }
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
@@ -163,22 +193,60 @@ fn services<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
 fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
     parsed(from, |text| match text.trim() {
         off if off.eq_ignore_ascii_case("off") => Ok(None),
-        text => text.parse().map(Some).or(Err("give an address such as 127.0.0.1:9477, or off")),
+        text => text
+            .parse()
+            .map(Some)
+            .or(Err("give an IP address and a port such as 127.0.0.1:9477, or off")),
     })
 }
 
+/// What is wrong with a file.
+#[derive(Debug, PartialEq)]
+pub struct Fault {
+    line: usize,
+    cause: String,
+    fix: String,
+}
+
+/// For a line that was refused, by what the shipped file says of its key.
+fn fix_for(line: &str, cause: &str) -> String {
+    let key = line.split('=').next().unwrap_or("").trim().to_ascii_lowercase();
+    let mut shown = SHIPPED.lines().filter_map(|line| line.strip_prefix('#'));
+    match shown.find(|shown| shown.split(" = ").next() == Some(&key)) {
+        _ if key.contains("rule") => "begin each rule with the line [[rule]]".into(),
+        Some(_) if cause.starts_with(&format!("unknown field `{key}`")) => {
+            "put the general settings first, and a rule's keys below its [[rule]]".into()
+        }
+        Some(example) => format!("give it once, with one value, as in: {example}"),
+        None => "mend that line, or put # before it".into(),
+    }
+}
+
 impl Config {
-    /// Fails with a line's number and what is wrong there.
-    pub fn parse(bytes: &[u8]) -> Result<Self, (usize, String)> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
         let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-        let text = std::str::from_utf8(bytes)
-            .map_err(|error| (line(error.valid_up_to()), "it is not UTF-8 text".to_owned()))?;
-        toml::from_str(text).map_err(|error| {
-            (
-                line(error.span().map_or(0, |span| span.start)),
-                error.message().chars().take(400).collect(),
-            )
-        })
+        let text = std::str::from_utf8(bytes).map_err(|error| Fault {
+            line: line(error.valid_up_to()),
+            cause: "it is not UTF-8".into(),
+            fix: "save the file as UTF-8".into(),
+        })?;
+        let config: Self = toml::from_str(text).map_err(|error| {
+            let line = line(error.span().map_or(0, |span| span.start));
+            let cause: String = error.message().chars().take(400).collect();
+            Fault { line, fix: fix_for(text.lines().nth(line - 1).unwrap_or(""), &cause), cause }
+        })?;
+        match config
+            .rules
+            .iter()
+            .find_map(|rule| Some((rule.span().start, rule.get_ref().fault()?)))
+        {
+            Some((at, cause)) => Err(Fault {
+                line: line(at),
+                cause: cause.into(),
+                fix: "mend that rule, or remove it".into(),
+            }),
+            None => Ok(config),
+        }
     }
 
     /// Without a path it reads the usual one, which need not exist.
@@ -191,25 +259,26 @@ impl Config {
         let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(name);
         match file.and_then(|file| file.take(MAX_SIZE.0 + 1).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == ErrorKind::NotFound && path.is_none() => {}
-            Err(error) => return Err(refusal(&error, "check the path and its permissions")),
+            Err(error) => return Err(refusal(&error, "name a file that you may read")),
             Ok(size) if size as u64 > MAX_SIZE.0 => {
                 return Err(refusal(&format!("it is over {MAX_SIZE}"), "join rules by using *"));
             }
             Ok(_) => {}
         }
-        Self::parse(&bytes).map_err(|(line, cause)| {
-            let fix = "mend that line, and try it with: pagefit daemon --check";
-            refusal(&format!("line {line}: {cause}"), fix)
-        })
+        Self::parse(&bytes)
+            .map_err(|Fault { line, cause, fix }| refusal(&format!("line {line}: {cause}"), &fix))
     }
 
     /// The first rule that selects it decides, and else its pod's own wish.
     pub fn treatment(&self, who: &Identity, wish: Option<Treatment>) -> Treatment {
-        let ruled = self.rules.iter().find(|rule| rule.selects(who)).map(|rule| Treatment {
-            mode: rule.mode,
-            budget: rule.budget.unwrap_or(Budget::DEFAULT),
-            huge_budget: rule.huge_budget,
-        });
+        let ruled =
+            self.rules.iter().map(Spanned::get_ref).find(|rule| rule.selects(who)).map(|rule| {
+                Treatment {
+                    mode: rule.mode,
+                    budget: rule.budget.unwrap_or(Budget::DEFAULT),
+                    huge_budget: rule.huge_budget,
+                }
+            });
         let mut treatment = ruled.or(wish).unwrap_or(Treatment::new(self.others));
         if self.observe_only && treatment.mode == Mode::Tune {
             treatment.mode = Mode::Observe;
@@ -223,8 +292,6 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-
-    const SHIPPED: &str = include_str!("defaults.toml");
 
     fn mode(rules: &str, cgroup: &str, program: &str) -> Mode {
         let (cgroup, program) = (cgroup.into(), program.into());
@@ -266,9 +333,27 @@ mod tests {
     fn a_fault_is_given_with_its_line() {
         for bad in ["budget = 'much'", "budgte = '1G'", "services = 0", "listen = 'x'", "others"] {
             let text = format!("\u{feff}# é\r\n\r\ninterval = '1s'\r\n{bad}\r\n");
-            assert_eq!(Config::parse(text.as_bytes()).unwrap_err().0, 4, "{bad}");
+            assert_eq!(Config::parse(text.as_bytes()).unwrap_err().line, 4, "{bad}");
         }
-        assert_eq!(Config::parse(b"[[rule]]\nuid = 1\n[[rule]]\nmode = 'x'").unwrap_err().0, 4);
+        assert_eq!(Config::parse(b"[[rule]]\nuid = 1\n[[rule]]\nmode = 'x'").unwrap_err().line, 4);
+    }
+
+    #[test]
+    fn a_common_mistake_gets_its_own_fix() {
+        for (text, line, words) in [
+            ("\n[[rule]]\nmode = 'tune'", 2, "names no unit"),
+            ("[[rule]]\nuid = 1\n[[rule]]\ncommand = 'java -jar x'", 3, "without arguments"),
+            ("[rule]\nuid = 1", 1, "[[rule]]"),
+            ("[[rule]]\nuid = 1\nothers = 'tune'", 3, "general settings first"),
+            ("Interval = 5", 1, "interval = \"5s\""),
+            ("huge_budget = '16'", 1, "in bytes"),
+        ] {
+            let fault = Config::parse(text.as_bytes()).unwrap_err();
+            assert!(
+                fault.line == line && (fault.cause.clone() + &fault.fix).contains(words),
+                "{fault:?}"
+            );
+        }
     }
 
     proptest! {
@@ -279,7 +364,7 @@ mod tests {
             let at = at % bytes.len();
             bytes[at] = byte;
             let lines = bytes.split(|&byte| byte == b'\n').count();
-            prop_assert!(Config::parse(&bytes).err().is_none_or(|(line, _)| line <= lines));
+            prop_assert!(Config::parse(&bytes).err().is_none_or(|fault| fault.line <= lines));
         }
     }
 }

@@ -36,7 +36,7 @@ impl Daemon {
     pub(super) fn metrics(&mut self) -> String {
         let (now, used) = (self.now(), process::own_cpu_time());
         let (then, before) = std::mem::replace(&mut self.spent, (now, used));
-        let cpu = (used - before).div_duration_f64(now - then).min(1.0);
+        let cpu = (used - before).div_duration_f64((now - then).max(self.config.interval));
         let mut registry = Registry::with_prefix("pagefit");
         let (budgets, held) = (self.budgets(), self.wards.iter().map(|w| w.held).sum::<Share>());
         let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;

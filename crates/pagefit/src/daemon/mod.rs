@@ -45,6 +45,7 @@ pub struct Daemon {
     census: Census,
     plans: Plans,
     journals: Rc<Journals>,
+    _lock: Option<std::fs::File>,
     pods: Option<Pods>,
     board: Board,
     troubles: Troubles,
@@ -58,9 +59,14 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn new(config: Config, state: &Path, pods: Option<Pods>) -> Result<Self> {
+        let (plans, journals) = (Plans::open(state)?, Rc::new(Journals::open()?));
         Ok(Self {
-            plans: Plans::open(state)?,
-            journals: Rc::new(Journals::open()?),
+            plans,
+            // Two daemons would each spend the budgets.
+            _lock: (journals.folder() != state)
+                .then(|| plans::lock(journals.folder()))
+                .transpose()?,
+            journals,
             board: Board::serve(config.listen)?,
             config,
             wards: Vec::new(),

@@ -21,17 +21,27 @@ pub struct Plans {
     _lock: File,
 }
 
+/// Keeps a second daemon out of a folder, for as long as the result lives.
+pub fn lock(folder: &Path) -> Result<File> {
+    let lock = File::open(folder)?;
+    flock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|_| {
+        failure(format!("another pagefit daemon uses {}", folder.display()), "stop that one first")
+    })?;
+    Ok(lock)
+}
+
 impl Plans {
     pub fn open(folder: &Path) -> Result<Self> {
-        let shown = folder.display();
-        let lock =
-            is_private(folder).then(|| File::open(folder).ok()).flatten().ok_or_else(|| {
-                let fix = "use sudo, or give --state a folder that only you may write to";
-                failure(format!("cannot keep the plans in {shown}"), fix)
-            })?;
-        flock(&lock, FlockOperation::NonBlockingLockExclusive).map_err(|_| {
-            failure(format!("another pagefit daemon uses {shown}"), "stop that one first")
-        })?;
+        if !is_private(folder) {
+            let cause =
+                "it must be a folder, not a link, that is yours and that only you may write to";
+            let fix = "use sudo, or give --state such a folder";
+            return Err(failure(
+                format!("cannot keep the plans in {}: {cause}", folder.display()),
+                fix,
+            ));
+        }
+        let lock = lock(folder)?;
         let mut saved = BTreeMap::new();
         for entry in fs::read_dir(folder)?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();

@@ -95,7 +95,8 @@ struct Client {
 
 impl Client {
     fn new(node: &str, account: &Path) -> Result<Self> {
-        let setting = |name: &str| std::env::var(name).with_context(|| name.to_owned());
+        let setting =
+            |name: &str| std::env::var(name).with_context(|| format!("this is no pod; {name}"));
         let (host, port) =
             (setting("KUBERNETES_SERVICE_HOST")?, setting("KUBERNETES_SERVICE_PORT")?);
         let host = if host.contains(':') { format!("[{host}]") } else { host };

@@ -276,6 +276,12 @@ class Trust(DaemonTest):
             refused = self.spawn(*words, stderr=subprocess.PIPE, text=True)
             self.assertIn("cannot keep the plans", refused.communicate(timeout=10)[1])
 
+    def test_a_second_daemon_is_refused(self):
+        self.daemon(listen='"127.0.0.1:0"')
+        words = [PAGEFIT, "daemon", "--config", "config", "--state", "other"]
+        second = self.spawn(*words, env={"PAGEFIT_JOURNALS": "journals"}, stderr=subprocess.PIPE)
+        self.assertIn(b"another pagefit daemon", second.communicate(timeout=10)[1])
+
     def test_silent_and_garbled_clients_do_not_block_the_endpoint(self):
         self.daemon()
         for request in (b"", b"GET /", b"\xff\x00\n\n", b"x" * 9000, b"POST /metrics x\r\n\r\n"):
