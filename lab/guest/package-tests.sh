@@ -2,15 +2,15 @@
 # package-tests OLD.deb NEW.deb
 # Installs, upgrades and removes pagefit's package, under systemd.
 # shellcheck disable=SC2016 # eventually() expands them
-set -eu
-trap 'echo "failed at line $LINENO"; journalctl -u pagefit -u db --no-pager | tail -40' ERR
+set -eEu
+trap 'echo "failed at line ${BASH_LINENO[*]} $LINENO, with $(huge) MiB"; journalctl -u pagefit -u db --no-pager | tail -40' ERR
 rm /usr/local/bin/pagefit
 # The guest's packages were unpacked, so dpkg knows none of them.
 dpkg() { command dpkg --force-depends "$@" 2>&1; }
 config=/etc/pagefit/daemon.toml
 
 eventually() {
-	for _ in $(seq 200); do
+	for ((end = SECONDS + 150; SECONDS < end; )); do
 		! eval "$1" || return 0
 		sleep 0.5
 	done

@@ -220,7 +220,6 @@ impl Daemon {
 
     /// Marks the services that are to give everything back.
     pub(super) fn judge(&mut self) {
-        let now = self.now();
         for i in 0..self.wards.len() {
             let treatment = self.treatment(&self.wards[i].identity);
             let ward = &mut self.wards[i];
@@ -230,7 +229,7 @@ impl Daemon {
                 ward.parting = Some(Parting::Deselected);
             } else if ward.parting.is_none_or(|why| why == Parting::Deselected || ward.is_stuck()) {
                 ward.treatment = treatment;
-                ward.parting = ward.judge().filter(|_| !ward.is_on_trial(&self.config, now));
+                ward.parting = ward.judge().filter(|_| !ward.is_on_trial(&self.config));
             }
             if let (None, Some(why), Bytes(1..)) = (before, ward.parting, ward.held.huge) {
                 note(&format!(
@@ -241,7 +240,7 @@ impl Daemon {
                 ));
             }
         }
-        let is_settled = |w: &&mut Ward| w.parting.is_none() && !w.is_on_trial(&self.config, now);
+        let is_settled = |w: &&mut Ward| w.parting.is_none() && !w.is_on_trial(&self.config);
         let mut settled: Vec<&mut Ward> = self.wards.iter_mut().filter(is_settled).collect();
         let only_observes = |ward: &Ward| ward.treatment.mode == Mode::Observe;
         settled.sort_by(|a, b| {

@@ -117,8 +117,9 @@ impl Ward {
         sleep
     }
 
-    pub fn is_on_trial(&self, config: &Config, now: Duration) -> bool {
-        now < self.since + config.interval * TRIAL || self.tuner.is_starting()
+    /// One that is still loading its data has yet to show what it does with it.
+    pub fn is_on_trial(&self, config: &Config) -> bool {
+        self.tuner.steady_for() < config.interval * TRIAL || self.tuner.is_starting()
     }
 
     pub fn bid(&mut self, config: &Config, now: Duration) -> Bidder {

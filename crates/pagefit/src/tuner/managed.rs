@@ -89,6 +89,11 @@ impl Tuner {
         matches!(self.family, Family::Chosen { is_starting: true, .. })
     }
 
+    /// For how long it has not grown by a tenth.
+    pub fn steady_for(&self) -> Duration {
+        self.start.elapsed().saturating_sub(self.grown.0)
+    }
+
     fn end_start(&mut self, now: Duration) {
         if self.resident() > self.grown.1.scale(1.1) {
             self.grown = (now, self.resident());
