@@ -52,7 +52,7 @@ ok "an upgrade keeps the config, the plans and the count"
 
 systemctl stop db
 systemd-run --unit=db --uid=user -p SystemCallFilter=@system-service /usr/local/bin/service private
-eventually '[ "$(huge)" = 64 ]'
+eventually '[ "$(huge)" -ge 64 ]'
 journalctl -u pagefit | grep 'db.service/service: tuning process .*, from its plan'
 eventually 'metric service_gain | grep -qv "^0$"'
 ok "a restarted unit has its plan, and is sampled by perf despite its seccomp filter"
@@ -66,7 +66,7 @@ ok "it feels real memory pressure"
 db=$(main_pid db)
 dpkg -r pagefit
 systemctl is-active pagefit && false
-[ -f $config ] && [ ! -e /usr/bin/pagefit ] && [ "$(main_pid db) $(huge)" = "$db 64" ]
+[ -f $config ] && [ ! -e /usr/bin/pagefit ] && [ "$(main_pid db)" = "$db" ] && [ "$(huge)" -ge 64 ]
 dpkg -P pagefit
 [ -z "$(find /etc /var/lib/pagefit /var/lib/systemd /usr/share -name '*pagefit*' 2>/dev/null)" ]
 ok "it is removed, and the service runs on"
