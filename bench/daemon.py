@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -136,8 +137,8 @@ def one_round(home: Path, draw: random.Random) -> tuple[dict[str, list[Turns]], 
             for server in draw.sample(list(servers.values()), len(servers)):
                 server.take_turn()
             most = max(most, sum(server.huge_mib() for server in tuned))
-        sizes = {v: sum(servers[name, v].huge_mib() for name in kinds) for v in VARIANTS}
-        print("MiB in huge pages:", sizes)
+        sizes = {v: [servers[name, v].huge_mib() for name in kinds] for v in VARIANTS[1:]}
+        print("MiB in huge pages:", sizes, (home / "daemon.log").read_text(), file=sys.stderr)
         turns = {key: server.turns()[-MEASURED:] for key, server in servers.items()}
     by_turn = range(MEASURED)
     return {n: [{v: turns[n, v][i] for v in VARIANTS} for i in by_turn] for n in kinds}, most

@@ -92,7 +92,7 @@ class Vm:
         return self.await_line("answer")
 
     def blocking_reads(self) -> int:
-        """Its major faults, which include each wait for a read under way, but none for a userfaultfd."""
+        """Its major faults. They include waits for reads under way, but not for a userfaultfd."""
         return int(Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[9])
 
     def fresh_pages(self) -> int:

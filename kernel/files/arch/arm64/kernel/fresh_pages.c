@@ -32,10 +32,13 @@ static void __iomem *window __ro_after_init;
 /* The memory that has a mirror: what there was at boot. */
 static phys_addr_t base __ro_after_init, span __ro_after_init;
 
+#define ZERO_IF_ABORTED(reg)	_ASM_EXTABLE_KACCESS_ERR_ZERO(1b, 2b, wzr, reg)
+
 static bool mark(phys_addr_t start, u64 length)
 {
 	u64 cookie = (mirror.start + start - base) ^ FRESH_PAGES_COOKIE;
 	void __iomem *word = window + (start - base);
+
 	register u64 x1 asm("x1") = start;
 	register u64 x2 asm("x2") = length;
 	register u64 x3 asm("x3") = cookie;
@@ -43,7 +46,7 @@ static bool mark(phys_addr_t start, u64 length)
 
 	asm volatile("1:	ldr	%0, [%1]\n"
 		     "2:\n"
-		     _ASM_EXTABLE_KACCESS_ERR_ZERO(1b, 2b, wzr, %0)
+		     ZERO_IF_ABORTED(%0)
 		     : "=&r" (answer)
 		     : "r" (word), "r" (x1), "r" (x2), "r" (x3)
 		     : "memory");
