@@ -45,6 +45,8 @@ static int prefetch_extent(struct file *file, struct prefetch_extent extent)
 	return 0;
 }
 
+int bpf_prefetch_file(void *extents, u32 extents__sz, int fd);
+
 __bpf_kfunc_start_defs();
 
 /**
