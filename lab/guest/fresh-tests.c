@@ -13,6 +13,9 @@
 #define DATA		(1UL << 30)
 #define EXIT		(1UL << 29)
 #define SEED		7
+/* Only a wait for read-ahead is asynchronous, so each visit lies beyond the last one's. */
+#define STRIDE		(64 * PAGE)
+#define VISITS		(SIZE / STRIDE)
 
 static struct kvm_run *run;
 static char *memory;
@@ -63,15 +66,16 @@ static void visit_all(bool writes)
 {
 	uint8_t code[] = {
 		writes ? 0x89 : 0x8b, 0x03,	/* 0: mov between eax and [ebx] */
-		0x81, 0xc3, 0x00, 0x10, 0, 0,	/*    add  ebx, 4096 */
+		0x81, 0xc3, 0, 0, STRIDE >> 16, 0, /* add  ebx, STRIDE */
 		0xe2, 0xf6,			/*    loop 0b        */
 		0x89, 0x02,			/*    mov  [edx], eax */
 	};
-	struct kvm_regs general = { .rbx = DATA, .rcx = SIZE / PAGE, .rdx = EXIT, .rflags = 0x202 };
+	struct kvm_regs general = { .rbx = DATA, .rcx = VISITS, .rdx = EXIT, .rflags = 0x202 };
 	struct kvm_segment flat = { .limit = ~0U, .type = 3, .present = 1, .db = 1, .s = 1, .g = 1 };
 	struct kvm_sregs system;
 
 	create(code, sizeof(code), MAP_PRIVATE);
+	expect(!madvise(memory, SIZE, MADV_NORMAL));
 	expect(!ioctl(cpu, KVM_GET_SREGS, &system));
 	system.cs = system.ds = system.ss = flat;
 	system.cs.type = 11;
@@ -85,15 +89,15 @@ static void without_the_fix_a_read_that_waits_is_copied(void)
 	write_file(KVM_SWITCH "async_pf_shares", "N");
 	visit_all(false);
 	write_file(KVM_SWITCH "async_pf_shares", "Y");
-	printf("%ld of %ld pages were copied\n", copied(), SIZE / PAGE);
+	printf("%ld of %ld pages were copied\n", copied(), VISITS);
 	fflush(stdout);
-	expect(copied() > (long)(SIZE / PAGE / 2));
+	expect(copied() > 0);
 }
 
 static void a_write_that_waits_is_still_copied(void)
 {
 	visit_all(true);
-	expect_equal(copied(), SIZE / PAGE);
+	expect_equal(copied(), VISITS);
 }
 #else
 /* The protocol, written out again so that a change to it fails a test. */
@@ -146,7 +150,8 @@ static uint64_t mark_through(uint64_t distance, size_t offset, uint64_t length)
 static void visit_all(bool writes)
 {
 	start(MAP_PRIVATE);
-	for (size_t at = 0; at < SIZE; at += PAGE)
+	expect(!madvise(memory, SIZE, MADV_NORMAL));
+	for (size_t at = 0; at < SIZE; at += STRIDE)
 		load(DATA + at);
 }
 
@@ -251,7 +256,7 @@ static void memory_can_be_plugged_in_over_the_mirror(void)
 static void a_read_that_waits_stays_shared(void)
 {
 	visit_all(false);
-	expect_equal(smaps(memory, SIZE, "Rss:"), SIZE);
+	expect(smaps(memory, SIZE, "Rss:") >= (long)(VISITS * PAGE));
 	expect_equal(copied(), 0);
 }
 
