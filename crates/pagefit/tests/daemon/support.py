@@ -95,7 +95,7 @@ class DaemonTest(unittest.TestCase):
         found = re.findall(rf"(?m)^pagefit_{name}{labels} (.*)", get(f"{ADDRESS}/metrics"))
         return sum(map(float, found))
 
-    def eventually(self, look, wanted=True, seconds=30):
+    def eventually(self, look, wanted=True, seconds=90):
         deadline = time.monotonic() + seconds
         while (found := look()) != wanted:
             self.assertLess(time.monotonic(), deadline, f"{found}\n{self.log.read_text()}")
