@@ -68,5 +68,6 @@ dpkg -r pagefit
 systemctl is-active pagefit && false
 [ -f $config ] && [ ! -e /usr/bin/pagefit ] && [ "$(main_pid db)" = "$db" ] && [ "$(huge)" -ge 64 ]
 dpkg -P pagefit
-[ -z "$(find /etc /var/lib/pagefit /var/lib/systemd /usr/share -name '*pagefit*' 2>/dev/null)" ]
+[ ! -e /var/lib/pagefit ]
+[ -z "$(find /etc /var/lib/systemd /usr/share -name '*pagefit*' | tee /dev/stderr)" ]
 ok "it is removed, and the service runs on"
