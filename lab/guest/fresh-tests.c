@@ -21,20 +21,6 @@ static struct kvm_run *run;
 static char *memory;
 static int vm, cpu;
 
-static void set_slot(int slot, uint64_t at, void *start, size_t length, int flags)
-{
-	struct kvm_userspace_memory_region region = { slot, flags, at, length, (uintptr_t)start };
-
-	expect(!ioctl(vm, KVM_SET_USER_MEMORY_REGION, &region));
-}
-
-static void run_to_exit(void)
-{
-	while (ioctl(cpu, KVM_RUN, 0))
-		expect(errno == EINTR);
-	expect_equal(run->exit_reason, KVM_EXIT_MMIO);
-}
-
 /* None of the file is cached, and nothing is read ahead. */
 static void create(const void *code, size_t length, int kind)
 {
@@ -48,8 +34,8 @@ static void create(const void *code, size_t length, int kind)
 	expect(!madvise(memory, SIZE, MADV_RANDOM));
 
 	vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
-	set_slot(0, 0, memcpy(map_aligned(PAGE, PAGE), code, length), PAGE, 0);
-	set_slot(1, DATA, memory, SIZE, 0);
+	set_slot(vm, 0, 0, memcpy(map_aligned(PAGE, PAGE), code, length), PAGE, 0);
+	set_slot(vm, 1, DATA, memory, SIZE, 0);
 #ifdef __x86_64__
 	/* Without it no fault is asynchronous. */
 	expect(!ioctl(vm, KVM_CREATE_IRQCHIP, 0));
@@ -81,7 +67,7 @@ static void visit_all(bool writes)
 	system.cs.type = 11;
 	system.cr0 |= 1;
 	expect(!ioctl(cpu, KVM_SET_SREGS, &system) && !ioctl(cpu, KVM_SET_REGS, &general));
-	run_to_exit();
+	run_to_mmio(cpu, run);
 }
 
 static void without_the_fix_a_read_that_waits_is_copied(void)
@@ -126,13 +112,8 @@ static uint64_t load_with(uint64_t at, uint64_t page, uint64_t length, uint64_t 
 {
 	uint64_t registers[] = { 0, page, length, cookie, EXIT, at }, value;
 
-	for (size_t i = 0; i < COUNT(registers); i++) {
-		uint64_t id = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE | i * 2;
-
-		expect(!ioctl(cpu, KVM_SET_ONE_REG,
-			      &(struct kvm_one_reg){ id, (uintptr_t)&registers[i] }));
-	}
-	for (run_to_exit(); !run->mmio.is_write; run_to_exit())
+	set_registers(cpu, registers, COUNT(registers));
+	for (run_to_mmio(cpu, run); !run->mmio.is_write; run_to_mmio(cpu, run))
 		memset(run->mmio.data, UNANSWERED, sizeof(run->mmio.data));
 	return *(uint64_t *)memcpy(&value, run->mmio.data, sizeof(value));
 }
@@ -205,8 +186,8 @@ static void a_shared_file_is_left_alone(void)
 static void read_only_memory_is_left_alone(void)
 {
 	start(MAP_PRIVATE);
-	set_slot(1, DATA, memory, 0, 0);
-	set_slot(1, DATA, memory, SIZE, KVM_MEM_READONLY);
+	set_slot(vm, 1, DATA, memory, 0, 0);
+	set_slot(vm, 1, DATA, memory, SIZE, KVM_MEM_READONLY);
 	expect_equal(mark(0, SIZE), ANSWER);
 	expect_zeroed(0, 0);
 }
@@ -216,7 +197,7 @@ static void marked_pages_are_logged_as_dirty(void)
 	uint64_t log[SIZE / PAGE / 64];
 
 	start(MAP_PRIVATE);
-	set_slot(1, DATA, memory, SIZE, KVM_MEM_LOG_DIRTY_PAGES);
+	set_slot(vm, 1, DATA, memory, SIZE, KVM_MEM_LOG_DIRTY_PAGES);
 	expect_equal(mark(4 * PAGE, 4 * PAGE), ANSWER);
 	expect(!ioctl(vm, KVM_GET_DIRTY_LOG, &(struct kvm_dirty_log){ 1, 0, { log } }));
 	expect_equal(log[0], 0xf0);
@@ -248,7 +229,7 @@ static void memory_can_be_plugged_in_over_the_mirror(void)
 	start(MAP_PRIVATE);
 	expect_equal(mark(0, PAGE), ANSWER);
 	more[0] = 42;
-	set_slot(2, DATA + DISTANCE, more, PAGE, 0);
+	set_slot(vm, 2, DATA + DISTANCE, more, PAGE, 0);
 	expect_equal(load(DATA + DISTANCE), 42);
 }
 #endif

@@ -41,16 +41,9 @@ static char *memory;
 static size_t unit, size;
 static uint64_t callee = sizeof(code) - 4;
 
-static void set_slot(int slot, uint64_t at, void *start, size_t length, int flags)
-{
-	struct kvm_userspace_memory_region region = { slot, flags, at, length, (uintptr_t)start };
-
-	expect(!ioctl(vm, KVM_SET_USER_MEMORY_REGION, &region));
-}
-
 static void set_logging(bool on)
 {
-	set_slot(1, DATA, memory, size, on ? KVM_MEM_LOG_DIRTY_PAGES : 0);
+	set_slot(vm, 1, DATA, memory, size, on ? KVM_MEM_LOG_DIRTY_PAGES : 0);
 }
 
 static const uint64_t *take_log(void)
@@ -72,7 +65,7 @@ static void start_vm_on(char *start)
 
 	memory = start;
 	vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
-	set_slot(0, 0, memcpy(map_aligned(PAGE, PAGE), code, sizeof(code)), PAGE, 0);
+	set_slot(vm, 0, 0, memcpy(map_aligned(PAGE, PAGE), code, sizeof(code)), PAGE, 0);
 	set_logging(false);
 	expect(!ioctl(vm, KVM_ARM_PREFERRED_TARGET, &target));
 	for (int i = 0; i < CPUS; i++) {
@@ -95,15 +88,8 @@ static void guest_writes(struct cpu *cpu, size_t from, size_t to, size_t step, u
 {
 	uint64_t registers[] = { DATA + from, DATA + to, step, value, EXIT, callee };
 
-	for (size_t i = 0; i < COUNT(registers); i++) {
-		uint64_t id = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE | i * 2;
-
-		expect(!ioctl(cpu->file, KVM_SET_ONE_REG,
-			      &(struct kvm_one_reg){ id, (uintptr_t)&registers[i] }));
-	}
-	while (ioctl(cpu->file, KVM_RUN, 0))
-		expect(errno == EINTR);
-	expect_equal(cpu->run->exit_reason, KVM_EXIT_MMIO);
+	set_registers(cpu->file, registers, COUNT(registers));
+	run_to_mmio(cpu->file, cpu->run);
 }
 
 static void touch_all(uint64_t value)

@@ -116,4 +116,12 @@ int move_to_node(void *address, int node);
 int watch_writes(void *start, size_t size);
 int protect_writes(int uffd, void *start, size_t size, bool protect);
 
+struct kvm_run;
+
+void set_slot(int vm, int slot, uint64_t at, void *start, size_t length, int flags);
+/* Runs a vCPU, and expects its next exit to be an access outside its memory. */
+void run_to_mmio(int cpu, const struct kvm_run *run);
+/* From x0 on. It exists on arm64 only. */
+void set_registers(int cpu, const uint64_t *values, size_t count);
+
 #endif
