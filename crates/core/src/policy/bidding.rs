@@ -58,10 +58,6 @@ impl Space {
         bids
     }
 
-    fn private_areas(&self) -> impl Iterator<Item = &Area> {
-        self.areas.iter().filter(|area| area.segment.is_none())
-    }
-
     /// The memory in pagefit's huge pages that it could split again.
     pub fn returnable_bytes(&self) -> Bytes {
         let blocks = self.private_areas().flat_map(|area| self.blocks_in(area.range));

@@ -225,6 +225,10 @@ impl Space {
         &self.areas
     }
 
+    pub(super) fn private_areas(&self) -> impl Iterator<Item = &Area> {
+        self.areas.iter().filter(|area| area.segment.is_none())
+    }
+
     pub fn blocks(&self) -> &[Block] {
         &self.blocks
     }
@@ -496,8 +500,7 @@ impl Space {
 
     /// The private memory in huge pages that the program or the kernel made.
     pub fn found_huge_bytes(&self) -> Bytes {
-        let private = self.areas.iter().filter(|area| area.segment.is_none());
-        let blocks = private.flat_map(|area| self.blocks_in(area.range));
+        let blocks = self.private_areas().flat_map(|area| self.blocks_in(area.range));
         self.pages.huge * blocks.filter(|b| b.huge && !b.ours).count() as u64
     }
 

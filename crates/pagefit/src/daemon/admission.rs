@@ -5,7 +5,7 @@ use super::identity::Identity;
 use super::ward::{Parting, Ward};
 use super::{Daemon, pods::Pod};
 use crate::output::note;
-use crate::tuner::{Service, Throttle, Tuner, WORTH_WATCHING, root};
+use crate::tuner::{MAX_MEMBERS, Service, Throttle, Tuner, WORTH_WATCHING, root};
 use pagefit_core::Bytes;
 use pagefit_linux::process::{Folder, Stat};
 use pagefit_linux::{Pid, cgroup};
@@ -121,6 +121,7 @@ impl Daemon {
         let mut ward = Ward::new(who, (label, plan_name), treatment, tuner, self.now());
         ward.remembered = remembered;
         ward.step(&self.config, Default::default());
+        ward.parting = (tunes && !is_selected).then_some(Parting::Deselected);
         self.wards.push(ward);
         Some(())
     }
@@ -154,10 +155,10 @@ impl Daemon {
         groups
     }
 
-    fn adopt_group(&mut self, who: Identity, pids: &[Pid], treatment: Treatment) -> Option<()> {
-        let open = pids.iter().take(256).filter_map(|&pid| Folder::open(root(), pid).ok());
+    fn adopt_group(&mut self, who: Identity, pids: &[Pid], treatment: Treatment) {
+        let open = pids.iter().take(MAX_MEMBERS).filter_map(|&pid| Folder::open(root(), pid).ok());
         let members = open.filter(|process| who.is_of(process)).collect();
-        self.adopt(who, members, treatment)
+        self.adopt(who, members, treatment);
     }
 
     /// Carries on with the processes that have huge pages in a journal, so that the budgets count
@@ -174,13 +175,8 @@ impl Daemon {
             pids.retain(|&pid| {
                 is_selected || open(pid).is_some_and(|p| self.journals.is_marked(&p))
             });
-            if !is_resting
-                && self
-                    .adopt_group(who, &pids, Treatment { mode: Mode::Tune, ..treatment })
-                    .is_some()
-                && let Some(ward) = self.wards.last_mut().filter(|_| !is_selected)
-            {
-                ward.parting = Some(Parting::Deselected);
+            if !is_resting {
+                self.adopt_group(who, &pids, Treatment { mode: Mode::Tune, ..treatment });
             }
         }
     }

@@ -9,6 +9,11 @@ use pagefit_linux::maps::Mapping;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+/// A tenth of a percentage stays unspent, since a peak is never known exactly.
+pub(super) fn spendable(budget: Budget, own: Bytes) -> Bytes {
+    budget.of(own.scale(0.9))
+}
+
 impl Tuner {
     /// The family's anonymous and shared memory, counting once what its processes share.
     pub(super) fn resident(&self) -> Bytes {
@@ -51,8 +56,7 @@ impl Tuner {
         let debt = self.debt();
         let can_repay = self.targets().next().is_some() && self.capabilities.split_frees;
         let own = self.resident().saturating_sub(debt);
-        // A tenth of a percentage stays unspent, since a peak is never known exactly.
-        let budget = budget.of(own.scale(0.9));
+        let budget = spendable(budget, own);
         let huge = huge_budget.map(|cap| cap.of(own).saturating_sub(self.in_huge_pages()));
         Allowance {
             budget,

@@ -1,5 +1,6 @@
 //! A tuner that the daemon runs beside others, within a share of the machine's budgets.
 
+use super::budget::spendable;
 use super::members::Member;
 use super::service::PERIOD;
 use super::{Family, Goal, Service, Target, Tuner};
@@ -9,10 +10,11 @@ use pagefit_core::policy::Allowance;
 use pagefit_core::{Budget, Bytes};
 use pagefit_linux::Pid;
 use pagefit_linux::process::Folder;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// Further processes of one service are left alone.
-const MAX_MEMBERS: usize = 256;
+pub const MAX_MEMBERS: usize = 256;
 /// A start is over once nothing has grown for so long, or at the latest after the second.
 const STARTED: Duration = Duration::from_secs(10);
 const LONGEST_START: Duration = Duration::from_secs(600);
@@ -78,11 +80,10 @@ impl Tuner {
     /// Drops the processes that have ended, or changed their user, cgroup or program.
     pub fn drop_strangers(&mut self) {
         let Family::Chosen { belongs, .. } = &self.family else { return };
-        let all = std::mem::take(&mut self.members).into_iter();
-        let strangers: Vec<_>;
-        let (own, others) = all.partition::<Vec<_>, _>(|(_, member)| belongs(&member.folder));
-        (self.members, strangers) = (own.into_iter().collect(), others);
-        strangers.into_iter().for_each(|(_, mut member)| self.retire(&mut member));
+        let (own, strangers): (BTreeMap<_, _>, _) =
+            std::mem::take(&mut self.members).into_iter().partition(|(_, m)| belongs(&m.folder));
+        self.members = own;
+        strangers.into_values().for_each(|mut member| self.retire(&mut member));
     }
 
     pub fn is_starting(&self) -> bool {
@@ -120,11 +121,11 @@ impl Tuner {
         Share { added: self.debt(), huge }
     }
 
-    /// The service's own budgets. A tenth of a percentage stays unspent, as under `run`.
+    /// The service's own budgets.
     pub fn cap(&self, mandate: &Mandate) -> Share {
         let own = self.resident().saturating_sub(self.debt());
         let huge = mandate.huge_budget.map_or(Bytes::MAX, |cap| cap.of(own));
-        Share { added: mandate.budget.of(own.scale(0.9)), huge }
+        Share { added: spendable(mandate.budget, own), huge }
     }
 
     pub(super) fn granted(&self, mandate: &Mandate) -> Allowance {
@@ -155,11 +156,13 @@ impl Tuner {
             return false;
         }
         let mut targets = self.members.values_mut().flat_map(|member| &mut member.target);
-        let returned = targets.find_map(|target| target.give_back(excess, mandate.cold_after));
-        if returned.is_none() {
+        let tried = targets.any(|target| target.give_back(excess, mandate.cold_after));
+        if tried {
+            throttle.done(began, self.start.elapsed());
+        } else {
             self.returning.done(began, self.start.elapsed(), mandate.cold_after / 16, 1000);
         }
-        returned.inspect(|_| throttle.done(began, self.start.elapsed())).is_some()
+        tried
     }
 
     /// Does what is due, and returns how long to sleep.

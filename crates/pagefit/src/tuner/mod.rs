@@ -21,7 +21,7 @@ pub use changer::{Changer, Journaling, Undone};
 pub use code::Code;
 pub use code_summary::CodeOutcome;
 pub use findings::Findings;
-pub use managed::Mandate;
+pub use managed::{MAX_MEMBERS, Mandate};
 pub use service::{Service, Throttle};
 pub use summary::{MappingOutcome, Outcome, Summary, full_name};
 

@@ -129,8 +129,12 @@ impl Target {
         self.effect.is_blind = true;
     }
 
-    pub fn give_back(&mut self, excess: Bytes, cold_after: Duration) -> Option<Bytes> {
-        self.changer.give_back(excess, cold_after).inspect(|_| self.count())
+    pub fn give_back(&mut self, excess: Bytes, cold_after: Duration) -> bool {
+        let tried = self.changer.give_back(excess, cold_after);
+        if tried {
+            self.count();
+        }
+        tried
     }
 
     pub fn refresh_threads(&mut self) {

@@ -104,6 +104,10 @@ fn collapse(
     result
 }
 
+fn is_forked(process: &Process, pages: PageSizes, at: Address) -> bool {
+    process.fill(at, pages).is_ok_and(|fill| fill.borrowed > Bytes::ZERO)
+}
+
 /// Returns whether the block is in small pages afterwards. The kernel does not say so itself.
 fn split(
     batch: &mut Batch,
@@ -113,10 +117,9 @@ fn split(
 ) -> Result<bool, RemoteError> {
     let mut found = Vec::new();
     // Before Linux 6.7 a scan cannot tell, and a fork is the usual cause.
-    let is_forked = || process.fill(at, pages).is_ok_and(|fill| fill.borrowed > Bytes::ZERO);
     Ok(batch.split(Range::at(at, pages.base))?
         && process.scan(Range::at(at, pages.huge), pages, &Vec::new, &mut found).is_ok()
-        && !found.iter().any(|block| block.huge.unwrap_or_else(is_forked)))
+        && !found.iter().any(|block| block.huge.unwrap_or_else(|| is_forked(process, pages, at))))
 }
 
 impl Changer {

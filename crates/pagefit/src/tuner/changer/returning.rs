@@ -6,8 +6,8 @@ use pagefit_core::policy::Reason;
 use std::time::Duration;
 
 impl Changer {
-    /// For one batch. Returns how much is in small pages again, or None if it tried nothing.
-    pub fn give_back(&mut self, excess: Bytes, cold_after: Duration) -> Option<Bytes> {
+    /// For one batch. Returns whether it tried any.
+    pub fn give_back(&mut self, excess: Bytes, cold_after: Duration) -> bool {
         let (began, pages, before) = (self.now(), self.pages, self.outcome.split);
         let blocks = self.space.choose_returns(excess, began.saturating_sub(cold_after), began);
         let mut batch = self.backend.batch(&self.process);
@@ -26,6 +26,6 @@ impl Changer {
         if self.outcome.split > before {
             self.tidy_journal();
         }
-        (!blocks.is_empty()).then(|| self.outcome.split.saturating_sub(before))
+        !blocks.is_empty()
     }
 }

@@ -1,6 +1,6 @@
 //! Takes back what a journal lists, and reads back what the kernel did.
 
-use super::{Changer, hinting};
+use super::{Changer, hinting, is_forked};
 use crate::journal::Journal;
 use crate::tuner::Throttle;
 use pagefit_core::hints::Hint;
@@ -87,10 +87,6 @@ impl Changer {
         Ok(())
     }
 
-    fn is_forked(&self, at: Address) -> bool {
-        self.process.fill(at, self.pages).is_ok_and(|fill| fill.borrowed > Bytes::ZERO)
-    }
-
     /// Splits the journal's blocks. Returns those that a later undo could still split.
     fn split_all(
         &mut self,
@@ -128,7 +124,8 @@ impl Changer {
             result => result.map(drop),
         })?;
         self.scan()?;
-        blocks.retain(|&at| may_be_huge(self, at) && (exact || self.is_forked(at)));
+        blocks
+            .retain(|&at| may_be_huge(self, at) && (exact || is_forked(&self.process, pages, at)));
         let most = size(tried - blocks.len());
         let split = match exact {
             true => most,
@@ -136,7 +133,7 @@ impl Changer {
         };
         undone.split += split.min(most);
         undone.gone += most.saturating_sub(split);
-        let forked = blocks.iter().filter(|&&at| self.is_forked(at)).count();
+        let forked = blocks.iter().filter(|&&at| is_forked(&self.process, pages, at)).count();
         undone.forked += size(forked);
         undone.pinned += size(blocks.len() - forked);
         Ok(blocks)
