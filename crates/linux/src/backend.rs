@@ -3,7 +3,7 @@
 use crate::remote::{Access, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
 use pagefit_core::policy::{Advice, Reason};
-use pagefit_core::{Address, Range};
+use pagefit_core::{Address, Bytes, Range};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -110,15 +110,7 @@ impl<'a> Batch<'a> {
         if !self.backend.can_trace {
             return Err(RemoteError::Denied);
         }
-        let mut outcome = Err(RemoteError::NotNow);
-        for thread in self.backend.threads.callers(self.process, self.in_step) {
-            outcome = Paused::new(self.process, thread, self.backend.access)
-                .and_then(|mut paused| paused.divert(self.backend.access).map(|()| paused));
-            if outcome.is_ok() {
-                break;
-            }
-        }
-        outcome
+        self.backend.threads.borrow_one(self.process, self.backend.access, self.in_step)
     }
 
     fn madvise(&mut self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
@@ -148,6 +140,13 @@ impl<'a> Batch<'a> {
     /// Makes whole blocks huge. It leaves no mark on the mapping, so nothing outlives the pages.
     pub fn collapse(&mut self, range: Range) -> Result<Result<(), Reason>, RemoteError> {
         Ok(self.madvise(range, COLLAPSE)?.map_err(reason_for))
+    }
+
+    /// Readies the page that the next collapse will take, unless another thread is to make that.
+    pub fn warm(&mut self, size: Bytes) {
+        if self.backend.direct.is_some() && self.paused.is_none() {
+            crate::warm::warm_a_page(size);
+        }
     }
 
     /// Gives an untouched block the one page that it needs to be collapsed.

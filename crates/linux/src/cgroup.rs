@@ -47,16 +47,18 @@ impl Folder {
     }
 }
 
+/// Its path under a controller of version 1, or under version 2 for the empty name.
+pub(crate) fn path_under<'a>(cgroups: &'a str, controller: &str) -> Option<&'a str> {
+    cgroups.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|name| name == controller).then_some(path)
+    })
+}
+
 /// The one path that says which service a process is: that of version 1's memory controller, or
 /// else that of version 2.
 pub fn path(cgroups: &str) -> &str {
-    let of = |wanted: &str| {
-        cgroups.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|name| name == wanted).then_some(path)
-        })
-    };
-    of("memory").or(of("")).unwrap_or("/")
+    path_under(cgroups, "memory").or(path_under(cgroups, "")).unwrap_or("/")
 }
 
 /// The system's unit that a path lies in. Below that, names are the unit's own to choose.

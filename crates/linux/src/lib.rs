@@ -22,6 +22,7 @@ pub mod ring;
 pub mod signals;
 pub mod text;
 pub mod thp;
+mod warm;
 
 pub use capabilities::Capabilities;
 pub use process::{Pid, Process};

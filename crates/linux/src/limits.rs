@@ -1,6 +1,6 @@
 //! How much more memory a process can take before its cgroup or the machine runs out.
 
-use crate::number;
+use crate::{cgroup, number};
 use pagefit_core::Bytes;
 use std::{fs, path::Path};
 
@@ -45,12 +45,8 @@ pub fn headroom(root: &Path, cgroups: &str) -> Bytes {
     let machine = number(&meminfo, "MemTotal").zip(number(&meminfo, "MemAvailable"));
     let mut least = machine
         .map_or(Bytes::MAX, |(total, free)| room(total << 10, total.saturating_sub(free) << 10));
-    for line in cgroups.lines() {
-        let (layout, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", path] => (&V2, path),
-            [_, controllers, path] if controllers.split(',').any(|c| c == "memory") => (&V1, path),
-            _ => continue,
-        };
+    for (controller, layout) in [("memory", &V1), ("", &V2)] {
+        let Some(path) = cgroup::path_under(cgroups, controller) else { continue };
         // Every ancestor limits it. A container may mount its own cgroup as the top.
         let dirs = Path::new(path.trim_start_matches('/'))
             .ancestors()

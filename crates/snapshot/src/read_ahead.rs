@@ -9,7 +9,7 @@ use pagefit_core::{Address, Bytes, Range};
 use pagefit_linux::Process;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Folder;
-use pagefit_linux::remote::{self, Access, Paused, RemoteError, Threads};
+use pagefit_linux::remote::{self, Access, RemoteError, Threads};
 use pagefit_linux::thp::base_page;
 
 /// The device and the inode, as a list of mappings has them.
@@ -65,9 +65,7 @@ impl Vmm {
             return Err(RemoteError::Denied);
         }
         threads.refresh(&self.process);
-        let thread = *threads.callers(&self.process, true).first().ok_or(RemoteError::NotNow)?;
-        let mut paused = Paused::new(&self.process, thread, access)?;
-        paused.divert(access)?;
+        let mut paused = threads.borrow_one(&self.process, access, true)?;
         // A kernel without huge pages refuses the advice about them, and needs none.
         calls.iter().try_for_each(|&(range, advice)| paused.madvise(range, advice).map(drop))
     }

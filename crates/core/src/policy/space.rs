@@ -11,6 +11,8 @@ use std::time::Duration;
 
 /// Samples lose half their weight in this time, so that a new phase takes over.
 const HALF_LIFE: Duration = Duration::from_secs(4);
+/// The same where it bids for its pages. It is sampled sparsely, and must not lose them in a lull.
+const LONG_HALF_LIFE: Duration = Duration::from_secs(16);
 
 /// A piece of shared memory, as one process maps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -424,7 +426,8 @@ impl Space {
     /// Takes the samples drawn since the last call.
     pub fn observe_samples(&mut self, samples: &[Sample], now: Duration) {
         let elapsed = now - self.cooled.replace(now).unwrap_or(now);
-        let kept = 0.5_f64.powf(elapsed.div_duration_f64(HALF_LIFE));
+        let half_life = if self.is_rationed { LONG_HALF_LIFE } else { HALF_LIFE };
+        let kept = 0.5_f64.powf(elapsed.div_duration_f64(half_life));
         self.watched = self.watched * kept + elapsed.as_secs_f64();
         self.areas
             .iter_mut()

@@ -1,6 +1,6 @@
 //! Chooses the threads that can be paused without their noticing.
 
-use super::arch;
+use super::{Access, Paused, RemoteError, arch};
 use crate::{Pid, Process};
 use pagefit_core::Address;
 use std::{collections::HashMap, time::Duration};
@@ -75,7 +75,7 @@ impl Threads {
     /// Threads that could make a call, best first. One that sleeps on a futex is best, since the
     /// program goes on meanwhile, unless the caller wants it held. One in another wait is last,
     /// since it is likely to be waiting for work.
-    pub fn callers(&mut self, process: &Process, prefer_running: bool) -> Vec<Pid> {
+    fn callers(&mut self, process: &Process, prefer_running: bool) -> Vec<Pid> {
         let mut ranked = Vec::new();
         for thread in self.next_few() {
             let call = process.folder.text(&format!("task/{thread}/syscall")).unwrap_or_default();
@@ -97,5 +97,23 @@ impl Threads {
             process.folder.thread_stat(thread).is_some_and(|s| "RS".contains(s.state))
         };
         ranked.into_iter().map(|(_, thread)| thread).filter(awake).take(3).collect()
+    }
+
+    /// The best of those that can be paused, ready to make calls.
+    pub fn borrow_one<'a>(
+        &mut self,
+        process: &'a Process,
+        access: Access,
+        prefer_running: bool,
+    ) -> Result<Paused<'a>, RemoteError> {
+        let mut outcome = Err(RemoteError::NotNow);
+        for thread in self.callers(process, prefer_running) {
+            outcome = Paused::new(process, thread, access)
+                .and_then(|mut paused| paused.divert(access).map(|()| paused));
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
     }
 }

@@ -1,5 +1,6 @@
 //! Keeps the budgets over the whole family.
 
+use super::pace::Stopwatch;
 use super::{Goal, Tuner};
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::Allowance;
@@ -73,10 +74,11 @@ impl Tuner {
 
     /// Gives the budget back what was added to shared memory that no member maps any more.
     pub(super) fn forgive(&mut self, now: Duration) {
-        let holds = || self.commons.is_managed && self.held().huge > self.returnable();
+        let holds = || self.commons.patron.bids() && self.held().huge > self.returnable();
         if !self.forgiving.is_due(now) || self.commons.sharing.debts.is_empty() && !holds() {
             return;
         }
+        let watch = Stopwatch::start(now, self.family.is_service());
         let mappings = self.members.values().flat_map(|member| {
             member.folder.try_clone().and_then(Process::open).and_then(|p| p.mappings())
         });
@@ -88,6 +90,6 @@ impl Tuner {
                 |entry| !matches!(entry, Entry::Shared { segment, .. } if !mapped.contains(segment)),
             );
         }
-        self.forgiving.done(now, self.start.elapsed(), Duration::from_secs(5), 2000);
+        self.forgiving.done(watch.stop(self.start.elapsed()), Duration::from_secs(5), 2000);
     }
 }

@@ -2,8 +2,9 @@
 
 use super::budget::spendable;
 use super::members::Member;
+use super::pace::Stopwatch;
 use super::service::PERIOD;
-use super::{Family, Goal, Service, Target, Tuner};
+use super::{Family, Goal, Patron, Service, Target, Tuner};
 use pagefit_core::division::{Bid, Share};
 use pagefit_core::plan::Plan;
 use pagefit_core::policy::Allowance;
@@ -49,7 +50,7 @@ impl Tuner {
             family,
         );
         let mut tuner = service.into_iter().fold(tuner, Self::with_service);
-        tuner.commons.is_managed = true;
+        tuner.commons.patron = Patron::Daemon;
         tuner
     }
 
@@ -155,12 +156,13 @@ impl Tuner {
         if excess == Bytes::ZERO && !self.returning.is_due(began) {
             return false;
         }
+        let watch = Stopwatch::start(began, true);
         let mut targets = self.members.values_mut().flat_map(|member| &mut member.target);
         let tried = targets.any(|target| target.give_back(excess, mandate.cold_after));
         if tried {
             throttle.done(began, self.start.elapsed());
         } else {
-            self.returning.done(began, self.start.elapsed(), mandate.cold_after / 16, 1000);
+            self.returning.done(watch.stop(self.start.elapsed()), mandate.cold_after / 16, 1000);
         }
         tried
     }

@@ -1,9 +1,10 @@
 //! Finds the family's processes, weighs them, and starts and ends their targets.
 
 use super::churn::is_brief;
+use super::pace::Stopwatch;
 use super::target::Target;
 use super::{
-    CHURN_SLEEP, Changer, Family, Goal, Journaling, Outcome, SERVICE_SLEEP, SETTLE, Tuner,
+    CHURN_SLEEP, Changer, Family, Goal, Journaling, Outcome, Patron, SERVICE_SLEEP, SETTLE, Tuner,
     WORTH_WATCHING, root,
 };
 use pagefit_core::Bytes;
@@ -58,6 +59,7 @@ impl Tuner {
         if !self.census.is_due(now) {
             return;
         }
+        let watch = Stopwatch::start(now, self.family.is_service());
         let newest = process::newest_pid(root());
         if newest.is_none() || newest != self.newest_pid || self.members.is_empty() {
             self.newest_pid = newest;
@@ -90,16 +92,18 @@ impl Tuner {
             false if self.churn.is_on() => (CHURN_SLEEP / 2, 50),
             false => (SETTLE, 50),
         };
-        self.census.done(now, self.start.elapsed(), least, ratio);
+        self.census.done(watch.stop(self.start.elapsed()), least, ratio);
     }
 
     /// Reads each member's size, and starts or ends its target. Returns how much they grew.
     pub(super) fn weigh_members(&mut self, now: Duration) -> Bytes {
         let (mut growth, mut ended) = (Bytes::ZERO, false);
+        let is_service = self.family.is_service();
+        let watch = Stopwatch::start(now, is_service);
         let with_shared = self.weighing_shared.is_due(now);
         // A cap on huge pages must count every process.
-        let may_spare = matches!(self.goal, Goal::Fit { plan: None, huge_budget: None, .. })
-            && !self.family.is_service();
+        let may_spare =
+            matches!(self.goal, Goal::Fit { plan: None, huge_budget: None, .. }) && !is_service;
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
@@ -141,12 +145,12 @@ impl Tuner {
         let targets = self.members.values_mut().filter_map(|member| member.target.as_mut());
         targets.filter(|_| ended).for_each(Target::reconsider);
         self.peak_resident = self.peak_resident.max(self.resident());
-        let (done, is_service) = (self.start.elapsed(), self.family.is_service());
+        let chore = watch.stop(self.start.elapsed());
         if with_shared {
-            self.weighing_shared.done(now, done, WEIGH_SHARED, if is_service { 1000 } else { 0 });
+            self.weighing_shared.done(chore, WEIGH_SHARED, if is_service { 1000 } else { 0 });
         }
         if is_service {
-            self.weighing.done(now, done, SERVICE_SLEEP / 4, 200);
+            self.weighing.done(chore, SERVICE_SLEEP / 4, 200);
         }
         growth
     }
@@ -161,7 +165,7 @@ impl Tuner {
         if matches!(&self.family, Family::Chosen { belongs, .. } if !belongs(folder)) {
             return Err(None);
         }
-        let descendant = matches!(self.family, Family::Launched);
+        let (descendant, patron) = (matches!(self.family, Family::Launched), self.commons.patron);
         let mut changer = Changer::new(process, &self.capabilities, descendant, self.start);
         if let Some(service) = &self.commons.service {
             let own = service.journal(folder).map_err(|error| match error.kind() {
@@ -169,16 +173,15 @@ impl Tuner {
                 ErrorKind::WouldBlock => Some(crate::journal::ATTACHED.to_owned()),
                 _ => Some(format!("cannot use its journal: {error}")),
             })?;
-            if self.commons.is_managed {
+            if patron == Patron::Daemon {
                 service.journals.mark(folder);
             }
             changer.keep(Journaling { own, family: service.top.clone() });
             changer.batch = service.throttle.limit;
             changer.space.head_start = folder.stat().map(|stat| stat.age()).unwrap_or_default();
         }
-        changer.space.is_rationed = self.commons.is_managed;
-        // The kernel would promote by a hint after the daemon had given the room to another.
-        if matches!(self.goal, Goal::Fit { .. }) && !self.commons.is_managed {
+        (changer.patron, changer.space.is_rationed) = (patron, patron.bids());
+        if matches!(self.goal, Goal::Fit { .. }) && patron.gives_orders_that_last() {
             changer.start_hinting(&self.capabilities);
         }
         Ok(Target::new(changer, self.family.is_service()))

@@ -9,6 +9,7 @@ mod findings;
 mod managed;
 mod members;
 mod pace;
+mod patron;
 mod recorder;
 mod schedule;
 mod service;
@@ -39,6 +40,7 @@ use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_linux::{Capabilities, Pid};
 use pagefit_sample::sampler::Source;
 use pagefit_sample::symbols::Sites;
+use patron::Patron;
 use sharing::Sharing;
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
@@ -98,12 +100,12 @@ struct Commons {
     sites: Sites,
     demand: Demand,
     service: Option<Service>,
-    is_managed: bool,
+    patron: Patron,
 }
 
 impl Commons {
     fn only_observes(&self) -> bool {
-        self.is_managed && self.service.is_none()
+        self.patron == Patron::Daemon && self.service.is_none()
     }
 }
 

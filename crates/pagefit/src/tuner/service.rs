@@ -69,8 +69,6 @@ impl Stretch {
 
 /// The time before ends when this share of the memory has been changed.
 const STEP: f64 = 0.1;
-/// Changes wait no longer than this for enough of that time to be seen.
-const BASELINE: Duration = Duration::from_secs(2);
 
 /// Compares the time before most of the changes with the time after them.
 #[derive(Default)]
@@ -103,9 +101,9 @@ impl Effect {
         }
     }
 
-    /// The share of memory that may be changed at this age, if more would spoil the comparison.
-    pub fn room(&self, age: Duration) -> Option<f64> {
-        (age < BASELINE && self.before.share().is_none()).then_some(STEP)
+    /// The share of memory that may be changed, if more would spoil the comparison.
+    pub fn room(&self) -> Option<f64> {
+        (!self.is_blind && self.before.share().is_none()).then_some(STEP)
     }
 
     pub fn is_no_better(&self) -> bool {

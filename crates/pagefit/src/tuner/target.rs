@@ -5,13 +5,13 @@ use super::recorder::{self, Recorded, Recorder};
 use super::schedule::Schedule;
 use super::service::Effect;
 use super::tripwire::Tripwire;
-use super::{Changer, Commons, Goal, Outcome};
+use super::{Changer, Commons, Goal, Outcome, Patron};
 use pagefit_core::code::Threshold;
 use pagefit_core::policy::{Allowance, Frontier, Reason, Space};
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_core::{Address, Bytes};
 use pagefit_linux::Capabilities;
-use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
+use pagefit_sample::sampler::{Layout, Sampler, Subject};
 use std::time::Duration;
 
 /// Sampling halves its rate after this long without a gain, down to `SLOWEST`.
@@ -254,7 +254,7 @@ impl Target {
             && throttle.as_ref().is_none_or(|throttle| began >= throttle.next)
             && self.code.promote(&mut self.changer, *code_threshold, allowance)
         {
-            let began = began + std::mem::take(&mut self.changer.writing);
+            let began = began + std::mem::take(&mut self.changer.aside);
             throttle.into_iter().for_each(|throttle| throttle.done(began, self.changer.now()));
         }
     }
@@ -262,8 +262,9 @@ impl Target {
     fn hint(&mut self, Context { commons, allowance, .. }: &mut Context, spent: bool) {
         let began = self.changer.now();
         if self.schedule.hint.is_due(began) || spent && allowance.huge.is_some() {
+            let watch = self.schedule.begin(began);
             self.changer.update_hints(allowance.huge);
-            self.schedule.hinted((began, self.changer.now()));
+            self.schedule.hinted(watch.stop(self.changer.now()));
             self.changer.redistribute(&mut commons.demand, allowance.huge);
         }
     }
@@ -274,12 +275,13 @@ impl Target {
         if throttle.as_ref().is_some_and(|throttle| began < throttle.next) {
             return;
         }
+        let watch = self.schedule.begin(began);
         if let Some((changed, throttle)) = self.changer.trim(capabilities, allowance).zip(throttle)
         {
             throttle.done(changed, self.changer.now());
         }
         let fruitful = self.changer.space.has_fresh_waste();
-        self.schedule.reviewed((began, self.changer.now()), self.slowdown, fruitful);
+        self.schedule.reviewed(watch.stop(self.changer.now()), self.slowdown, fruitful);
     }
 
     /// Returns whether any moved.
@@ -301,6 +303,7 @@ impl Target {
     fn scan(&mut self, Context { goal, capabilities, commons, .. }: &mut Context, shared: Bytes) {
         let (began, pid, records) =
             (self.changer.now(), self.changer.process.pid(), matches!(goal, Goal::Record(_)));
+        let watch = self.schedule.begin(began);
         self.scanned_size = self.size;
         let scanned = self.changer.scan_keeping(|segments| match records {
             true => segments.iter().map(|segment| segment.id).collect(),
@@ -332,7 +335,7 @@ impl Target {
                 // Scarce huge pages are for memory that is known to be hot, and a window of
                 // filling ahead would hold a service's thread for too long, unless it is starting.
                 let fills = huge_budget.is_none() && commons.service.is_none()
-                    || commons.is_managed && plan.is_some();
+                    || commons.patron == Patron::Daemon && plan.is_some();
                 if fills && self.layout.readable.len() <= MAX_MAPPINGS_TO_FILL {
                     self.frontiers.retain(|f| began - f.moved.min(began) < Duration::from_secs(30));
                     self.changer.find_frontiers(capabilities, &mut self.frontiers);
@@ -342,7 +345,7 @@ impl Target {
         let ended = self.changer.now();
         let is_fresh = |moved: Duration| ended - moved < Duration::from_millis(20);
         let explained = self.frontiers.iter().any(|f| !f.window.is_empty() && is_fresh(f.moved));
-        self.schedule.scanned((began, ended), self.slowdown, explained);
+        self.schedule.scanned(watch.stop(ended), self.slowdown, explained);
     }
 
     fn sample(&mut self, Context { goal, capabilities, commons, .. }: &mut Context) {
@@ -351,11 +354,7 @@ impl Target {
             self.sampler = match goal {
                 Goal::Everywhere => None,
                 Goal::Record(source) => Sampler::new(*source, capabilities, now),
-                // The hardware sees no misses in huge pages, which would then seem to be worth nothing.
-                Goal::Fit { .. } if commons.is_managed => {
-                    Sampler::new(Source::Timer, capabilities, now)
-                }
-                Goal::Fit { .. } => Sampler::new(Source::Auto, capabilities, now),
+                Goal::Fit { .. } => Sampler::new(commons.patron.source(), capabilities, now),
             };
         }
         let Changer { process, backend, space, outcome, .. } = &mut self.changer;
@@ -420,11 +419,12 @@ impl Target {
         let Context {
             goal,
             capabilities,
-            commons: Commons { sharing, service, .. },
+            commons: Commons { sharing, service, patron, .. },
             allowance,
             ..
         } = context;
         let (began, pid) = (self.changer.now(), self.changer.process.pid());
+        let watch = self.schedule.begin(began);
         if service.is_some() {
             let (cpu, outcome) = (self.cpu_seconds(), &mut self.changer.outcome);
             self.effect.observe(&self.samples, cpu, outcome.collapsed.share_of(size));
@@ -445,8 +445,13 @@ impl Target {
             Goal::Everywhere => space.choose_all(began),
             Goal::Fit { .. } => self.choose(**allowance, began),
         };
-        let compares = service.is_some() && matches!(goal, Goal::Fit { plan: None, .. });
-        if let Some(share) = self.effect.room(began - self.met).filter(|_| compares) {
+        let compares = service.is_some()
+            && matches!(goal, Goal::Fit { plan: None, .. })
+            && began - self.met < patron.baseline();
+        if let Some(share) = self.effect.room().filter(|_| compares) {
+            if patron.bids() {
+                self.slowdown = 1;
+            }
             let room = Bytes((share * size.0 as f64) as u64);
             let left = room.saturating_sub(self.changer.outcome.collapsed);
             chosen.truncate((left / capabilities.thp.pages.huge) as usize);
@@ -455,6 +460,7 @@ impl Target {
         self.slowdown = sharing.agree(pid, &self.changer.space, self.slowdown);
         self.sampler.iter_mut().for_each(|sampler| sampler.set_slowdown(self.slowdown));
         let decided = self.changer.now();
+        let deciding = watch.stop(decided);
         if matches!(goal, Goal::Everywhere) {
             self.changer.advise_everywhere();
         }
@@ -466,17 +472,17 @@ impl Target {
             sharing.publish(pid, &self.changer.space, &chosen[..handled]);
         }
         let mapped = is_turn && handled == 0 && self.changer.map_whole(sharing);
-        let ended = self.changer.now();
+        let (ended, aside) = (self.changer.now(), std::mem::take(&mut self.changer.aside));
         // A stray block now and then is no new phase.
         if handled > 0 && chosen.len() >= 4 {
             self.gained = ended;
         }
         sharing.owe(self.changer.shared_debts.drain(..));
         if let Some(service) = service.as_mut().filter(|_| handled > 0 || mapped) {
-            service.throttle.done(decided, ended);
+            service.throttle.done(decided + aside, ended);
         }
         let turn = service.as_ref().map(|service| service.throttle.next);
-        self.schedule.decided((began, decided), self.slowdown, ended);
+        self.schedule.decided(deciding, self.slowdown, ended);
         if handled < chosen.len() && (handled > 0 || turn.is_some()) {
             self.schedule.hurry(ended, turn);
         }

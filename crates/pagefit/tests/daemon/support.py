@@ -77,9 +77,9 @@ class DaemonTest(unittest.TestCase):
         lines = (f"{key} = {value}\n" for key, value in (QUICK | settings).items())
         (self.folder / "config").write_text("".join(lines) + HARNESS + rules)
 
-    def daemon(self, rules="", *flags, env=None, **settings):
+    def daemon(self, rules="", *flags, env=None, under=(), **settings):
         self.configure(rules, **settings)
-        words = [PAGEFIT, "daemon", "--config", "config", "--state", "state", *flags]
+        words = [*under, PAGEFIT, "daemon", "--config", "config", "--state", "state", *flags]
         env = {"PAGEFIT_JOURNALS": "journals"} | (env or {})
         with self.log.open("w") as log:
             daemon = self.spawn(*words, env=env, stderr=log)
@@ -118,5 +118,5 @@ class DaemonTest(unittest.TestCase):
         file = self.folder / f"cover{path.replace('/', '-')}"
         file.write_text(text)
         self.check("mount", "--no-canonicalize", "--bind", file, path)
-        self.addCleanup(subprocess.run, ["umount", "--lazy", "--quiet", path], check=False)
+        self.addCleanup(subprocess.run, ["umount", "-l", path], capture_output=True, check=False)
         return file

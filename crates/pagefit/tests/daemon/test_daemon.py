@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -77,6 +78,14 @@ class Tuning(DaemonTest):
         service.send_signal(signal.SIGSTOP)
         self.eventually(lambda: huge(service), 0)
         self.logs("nothing to gain")
+        self.end(service)
+
+    def test_what_did_not_help_is_taken_back_and_its_plan_forgotten(self):
+        service = self.serve("service", "ungrateful")
+        self.daemon()
+        self.eventually(lambda: (huge(service), len(self.plans())), (64, 1))
+        self.eventually(lambda: (huge(service), self.plans()), (0, []), seconds=180)
+        self.logs("left, since huge pages did not help it")
         self.end(service)
 
     def test_the_service_that_gains_least_makes_way(self):
@@ -251,6 +260,42 @@ class Trust(DaemonTest):
         self.logs("chosen: left")
         self.stays(lambda: huge(process), 0)
         self.assertIsNone(process.poll())
+
+    @unittest.skipUnless(IS_ROOT, "only root can be two users")
+    def test_a_process_that_becomes_another_user_is_let_go(self):
+        process = self.serve("service", "dropping")
+        self.daemon("[[rule]]\nuid = 0\n", others='"ignore"')
+        self.eventually(lambda: huge(process), 64)
+        process.send_signal(signal.SIGUSR1)
+        self.logs("service: left")
+        self.eventually(lambda: huge(process), 0)
+        self.stays(lambda: (process.poll(), huge(process)), (None, 0))
+
+    def test_a_process_that_moves_to_another_cgroup_is_let_go(self):
+        process = self.serve("service")
+        cgroup = self.cover(f"/proc/{process.pid}/cgroup", "0::/chosen\n")
+        self.daemon('[[rule]]\ncgroup = "/chosen"\n', others='"ignore"')
+        self.eventually(lambda: huge(process), 64)
+        cgroup.write_text("0::/other\n")
+        self.logs("service: left")
+        # It is found again by its journal, as one that is not to be tuned.
+        self.eventually(lambda: huge(process), 0)
+        self.end(process)
+
+    def test_it_opens_no_file_but_the_executable_and_writes_only_its_own(self):
+        self.serve("service")
+        trace = ["/usr/bin/strace", "-Dfzy", "-o", "trace", "-e", "trace=/^(open|creat)"]
+        daemon = self.daemon(under=trace)
+        self.eventually(lambda: len(self.plans()), 1)
+        self.end(daemon)
+        # Those before its settings are the loader's. O_PATH reads nothing.
+        calls = (self.folder / "trace").read_text().split('"config"', 1)[1].splitlines()[1:]
+        opened = [re.search(r"(O_[A-Z_|]+).* = \d+<(.*)>", c) for c in calls if "O_PATH" not in c]
+        own = (str(self.state), str(self.folder / "journals"))
+        files = {found.groups() for found in opened if found and not found[2].startswith(own)}
+        others = {path for _, path in files if not path.startswith(("/proc", "/sys/"))}
+        self.assertEqual(others, {str(self.folder / "service")})
+        self.assertEqual([file for file in files if not file[0].startswith("O_RDONLY")], [])
 
     def test_shared_memory_that_it_may_only_read_is_left_alone(self):
         reader = self.serve("service", "reader")

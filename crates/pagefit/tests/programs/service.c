@@ -213,6 +213,34 @@ static void becoming(char **copy)
 	execl(copy[0], copy[0], "private", NULL);
 }
 
+/* At SIGUSR1 it goes on as another user, in new memory. */
+static void dropping(char **unused)
+{
+	serve_until_told();
+	serve_as_another(NULL);
+}
+
+static void idle_for(double time)
+{
+	for (double end = seconds() + time; seconds() < end;)
+		for (int i = 0; i < 1000; i++)
+			__asm__ volatile("");
+}
+
+/* It waits for memory a quarter of its time, and half of it once most of its pages are huge. */
+static void ungrateful(char **unused)
+{
+	char *p = linked(reserve(SIZE), SIZE);
+
+	ready();
+	while (!ending) {
+		double began = seconds();
+
+		follow_ring(p, SIZE);
+		idle_for((seconds() - began) * (huge(p, SIZE) > SIZE / 2 ? 1 : 3));
+	}
+}
+
 static void reader(char **unused)
 {
 	char *p = reserve(SIZE);
@@ -363,6 +391,7 @@ int main(int argc, char **argv)
 		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
 		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
 		{ "switching", switching }, { "becoming", becoming }, { "reader", reader },
+		{ "dropping", dropping }, { "ungrateful", ungrateful },
 		{ NULL },
 	};
 

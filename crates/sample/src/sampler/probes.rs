@@ -10,6 +10,8 @@ use std::time::Duration;
 const MAX_PROBES: usize = 32;
 /// A thread that gives nothing for this long makes room for another.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// While there is room, it keeps its probe for this long. Its next spell of work may be brief.
+const LONG_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Probes<T> {
     /// Each with when it last gave a sample.
@@ -48,13 +50,14 @@ impl<T> Probes<T> {
         now: Duration,
         mut drain: impl FnMut(&mut T) -> Haul,
     ) {
+        let patience = if self.open.len() < MAX_PROBES / 2 { LONG_PATIENCE } else { PATIENCE };
         self.open.retain(|&thread, (probe, active)| {
             let Haul { any, lost } = drain(probe);
             self.gaps += u64::from(lost);
             if any {
                 (*active, self.looks) = (now, self.looks + 1);
             }
-            threads.exists(thread) && now - *active < PATIENCE
+            threads.exists(thread) && now - *active < patience
         });
     }
 

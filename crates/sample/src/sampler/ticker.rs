@@ -97,6 +97,7 @@ impl Ticker {
     pub fn poll(
         &mut self,
         process: &Folder,
+        running: &[Pid],
         now: Duration,
         mut take: impl FnMut(&Snapshot, Duration),
     ) -> Haul {
@@ -112,7 +113,8 @@ impl Ticker {
                 }
                 return haul;
             }
-            Mode::Resting if is_due => {
+            // A thread that works only now and then would sleep through most bursts.
+            Mode::Resting if is_due || !self.was_busy && running.contains(&self.thread) => {
                 (self.mode, self.began) = (Mode::Bursting { until: now + BURST }, now);
                 self.clock.set_enabled(true);
             }

@@ -218,8 +218,9 @@ impl Timer {
             }
             return;
         }
-        self.clocks
-            .drain(&backend.threads, now, |clock| clock.poll(&process.folder, now, &mut take));
+        self.clocks.drain(&backend.threads, now, |clock| {
+            clock.poll(&process.folder, &running, now, &mut take)
+        });
         // Out of locked memory or descriptors, or denied for this process alone.
         let open = |thread| Ticker::open(&process.folder, thread, self.slowdown, now);
         let failed = self.clocks.cover(&running, now, open);

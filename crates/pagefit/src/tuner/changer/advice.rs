@@ -83,8 +83,9 @@ impl Changer {
     /// Looks for unused memory in large pages, and gives back what the budgets do not cover.
     /// It makes one batch of changes at most, and returns when that began.
     pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) -> Option<Duration> {
-        // Advice cannot be taken back, so the daemon leaves the kernel's own huge pages alone.
-        let (began, always) = (self.now(), capabilities.thp.is_always() && !self.space.is_rationed);
+        // Without advice, the kernel would make its own huge pages again.
+        let (began, advises) = (self.now(), self.patron.gives_orders_that_last());
+        let always = capabilities.thp.is_always() && advises;
         for at in self.space.due_for_a_look(always, began) {
             self.space.observe_waste(at, self.process.waste(at, self.pages), began);
             if self.now() > began + BATCH / 2 {
@@ -92,7 +93,7 @@ impl Changer {
             }
         }
         let looked = self.now();
-        if !self.space.is_rationed && self.stop_bloat(always, allowance.budget) {
+        if advises && self.stop_bloat(always, allowance.budget) {
             return Some(looked);
         }
         let wasteful = if capabilities.split_frees {

@@ -48,7 +48,7 @@ impl Changer {
         let file = self.process.folder.mapped_file(mapping).ok_or(Hindrance::Unreadable)?;
         let began = self.now();
         text::write_out(&file).map_err(hindrance)?;
-        self.writing += self.now() - began;
+        self.aside += self.now() - began;
         text::collapse_file(&file, offset, self.pages.huge).map_err(hindrance)
     }
 

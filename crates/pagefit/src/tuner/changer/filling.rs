@@ -22,7 +22,7 @@ impl Changer {
     pub fn find_frontiers(&mut self, capabilities: &Capabilities, known: &mut Vec<Frontier>) {
         for mut frontier in self.space.frontiers(self.now()) {
             let Some(area) = self.space.area_at(frontier.witness) else { continue };
-            if capabilities.thp.needs_advice() && !self.space.is_rationed {
+            if capabilities.thp.needs_advice() && self.patron.gives_orders_that_last() {
                 let range = area.range;
                 if area.advice.is_none()
                     && self.learn_choices()

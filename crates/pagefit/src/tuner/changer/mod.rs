@@ -13,9 +13,9 @@ pub use code::hindrance;
 pub use demoting::Demand;
 pub use undoing::Undone;
 
-use super::pace::Pace;
+use super::pace::{Chore, Pace};
 use super::sharing::Sharing;
-use super::{Outcome, root};
+use super::{Outcome, Patron, root};
 use crate::journal::Journal;
 use demoting::Round;
 use hinting::Hints;
@@ -34,6 +34,8 @@ use std::time::{Duration, Instant};
 
 /// A batch ends after this long, which bounds how long one thread is held.
 const BATCH: Duration = Duration::from_millis(8);
+/// Warming pages may take this many times as long as the batch itself.
+const WARMING: u32 = 4;
 /// A call that takes this long has waited for compaction.
 const SLOW: Duration = Duration::from_millis(100);
 
@@ -44,8 +46,9 @@ pub struct Changer {
     pub outcome: Outcome,
     /// The longest that a batch of changes should take.
     pub batch: Duration,
-    /// The time spent writing files out, which stalls no one.
-    pub writing: Duration,
+    /// The time spent writing files out and warming pages, which stalls no one.
+    pub aside: Duration,
+    pub(super) patron: Patron,
     journals: Option<Journaling>,
     /// What the journal held at first, until a scan has checked it.
     inherited: Vec<Entry>,
@@ -136,7 +139,8 @@ impl Changer {
             outcome: Outcome::new(&process.folder),
             process,
             batch: BATCH,
-            writing: Duration::ZERO,
+            aside: Duration::ZERO,
+            patron: Patron::default(),
             journals: None,
             inherited: Vec::new(),
             shared_debts: Vec::new(),
@@ -196,12 +200,11 @@ impl Changer {
     ) -> io::Result<Vec<Mapping>> {
         let mappings = self.process.mappings()?;
         let mut tunable = maps::tunable(&mappings, self.pages.huge);
-        // Shared memory that it may only read could be another user's.
         let writes = |range: Range| {
             range.overlapping(&mappings, |m| m.range).iter().all(|m| m.permissions[1] == b'w')
         };
         tunable.retain(|(range, origin)| {
-            !self.space.is_rationed || origin.segment().is_none() || writes(*range)
+            self.patron.trusts_the_process() || origin.segment().is_none() || writes(*range)
         });
         let segments: Vec<Segment> =
             tunable.iter().filter_map(|(_, origin)| origin.segment()).collect();
@@ -242,7 +245,11 @@ impl Changer {
 
     /// Rests for longer after each trouble in a row.
     fn back_off(&mut self, began: Duration) {
-        self.rest.done(began, self.now(), Duration::from_millis(100 << self.troubles.min(8)), 20);
+        self.rest.done(
+            Chore::between(began, self.now()),
+            Duration::from_millis(100 << self.troubles.min(8)),
+            20,
+        );
         self.troubles += 1;
     }
 
@@ -280,8 +287,7 @@ impl Changer {
             }
         }
         self.smaps.0.done(
-            began,
-            self.start.elapsed(),
+            Chore::between(began, self.start.elapsed()),
             Duration::from_millis(20 << self.smaps.1.min(12)),
             100,
         );
@@ -338,10 +344,11 @@ impl Changer {
         let (mut handled, mut failure) = (0, Ok(None));
         let mut batch = self.backend.batch(&self.process);
         // The time at which the last block was begun tells how long the next will take.
-        let mut last = began;
+        let (mut last, mut warming) = (began, Duration::ZERO);
         for &at in blocks {
-            let now = self.start.elapsed();
-            if handled > 0 && now + (now - std::mem::replace(&mut last, now)) > began + self.batch {
+            let now = self.start.elapsed() - warming;
+            let end = now + (now - std::mem::replace(&mut last, now));
+            if handled > 0 && (end > began + self.batch || warming > self.batch * WARMING) {
                 break;
             }
             let Ok(mut fill) = self.process.fill(at, self.pages) else { break };
@@ -367,6 +374,12 @@ impl Changer {
             if verdict.is_ok() && segment.is_none() && !announce(journals, entry, &mut self.outcome)
             {
                 break;
+            }
+            // A launched program's time is all that counts, and warming would only add to it.
+            if verdict.is_ok() && journals.is_some() {
+                let cold = Instant::now();
+                batch.warm(size);
+                warming += cold.elapsed();
             }
             match verdict.map_or_else(
                 |reason| Ok(Err(reason)),
@@ -400,9 +413,14 @@ impl Changer {
             }
         }
         drop(batch);
+        self.aside += warming;
         match failure {
             Ok(Some((at, reason))) => self.failed(at, reason, began),
-            Ok(None) if self.now() - began > SLOW + self.batch => self.held_up(Reason::Slow, began),
+            Ok(None)
+                if self.now() - began > SLOW + self.batch + warming.min(self.batch * WARMING) =>
+            {
+                self.held_up(Reason::Slow, began)
+            }
             Ok(None) => {}
             Err(error) => self.obstructed(error),
         }
