@@ -246,7 +246,7 @@ impl Target {
 
     /// There is little code, so it comes before the data.
     fn tune_code(&mut self, Context { goal, capabilities, commons, allowance, .. }: &mut Context) {
-        let began = self.changer.now();
+        let (began, aside) = (self.changer.now(), self.changer.aside);
         let throttle = commons.service.as_mut().map(|service| &mut service.throttle);
         if let Goal::Fit { code_threshold, .. } = goal
             && *code_threshold != Some(Threshold::OFF)
@@ -254,7 +254,7 @@ impl Target {
             && throttle.as_ref().is_none_or(|throttle| began >= throttle.next)
             && self.code.promote(&mut self.changer, *code_threshold, allowance)
         {
-            let began = began + std::mem::take(&mut self.changer.aside);
+            let began = began + (self.changer.aside - aside);
             throttle.into_iter().for_each(|throttle| throttle.done(began, self.changer.now()));
         }
     }
@@ -460,11 +460,14 @@ impl Target {
         self.slowdown = sharing.agree(pid, &self.changer.space, self.slowdown);
         self.sampler.iter_mut().for_each(|sampler| sampler.set_slowdown(self.slowdown));
         let decided = self.changer.now();
-        let deciding = watch.stop(decided);
+        let (deciding, aside) = (watch.stop(decided), self.changer.aside);
         if matches!(goal, Goal::Everywhere) {
             self.changer.advise_everywhere();
         }
-        let is_turn = service.as_ref().is_none_or(|service| decided >= service.throttle.next);
+        // A burst of samples would go on for as long as the changes take.
+        let is_turn = service
+            .as_ref()
+            .is_none_or(|service| decided >= service.throttle.next && self.deadline().is_none());
         let handled = if is_turn { self.changer.promote(&chosen, allowance) } else { 0 };
         // Before Linux 6.6 a collapse leaves the other processes their small mappings. 6.7's
         // `PAGEMAP_SCAN` is the nearest feature that can be probed.
@@ -472,7 +475,7 @@ impl Target {
             sharing.publish(pid, &self.changer.space, &chosen[..handled]);
         }
         let mapped = is_turn && handled == 0 && self.changer.map_whole(sharing);
-        let (ended, aside) = (self.changer.now(), std::mem::take(&mut self.changer.aside));
+        let (ended, aside) = (self.changer.now(), self.changer.aside - aside);
         // A stray block now and then is no new phase.
         if handled > 0 && chosen.len() >= 4 {
             self.gained = ended;

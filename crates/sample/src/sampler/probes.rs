@@ -85,6 +85,20 @@ impl<T> Probes<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use pagefit_linux::{Process, process::Folder};
+    use std::path::Path;
+
+    #[test]
+    fn an_idle_thread_keeps_its_probe_while_there_is_room() {
+        let own = Folder::open(Path::new("/"), Pid::this()).and_then(Process::open).unwrap();
+        let (mut probes, mut threads) = (Probes::new(), Threads::default());
+        threads.refresh(&own);
+        probes.cover(&[Pid::this()], Duration::ZERO, |_| Ok(()));
+        for (seconds, is_closed) in [(30, false), (90, true)] {
+            probes.drain(&threads, Duration::from_secs(seconds), |()| Haul::default());
+            assert_eq!(probes.is_empty(), is_closed);
+        }
+    }
 
     #[test]
     fn a_thread_that_can_never_be_sampled_is_noticed() {

@@ -104,6 +104,8 @@ impl Ticker {
         // All threads keep the same beat, so that their bursts share a wake-up.
         let cycle = |time: Duration| time.as_micros() / (CYCLE * self.slowdown).as_micros();
         let is_due = cycle(now) != cycle(self.began);
+        // A thread that works only now and then would sleep through most bursts.
+        let may_retry = !self.was_busy && now >= self.began + CYCLE / 3;
         match self.mode {
             Mode::Steady => {
                 let haul = self.clock.drain(|seen| take(seen, PERIOD * self.slowdown));
@@ -113,8 +115,7 @@ impl Ticker {
                 }
                 return haul;
             }
-            // A thread that works only now and then would sleep through most bursts.
-            Mode::Resting if is_due || !self.was_busy && running.contains(&self.thread) => {
+            Mode::Resting if is_due || may_retry && running.contains(&self.thread) => {
                 (self.mode, self.began) = (Mode::Bursting { until: now + BURST }, now);
                 self.clock.set_enabled(true);
             }

@@ -34,8 +34,8 @@ use std::time::{Duration, Instant};
 
 /// A batch ends after this long, which bounds how long one thread is held.
 const BATCH: Duration = Duration::from_millis(8);
-/// Warming pages may take this many times as long as the batch itself.
-const WARMING: u32 = 4;
+/// A batch also ends once warming its pages has taken this long. A longer one warms none.
+const WARMING: Duration = Duration::from_millis(20);
 /// A call that takes this long has waited for compaction.
 const SLOW: Duration = Duration::from_millis(100);
 
@@ -46,7 +46,7 @@ pub struct Changer {
     pub outcome: Outcome,
     /// The longest that a batch of changes should take.
     pub batch: Duration,
-    /// The time spent writing files out and warming pages, which stalls no one.
+    /// All the time spent writing files out and warming pages, which stalls no one.
     pub aside: Duration,
     pub(super) patron: Patron,
     journals: Option<Journaling>,
@@ -348,8 +348,15 @@ impl Changer {
         for &at in blocks {
             let now = self.start.elapsed() - warming;
             let end = now + (now - std::mem::replace(&mut last, now));
-            if handled > 0 && (end > began + self.batch || warming > self.batch * WARMING) {
+            if handled > 0 && (end > began + self.batch || warming > WARMING) {
                 break;
+            }
+            // A launched program's time is all that counts, and warming would only add to it.
+            // It may be slow, so it comes before the checks.
+            if self.journals.is_some() && self.batch <= WARMING {
+                let cold = Instant::now();
+                batch.warm(size);
+                warming += cold.elapsed();
             }
             let Ok(mut fill) = self.process.fill(at, self.pages) else { break };
             let segment = self.space.area_at(at).and_then(|area| area.segment);
@@ -374,12 +381,6 @@ impl Changer {
             if verdict.is_ok() && segment.is_none() && !announce(journals, entry, &mut self.outcome)
             {
                 break;
-            }
-            // A launched program's time is all that counts, and warming would only add to it.
-            if verdict.is_ok() && journals.is_some() {
-                let cold = Instant::now();
-                batch.warm(size);
-                warming += cold.elapsed();
             }
             match verdict.map_or_else(
                 |reason| Ok(Err(reason)),
@@ -416,9 +417,7 @@ impl Changer {
         self.aside += warming;
         match failure {
             Ok(Some((at, reason))) => self.failed(at, reason, began),
-            Ok(None)
-                if self.now() - began > SLOW + self.batch + warming.min(self.batch * WARMING) =>
-            {
+            Ok(None) if self.now() - began > SLOW + self.batch + warming.min(WARMING) => {
                 self.held_up(Reason::Slow, began)
             }
             Ok(None) => {}
