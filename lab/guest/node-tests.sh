@@ -3,7 +3,7 @@
 # Makes this guest a Kubernetes node, and watches what the DaemonSet does to the pods there.
 # It needs kubelet, kubeconfig and the images' archives here.
 set -eu
-trap 'echo "failed at line $LINENO"; tail -n 30 ./*.log /var/log/pods/*/*/*.log' ERR
+trap 'echo "failed at line $LINENO, with these MiB huge: $(huge)"; tail -n 30 ./*.log /var/log/pods/*/*/*.log' ERR
 
 echo madvise >/sys/kernel/mm/transparent_hugepage/enabled
 echo 2 >/proc/sys/kernel/perf_event_paranoid

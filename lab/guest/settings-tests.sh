@@ -18,8 +18,9 @@ check() {
 }
 
 echo madvise >$thp/enabled
+[ ! -d $coalesce ] || check 'doctor lists the switches' 'text [a-z]*, text_padding gaps' 'pagefit doctor'
 # shellcheck disable=SC2016 # the shell that footprint starts expands these
-if [ -d $coalesce ]; then
+if [ -e $coalesce/fold ]; then
 	echo prctl | tee $coalesce/fold $coalesce/place >/dev/null
 	check 'doctor finds the pagefit kernel' 'translations under pagefit run' 'pagefit doctor'
 	check 'nothing folds unasked' '100% 4 KiB' 'footprint -c "pagefit show \$PPID" ascending 16'
@@ -64,7 +65,7 @@ echo $$ >/sys/fs/cgroup/cgroup.procs
 
 echo always >$thp/enabled
 # The pagefit kernel would give these small mappings no huge pages.
-[ ! -d $coalesce ] || echo 0 >$coalesce/tlb_entries
+[ ! -e $coalesce/tlb_entries ] || echo 0 >$coalesce/tlb_entries
 check 'THP always bloats a program that runs alone' 'expected peak' '! memory bloat'
 if pagefit doctor | grep -q '^ok  giving back'; then
 	check 'bloat is stopped and given back' 'stop bloat' 'pagefit run -- memory bloat'

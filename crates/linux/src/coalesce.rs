@@ -60,10 +60,30 @@ impl Coalescing {
     }
 }
 
-/// Asks that programs be loaded in step with their files, if the kernel can.
-pub fn request_alignment(root: &Path) -> bool {
+/// Whether the kernel can load programs in step with their files.
+pub fn aligns(root: &Path) -> bool {
     Switch::read(&root.join("sys/kernel/mm/coalesce/align")) > Some(Switch::Never)
-        && request(&[ALIGN])
+}
+
+pub fn request_alignment(root: &Path) -> bool {
+    aligns(root) && request(&[ALIGN])
+}
+
+/// The series' other switches that this kernel has, each with its setting.
+pub fn other_switches(root: &Path) -> Vec<(&'static str, String)> {
+    let paths = [
+        "sys/kernel/mm/coalesce/contiguity",
+        "sys/kernel/mm/coalesce/align",
+        "sys/kernel/mm/coalesce/text",
+        "sys/kernel/mm/coalesce/text_padding",
+        "sys/module/kvm/parameters/async_pf_shares",
+        "sys/module/kvm/parameters/fresh_pages",
+    ];
+    let setting = |path: &'static str| {
+        let text = fs::read_to_string(root.join(path)).ok()?;
+        Some((path.rsplit('/').next()?, crate::chosen(&text).unwrap_or(text.trim()).into()))
+    };
+    paths.into_iter().filter_map(setting).collect()
 }
 
 /// For this process and all that it starts, unless an ancestor has chosen otherwise. Call it

@@ -103,6 +103,12 @@ fn open_regular(path: &Path) -> io::Result<(File, Vec<u8>)> {
     Ok((file, head))
 }
 
+/// Whether it is a file with content that does not begin so.
+pub fn holds_other_than(path: &Path, magic: &[u8]) -> bool {
+    fs::metadata(path).is_ok_and(|found| found.is_file() && found.len() > 0)
+        && !open_regular(path).is_ok_and(|(_, head)| head.starts_with(magic))
+}
+
 /// Whether it may be a memory file, named by mistake.
 pub fn is_large_and_foreign(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.len() >= Bytes::mib(1).0)

@@ -1,12 +1,13 @@
 //! `pagefit align`, and `pagefit doctor PROGRAM`, which says what it would do.
 
 use crate::cli;
-use crate::files::Destination;
+use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
 use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::{Bytes, PageSizes};
 use pagefit_elf::{Aligned, Elf, ElfError, Obstacle, Padding, Text};
+use pagefit_linux::coalesce;
 use pagefit_linux::thp::{Thp, base_page};
 use serde::Serialize;
 use std::fs::{self, File};
@@ -120,6 +121,12 @@ fn explain(found: &Diagnosis) -> String {
         let flags = &found.linker_flags;
         lines.push(format!("  fix: for all of it, link with {flags}, and then pagefit align"));
     }
+    if !text.obstacles.is_empty() && coalesce::aligns(root()) {
+        lines.push(
+            "That is for a stock kernel. This one can align position-independent code by itself."
+                .into(),
+        );
+    }
     lines.join("\n") + "\n"
 }
 
@@ -148,6 +155,10 @@ pub fn align(options: cli::Align) -> Result<()> {
     let (mut file, elf, pages) = open(&path)?;
     let padding = if options.over_data { Padding::ReadOnlyData } else { Padding::Gaps };
     let copy = elf.aligned(pages, padding).map_err(|error| refusal(&path, &error, pages))?;
+    if files::holds_other_than(&options.path, b"\x7fELF") {
+        let cause = format!("{} exists, and is no earlier copy", options.path.display());
+        return Err(failure(cause, "name another file, or remove it first"));
+    }
     let mode = file.metadata()?.permissions().mode();
     let destination = Destination::new(&options.path)?.spares([path.as_path()])?.with_mode(mode)?;
     file.rewind()?;

@@ -4,7 +4,7 @@ use crate::cli;
 use crate::output::{self, VERSION};
 use crate::tuner::root;
 use anyhow::Result;
-use pagefit_linux::coalesce::{Coalescing, Switch};
+use pagefit_linux::coalesce::{self, Coalescing, Switch};
 use pagefit_linux::idle::IdlePages;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, remote};
@@ -41,13 +41,21 @@ fn coalescing(c: &Capabilities) -> Check {
         "pagefit kernel",
         switch != Some(Switch::Never),
         match switch {
-            None => "not running (optional)",
+            None if coalesce::other_switches(root()).is_empty() => "not running (optional)",
+            None => "running; its larger translations are for arm64",
             Some(Switch::Always) => "64 KiB and 32 MiB translations for every program",
             Some(_) => "64 KiB and 32 MiB translations under pagefit run",
         },
         "folding or placement is switched off, and its larger translations need both",
         &format!("echo prctl | sudo tee {}", files.join(" ")),
     )
+}
+
+/// None on a stock kernel.
+fn other_switches() -> Option<Check> {
+    let found = coalesce::other_switches(root());
+    let list: Vec<String> = found.iter().map(|(name, value)| format!("{name} {value}")).collect();
+    (!list.is_empty()).then(|| check("its switches", true, &list.join(", "), "", ""))
 }
 
 fn hints(c: &Capabilities) -> Check {
@@ -57,7 +65,7 @@ fn hints(c: &Capabilities) -> Check {
         c.hints || c.coalescing.is_none_or(|c| c.switch() == Switch::Never),
         match (c.hints, demotes) {
             (false, _) if c.coalescing.is_some() => "off, until fold and place are switched on",
-            (false, _) => "they need the pagefit kernel (optional)",
+            (false, _) => "they need the pagefit kernel on arm64 (optional)",
             (true, true) => "hot memory is promoted in the background, and cold memory demoted",
             (true, false) => "hot memory is promoted in the background; demotion needs root",
         },
@@ -135,10 +143,13 @@ fn checks(c: &Capabilities) -> Vec<Check> {
         c.tlb.entries,
         c.thp.pages.base * c.tlb.entries.into()
     );
-    vec![
+    let mut all = vec![
         check("huge pages", c.obstacle().is_none(), &setting, cause, fix),
         check("mTHP sizes", true, &smaller, "", ""),
         coalescing(c),
+    ];
+    all.extend(other_switches());
+    all.extend([
         hints(c),
         check(
             "collapse",
@@ -178,7 +189,8 @@ fn checks(c: &Capabilities) -> Vec<Check> {
             "use Linux 6.12 or later",
         ),
         check("TLB", true, &tlb, "", ""),
-    ]
+    ]);
+    all
 }
 
 pub fn doctor(options: cli::Output) -> Result<()> {

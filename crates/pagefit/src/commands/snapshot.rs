@@ -86,7 +86,7 @@ fn warnings(recording: &Recording, status: Status) -> Vec<String> {
             .push(format!("the command ended with status {code}, so this may not be a whole call"));
     }
     if let Some(cause) = &recording.read_ahead {
-        found.push(format!("the set also holds what was read ahead, since {cause}\n  fix: load the VM paused, under this command or with sudo; give Firecracker --no-seccomp"));
+        found.push(format!("the set also holds what was read ahead, since {cause}\n  fix: load the VM paused, under this command or with sudo; give Firecracker --no-seccomp; on arm64, a thread must be running or waiting on a futex"));
     }
     for pid in &recording.unreleased {
         found.push(format!("process {pid} keeps MADV_RANDOM, since it could not be paused\n  fix: restart it, if it should read ahead"));

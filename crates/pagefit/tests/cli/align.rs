@@ -83,6 +83,7 @@ fn what_cannot_be_copied_is_refused_with_the_reason() {
         head -c 4M program >short; cat program program >appended; echo true >script");
     for (arguments, reason) in [
         ("program -o link", "would overwrite"),
+        ("program -o script", "no earlier copy"),
         ("program -o -", "a file"),
         ("short -o copy", "malformed"),
         ("appended -o copy", "appended"),
