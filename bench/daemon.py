@@ -133,6 +133,7 @@ def one_round(home: Path, draw: random.Random) -> tuple[dict[str, list[Turns]], 
         while any(thread.is_alive() for thread in threads):
             most = max(most, sum(server.huge_mib() for server in tuned))
             time.sleep(1)
+        print("MiB huge as the turns begin:", [s.huge_mib() for s in tuned], file=sys.stderr)
         for _ in range(MEASURED):
             for server in draw.sample(list(servers.values()), len(servers)):
                 server.take_turn()
