@@ -88,7 +88,10 @@ fn a_plan_names_code_that_then_needs_no_samples() {
 fn code_that_is_out_of_step_is_named_with_its_fix() {
     let stage = tunable!();
     stage.build(&["cc", "-O2", "-no-pie", "-fuse-ld=lld", "-o", "program"], "text.c");
-    stage.says("pagefit run -- program stays-small", "out of step with its file\n      fix: see");
+    for scenario in ["stays-small", "starts-in-fits"] {
+        let fix = "out of step with its file\n      fix: see";
+        stage.says(&format!("pagefit run -- program {scenario}"), fix);
+    }
 }
 
 #[test]

@@ -67,6 +67,15 @@ static void stays_small(char **unused)
 	expect(!huge_code());
 }
 
+/* The same, after a start-up that sleeps as often as a server does. */
+static void starts_in_fits(char **unused)
+{
+	for (clock_t step = CLOCKS_PER_SEC / 10000; clock() < CLOCKS_PER_SEC / 10; usleep(1))
+		for (clock_t end = clock() + step; clock() < end;)
+			;
+	stays_small(NULL);
+}
+
 static void brief(char **unused)
 {
 	scattered(16 * MIB);
@@ -138,7 +147,8 @@ int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
 		{ "until-huge", until_huge }, { "idle-until-huge", idle_until_huge },
-		{ "stays-small", stays_small }, { "is-huge-at-once", is_huge_at_once },
+		{ "stays-small", stays_small }, { "starts-in-fits", starts_in_fits },
+		{ "is-huge-at-once", is_huge_at_once },
 		{ "runs-huge", runs_huge }, { "is-probed", is_probed },
 		{ "collapse-itself", collapse_itself }, { "generated", generated },
 		{ "brief", brief }, { NULL },

@@ -61,7 +61,7 @@ impl Ticker {
             began: now,
             judged: Usage::default(),
             accounted: Duration::ZERO,
-            was_busy: true,
+            was_busy: false,
         };
         process.thread_usage(thread).into_iter().for_each(|usage| ticker.judge(usage));
         Ok(ticker)
@@ -85,7 +85,8 @@ impl Ticker {
         if short && self.mode == Mode::Steady {
             self.clock.set_enabled(false);
             self.clock.set_period(BURST_PERIOD.max(perf::shortest_period()));
-            (self.mode, self.accounted) = (Mode::Resting, usage.user);
+            // The first burst comes soon, and shows whether this was only a start-up.
+            (self.mode, self.accounted, self.was_busy) = (Mode::Resting, usage.user, false);
         } else if !short && self.mode == Mode::Resting {
             self.clock.set_period(PERIOD * self.slowdown);
             self.clock.set_enabled(true);
