@@ -78,7 +78,7 @@ bench-code: build $(PROGRAMS)
 
 bench-daemon: build $(PROGRAMS)
 	@tools/install redis-server postgresql iproute2
-	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services restart churn
+	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services settled restart churn
 
 bench-planner: build
 	cargo bench --locked -p pagefit-core

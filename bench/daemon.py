@@ -17,14 +17,14 @@ from statistics import fmean, geometric_mean
 
 from report import Round, Trial, change, header, row
 from run import stage
-from servers import Dictionary, PostgresLookups, Redis, Server
+from servers import TURN, Dictionary, PostgresLookups, Redis, Server
 from services import Turns, interval
 from turns import warm_free_memory
 
 VARIANTS = ("default", "everywhere", "daemon")
 # About what the three services hold. Each has huge pages for all of its own under `everywhere`.
 HUGE_BUDGET_MIB = 800
-WARMING, MEASURED = 30, 16
+MEASURED = 16
 
 
 class SmallRedis(Redis):
@@ -99,7 +99,7 @@ def churn(folder: Path, _: int) -> None:
             row(minute, jobs, tuned, f"{min(looks)[0]:.2f}", min(look[1] for look in looks))
 
 
-def one_round(home: Path, draw: random.Random) -> tuple[dict[str, list[Turns]], int]:
+def one_round(home: Path, draw: random.Random, loading: int) -> tuple[dict[str, list[Turns]], int]:
     """Each service's turns, and the most that the daemon's three had in huge pages."""
     kinds: dict[str, type[Server]] = {
         "Redis": SmallRedis,
@@ -123,7 +123,7 @@ def one_round(home: Path, draw: random.Random) -> tuple[dict[str, list[Turns]], 
         tuned, most = [servers[name, "daemon"] for name in kinds], 0
 
         def load(server: Server) -> None:
-            for _ in range(WARMING * 3):
+            for _ in range(int(loading / TURN)):
                 server.take_turn()
 
         # They are busy at once while it tunes, as on a real machine.
@@ -145,12 +145,13 @@ def one_round(home: Path, draw: random.Random) -> tuple[dict[str, list[Turns]], 
     return {n: [{v: turns[n, v][i] for v in VARIANTS} for i in by_turn] for n in kinds}, most
 
 
-def services(folder: Path, rounds: int) -> None:
+def services(folder: Path, rounds: int, loading: int = 45) -> None:
+    """They are loaded for `loading` seconds before the turns."""
     draw, results = random.Random(1), []
     for number in range(rounds):
         (home := folder / str(number)).mkdir()
         stage(home, {})
-        results.append(one_round(home, draw))
+        results.append(one_round(home, draw, loading))
         shutil.rmtree(home)
     names = list(results[0][0])
     # One turn of all nine servers.
@@ -171,6 +172,10 @@ def services(folder: Path, rounds: int) -> None:
     own, best = gain("daemon", names), gain("everywhere", names)
     print("share of the total gain:", interval(joined, lambda turns: own(turns) / best(turns)))
     print(f"most in huge pages: {max(most for _, most in results)} of {HUGE_BUDGET_MIB} MiB")
+
+
+def settled(folder: Path, rounds: int) -> None:
+    services(folder, rounds, loading=90)
 
 
 def restart(folder: Path, rounds: int) -> None:
@@ -203,7 +208,9 @@ def restart(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (idle, services, restart, churn)}
+    parts: dict[str, Callable[[Path, int], None]] = {
+        part.__name__: part for part in (idle, services, settled, restart, churn)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("parts", nargs="+", choices=parts)
