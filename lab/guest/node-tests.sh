@@ -46,7 +46,7 @@ huge() {
 		awk '/AnonHugePages/ { printf "%d ", $2 / 1024 }' "/proc/$pid/smaps_rollup" 2>/dev/null || true
 	done
 }
-taken_on() { cat /var/log/pods/pagefit_*/pagefit/*.log 2>/dev/null | grep -o 'tuning process.*' | sort -u | wc -l; }
+taken_on() { cat /var/log/pods/pagefit_*/pagefit/*.log 2>/dev/null | grep -c 'tuning process'; }
 until [ "$(huge)$(taken_on)" = "20 0 0 2" ]; do
 	[ $SECONDS -lt 600 ]
 	sleep 3
