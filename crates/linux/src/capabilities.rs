@@ -31,6 +31,9 @@ pub struct Capabilities {
     pub hardware: Option<Hardware>,
     /// Whether pagefit can trace its own descendants.
     pub ptrace: bool,
+    /// Whether it may also stop a running thread, which the user must ask for.
+    #[serde(skip)]
+    pub may_pause: bool,
     /// Whether `process_madvise` may be called. Another process's memory needs `CAP_SYS_NICE` too.
     pub process_madvise: bool,
     pub sys_nice: bool,
@@ -134,7 +137,7 @@ impl Capabilities {
         });
         let first_page = Range::at(Address(0), thp.pages.base);
         let cheap = collapse && advise && thp.pages.huge <= pagefit_core::Bytes::mib(2);
-        let coalescing = Coalescing::read(root);
+        let (coalescing, ptrace) = (Coalescing::read(root), works(can_trace_a_child));
         Self {
             tlb: crate::cpu::tlb(),
             coalescing,
@@ -147,7 +150,8 @@ impl Capabilities {
                 permitted: works(|| found.events.iter().all(|e| e.open_event(Pid(0), 1).is_ok())),
                 ..found
             }),
-            ptrace: works(can_trace_a_child),
+            ptrace,
+            may_pause: ptrace,
             process_madvise: works(|| {
                 let nothing = [backend::iovec(Range::default())];
                 backend::pidfd(Pid::this())

@@ -123,8 +123,8 @@ pub fn top(options: cli::Top) -> Result<()> {
     let (start, (mut folders, closed)) = (Instant::now(), candidates());
     let omitted = folders.len().saturating_sub(options.limit as usize);
     folders.truncate(options.limit as usize);
-    let mut tuner = Tuner::new(Goal::Record(Source::Unobtrusive), Family::Only(folders));
-    let refusal = Source::Unobtrusive.check(tuner.capabilities()).err();
+    let mut tuner = Tuner::new(Goal::Record(Source::Auto), Family::Only(folders));
+    let refusal = Source::Auto.check(tuner.capabilities()).err();
     if let Some((cause, fix)) = &refusal {
         output::note(&format!(
             "warning: {cause}, so the order is only by CPU time and memory in small pages\n  fix: {fix}"
@@ -134,7 +134,7 @@ pub fn top(options: cli::Top) -> Result<()> {
     let findings = tuner.finish();
     let (outcomes, request) =
         (findings.outcomes.clone(), Request::for_tlb(findings.capabilities.tlb));
-    let (profile, refusal) = (findings.into_profile(Source::Unobtrusive), refusal.map(|r| r.0));
+    let (profile, refusal) = (findings.into_profile(Source::Auto), refusal.map(|r| r.0));
     let mut processes: Vec<Row> = outcomes
         .iter()
         .map(|outcome| row(outcome, &profile, &request, refusal.as_deref()))

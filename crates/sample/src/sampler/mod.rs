@@ -28,8 +28,6 @@ const DRAIN: Duration = Duration::from_millis(40);
 pub enum Source {
     /// The hardware's sampler, or else the timer.
     Auto,
-    /// As `Auto`, but no thread is ever stopped for a sample.
-    Unobtrusive,
     Hardware(Unit),
     Timer,
     Access,
@@ -57,11 +55,7 @@ impl Source {
                 Err(_) => ("only root may read access bits".into(), "use sudo, or --source timer"),
             },
             _ if Sampler::new(self, capabilities, Duration::ZERO).is_some() => return Ok(()),
-            (Self::Unobtrusive, _) => ("perf events are denied".into(), "use sudo"),
-            _ => (
-                "neither perf events nor ptrace is permitted".into(),
-                "see pagefit doctor, or use sudo",
-            ),
+            _ => ("perf events are denied".into(), "use sudo, or see pagefit doctor"),
         };
         Err((cause, fix))
     }
@@ -111,7 +105,7 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(source: Source, capabilities: &Capabilities, now: Duration) -> Option<Self> {
-        let stops = capabilities.ptrace && source != Source::Unobtrusive;
+        let stops = capabilities.may_pause;
         let method = capabilities.perf.then_some(Method::Perf).or(stops.then_some(Method::Ptrace));
         let timer = method.map(|method| Timer::new(method, stops, now));
         let counters = |found: &Hardware| Means::Counters(Counters::new(found.clone(), now));
