@@ -1,4 +1,4 @@
-//! The decisions of pagefit, as pure functions: no I/O and no `unsafe`.
+//! The decisions of pagefit, as pure functions: no system calls and no `unsafe`.
 #![forbid(unsafe_code)]
 
 pub mod code;
@@ -10,6 +10,7 @@ pub mod planner;
 pub mod policy;
 pub mod profile;
 mod stored;
+pub mod text;
 pub mod tlb;
 mod units;
 pub mod verdict;

@@ -25,7 +25,7 @@ impl From<serde_json::Error> for StoredError {
         }
         let text = error.to_string();
         let cause = text.rsplit_once(" at line ").map_or(&*text, |(cause, _)| cause);
-        Self::Malformed { line, column, cause: cause.chars().take(200).collect() }
+        Self::Malformed { line, column, cause: crate::text::shorten(cause, 200) }
     }
 }
 
@@ -42,7 +42,6 @@ pub(crate) fn decode<T: DeserializeOwned>(
     expected: &'static str,
     known: u32,
 ) -> Result<T, StoredError> {
-    let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
     let Envelope { format, version } = serde_json::from_slice(json)?;
     if format != expected {
         let ours = [crate::plan::FORMAT, crate::profile::FORMAT, crate::working_set::FORMAT];

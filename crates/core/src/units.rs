@@ -5,7 +5,7 @@ use std::{fmt, iter::Sum, ops, str::FromStr, time::Duration};
 
 /// A value that could not be read. The message shows a form that can.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[error("{text:?} is not {expected}")]
+#[error("{text} is not {expected}")]
 pub struct UnitError {
     text: String,
     expected: &'static str,
@@ -13,8 +13,7 @@ pub struct UnitError {
 
 impl UnitError {
     fn new(text: &str, expected: &'static str) -> Self {
-        let text = text.chars().take(40).collect();
-        Self { text, expected }
+        Self { text: crate::text::quote(text), expected }
     }
 }
 

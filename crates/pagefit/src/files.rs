@@ -4,9 +4,9 @@ use crate::output::failure;
 use anyhow::Result;
 use pagefit_core::plan::Plan;
 use pagefit_core::working_set::WorkingSet;
-use pagefit_core::{Bytes, StoredError};
+use pagefit_core::{Bytes, StoredError, text};
 use pagefit_sample::perf_data::{self, Recording};
-use pagefit_sample::text::{self, Import};
+use pagefit_sample::text::{self as lists, Import};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;
@@ -23,7 +23,8 @@ pub enum Input<T> {
 }
 
 fn is_json(head: &[u8]) -> bool {
-    head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start().starts_with(b"{")
+    let mut bytes = text::decode(head).bytes().map_while(Result::ok);
+    bytes.find(|byte| !byte.is_ascii_whitespace()) == Some(b'{')
 }
 
 /// Of `perf.data`, it reads only the samples of `pid` if there is one.
@@ -45,25 +46,27 @@ pub fn load<T>(
     // A pipe may give fewer bytes at a time than it takes to tell the format.
     let mut head = Vec::new();
     source.by_ref().take(4096).read_to_end(&mut head).map_err(unreadable)?;
-    let reader = BufReader::with_capacity(64 << 10, head.as_slice().chain(source));
+    let reader = head.as_slice().chain(source);
     if perf_data::is_perf_data(&head) {
+        let reader = BufReader::with_capacity(64 << 10, reader);
         let recording = perf_data::read(reader, pid).map_err(|e| unusable(&e, e.fix()))?;
         return Ok(Input::Perf(Box::new(recording)));
     } else if !is_json(&head) {
-        return text::read(reader).map(Input::Text).map_err(|error| unusable(&error, fix));
+        return lists::read(reader).map(Input::Text).map_err(|error| unusable(&error, fix));
     }
-    let mut json = Vec::new();
-    let stated = fs::metadata(path).map_or(0, |m| m.len());
-    if stated > MAX_JSON.0
-        || reader.take(MAX_JSON.0 + 1).read_to_end(&mut json).map_err(unreadable)? as u64
-            > MAX_JSON.0
-    {
-        return Err(unusable(
-            &format!("it is over {MAX_JSON}, the limit for profiles and plans"),
+    let json = match fs::metadata(path) {
+        Ok(found) if found.len() > MAX_JSON.0 => Err(text::Error::TooLarge(MAX_JSON)),
+        _ => text::read_to_string(reader, MAX_JSON),
+    };
+    let json = json.map_err(|error| match error {
+        text::Error::Read(error) => unreadable(error),
+        text::Error::TooLarge(_) => unusable(
+            &format!("{error}, the limit for profiles and plans"),
             "record for a shorter time",
-        ));
-    }
-    decode(&json).map(Input::Saved).map_err(|error| match error {
+        ),
+        text::Error::Line { .. } => unusable(&error, fix),
+    })?;
+    decode(json.as_bytes()).map(Input::Saved).map_err(|error| match error {
         StoredError::Version { found, known } if found > known => {
             unusable(&error, "use the newer pagefit that wrote it")
         }
@@ -112,7 +115,9 @@ pub fn holds_other_than(path: &Path, magic: &[u8]) -> bool {
 /// Whether it may be a memory file, named by mistake.
 pub fn is_large_and_foreign(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.len() >= Bytes::mib(1).0)
-        && open_regular(path).is_ok_and(|(_, head)| !is_json(&head) || head.contains(&0))
+        && open_regular(path).is_ok_and(|(_, head)| {
+            !is_json(&head) || text::decode(&head[..]).bytes().any(|byte| matches!(byte, Ok(0)))
+        })
 }
 
 pub fn load_working_set(path: &Path) -> Result<WorkingSet> {
@@ -120,12 +125,13 @@ pub fn load_working_set(path: &Path) -> Result<WorkingSet> {
     let unusable = |cause: &dyn std::fmt::Display| {
         failure(format!("cannot read {}: {cause}", path.display()), fix)
     };
-    let (file, mut json) = open_regular(path).map_err(|e| unusable(&e))?;
-    if !is_json(&json) {
+    let (file, head) = open_regular(path).map_err(|e| unusable(&e))?;
+    if !is_json(&head) {
         return Err(unusable(&"it is not a working set; the memory file is named first"));
     }
-    file.take(MAX_JSON.0).read_to_end(&mut json).map_err(|e| unusable(&e))?;
-    WorkingSet::from_json(&json).map_err(|error| unusable(&error))
+    let json =
+        text::read_to_string(head.as_slice().chain(file), MAX_JSON).map_err(|e| unusable(&e))?;
+    WorkingSet::from_json(json.as_bytes()).map_err(|error| unusable(&error))
 }
 
 /// A file to write later, checked now so that a long run does not end in a wrong path.

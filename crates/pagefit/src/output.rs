@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use comfy_table::{CellAlignment, Table, presets};
+use pagefit_core::text::shorten;
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -9,8 +10,12 @@ use std::io::{self, Write};
 /// The version of every `--json` object.
 pub const VERSION: u32 = 1;
 
+/// The most characters in either part of an error. Only input that it repeats makes one longer.
+const MAX_MESSAGE: usize = 2000;
+
 /// An error that says what happened and what to do.
 pub fn failure(what: impl Display, fix: impl Display) -> anyhow::Error {
+    let [what, fix] = [what.to_string(), fix.to_string()].map(|part| shorten(&part, MAX_MESSAGE));
     anyhow!("{what}\n  fix: {fix}")
 }
 

@@ -9,7 +9,6 @@ use pagefit_linux::maps::Mapping;
 use pagefit_sim::{PageMap, Run};
 use std::fmt::Display;
 use std::fs::File;
-use std::io::BufReader;
 use std::path::Path;
 
 const FOUR_GIB: Address = Address(1 << 32);
@@ -27,8 +26,8 @@ pub fn unusable(path: &Path, cause: impl Display) -> anyhow::Error {
     )
 }
 
-pub fn open(path: &Path) -> Result<BufReader<File>> {
-    File::open(path).map(BufReader::new).map_err(|error| {
+pub fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(|error| {
         failure(
             format!("cannot read {}: {error}", path.display()),
             "check the path and its permissions",

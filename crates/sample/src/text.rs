@@ -1,23 +1,21 @@
 //! Miss lists, access counts and hints. The content tells which.
 
 use pagefit_core::planner::{Histogram, HistogramBuilder};
+use pagefit_core::text::{self, Line};
 use pagefit_core::{Address, Bytes, Range};
-use std::io::{self, BufRead};
+use std::io::Read;
 
 /// Page numbers in access counts are in these, and samples are counted by them.
 const PAGE: Bytes = Bytes::kib(4);
 const MAX_HINTS: usize = 1 << 22;
-const MAX_LINE: usize = 64 << 10;
 /// The planner's prices are exact up to here.
 const MAX_TOTAL: u64 = 1 << 52;
 const MAX_HINTED: Bytes = Bytes::mib(64 << 10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TextError {
-    #[error("{0}")]
-    Read(#[from] io::Error),
-    #[error("line {line}: {cause}")]
-    Line { line: u64, cause: String },
+    #[error(transparent)]
+    Text(#[from] text::Error),
     #[error("line 1: the file holds no addresses; it is empty")]
     Empty,
     #[error("every count in it is zero")]
@@ -134,59 +132,84 @@ struct Reader {
     samples: HistogramBuilder,
     hints: Vec<Range>,
     form: Option<&'static str>,
-    /// The first line, if it was no entry.
-    title: Option<(u64, String)>,
+    /// What is wrong with the first line, if it was taken for a title.
+    title: Option<text::Error>,
+    /// Whether some line's first column was more than decimal digits.
+    has_hex: bool,
+    /// Until then, the first line that has an address in another column.
+    misplaced: Option<text::Error>,
     total: u64,
     skipped: u64,
 }
 
+fn columns(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    line.split(|&byte| ends_a_column(&[byte])).filter(|column| !column.is_empty())
+}
+
+fn starts_with_decimal(line: &[u8]) -> bool {
+    columns(line).next().is_some_and(|first| first.iter().all(u8::is_ascii_digit))
+}
+
+/// For a line like those of `perf script -F pid,addr`.
+fn misplaced_address(line: &[u8]) -> Option<String> {
+    let first = columns(line).next().filter(|_| starts_with_decimal(line))?;
+    let (column, address) =
+        (1..).zip(columns(line)).skip(1).find(|c| text::resembles_address(c.1))?;
+    Some(format!(
+        "column 1, {}, looks like a pid or a count, and column {column}, {}, like the address; put the address first, as `perf script -F addr` does, or write it with 0x if it is first already",
+        text::quote(first),
+        text::quote(address)
+    ))
+}
+
 fn complaint(line: &[u8], form: Option<&str>) -> String {
-    let shown: String = String::from_utf8_lossy(line).chars().take(40).collect();
+    if line.contains(&0) {
+        return "this is binary data, not text".into();
+    }
     let has = |part: &[u8]| line.windows(part.len()).any(|window| window == part);
     let is_grouped = |w: &[u8]| {
         b", ".contains(&w[1]) && w[0].is_ascii_digit() && w[2..].iter().all(u8::is_ascii_digit)
     };
-    let why = if is_decimal(line.split(|byte| ends_a_column(&[*byte])).next().unwrap_or(line)) {
+    let why = if columns(line).next().is_some_and(is_decimal) {
         "; it looks decimal, and if it is hex it needs 0x"
     } else if has(b"->") && line.windows(5).any(is_grouped) {
         "; a count takes no thousands separator"
     } else if has(b": ") {
         "; if this is from `perf script`, give it -F addr, or give pagefit the perf.data"
+    } else if let Some(columns) = misplaced_address(line) {
+        return columns;
     } else {
         ""
     };
     let form = form.unwrap_or("a hex address, 0xPAGE -> HITS or 0xSTART-0xEND");
-    format!("{shown:?} is not {form}{why}")
+    format!("{} is not {form}{why}", text::quote(line))
 }
 
 impl Reader {
-    fn take(&mut self, line: &[u8], number: u64) -> Result<(), TextError> {
-        let fail = |cause: String| Err(TextError::Line { line: number, cause });
-        let line = line.strip_prefix(b"\xef\xbb\xbf").unwrap_or(line).trim_ascii();
+    fn take(&mut self, whole: Line) -> Result<(), text::Error> {
+        let (line, fail) = (whole.text, |cause: String| Err(whole.error(cause)));
         if line.starts_with(b"#") || line.iter().all(|byte| b",; \t".contains(byte)) {
             return Ok(());
         }
         let entry = parse(line);
-        if self.form.is_none()
-            && self.title.is_none()
-            && !line.starts_with(b"0x")
-            && !line.contains(&0)
-        {
+        if self.form.is_none() && self.title.is_none() && text::may_be_title(line) {
             // "Dec 2026" and "2026 misses" begin with hex digits too, but with too few.
             let wordy =
                 matches!(entry, Some(Entry::Miss(at)) if at.0 <= 0xffff && line.contains(&b' '));
             if entry.is_none() || wordy {
-                self.title = Some((number, complaint(line, None)));
+                self.title = Some(whole.error(complaint(line, None)));
                 return Ok(());
             }
         }
         let Some(entry) = entry.filter(|e| e.form() == *self.form.get_or_insert(e.form())) else {
-            return if line.contains(&0) {
-                fail("this is binary data, not text".into())
-            } else {
-                fail(complaint(line, self.form))
-            };
+            return fail(complaint(line, self.form));
         };
+        // One address can have only decimal digits by chance, but not all those of a file.
+        self.has_hex =
+            self.has_hex || !matches!(entry, Entry::Miss(_)) || !starts_with_decimal(line);
+        if !self.has_hex && self.misplaced.is_none() {
+            self.misplaced = misplaced_address(line).map(|cause| whole.error(cause));
+        }
         let (at, count) = match entry {
             Entry::Miss(at) => (at, 1),
             Entry::Count(at, hits) => (at, hits),
@@ -214,45 +237,21 @@ impl Reader {
 }
 
 /// Reads any of the three formats, a line at a time.
-pub fn read(mut input: impl BufRead) -> Result<Import, TextError> {
+pub fn read(input: impl Read) -> Result<Import, TextError> {
     let mut reader = Reader {
         samples: HistogramBuilder::new(PAGE),
         hints: Vec::new(),
         form: None,
         title: None,
+        has_hex: false,
+        misplaced: None,
         total: 0,
         skipped: 0,
     };
-    // All that matters is ASCII, so UTF-16 only needs its mark and its zero bytes dropped.
-    let utf16 = matches!(input.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
-    input.consume(if utf16 { 2 } else { 0 });
-    let (mut line, mut number, mut after_return) = (Vec::new(), 1, false);
-    loop {
-        let chunk = input.fill_buf()?;
-        if chunk.is_empty() {
-            break;
-        }
-        for piece in chunk.split_inclusive(|&byte| byte == b'\n' || byte == b'\r') {
-            line.extend_from_slice(piece);
-            if utf16 {
-                line.retain(|&byte| byte != 0);
-            }
-            if line.len() > MAX_LINE {
-                return Err(TextError::Line {
-                    line: number,
-                    cause: "it is over 64 KiB long, so this is no list of addresses".into(),
-                });
-            } else if let Some(&end @ (b'\n' | b'\r')) = line.last() {
-                reader.take(&line, number)?;
-                number += u64::from(!(after_return && line == b"\n"));
-                after_return = end == b'\r';
-                line.clear();
-            }
-        }
-        let length = chunk.len();
-        input.consume(length);
+    text::for_each_line(input, |line| reader.take(line))?;
+    if let Some(error) = reader.misplaced.filter(|_| !reader.has_hex) {
+        return Err(error.into());
     }
-    reader.take(&line, number)?;
     let (samples, skipped) = (reader.samples.finish(), reader.skipped);
     match reader.title {
         _ if !reader.hints.is_empty() => {
@@ -260,7 +259,7 @@ pub fn read(mut input: impl BufRead) -> Result<Import, TextError> {
         }
         _ if samples.total() > 0 => Ok(Import { content: Content::Samples(samples), skipped }),
         _ if skipped > 0 => Err(TextError::AllSkipped(skipped)),
-        Some((line, cause)) if reader.form.is_none() => Err(TextError::Line { line, cause }),
+        Some(error) if reader.form.is_none() => Err(error.into()),
         _ if reader.form.is_some() => Err(TextError::NoHits),
         _ => Err(TextError::Empty),
     }
@@ -305,6 +304,13 @@ mod tests {
         assert!(error(b"0x10000000000000000\n").starts_with("line 1"));
     }
 
+    #[test]
+    fn an_address_of_decimal_digits_is_read_among_others() {
+        let import = read(&b"601040 7f35c9600110\n60a040 7f35c9600110\n"[..]).unwrap();
+        let pages = [(Address(0x60_1000), 1), (Address(0x60_a000), 1)];
+        assert_eq!(import.content.into_histogram().unwrap().pages(), pages);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -326,7 +332,7 @@ mod tests {
             text = if upper { text.to_uppercase() } else { text };
             text.insert_str(0, if bom || utf16 { "\u{feff}" } else { "" });
             let bytes = if utf16 { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
-            prop_assert_eq!(read(io::BufReader::with_capacity(7, &bytes[..])).unwrap(), read(clean.as_bytes()).unwrap());
+            prop_assert_eq!(read(&bytes[..]).unwrap(), read(clean.as_bytes()).unwrap());
         }
 
         #[test]

@@ -1,6 +1,6 @@
 //! The hardware that is modelled, as a TOML file describes it.
 
-use pagefit_core::{Bytes, Tlb};
+use pagefit_core::{Bytes, Tlb, text};
 use serde::{Deserialize, Serialize};
 
 const MAX_ENTRIES: u32 = 1 << 20;
@@ -76,12 +76,25 @@ impl From<Capacity> for String {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 pub enum Serves {
     Data,
     Code,
     #[default]
     Both,
+}
+
+impl TryFrom<String> for Serves {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "data" => Ok(Self::Data),
+            "code" => Ok(Self::Code),
+            "both" => Ok(Self::Both),
+            _ => Err(format!("{} is not \"data\", \"code\" or \"both\"", text::quote(text))),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,11 +218,7 @@ fn check_level(name: &str, arrays: &[Array]) -> Result<(), String> {
 
 impl Geometry {
     pub fn from_toml(text: &str) -> Result<Self, GeometryError> {
-        let text = text.trim_start_matches('\u{feff}').to_lowercase();
-        let geometry: Self = toml::from_str(&text).map_err(|error: toml::de::Error| {
-            let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
-            GeometryError(format!("line {line}: {}", error.message()))
-        })?;
+        let geometry: Self = text::from_toml(text).map_err(|e| GeometryError(e.to_string()))?;
         geometry.check().map_err(GeometryError)?;
         Ok(geometry)
     }

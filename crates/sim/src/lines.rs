@@ -1,19 +1,17 @@
 //! Reads lists whose lines begin with `0xSTART-0xEND`.
 
 use pagefit_core::Range;
-use std::io::{self, BufRead, Read};
+use pagefit_core::text;
+use std::io::Read;
 
-const MAX_LINE: u64 = 4096;
 const MAX_RANGES: usize = 1 << 24;
 /// No machine has more address bits, and sums of two such addresses cannot overflow.
 pub const ADDRESS_LIMIT: u64 = 1 << 57;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListError {
-    #[error("{0}")]
-    Read(#[from] io::Error),
-    #[error("line {0}: {1}")]
-    Line(usize, String),
+    #[error(transparent)]
+    Text(#[from] text::Error),
     #[error("it lists no ranges")]
     Empty,
 }
@@ -26,25 +24,19 @@ fn range(field: &str) -> Option<Range> {
 /// Gives the ranges in order, with what `parse` makes of their other fields. Blank lines, `#`
 /// comments and a title are skipped.
 pub fn read_list<T>(
-    mut reader: impl BufRead,
+    reader: impl Read,
     example: &str,
     parse: impl Fn(Range, &[&str]) -> Result<T, String>,
 ) -> Result<Vec<T>, ListError> {
-    let (mut items, mut raw, mut may_be_title) = (Vec::new(), Vec::new(), true);
-    for number in 1.. {
-        let wrong = |cause: String| ListError::Line(number, cause);
-        raw.clear();
-        match reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut raw)? as u64 {
-            0 => break,
-            MAX_LINE => return Err(wrong(format!("it is over {MAX_LINE} bytes long"))),
-            _ => {}
-        }
-        let line = String::from_utf8_lossy(&raw).to_lowercase();
-        let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or("");
+    let (mut items, mut is_first) = (Vec::new(), true);
+    text::for_each_line(reader, |line| {
+        let wrong = |cause: String| line.error(cause);
+        let lower = String::from_utf8_lossy(line.text).to_ascii_lowercase();
+        let content = lower.split('#').next().unwrap_or("");
         let is_gap = |c: char| c.is_whitespace() || matches!(c, ',' | ';' | '"');
-        let fields: Vec<&str> = line.split(is_gap).filter(|field| !field.is_empty()).collect();
-        let Some((first, rest)) = fields.split_first() else { continue };
-        let is_title = std::mem::take(&mut may_be_title) && !first.starts_with("0x");
+        let fields: Vec<&str> = content.split(is_gap).filter(|field| !field.is_empty()).collect();
+        let Some((first, rest)) = fields.split_first() else { return Ok(()) };
+        let is_title = std::mem::take(&mut is_first) && text::may_be_title(line.text);
         match range(first) {
             None if is_title => {}
             None => return Err(wrong(format!("it is not like {example}"))),
@@ -54,12 +46,14 @@ pub fn read_list<T>(
             Some(_) if items.len() == MAX_RANGES => {
                 return Err(wrong(format!("there are over {MAX_RANGES} ranges")));
             }
-            Some(range) => items.push((range, number, parse(range, rest).map_err(wrong)?)),
+            Some(range) => items.push((range, line.number, parse(range, rest).map_err(wrong)?)),
         }
-    }
+        Ok(())
+    })?;
     items.sort_unstable_by_key(|item| item.0);
     if let Some([a, b]) = items.windows(2).find(|pair| pair[0].0.overlaps(pair[1].0)) {
-        return Err(ListError::Line(a.1.max(b.1), format!("it overlaps line {}", a.1.min(b.1))));
+        let cause = format!("it overlaps line {}", a.1.min(b.1));
+        return Err(text::Error::Line { line: a.1.max(b.1), cause }.into());
     } else if items.is_empty() {
         return Err(ListError::Empty);
     }
@@ -67,7 +61,7 @@ pub fn read_list<T>(
 }
 
 /// Ranges of free physical memory. Further columns are ignored, unless they hold addresses.
-pub fn read_ranges(reader: impl BufRead) -> Result<Vec<Range>, ListError> {
+pub fn read_ranges(reader: impl Read) -> Result<Vec<Range>, ListError> {
     let parse = |range, rest: &[&str]| match rest.iter().find(|field| field.starts_with("0x")) {
         Some(_) => Err("it has more addresses than those of one range".into()),
         None => Ok(range),

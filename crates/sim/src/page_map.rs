@@ -4,7 +4,7 @@ use crate::lines::{ADDRESS_LIMIT, ListError, read_list};
 use pagefit_core::{Address, Bytes, Range};
 use serde::Serialize;
 use std::fmt;
-use std::io::BufRead;
+use std::io::Read;
 
 const EXAMPLE: &str = "0x200000-0x600000 2M 0x40000000";
 pub const SMALLEST: Bytes = Bytes::kib(4);
@@ -120,7 +120,7 @@ impl PageMap {
         Self { runs }
     }
 
-    pub fn read(reader: impl BufRead) -> Result<Self, ListError> {
+    pub fn read(reader: impl Read) -> Result<Self, ListError> {
         read_list(reader, EXAMPLE, Run::parse).map(Self::new)
     }
 

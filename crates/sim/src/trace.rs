@@ -1,12 +1,12 @@
 //! Address traces: pagefit's own or Valgrind's lackey's, plain or compressed with zstd.
 
 use pagefit_core::Address;
-use std::io::{self, BufRead, BufReader, Read};
+use pagefit_core::text;
+use std::io::{self, Read};
 
 pub const HEADER: &[u8; 16] = b"pagefit-trace 1\n";
 const ZSTD: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const CHUNK: u64 = 1 << 16;
-const MAX_LINE: u64 = 1 << 16;
 const ADDRESS: u64 = (1 << 48) - 1;
 const DETAIL: u64 = (1 << 14) - 1;
 const END: u64 = 3 << 62;
@@ -16,17 +16,17 @@ pub enum TraceError {
     #[error("after event {0}: {1}")]
     Io(u64, io::Error),
     #[error(
-        "it is neither a pagefit trace nor the output of valgrind --tool=lackey --trace-mem=yes"
+        "it is neither a pagefit trace nor the output of valgrind --tool=lackey --trace-mem=yes: {0}"
     )]
-    Format,
+    Format(String),
     #[error("it is cut short after event {0}")]
     Truncated(u64),
     #[error("its end mark, after event {0}, counts {1} events")]
     Miscounted(u64, u64),
     #[error("it goes on past its end mark, after event {0}")]
     Overlong(u64),
-    #[error("line {0} is not like ` L 04001000,8`")]
-    Line(u64),
+    #[error(transparent)]
+    Text(#[from] text::Error),
     #[error("line {0} is from a second process")]
     Forked(u64),
 }
@@ -125,38 +125,34 @@ fn pid_of(line: &[u8]) -> Option<u32> {
 }
 
 /// Valgrind's own lines begin and end its output, so a trace with only the first is cut short.
-fn read_lackey(mut reader: impl BufRead, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
-    let (mut raw, mut events, mut process) = (Vec::new(), 0, None);
-    let (mut has_banner, mut closed, mut may_be_title) = (false, false, true);
-    for number in 1.. {
-        raw.clear();
-        let read = reader.by_ref().take(MAX_LINE).read_until(b'\n', &mut raw);
-        if read.map_err(|error| failed(error, events))? == 0 {
-            break;
-        }
-        let line = raw.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&raw).trim_ascii();
-        if let Some(event) = parse_lackey(line) {
+fn read_lackey(reader: impl Read, mut visit: impl FnMut(Event)) -> Result<(), TraceError> {
+    let (mut events, mut process) = (0, None);
+    let (mut has_banner, mut closed, mut has_title) = (false, false, false);
+    let read = text::for_each_line(reader, |line| {
+        if let Some(event) = parse_lackey(line.text) {
             (events, closed) = (events + 1, false);
             visit(event);
-        } else if line.starts_with(b"==") || line.starts_with(b"--") {
-            if pid_of(line).is_some_and(|pid| *process.get_or_insert(pid) != pid) {
-                return Err(TraceError::Forked(number));
+        } else if line.text.starts_with(b"==") || line.text.starts_with(b"--") {
+            if pid_of(line.text).is_some_and(|pid| *process.get_or_insert(pid) != pid) {
+                return Err(TraceError::Forked(line.number));
             }
             (has_banner, closed) = (has_banner || events == 0, true);
-        } else if line.is_empty() || events == 0 && std::mem::take(&mut may_be_title) {
-            continue;
-        } else if events == 0 {
-            return Err(TraceError::Format);
-        } else if !raw.ends_with(b"\n") && (raw.len() as u64) < MAX_LINE {
+        } else if events == 0 && !has_title && text::may_be_title(line.text) {
+            has_title = true;
+        } else if events > 0 && !line.is_ended {
             return Err(TraceError::Truncated(events));
         } else {
-            return Err(TraceError::Line(number));
+            let cause = format!("{} is not like ` L 04001000,8`", text::quote(line.text));
+            return Err(line.error(cause).into());
         }
-    }
-    match events {
-        0 => Err(TraceError::Format),
-        _ if has_banner && !closed => Err(TraceError::Truncated(events)),
-        _ => Ok(()),
+        Ok(())
+    });
+    match read {
+        Err(TraceError::Text(text::Error::Read(error))) => Err(failed(error, events)),
+        Err(TraceError::Text(error)) if events == 0 => Err(TraceError::Format(error.to_string())),
+        Ok(()) if events == 0 => Err(TraceError::Format("it has no events".into())),
+        Ok(()) if has_banner && !closed => Err(TraceError::Truncated(events)),
+        read => read,
     }
 }
 
@@ -183,7 +179,6 @@ pub fn read_batches(reader: impl Read, mut visit: impl FnMut(&[Event])) -> Resul
     if head == HEADER {
         read_words(reader, visit)
     } else {
-        let lines = BufReader::with_capacity(CHUNK as usize, head.as_slice().chain(reader));
-        read_lackey(lines, |event| visit(&[event]))
+        read_lackey(head.as_slice().chain(reader), |event| visit(&[event]))
     }
 }

@@ -7,7 +7,7 @@ use crate::page::{self, Page, Tuned};
 use crate::samples::Samples;
 use anyhow::Result;
 use pagefit_core::plan::Plan;
-use pagefit_core::{Bytes, StoredError, verdict};
+use pagefit_core::{Bytes, StoredError, text, verdict};
 use serde::Deserialize;
 use std::path::Path;
 
@@ -19,9 +19,8 @@ fn load_summary(path: &Path) -> Result<Tuned> {
         format: String,
     }
     let decode = |json: &[u8]| -> Result<Result<Tuned, String>, StoredError> {
-        let json = json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json);
         match serde_json::from_slice(json) {
-            Ok(Stored { format }) => Ok(Err(format!("it is a {format}"))),
+            Ok(Stored { format }) => Ok(Err(format!("its format is {}", text::quote(format)))),
             Err(_) => Ok(Ok(serde_json::from_slice(json)?)),
         }
     };

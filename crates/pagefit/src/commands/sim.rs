@@ -6,7 +6,7 @@ use crate::output::{self, VERSION, failure};
 use crate::page::schemes;
 use crate::page_maps::{self, open, unusable};
 use anyhow::Result;
-use pagefit_core::{Address, Bytes, Percent, Range};
+use pagefit_core::{Address, Bytes, Percent, Range, text};
 use pagefit_sim::{
     Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Promoted, Report, Touches,
     TraceError,
@@ -35,11 +35,7 @@ fn geometry(name: &Path) -> Result<Geometry> {
     if !name.exists() {
         return Err(failure(format!("{} is neither a preset nor a file", name.display()), presets));
     }
-    let mut text = String::new();
-    let read = open(name)?.take(MAX_GEOMETRY.0 + 1).read_to_string(&mut text);
-    if read.map_err(|error| unusable(name, error))? as u64 > MAX_GEOMETRY.0 {
-        return Err(unusable(name, format!("it is over {MAX_GEOMETRY}")));
-    }
+    let text = text::read_to_string(open(name)?, MAX_GEOMETRY).map_err(|e| unusable(name, e))?;
     Geometry::from_toml(&text).map_err(|error| unusable(name, error))
 }
 

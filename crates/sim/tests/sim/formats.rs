@@ -31,6 +31,7 @@ fn a_bad_map_is_refused_with_its_place() {
         ("0x0-0x3000 12K", "line 1: 12 KiB is not a power"),
         ("0x0-0x1000", "line 1: it is not like"),
         ("0x0-0x1000 4 096", "line 1: it is not like"),
+        ("20000o-400000 4K\n400000-600000 4K", "line 1: it is not like"),
         ("title\n", "it lists no"),
     ] {
         let error = PageMap::read(text.as_bytes()).unwrap_err().to_string();
@@ -44,7 +45,7 @@ fn every_preset_is_valid_at_every_scale_and_survives_toml() {
         PRESETS.iter().flat_map(|tlb| [1, 3, 64, u32::MAX].map(|scale| (tlb, scale)))
     {
         let geometry = preset(tlb.name).scaled(scale);
-        let saved = format!("\u{feff}{}", geometry.to_toml().replace('\n', "\r\n").to_uppercase());
+        let saved = geometry.to_toml().replace('\n', "\r\n").to_uppercase();
         assert_eq!(Geometry::from_toml(&saved).unwrap(), geometry, "{}", tlb.name);
     }
 }
@@ -74,7 +75,8 @@ fn lackeys_output_is_a_trace() {
     for (text, cause) in [
         ("==7== Lackey\nI  0401b7a0,3\n", "cut short after event 1"),
         ("I  0401b7a0,3\n L 04", "cut short after event 1"),
-        ("I  0401b7a0,3\nhello\n", "line 2 is not like"),
+        ("I  0401b7a0,3\nhello\n", "line 2: \"hello\" is not like"),
+        ("I  0401z7a0,3\nI  0401b7a3,3\n", "line 1: \"I  0401z7a0,3\" is not like"),
         ("0x1000\n0x2000\n", "neither"),
     ] {
         assert!(decode(text.as_bytes()).unwrap_err().contains(cause), "{text}");
