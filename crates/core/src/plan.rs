@@ -2,10 +2,11 @@
 
 use crate::code::CodePlan;
 use crate::hints::{Hint, LAST_RANK, rank_of};
-use crate::profile::{Name, Profile, file_name};
+use crate::profile::{Name, ProcessId, Profile, file_name};
 use crate::stored::{self, StoredError, require};
 use crate::{Address, Budget, Bytes, PageSizes, Range, Tlb};
 use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap};
 
 pub const FORMAT: &str = "pagefit-plan";
 pub const VERSION: u32 = 1;
@@ -29,6 +30,8 @@ impl Translation {
 pub struct PlannedRegion {
     pub program: String,
     pub pid: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
     pub name: Name,
     /// Where it lay in the recorded run. Other runs use offsets from its start.
     pub range: Range,
@@ -191,9 +194,16 @@ impl Plan {
     }
 
     /// Whether its addresses are those of this process: it has nothing else to go by, or was made
-    /// from a process with this pid and a mapping that `is_still_there`.
-    pub fn is_for(&self, pid: u32, is_still_there: impl Fn(Range) -> bool) -> bool {
-        !self.has_names() || self.regions.iter().any(|r| r.pid == pid && is_still_there(r.range))
+    /// from this process, with a mapping that `is_still_there`.
+    ///
+    /// A plan from `perf.data` or an older pagefit names no instance, and goes by pid and program.
+    pub fn is_for(&self, process: ProcessId, is_still_there: impl Fn(Range) -> bool) -> bool {
+        let is_its_own = |r: &&PlannedRegion| {
+            r.pid == process.pid
+                && (r.program.is_empty() || file_name(&r.program) == file_name(process.program))
+                && r.instance.as_deref().zip(process.instance).is_none_or(|(a, b)| a == b)
+        };
+        !self.has_names() || self.regions.iter().filter(is_its_own).any(|r| is_still_there(r.range))
     }
 
     /// The recorded mapping that a range of the plan lies in.
@@ -201,39 +211,11 @@ impl Plan {
         self.regions.iter().filter(|r| r.range.overlaps(range)).max_by_key(|r| r.resident)
     }
 
-    /// Finds the recorded mapping that a mapping of another run most likely is.
-    ///
-    /// Sizes change with the input and order with threads, so either will do. Failing both, a
-    /// program whose memory was all alike is taken to be so again.
-    pub fn find(&self, program: &str, name: &Name, size: Bytes) -> Option<&PlannedRegion> {
-        let own = || self.regions.iter().filter(|r| file_name(&r.program) == file_name(program));
-        let named = own().filter(|r| match (&r.name, name) {
-            (Name::File { path: a, .. }, Name::File { path: b, .. }) => {
-                file_name(a) == file_name(b)
-            }
-            (a, b) => a == b,
-        });
-        let distance = |r: &PlannedRegion| r.range.size().0.abs_diff(size.0);
-        let named = named.min_by_key(|r| distance(r));
-        if !matches!(name, Name::Anonymous { .. }) {
-            return named;
-        }
-        let anonymous = || own().filter(|r| matches!(r.name, Name::Anonymous { .. }));
-        let same_size = |r: &&PlannedRegion| distance(r) <= size.0 / 100;
-        let alike = || {
-            let uniform = || anonymous().filter(|r| r.fills && r.is_hot_throughout());
-            let total = anonymous().map(|r| r.resident).sum();
-            let share = uniform().map(|r| r.resident).sum::<Bytes>().share_of(total);
-            uniform().max_by_key(|r| r.resident).filter(|_| share >= 0.9)
-        };
-        named.filter(same_size).or_else(|| anonymous().find(same_size)).or_else(alike).or(named)
-    }
-
     /// The percentage of another run's misses that this plan covers, if it has any.
     pub fn coverage_of(&self, other: &Profile) -> Option<f64> {
-        let mut covered = 0;
+        let (index, mut covered) = (RegionIndex::of(self), 0);
         for region in &other.regions {
-            let Some(planned) = self.find(&region.program, &region.name, region.range.size())
+            let Some(planned) = index.find(&region.program, &region.name, region.range.size())
             else {
                 continue;
             };
@@ -244,5 +226,70 @@ impl Plan {
         }
         let total = other.miss_count();
         (total > 0).then(|| 100.0 * covered as f64 / total as f64)
+    }
+}
+
+type BySize<'a> = BTreeMap<Bytes, &'a PlannedRegion>;
+
+fn nearest<'a>(regions: &BySize<'a>, size: Bytes) -> Option<&'a PlannedRegion> {
+    let around = regions.range(..size).next_back().into_iter().chain(regions.range(size..).next());
+    around.min_by_key(|(found, _)| found.0.abs_diff(size.0)).map(|(_, &region)| region)
+}
+
+/// Files match by the last part of their path alone.
+fn key(name: &Name) -> Name {
+    match name {
+        Name::File { path, .. } => Name::File { path: file_name(path).into(), offset: Bytes::ZERO },
+        other => other.clone(),
+    }
+}
+
+#[derive(Default)]
+struct ProgramRegions<'a> {
+    named: HashMap<Name, BySize<'a>>,
+    anonymous: BySize<'a>,
+    /// The resident memory of the anonymous regions, and of those that were dense and hot.
+    resident: Bytes,
+    uniform: Bytes,
+    largest_uniform: Option<&'a PlannedRegion>,
+}
+
+/// A plan's regions, arranged for looking up many mappings.
+pub struct RegionIndex<'a>(HashMap<&'a str, ProgramRegions<'a>>);
+
+impl<'a> RegionIndex<'a> {
+    pub fn of(plan: &'a Plan) -> Self {
+        let mut programs: HashMap<_, ProgramRegions> = HashMap::new();
+        for region in &plan.regions {
+            let (own, size) =
+                (programs.entry(file_name(&region.program)).or_default(), region.range.size());
+            own.named.entry(key(&region.name)).or_default().entry(size).or_insert(region);
+            if matches!(region.name, Name::Anonymous { .. }) {
+                own.anonymous.entry(size).or_insert(region);
+                own.resident += region.resident;
+                if region.fills && region.is_hot_throughout() {
+                    own.uniform += region.resident;
+                    own.largest_uniform =
+                        own.largest_uniform.into_iter().chain([region]).max_by_key(|r| r.resident);
+                }
+            }
+        }
+        Self(programs)
+    }
+
+    /// Finds the recorded mapping that a mapping of another run most likely is.
+    ///
+    /// Sizes change with the input and order with threads, so either will do. Failing both, a
+    /// program whose memory was all alike is taken to be so again.
+    pub fn find(&self, program: &str, name: &Name, size: Bytes) -> Option<&'a PlannedRegion> {
+        let own = self.0.get(file_name(program))?;
+        let named = own.named.get(&key(name)).and_then(|regions| nearest(regions, size));
+        if !matches!(name, Name::Anonymous { .. }) {
+            return named;
+        }
+        let same_size = |r: &&PlannedRegion| r.range.size().0.abs_diff(size.0) <= size.0 / 100;
+        let sized = nearest(&own.anonymous, size).filter(same_size);
+        let alike = own.largest_uniform.filter(|_| own.uniform.share_of(own.resident) >= 0.9);
+        named.filter(same_size).or(sized).or(alike).or(named)
     }
 }

@@ -71,7 +71,7 @@ pub struct Function {
 }
 
 /// Names a mapping by what survives address randomisation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Name {
     Heap,
@@ -111,6 +111,15 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// A process, as a plan recognises the one that it was made from.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProcessId<'a> {
+    pub pid: u32,
+    pub program: &'a str,
+    /// As [`Region::instance`], where it is known.
+    pub instance: Option<&'a str>,
+}
+
 /// One mapping of one process, at its fullest, with the samples that fell in it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Region {
@@ -119,6 +128,9 @@ pub struct Region {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub known_as: Option<String>,
     pub pid: u32,
+    /// Tells the process from others that have its pid, in another container or at another time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
     pub name: Name,
     pub range: Range,
     /// The resident bytes of each huge-page-sized block that has any, in address order.

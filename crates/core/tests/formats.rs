@@ -1,6 +1,6 @@
 use pagefit_core::plan::Plan;
 use pagefit_core::planner::{Request, plan_profile};
-use pagefit_core::profile::Profile;
+use pagefit_core::profile::{ProcessId, Profile};
 use pagefit_core::{Budget, Bytes, Percent, Tlb};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -13,6 +13,22 @@ fn saved_files_lose_nothing_when_read() {
     let value = |json: &[u8]| serde_json::from_slice::<serde_json::Value>(json).unwrap();
     assert_eq!(serde_json::to_value(Profile::from_json(PROFILE).unwrap()).unwrap(), value(PROFILE));
     assert_eq!(serde_json::to_value(Plan::from_json(PLAN).unwrap()).unwrap(), value(PLAN));
+}
+
+#[test]
+fn a_plan_tells_its_own_process_from_another_with_that_pid() {
+    let mut profile = Profile::from_json(PROFILE).unwrap();
+    profile.regions.iter_mut().for_each(|region| region.instance = Some("first".into()));
+    let (old, new) =
+        (Plan::from_json(PLAN).unwrap(), plan_profile(&profile, &Request::for_tlb(Tlb::GENERIC)));
+    for (plan, names_instance) in [(old, false), (new, true)] {
+        let (pid, program) = (plan.regions[0].pid, &*plan.regions[0].program);
+        let own = ProcessId { pid, program, instance: Some("first") };
+        let is_for = |process| plan.is_for(process, |_| true);
+        assert!(is_for(own));
+        assert!(!is_for(ProcessId { program: "/bin/another", ..own }));
+        assert_eq!(is_for(ProcessId { instance: Some("second"), ..own }), !names_instance);
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 use pagefit_core::hints::{Hint, LAST_RANK, Sheet, extents};
 use pagefit_core::plan::{Plan, PlannedRegion};
 use pagefit_core::policy::{Advice, Allowance, Origin, ROUND, Residency, Space};
-use pagefit_core::profile::{Kind, Sample};
+use pagefit_core::profile::{Kind, ProcessId, Sample};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use proptest::prelude::*;
 use std::time::Duration;
@@ -68,7 +68,7 @@ fn plan(sizes: &[u64], translations: &[Range]) -> Plan {
 #[test]
 fn a_plan_gives_its_sizes_and_the_rest_its_smallest_free_one() {
     let mut space = space(mib(32, 288), false);
-    space.follow(&plan(&[4, 64, 2048, 32768], &[mib(128, 160), mib(40, 42)]), "", 1);
+    space.follow(&plan(&[4, 64, 2048, 32768], &[mib(128, 160), mib(40, 42)]), ProcessId::default());
     let expected = [
         (64, mib(32, 40)),
         (2048, mib(40, 42)),
@@ -80,14 +80,14 @@ fn a_plan_gives_its_sizes_and_the_rest_its_smallest_free_one() {
     assert_eq!(space.hints(None, Bytes::MAX)[0].range, mib(128, 160));
     assert_eq!(sizes(&mut space, Some(Bytes::mib(32)))[0], (64, mib(32, 128)));
 
-    space.follow(&plan(&[4, 2048], &[mib(32, 34)]), "", 1);
+    space.follow(&plan(&[4, 2048], &[mib(32, 34)]), ProcessId::default());
     assert_eq!(sizes(&mut space, None), [(2048, mib(32, 34)), (4, mib(34, 288))]);
 }
 
 #[test]
 fn memory_that_is_not_known_to_fill_gets_no_hint_that_would_add_to_it() {
     let mut space = space(mib(32, 132), false);
-    space.follow(&plan(&[4, 64, 2048, 32768], &[mib(128, 160)]), "", 1);
+    space.follow(&plan(&[4, 64, 2048, 32768], &[mib(128, 160)]), ProcessId::default());
     assert_eq!(
         sizes(&mut space, None),
         [(64, mib(32, 128)), (2048, mib(128, 132)), (64, mib(160, 288))]
@@ -119,13 +119,14 @@ fn faults_take_huge_pages_only_on_a_plans_word_and_within_the_credit() {
     let eager = |space: &mut Space, credit| -> Vec<Range> {
         space.hints(None, credit).iter().filter(|h| h.at_faults).map(|h| h.range).collect()
     };
-    space.follow(&plan, "", 1);
+    space.follow(&plan, ProcessId::default());
     assert_eq!(eager(&mut space, Bytes::MAX), []);
 
     let (name, range) = (space.areas()[0].name.clone(), mib(1056, 1312));
     plan.translations.iter_mut().for_each(|t| t.start = t.start + Bytes::mib(1024));
     let (program, resident) = ("p".into(), range.size());
     plan.regions = vec![PlannedRegion {
+        instance: None,
         program,
         pid: 2,
         name,
@@ -134,7 +135,7 @@ fn faults_take_huge_pages_only_on_a_plans_word_and_within_the_credit() {
         fills: true,
         hot: Vec::new(),
     }];
-    space.follow(&plan, "p", 1);
+    space.follow(&plan, ProcessId { program: "p", pid: 1, instance: None });
     assert_eq!(eager(&mut space, Bytes::MAX), [mib(128, 160), mib(192, 224)]);
     assert_eq!(eager(&mut space, Bytes::mib(32)), [mib(128, 160)]);
     assert_eq!(eager(&mut space, Bytes::ZERO), []);

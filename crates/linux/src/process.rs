@@ -178,6 +178,15 @@ impl Folder {
         Some(link.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
     }
 
+    /// Tells it from every other process that has had its pid, here or on another machine: by the
+    /// boot, its pid namespace and its start. A namespace's number alone is reused.
+    pub fn instance(&self) -> Option<String> {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let namespace =
+            rustix::fs::statat(&self.dir, "ns/pid", rustix::fs::AtFlags::empty()).ok()?;
+        Some(format!("{}/{}/{}", boot.trim(), namespace.st_ino, self.stat()?.started.as_millis()))
+    }
+
     /// Its children, unless the kernel was built not to list them.
     fn children(&self) -> Option<Vec<Pid>> {
         let threads = self.threads();

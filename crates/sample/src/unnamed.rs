@@ -19,6 +19,7 @@ pub fn region(pid: u32, program: &str, name: Name, samples: Vec<Sample>) -> Regi
         program: program.into(),
         known_as: None,
         pid,
+        instance: None,
         name,
         range: Range::new(low, high + Bytes(1)).outer(PAGES.huge),
         blocks: Vec::new(),

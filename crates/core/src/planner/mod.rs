@@ -126,6 +126,7 @@ fn plan_by_name(profile: &Profile, samples: &Histogram, request: &Request) -> Pl
     let planned = |region: &Region| PlannedRegion {
         program: region.program.clone(),
         pid: region.pid,
+        instance: region.instance.clone(),
         name: region.name.clone(),
         range: region.range,
         resident: region.resident(),

@@ -111,6 +111,7 @@ impl Space {
             PlannedRegion {
                 program: program.into(),
                 pid: 0,
+                instance: None,
                 name: area.name.clone(),
                 range: area.range,
                 resident: blocks.iter().map(|block| block.resident).sum(),

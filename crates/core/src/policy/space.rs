@@ -3,8 +3,8 @@
 use super::Reason;
 use super::demote::Usage;
 use crate::hints::Hint;
-use crate::plan::{Plan, PlannedRegion, Translation};
-use crate::profile::{Kind, Name, Sample};
+use crate::plan::{Plan, PlannedRegion, RegionIndex, Translation};
+use crate::profile::{Kind, Name, ProcessId, Sample};
 use crate::{Address, Bytes, PageSizes, Range};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -329,8 +329,8 @@ impl Space {
 
     /// Looks each mapping up in a saved plan. Returns how many were found. A plan that was made
     /// from this very process, or from bare addresses, is taken at its addresses.
-    pub fn follow(&mut self, plan: &Plan, program: &str, pid: u32) -> usize {
-        let found = self.locate(plan, program, pid);
+    pub fn follow(&mut self, plan: &Plan, process: ProcessId) -> usize {
+        let found = self.locate(plan, process);
         // The smaller translations are then left to the hints.
         for area in self.areas.iter_mut().filter(|a| self.hinting && a.segment.is_none()) {
             let huge = area.sized.iter().filter(|hint| hint.size >= self.pages.huge);
@@ -339,9 +339,9 @@ impl Space {
         found
     }
 
-    fn locate(&mut self, plan: &Plan, program: &str, pid: u32) -> usize {
+    fn locate(&mut self, plan: &Plan, process: ProcessId) -> usize {
         let is_still_there = |range: Range| !range.overlapping(&self.areas, |a| a.range).is_empty();
-        if plan.is_for(pid, is_still_there) {
+        if plan.is_for(process, is_still_there) {
             let large = Range::merge(plan.large().map(Translation::range));
             for area in &mut self.areas {
                 area.planned = area.range.overlapping(&large, |r| *r).to_vec();
@@ -357,9 +357,9 @@ impl Space {
                 .filter(|area| plan.has_names() || !area.planned.is_empty())
                 .count();
         }
-        let mut found = 0;
+        let (index, mut found) = (RegionIndex::of(plan), 0);
         for area in &mut self.areas {
-            let region = plan.find(program, &area.name, area.range.size());
+            let region = index.find(process.program, &area.name, area.range.size());
             area.planned = region.map(|r| r.hot_in(area.range)).unwrap_or_default();
             let sized = |r: &PlannedRegion| plan.hints_in(r, area.range, self.pages);
             area.sized = region.filter(|_| self.hinting).map(sized).unwrap_or_default();

@@ -9,7 +9,7 @@ use anyhow::Result;
 use pagefit_core::plan::{Plan, Translation};
 use pagefit_core::policy::{Allowance, Reason};
 use pagefit_core::{Address, Budget, Bytes, Range};
-use pagefit_linux::{Capabilities, Pid, remote};
+use pagefit_linux::{Capabilities, remote};
 use pagefit_sample::text::{Content, Import};
 use serde::Serialize;
 use std::collections::{BTreeMap, HashSet};
@@ -38,11 +38,11 @@ struct Report {
 }
 
 /// The plan's ranges in this process, best first.
-fn locate(plan: &Plan, changer: &mut Changer, pid: Pid, has_code: bool) -> Vec<Range> {
+fn locate(plan: &Plan, changer: &mut Changer, has_code: bool) -> Vec<Range> {
     let is_still_there =
         |range: Range| changer.space.areas().iter().any(|area| area.range.overlaps(range));
-    let is_its_own = plan.is_for(pid.0 as u32, is_still_there);
-    let found = changer.space.follow(plan, &changer.outcome.program, pid.0 as u32);
+    let is_its_own = plan.is_for(changer.outcome.id(), is_still_there);
+    let found = changer.space.follow(plan, changer.outcome.id());
     if is_its_own {
         let least = if changer.is_hinting() { changer.space.pages().huge } else { Bytes::ZERO };
         return plan.large().filter(|t| t.size >= least).map(Translation::range).collect();
@@ -139,7 +139,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
                     "warning: the plan's code is of another build, or is not aligned here",
                 );
             }
-            locate(&plan, &mut changer, pid, has_code)
+            locate(&plan, &mut changer, has_code)
         }
         Input::Text(Import { content: Content::Hints(hints), skipped }) => {
             report.skipped_kernel = skipped;

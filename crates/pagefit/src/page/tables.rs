@@ -5,7 +5,8 @@ use crate::commands::plan::runs;
 use crate::output::text;
 use crate::tuner::full_name;
 use maud::{Markup, html};
-use pagefit_core::profile::{Name, file_name};
+use pagefit_core::plan::RegionIndex;
+use pagefit_core::profile::{Name, ProcessId, file_name};
 use pagefit_core::{Bytes, Range};
 
 /// A table has at most this many rows.
@@ -117,10 +118,13 @@ pub fn plan(page: &Page) -> Markup {
 
 /// How much of a tuned mapping the plan asked large pages for.
 fn planned(page: &Page, program: &str, pid: u32, name: &Name, range: Range) -> Bytes {
-    let hot = if page.plan.is_for(pid, |own| own.overlaps(range)) {
+    let hot = if page
+        .plan
+        .is_for(ProcessId { pid, program, instance: None }, |own| own.overlaps(range))
+    {
         page.plan.large().map(|translation| translation.range()).collect()
     } else {
-        page.plan
+        RegionIndex::of(page.plan)
             .find(program, name, range.size())
             .map(|region| region.hot_in(range))
             .unwrap_or_default()

@@ -51,6 +51,7 @@ impl Recorder {
                 known_as: (process.full_name() != file_name(&process.program))
                     .then(|| process.name.clone()),
                 pid: process.pid.0 as u32,
+                instance: process.instance.clone(),
                 name: area.name.clone(),
                 range: area.range,
                 blocks: blocks.iter().map(|b| (b.at, b.resident)).collect(),

@@ -5,7 +5,7 @@ use crate::output::{VERSION, text};
 use pagefit_core::hints::Hint;
 use pagefit_core::plan::Plan;
 use pagefit_core::policy::{Advice, Reason, Space};
-use pagefit_core::profile::{Name, file_name};
+use pagefit_core::profile::{Name, ProcessId, file_name};
 use pagefit_core::verdict::ALIGN_SHARED;
 use pagefit_core::{Bytes, Range};
 use pagefit_linux::Pid;
@@ -47,6 +47,8 @@ pub struct Sticky {
 #[derive(Clone, Serialize)]
 pub struct Outcome {
     pub pid: Pid,
+    #[serde(skip)]
+    pub instance: Option<String>,
     pub program: String,
     /// As `ps` shows it, which differs where the program is a script or was reached by a link.
     pub name: String,
@@ -98,6 +100,7 @@ impl Outcome {
     pub fn new(folder: &Folder) -> Self {
         Self {
             pid: folder.pid,
+            instance: folder.instance(),
             name: folder.stat().map(|stat| stat.name).unwrap_or_default(),
             program: folder.program().or_else(|| Some(folder.stat()?.name)).unwrap_or_default(),
             resident: Bytes::ZERO,
@@ -125,6 +128,14 @@ impl Outcome {
             held_back: None,
             scarcity: Reason::HugeBudget,
             unreachable: 0,
+        }
+    }
+
+    pub fn id(&self) -> ProcessId<'_> {
+        ProcessId {
+            pid: self.pid.0 as u32,
+            program: &self.program,
+            instance: self.instance.as_deref(),
         }
     }
 

@@ -326,7 +326,7 @@ impl Target {
             Goal::Everywhere => {}
             Goal::Fit { huge_budget, plan, .. } => {
                 if let Some(plan) = plan {
-                    let data = space.follow(plan, &outcome.program, outcome.pid.0 as u32);
+                    let data = space.follow(plan, outcome.id());
                     let huge = space.pages().huge;
                     let code = plan.code.as_ref().map_or(0, |code| self.code.follow(code, huge));
                     outcome.planned_mappings = outcome.planned_mappings.max(data + code.min(1));
