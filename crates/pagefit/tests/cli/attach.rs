@@ -1,6 +1,6 @@
 //! `attach`, `--undo` and `top`, on servers that are already running.
 
-use crate::support::{Stage, is_root, skip, tunable};
+use crate::support::{Stage, is_full, is_root, require};
 use pagefit_core::profile::Profile;
 use pagefit_linux::process::{Folder, descendants};
 use pagefit_linux::{Pid, signals};
@@ -90,7 +90,7 @@ fn undo(stage: &Stage, server: &Running) -> Value {
 
 #[test]
 fn a_server_is_tried_tuned_and_put_back() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private");
     let pid = server.pid();
     let answer = stage.json(&format!("pagefit attach {pid} --dry-run --for 1500ms --json"));
@@ -116,7 +116,7 @@ fn a_server_is_tried_tuned_and_put_back() {
 
 #[test]
 fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private");
     let dry_run = format!("pagefit attach {} --dry-run --for 1500ms", server.pid());
     let said = stage.ok(&format!("{dry_run} --huge-budget 45%")).0;
@@ -127,7 +127,7 @@ fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
 
 #[test]
 fn a_quick_attach_first_sees_the_time_before() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private");
     let attach = format!("pagefit attach {} --stall-limit 250ms --for 450ms", server.pid());
     stage.ok(&attach);
@@ -137,10 +137,8 @@ fn a_quick_attach_first_sees_the_time_before() {
 
 #[test]
 fn roots_undo_says_that_the_owner_has_something_to_undo() {
-    if !is_root() && skip("it needs root") {
-        return;
-    }
-    let stage = tunable!("service");
+    require(is_root(), "it needs root");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private hints");
     let (pid, usual) = (server.pid(), "env -u PAGEFIT_JOURNALS pagefit");
     stage.ok(&format!("{usual} apply hints --pid {pid} --huge-budget 16M"));
@@ -155,7 +153,7 @@ fn roots_undo_says_that_the_owner_has_something_to_undo() {
 
 #[test]
 fn undo_works_after_a_kill_and_says_what_a_fork_holds() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private");
     let tuner = server.attach(&stage, "");
     server.await_huge(&[64]);
@@ -172,7 +170,7 @@ fn undo_works_after_a_kill_and_says_what_a_fork_holds() {
 
 #[test]
 fn undo_takes_back_what_apply_did() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private hints");
     stage.ok(&format!("pagefit apply hints --pid {} --huge-budget 16M", server.pid()));
     assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(16 * MIB).into(), vec![0]));
@@ -181,7 +179,7 @@ fn undo_takes_back_what_apply_did() {
 
 #[test]
 fn the_budget_holds_over_many_visits() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service gappy");
     let (pid, budget) = (server.pid(), "--budget 256K");
     stage.ok("pagefit plan hints -o plan");
@@ -195,7 +193,7 @@ fn the_budget_holds_over_many_visits() {
 
 #[test]
 fn undo_leaves_the_huge_pages_that_the_program_has_asked_for() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service gappy");
     let pid = server.pid();
     stage.ok(&format!("pagefit apply hints --pid {pid} --budget 256K"));
@@ -207,7 +205,7 @@ fn undo_leaves_the_huge_pages_that_the_program_has_asked_for() {
 
 #[test]
 fn nothing_is_added_to_a_file_in_dev_shm() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service gappy /dev/shm/pagefit-test-$$");
     let said = stage.ok(&format!("pagefit apply hints --pid {} --budget 50%", server.pid())).0;
     assert!(said.contains("/dev/shm") && server.huge() == [0], "{said}");
@@ -216,7 +214,7 @@ fn nothing_is_added_to_a_file_in_dev_shm() {
 
 #[test]
 fn a_thread_is_not_taken_for_its_process() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service busy");
     let (pid, threads) = (server.pid(), server.folder().threads());
     let said = stage.fails(&format!("pagefit attach {}", threads[1]), 1);
@@ -226,7 +224,7 @@ fn a_thread_is_not_taken_for_its_process() {
 
 #[test]
 fn ctrl_z_never_leaves_a_thread_paused() {
-    let stage = tunable!("service", "deny");
+    let stage = Stage::tunable(&["service", "deny"]);
     let server = Running::server(&stage, "service private");
     // The kernel ignores SIGTSTP in a group that no shell could continue.
     let record =
@@ -250,11 +248,8 @@ fn ctrl_z_never_leaves_a_thread_paused() {
 
 #[test]
 fn a_thread_that_often_sleeps_is_sampled_seldom_and_still_judged_and_tuned() {
-    let stage = tunable!("service");
-    if !stage.json("pagefit doctor --json").to_string().contains("the timer sampler works") {
-        skip("perf events are denied");
-        return;
-    }
+    let stage = Stage::tunable(&["service"]);
+    stage.require_perf();
     let server = Running::server(&stage, "service requests hot");
     std::thread::sleep(Duration::from_millis(300));
     let record =
@@ -274,7 +269,7 @@ fn a_thread_that_often_sleeps_is_sampled_seldom_and_still_judged_and_tuned() {
 
 #[test]
 fn a_child_that_starts_later_is_tuned_and_put_back() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service parent");
     let tuner = server.attach(&stage, "");
     std::thread::sleep(Duration::from_millis(300));
@@ -287,7 +282,7 @@ fn a_child_that_starts_later_is_tuned_and_put_back() {
 
 #[test]
 fn shared_memory_is_tuned_once_for_all_its_workers() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service shared");
     let tuner = server.attach(&stage, "--json");
     server.await_huge(&[0, 64, 64]);
@@ -299,7 +294,7 @@ fn shared_memory_is_tuned_once_for_all_its_workers() {
 
 #[test]
 fn misaligned_shared_memory_is_named_with_its_fix() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service shared misaligned");
     for flag in ["--dry-run", ""] {
         let said = stage.ok(&format!("pagefit attach {} --for 2s {flag}", server.pid())).0;
@@ -310,14 +305,14 @@ fn misaligned_shared_memory_is_named_with_its_fix() {
 
 #[test]
 fn a_save_copies_no_huge_page_and_those_it_tore_are_mended() {
-    tunable!("service").ok(
+    Stage::tunable(&["service"]).ok(
         "service saver >ready & until [ -s ready ]; do sleep 0.1; done; pagefit attach $! --stall-limit 50ms; wait $!",
     );
 }
 
 #[test]
 fn the_stall_limit_sets_the_pace() {
-    let stage = tunable!("service");
+    let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private hints");
     stage.ok("pagefit plan hints -o plan");
     let attach = |limit| {
@@ -336,10 +331,8 @@ fn the_stall_limit_sets_the_pace() {
 
 #[test]
 fn a_server_in_other_namespaces_is_tuned_and_its_functions_are_named() {
-    let stage = tunable!("service");
-    if !stage.has_namespaces() {
-        return;
-    }
+    let stage = Stage::tunable(&["service"]);
+    stage.require_namespaces();
     // Its program lies on a file system that only it can see.
     let inside = "mkdir own; mount -t tmpfs none own; cp service own/; exec own/service private";
     let server = Running::server(
@@ -357,26 +350,31 @@ fn a_server_in_other_namespaces_is_tuned_and_its_functions_are_named() {
 }
 
 #[test]
-fn root_tunes_another_users_filtered_server_that_its_owner_cannot() {
-    let stage = tunable!("service", "deny");
+fn the_owner_of_a_filtered_server_is_told_why_it_cannot_be_tuned() {
+    let stage = Stage::tunable(&["service", "deny"]);
     let server = Running::server(&stage, "deny madvise kill service private");
     let attach = format!("pagefit attach {} --stall-limit 50ms", server.pid());
     assert!(stage.fails(&attach, 1).contains("filters its own"));
-    if is_root() || !skip("its second half needs root") {
-        let mut tuner = stage.command_as_caller(&format!("PAGEFIT_JOURNALS=roots exec {attach}"));
-        let tuner = Running(tuner.stdout(Stdio::piped()).spawn().unwrap());
-        server.await_huge(&[64]);
-        tuner.end();
-    }
+    server.end();
+}
+
+#[test]
+fn root_tunes_another_users_filtered_server() {
+    require(is_root(), "it needs root");
+    let stage = Stage::tunable(&["service", "deny"]);
+    let server = Running::server(&stage, "deny madvise kill service private");
+    let attach = format!("pagefit attach {} --stall-limit 50ms", server.pid());
+    let mut tuner = stage.command_as_caller(&format!("PAGEFIT_JOURNALS=roots exec {attach}"));
+    let tuner = Running(tuner.stdout(Stdio::piped()).spawn().unwrap());
+    server.await_huge(&[64]);
+    tuner.end();
     server.end();
 }
 
 #[test]
 fn a_reused_pid_is_neither_tuned_nor_undone() {
-    let stage = tunable!("service");
-    if !stage.has_namespaces() {
-        return;
-    }
+    let stage = Stage::tunable(&["service"]);
+    stage.require_namespaces();
     let script = r#"
         service private >first & old=$!; until [ -s first ]; do sleep 0.1; done
         pagefit attach $old & tuner=$!
@@ -394,9 +392,9 @@ fn a_reused_pid_is_neither_tuned_nor_undone() {
 
 #[test]
 fn a_busy_threaded_program_is_unharmed_by_many_cycles() {
-    let stage = tunable!("service", "deny");
+    let stage = Stage::tunable(&["service", "deny"]);
     let server = Running::server(&stage, "service busy");
-    let (pid, cycles) = (server.pid(), if std::env::var_os("FULL").is_some() { 1000 } else { 100 });
+    let (pid, cycles) = (server.pid(), if is_full() { 1000 } else { 100 });
     stage.ok(&format!("pagefit record -o p --pid {pid} --for 2s && pagefit plan p -o plan"));
     let mut changed = 0;
     for cycle in 0..3 * cycles {
@@ -426,11 +424,9 @@ macro_rules! scenarios {
     ($($name:ident: $scenario:literal, $flags:literal, $says:literal;)*) => {$(
         #[test]
         fn $name() {
-            let stage = tunable!("memory");
-            let scope = stage.json("pagefit doctor --json")["capabilities"]["yama_ptrace_scope"].as_i64();
-            if scope > Some(0) && skip("Yama lets only root attach") {
-                return;
-            }
+            let stage = Stage::tunable(&["memory"]);
+            let scope = stage.capabilities()["yama_ptrace_scope"].as_i64();
+            require(scope <= Some(0), "Yama lets only root attach");
             let attach = format!("pagefit attach $! --stall-limit 50ms {} >&2", $flags);
             stage.says(&format!("memory {} & sleep 0.2; {attach}; wait $!", $scenario), $says);
         }
@@ -450,10 +446,8 @@ scenarios! {
 
 #[test]
 fn top_puts_the_process_that_would_gain_first_and_shows_names_as_text() {
-    let stage = tunable!("service", "pattern", "memory", "deny");
-    if !stage.has_namespaces() {
-        return;
-    }
+    let stage = Stage::tunable(&["service", "pattern", "memory", "deny"]);
+    stage.require_namespaces();
     let script = r#"
         name=$(printf "hot\033[2J"); cp service "$name"
         "./$name" private >ready & until [ -s ready ]; do sleep 0.1; done

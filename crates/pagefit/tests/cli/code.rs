@@ -1,10 +1,10 @@
 //! Huge pages for code, under `run`, `attach` and `apply`. The program checks its own mappings.
 
-use crate::support::{Stage, is_root, skip, tunable};
+use crate::support::{Stage, is_root, require};
 
 /// With `program`, which has 4 MiB of eligible code in small pages, and `unaligned`.
-fn stage() -> Option<Stage> {
-    let stage = Stage::tunable(&[])?;
+fn stage() -> Stage {
+    let stage = Stage::tunable(&[]);
     let link = ["cc", "-O2", "-rdynamic", "-fuse-ld=lld", "-o", "unaligned"];
     stage.build(&link, "text.c");
     // Larger writes may get huge pages from the file system itself.
@@ -12,12 +12,13 @@ fn stage() -> Option<Stage> {
         for copy in program probe; do dd if=aligned of=$copy bs=4k; done
         chmod +x program probe; sync probe");
     let collapses = stage.output("probe collapse-itself").status.success();
-    (collapses || !skip("this kernel or file system cannot collapse code")).then_some(stage)
+    require(collapses, "this kernel or file system cannot collapse code");
+    stage
 }
 
 #[test]
 fn hot_code_becomes_huge_for_all_its_processes_and_keeps_its_names() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.ok("pagefit run --code-threshold off -- program stays-small");
     let capped = stage.ok("pagefit run --huge-budget 1M -- program stays-small").1;
     for reason in ["--huge-budget is used up", "in program: it fills no whole"] {
@@ -32,44 +33,56 @@ fn hot_code_becomes_huge_for_all_its_processes_and_keeps_its_names() {
 
 #[test]
 fn no_thread_is_paused_for_code() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.build(&["cc", "-o", "deny"], "deny.c");
     stage.ok("pagefit run -- deny madvise kill program until-huge 4");
 }
 
-#[test]
-fn perf_gdb_and_uprobes_find_the_same_symbols() {
-    let Some(stage) = stage() else { return };
+/// The same, once the code of `program` is on huge pages.
+fn collapsed() -> Stage {
+    let stage = stage();
     stage.ok("pagefit run -- program until-huge 4");
+    stage
+}
+
+#[test]
+fn gdb_finds_the_same_symbols() {
+    let stage = collapsed();
     let commands = "-ex 'break backtrace' -ex run -ex bt";
     let trace = stage.ok(&format!("gdb -batch -ex 'set breakpoint pending on' {commands} --args ./program is-huge-at-once 4")).0;
     assert!(trace.contains(" in far_end ()") && trace.contains(" in main ()"), "{trace}");
     let hit = "-ex starti -ex 'break *(long)&far_end / 4 * 4 + 0x280000' -ex continue";
     let stop = stage.ok(&format!("gdb -batch {hit} ./program; program is-huge-at-once 4")).0;
     assert!(stop.contains("Breakpoint 1, ") && stop.contains("answer 42"), "{stop}");
-    if stage.json("pagefit doctor --json")["capabilities"]["perf"] == true
-        || !skip("perf is denied")
-    {
-        let record = "perf record -qN -e cpu-clock:u -o data -- program runs-huge 4 >/dev/null";
-        let report = stage.ok(&format!("{record}; perf report -qi data --sort symbol | head -1")).0;
-        assert!(report.contains("far_end"), "{report}");
-    }
+}
+
+#[test]
+fn perf_finds_the_same_symbols() {
+    let stage = collapsed();
+    stage.require_perf();
+    let record = "perf record -qN -e cpu-clock:u -o data -- program runs-huge 4 >/dev/null";
+    let report = stage.ok(&format!("{record}; perf report -qi data --sort symbol | head -1")).0;
+    assert!(report.contains("far_end"), "{report}");
+}
+
+#[test]
+fn a_uprobe_in_huge_code_is_hit() {
     let has_uprobes = is_root() && std::fs::exists("/sys/bus/event_source/devices/uprobe").unwrap();
-    if has_uprobes || !skip("uprobes need root and a kernel that has them") {
-        let probed = stage.command_as_caller("program is-probed 4").output().unwrap();
-        assert!(probed.status.success(), "{probed:?}");
-    }
+    require(has_uprobes, "uprobes need root and a kernel that has them");
+    let stage = collapsed();
+    let probed = stage.command_as_caller("program is-probed 4").output().unwrap();
+    assert!(probed.status.success(), "{probed:?}");
 }
 
 #[test]
 fn attach_collapses_a_running_programs_code() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.ok("program until-huge 4 & sleep 0.2; pagefit attach $! && wait $!");
 }
 
 #[test]
 fn a_plan_names_code_that_then_needs_no_samples() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.ok("pagefit record -o profile -- program stays-small");
     let plan = stage.json("pagefit plan profile --json -o plan");
     assert_eq!(plan["code"]["regions"].as_array().unwrap().len(), 2);
@@ -86,7 +99,7 @@ fn a_plan_names_code_that_then_needs_no_samples() {
 
 #[test]
 fn code_that_is_out_of_step_is_named_with_its_fix() {
-    let stage = tunable!();
+    let stage = Stage::tunable(&[]);
     stage.build(&["cc", "-O2", "-no-pie", "-fuse-ld=lld", "-o", "program"], "text.c");
     for scenario in ["stays-small", "starts-in-fits"] {
         let fix = "out of step with its file\n      fix: see";
@@ -96,7 +109,7 @@ fn code_that_is_out_of_step_is_named_with_its_fix() {
 
 #[test]
 fn most_of_many_brief_processes_are_spared_but_a_long_one_is_not() {
-    let stage = tunable!("text");
+    let stage = Stage::tunable(&["text"]);
     let runs = "for i in $(seq 10); do text brief; done; text generated";
     let summary = stage.json(&format!("pagefit run --json -- sh -c '{runs}' 2>&1 >/dev/null"));
     let watched = summary["processes"].as_array().unwrap().len();
@@ -105,5 +118,5 @@ fn most_of_many_brief_processes_are_spared_but_a_long_one_is_not() {
 
 #[test]
 fn generated_code_becomes_huge_where_it_runs() {
-    tunable!("text").ok("pagefit run -- text generated");
+    Stage::tunable(&["text"]).ok("pagefit run -- text generated");
 }

@@ -1,6 +1,6 @@
 //! `apply`, `show`, `doctor`, `bench`, and `record --pid`.
 
-use crate::support::{Stage, tunable};
+use crate::support::Stage;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
@@ -20,7 +20,7 @@ fn holder(stage: &Stage) -> (Child, String) {
 
 #[test]
 fn hints_are_applied_within_budget_and_show_sees_them() {
-    let stage = tunable!("memory");
+    let stage = Stage::tunable(&["memory"]);
     let (mut child, range) = holder(&stage);
     let pid = child.id();
     std::fs::write(
@@ -47,7 +47,7 @@ fn hints_are_applied_within_budget_and_show_sees_them() {
 
 #[test]
 fn a_saved_plan_applies_to_another_run() {
-    let stage = tunable!("memory");
+    let stage = Stage::tunable(&["memory"]);
     stage.ok("pagefit record -o p -- memory planned 32 hot && pagefit plan p -o plan");
     let (mut child, _) = holder(&stage);
     assert_eq!(
@@ -59,7 +59,7 @@ fn a_saved_plan_applies_to_another_run() {
 
 #[test]
 fn a_running_process_is_recorded_for_the_time_given() {
-    let stage = tunable!("memory");
+    let stage = Stage::tunable(&["memory"]);
     let answer = stage.json("memory planned 64 hot & sleep 0.3; pagefit record -o p --json --pid $! --for 700ms; wait $!");
     assert_eq!(answer["would_help"], true);
     assert!(answer["seconds"].as_f64().unwrap() >= 0.7);
@@ -91,7 +91,7 @@ fn doctor_names_the_missing_permission() {
 
 #[test]
 fn bench_interleaves_three_variants_and_sees_bloat() {
-    let stage = tunable!("pattern");
+    let stage = Stage::tunable(&["pattern"]);
     let report = stage.json("pagefit bench --runs 2 --json -- pattern sparse 256 20");
     let peak = |i: usize| report["variants"][i]["peak_resident"]["mean"].as_f64().unwrap();
     assert!(peak(1) > 8.0 * peak(0) && peak(2) < 1.05 * peak(0), "{report}");

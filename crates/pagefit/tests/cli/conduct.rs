@@ -1,6 +1,6 @@
 //! A program behaves under `run` as it does alone, even when pagefit is killed.
 
-use crate::support::{Stage, text, tunable};
+use crate::support::{Stage, text};
 use pagefit_linux::process::descendants;
 use pagefit_linux::{Pid, signals};
 use std::io::{BufRead, BufReader};
@@ -77,26 +77,26 @@ fn job_control_works_at_a_terminal() {
 #[test]
 fn no_call_is_interrupted_or_cut_short() {
     // Recording by ptrace stops threads hundreds of times a second, wherever they are.
-    let stage = tunable!("conduct", "deny");
+    let stage = Stage::tunable(&["conduct", "deny"]);
     assert_eq!(stage.ok("deny perf_event_open errno pagefit record -o p -- conduct calls").1, "");
     stage.says("pagefit run -- conduct calls", "on huge pages");
 }
 
 #[test]
 fn a_filtered_program_is_never_stopped() {
-    tunable!("conduct", "deny")
+    Stage::tunable(&["conduct", "deny"])
         .says("pagefit run -- deny restart_syscall kill conduct naps", "filters its own");
 }
 
 #[test]
 fn exec_from_a_thread_in_the_middle_of_tuning_is_harmless() {
-    tunable!("conduct", "deny")
+    Stage::tunable(&["conduct", "deny"])
         .ok("deny perf_event_open errno pagefit run --budget 64M -- conduct execs 40");
 }
 
 #[test]
 fn the_program_survives_the_tuner_being_killed_at_200_moments() {
-    let stage = tunable!("conduct", "deny");
+    let stage = Stage::tunable(&["conduct", "deny"]);
     let expected = stage.ok("conduct churn 5").0;
     let (mut state, mut while_traced) = (1_u64, 0);
     for trial in 0..200 {

@@ -1,7 +1,7 @@
 //! The hardware samplers, as far as a machine without a PMU can show them: in namespaces whose
 //! sysfs describes PMUs as the kernel's drivers do.
 
-use crate::support::{Stage, skip, tunable};
+use crate::support::Stage;
 use serde_json::Value;
 
 const SPE: &str =
@@ -39,9 +39,7 @@ fn perfs_field(printed: &str, name: &str) -> u64 {
 #[test]
 fn each_event_is_the_one_that_perf_builds() {
     let stage = Stage::with(&[]);
-    if !stage.has_namespaces() {
-        return;
-    }
+    stage.require_namespaces();
     let filtered = format!("{IBS} format/swfilt=config2:0");
     let pmus: [(&str, &[[u64; 3]]); 4] = [
         (SPE, &[[0x6_0001_0000, 0x22, 0]]),
@@ -77,10 +75,9 @@ fn each_event_is_the_one_that_perf_builds() {
 #[test]
 fn a_core_without_data_addresses_or_without_pebs_is_passed_over() {
     let stage = Stage::with(&[]);
-    if stage.has_namespaces() {
-        assert_eq!(found(&stage, &PEBS.replace("skylake", "ivybridge")), Value::Null);
-        assert_eq!(found(&stage, &PEBS.replace("precise=3", "precise=0")), Value::Null);
-    }
+    stage.require_namespaces();
+    assert_eq!(found(&stage, &PEBS.replace("skylake", "ivybridge")), Value::Null);
+    assert_eq!(found(&stage, &PEBS.replace("precise=3", "precise=0")), Value::Null);
 }
 
 /// PEBS in name only: its formats make each event the software one with this number.
@@ -91,11 +88,9 @@ fn pretended(software_event: u32) -> String {
 
 #[test]
 fn the_hardware_is_chosen_where_it_works_and_the_timer_where_it_does_not() {
-    let stage = tunable!("memory");
-    let denied = || stage.json("pagefit doctor --json")["capabilities"]["perf"] == false;
-    if !stage.has_namespaces() || denied() && skip("perf events are denied") {
-        return;
-    }
+    let stage = Stage::tunable(&["memory"]);
+    stage.require_namespaces();
+    stage.require_perf();
     let record = |pmu: &str, options: &str| {
         stage.json(&with_pmu(pmu, &format!("pagefit record --json -o p {options}")))
     };

@@ -1,7 +1,7 @@
 //! `perf.data`, with `perf script` on the same bytes as the reference.
 
 use crate::perf_file::*;
-use crate::support::{Stage, skip};
+use crate::support::{Stage, is_full, require};
 use pagefit_core::profile::Profile;
 use pagefit_sample::perf_data::{self, PerfError};
 use std::fs;
@@ -96,11 +96,7 @@ fn a_vast_name_is_not_copied_whole() {
 #[test]
 fn perfs_own_files_are_read_plain_compressed_and_piped() {
     let stage = Stage::with(&["memory"]);
-    if stage.json("pagefit doctor --json")["capabilities"]["perf"] == false
-        && skip("perf events are denied")
-    {
-        return;
-    }
+    stage.require_perf();
     let record = "perf record -q -N -d -c 1 -e page-faults:u -e cpu-clock/period=1000000/u";
     for (options, output) in [
         ("-W --user-regs -g --user-callchains", "-o file"),
@@ -125,25 +121,24 @@ fn perfs_own_files_are_read_plain_compressed_and_piped() {
         );
         assert!(said.contains("do not say whether they missed"), "{said}");
     }
-    // A plan from perf's file finds the same memory in a new run.
-    if stage.json("pagefit doctor --json")["capabilities"]["thp"]["huge"] == "madvise" {
-        stage.ok("pagefit plan file -o plan && pagefit run --plan plan -- memory planned 64");
-    }
     stage.ok("perf record -q -N -o plain -e cpu-clock:u -- memory planned 16 hot");
     assert!(stage.fails("pagefit plan plain", 1).contains("perf record -d"));
 }
 
 #[test]
+fn a_plan_from_perfs_file_finds_the_same_memory_in_a_new_run() {
+    let stage = Stage::tunable(&["memory"]);
+    stage.require_perf();
+    stage.ok("perf record -qN -d -c 1 -e page-faults:u -z -m 64 -o - -- sh -c 'memory hold >/dev/null; true' >file");
+    stage.ok("pagefit plan file -o plan && pagefit run --plan plan -- memory planned 64");
+}
+
+#[test]
 fn the_public_recordings_give_their_misses_or_say_what_they_lack() {
-    let Some(corpus) = std::env::var_os("PAGEFIT_CORPUS") else {
-        return assert!(skip(
-            "PAGEFIT_CORPUS names no folder with perf_data_converter's test data"
-        ));
-    };
+    let corpus = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/corpus");
+    require(corpus.is_dir(), "../shared/corpus, with perf_data_converter's test data, is absent");
     let stage = Stage::with(&[]);
-    let copy = |name: &str| {
-        fs::write(stage.path("file"), fs::read(std::path::Path::new(&corpus).join(name)).unwrap())
-    };
+    let copy = |name: &str| fs::write(stage.path("file"), fs::read(corpus.join(name)).unwrap());
     copy("perf.data.weight_struct").unwrap();
     assert!(agrees(&stage, "file", "-F addr,data_src", "TLB L2 miss") > 0);
     for (name, samples) in [
@@ -243,10 +238,7 @@ fn peak(stage: &Stage, command: &str, head: &[u8], mut part: impl FnMut() -> Vec
 
 #[test]
 fn ten_million_samples_take_under_200_mib() {
-    if std::env::var_os("FULL").is_none() && skip("too slow for make test; make test-full runs it")
-    {
-        return;
-    }
+    require(is_full(), "too slow for make test; make test-full runs it");
     let (stage, mut random) = (Stage::with(&[]), Random(8));
     // Just under 4 GiB has the most pages that are all kept apart.
     for span in [0xff << 24, 1 << 36] {

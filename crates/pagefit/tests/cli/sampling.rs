@@ -1,6 +1,6 @@
 //! The timer sampler against programs whose hot ranges are known.
 
-use crate::support::{Stage, tunable};
+use crate::support::Stage;
 use pagefit_core::planner::Histogram;
 use pagefit_core::profile::Profile;
 use pagefit_core::{Bytes, Range};
@@ -20,7 +20,7 @@ const SAMPLERS: [&str; 2] = ["", "deny perf_event_open errno"];
 
 #[test]
 fn misses_fall_on_random_reads_and_pointer_chasing_but_not_on_sweeps() {
-    let stage = tunable!("pattern", "deny");
+    let stage = Stage::tunable(&["pattern", "deny"]);
     for filter in SAMPLERS {
         // The shell makes the program a child.
         for command in ["pattern stream 512 60", "sh -c 'pattern chase 512 15; true'"] {
@@ -34,7 +34,7 @@ fn misses_fall_on_random_reads_and_pointer_chasing_but_not_on_sweeps() {
 
 #[test]
 fn the_most_sampled_blocks_are_the_hot_ones() {
-    let stage = tunable!("pattern", "deny");
+    let stage = Stage::tunable(&["pattern", "deny"]);
     for filter in SAMPLERS {
         let (misses, hot) = record(&stage, filter, "pattern skewed 256 150");
         let mut blocks: Vec<_> = misses.blocks(Bytes::mib(2)).collect();
@@ -48,7 +48,7 @@ fn the_most_sampled_blocks_are_the_hot_ones() {
 
 #[test]
 fn record_changes_nothing_and_tells_a_gain_from_none() {
-    let stage = tunable!("memory", "pattern");
+    let stage = Stage::tunable(&["memory", "pattern"]);
     assert_eq!(stage.json("pagefit record --json -o p -- memory untouched")["would_help"], true);
     for command in [
         "true",
@@ -66,7 +66,7 @@ fn record_changes_nothing_and_tells_a_gain_from_none() {
 
 #[test]
 fn record_counts_the_faults_that_filling_ahead_avoids() {
-    let stage = tunable!("memory");
+    let stage = Stage::tunable(&["memory"]);
     let dense = stage.json("pagefit record --json -o p -- memory fresh-dense");
     assert_eq!(dense["would_help"], true, "{dense}");
     assert!(dense["reason"].as_str().unwrap().contains("page faults"), "{dense}");
@@ -81,7 +81,7 @@ fn record_counts_the_faults_that_filling_ahead_avoids() {
 
 #[test]
 fn a_plans_claim_holds_on_a_separate_run() {
-    let stage = tunable!("pattern");
+    let stage = Stage::tunable(&["pattern"]);
     for shape in ["uniform", "hot-sparse"] {
         stage.ok(&format!("for p in a b; do pagefit record -o $p -- pattern {shape} 512 60; done"));
         let plan = stage.json("pagefit plan a --check b --json");

@@ -1,20 +1,23 @@
 //! `snapshot record` and `prefetch`, without BPF. The lab tests that, and a real VMM.
 
-use crate::support::{Stage, skip};
+use crate::support::{Stage, require};
 use serde_json::{Value, json};
 
 const EVICT: &str = "dd if=memory iflag=nocache count=0 status=none";
 const RECORD: &str = "pagefit snapshot record memory -o set";
 
-fn stage() -> Option<Stage> {
-    let stage = Stage::tunable(&["vmm"])?;
+fn stage() -> Stage {
+    let stage = Stage::tunable(&["vmm"]);
     stage.ok("head -c 64M /dev/urandom >memory; sync memory; cksum memory >sum");
     let evicts = stage.ok(&format!("{EVICT}; vmm cached memory")).0 == "0\n";
-    (evicts || !skip("the temporary folder is in memory")).then_some(stage)
+    require(evicts, "the temporary folder is in memory");
+    stage
 }
 
-fn recorded() -> Option<Stage> {
-    stage().inspect(|stage| _ = stage.ok(&format!("{RECORD} -- vmm recorded memory; {EVICT}")))
+fn recorded() -> Stage {
+    let stage = stage();
+    stage.ok(&format!("{RECORD} -- vmm recorded memory; {EVICT}"));
+    stage
 }
 
 /// Checks that the set has just what `vmm` uses, in order. Returns its other runs.
@@ -31,7 +34,7 @@ fn other_runs(stage: &Stage) -> Vec<Value> {
 
 #[test]
 fn the_set_has_what_was_used_and_nothing_that_was_read_ahead() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.ok("cat memory >/dev/null");
     let answer = stage.json(&format!("{RECORD} --json -- sh -c 'vmm recorded memory >&2; true'"));
     assert_eq!((&answer["bytes"], &answer["warnings"]), (&json!(600 * 4096), &json!([])));
@@ -41,7 +44,7 @@ fn the_set_has_what_was_used_and_nothing_that_was_read_ahead() {
 
 #[test]
 fn a_file_is_found_by_any_name() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     let name = r"$'a\xff\nb'";
     stage.ok(&format!(
         "mv memory {name}; pagefit snapshot record {name} -o set -- vmm recorded {name}"
@@ -51,7 +54,7 @@ fn a_file_is_found_by_any_name() {
 
 #[test]
 fn a_write_before_the_advice_is_kept() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.ok(&format!("{RECORD} -- vmm hasty memory"));
     let set = stage.json("cat set");
     let runs: Vec<(u64, u64)> = serde_json::from_value(set["runs"].clone()).unwrap();
@@ -62,20 +65,19 @@ fn a_write_before_the_advice_is_kept() {
 
 #[test]
 fn a_vmm_that_runs_on_gets_its_own_advice_back() {
-    let Some(stage) = stage() else { return };
-    if stage.has_namespaces() {
-        let called = "until grep -q sum out; do sleep 0.1; done";
-        let script = format!(
-            "vmm lasting memory >out & vmm=\\$!; {RECORD} --for 60s & {called}; kill \\$!; wait \\$! && wait \\$vmm"
-        );
-        stage.ok(&format!("unshare -rmpf --mount-proc bash -c \"{script}\""));
-        assert_eq!(other_runs(&stage), Vec::<Value>::new());
-    }
+    let stage = stage();
+    stage.require_namespaces();
+    let called = "until grep -q sum out; do sleep 0.1; done";
+    let script = format!(
+        "vmm lasting memory >out & vmm=\\$!; {RECORD} --for 60s & {called}; kill \\$!; wait \\$! && wait \\$vmm"
+    );
+    stage.ok(&format!("unshare -rmpf --mount-proc bash -c \"{script}\""));
+    assert_eq!(other_runs(&stage), Vec::<Value>::new());
 }
 
 #[test]
 fn a_vmm_that_filters_its_calls_is_left_alone_and_the_cost_is_said() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.build(&["cc", "-o", "deny"], "deny.c");
     stage.says(
         &format!("{RECORD} -- deny ptrace kill vmm plain memory"),
@@ -85,7 +87,7 @@ fn a_vmm_that_filters_its_calls_is_left_alone_and_the_cost_is_said() {
 
 #[test]
 fn prefetch_reads_the_set_and_no_more() {
-    let Some(stage) = recorded() else { return };
+    let stage = recorded();
     let answer = stage.json("pagefit snapshot prefetch memory set --json");
     assert_eq!((&answer["runs"], &answer["unused"]), (&json!(202), &Value::Null));
     // A machine that reclaims ahead of need may take one of the pages away meanwhile.
@@ -101,7 +103,7 @@ fn prefetch_reads_the_set_and_no_more() {
 
 #[test]
 fn the_command_takes_the_place_of_pagefit() {
-    let Some(stage) = recorded() else { return };
+    let stage = recorded();
     let script = "pagefit snapshot prefetch memory set -- sh -c 'echo $$ >pid; exit 7' & wait $!";
     stage.ok(&format!("{script}; [ $? = 7 ] && [ $(cat pid) = $! ]"));
     stage.fails("pagefit snapshot prefetch memory set -- nowhere", 127);
@@ -109,7 +111,7 @@ fn the_command_takes_the_place_of_pagefit() {
 
 #[test]
 fn a_stale_or_damaged_set_is_reported_and_the_restore_goes_on() {
-    let Some(stage) = recorded() else { return };
+    let stage = recorded();
     let faults = [
         ("echo >>m", "bytes, and the recorded one had"),
         ("printf x | dd of=m conv=notrunc status=none", "time of modification"),
@@ -131,7 +133,7 @@ fn a_stale_or_damaged_set_is_reported_and_the_restore_goes_on() {
 
 #[test]
 fn a_recording_that_would_mislead_saves_nothing() {
-    let Some(stage) = stage() else { return };
+    let stage = stage();
     stage.ok("echo earlier >set; mkfifo pipe");
     let refusals = [
         (format!("{RECORD} -- true"), "nothing read it"),

@@ -1,31 +1,45 @@
 use serde_json::Value;
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
-use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
+use tempfile::TempDir;
 
-/// A folder that anyone may use, with pagefit in it. Only one exists at a time: tests that share
-/// the cores would starve each other's tuners.
-pub struct Stage {
-    folder: tempfile::TempDir,
-    _turn: MutexGuard<'static, ()>,
+/// Why a test cannot run here. It unwinds to the runner, which reports the test as ignored.
+pub struct Skip(pub String);
+
+/// Ends the test as skipped unless `holds`. What only some machines can check belongs in a test of
+/// its own, so that the rest is not reported as skipped with it.
+pub fn require(holds: bool, otherwise: &str) {
+    if !holds {
+        std::panic::resume_unwind(Box::new(Skip(otherwise.into())));
+    }
 }
 
 pub fn is_root() -> bool {
     fs::metadata("/proc/self").unwrap().uid() == 0
 }
 
-/// Says why a test did not run, past the harness's capture. Returns true.
-pub fn skip(why: &str) -> bool {
-    let test = std::thread::current().name().unwrap_or("").to_owned();
-    writeln!(std::io::stderr(), "SKIPPED {test}: {why}").is_ok()
+/// Whether this is `make test-full`.
+pub fn is_full() -> bool {
+    std::env::var_os("FULL").is_some()
 }
 
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Holds the stages, and the programs that they link to.
+static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
+pub fn make_folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    FOLDER.set(folder.path().into()).unwrap();
+    folder
 }
 
 fn source(name: &str) -> PathBuf {
@@ -34,45 +48,107 @@ fn source(name: &str) -> PathBuf {
     if own.exists() { own } else { crate_root.join("../../bench/programs").join(name) }
 }
 
+/// The folder with what this command makes of `input`. It runs once, however many tests ask.
+fn made_by(words: &[&str], input: &Path) -> PathBuf {
+    static MADE: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
+    let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+    let make = || {
+        let folder = tempfile::tempdir_in(FOLDER.wait()).unwrap().keep();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).arg(input).env("CGO_ENABLED", "0").current_dir(&folder);
+        let succeeded = command.status().is_ok_and(|status| status.success());
+        assert!(succeeded, "{words:?} failed; `make test` installs it");
+        folder
+    };
+    made.entry(format!("{words:?} {input:?}")).or_insert_with(make).clone()
+}
+
+/// A share of the machine's cores. Tests that took more than there are would starve each other's
+/// tuners.
+struct Cores(usize);
+
+static BUSY_CORES: Mutex<usize> = Mutex::new(0);
+static CORES_FREED: Condvar = Condvar::new();
+
+impl Cores {
+    fn take(count: usize) -> Self {
+        // While one test waits for two cores, no later one slips in to take one.
+        static QUEUE: Mutex<()> = Mutex::new(());
+        let _first = QUEUE.lock().unwrap();
+        let all = std::thread::available_parallelism().unwrap().get().max(count);
+        let busy = BUSY_CORES.lock().unwrap();
+        *CORES_FREED.wait_while(busy, |busy| *busy + count > all).unwrap() += count;
+        Self(count)
+    }
+}
+
+impl Drop for Cores {
+    fn drop(&mut self) {
+        *BUSY_CORES.lock().unwrap() -= self.0;
+        CORES_FREED.notify_all();
+    }
+}
+
+/// A folder that anyone may use, with pagefit in it. A test has one at a time.
+pub struct Stage {
+    folder: TempDir,
+    _cores: Cores,
+}
+
 impl Stage {
-    /// Builds these C programs into it.
-    pub fn with(programs: &[&str]) -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let stage = Self { folder: tempfile::tempdir().unwrap(), _turn: turn };
+    fn new(cores: usize, programs: &[&str]) -> Self {
+        let folder = tempfile::tempdir_in(FOLDER.wait()).unwrap();
+        let stage = Self { folder, _cores: Cores::take(cores) };
         fs::set_permissions(stage.path(""), Permissions::from_mode(0o777)).unwrap();
-        fs::copy(env!("CARGO_BIN_EXE_pagefit"), stage.path("pagefit")).unwrap();
+        // Were this process to write the copy, another test's fork could hold it open: ETXTBSY.
+        stage.link(&made_by(&["cp", "-t", "."], Path::new(env!("CARGO_BIN_EXE_pagefit"))));
         for name in programs {
             stage.build(&["cc", "-O2", "-pthread", "-o", name], &format!("{name}.c"));
         }
         stage
     }
 
-    /// As [`Self::with`], unless this machine cannot show what tuning does.
-    pub fn tunable(programs: &[&str]) -> Option<Self> {
-        let stage = Self::with(programs);
-        let found = &stage.json("pagefit doctor --json")["capabilities"];
-        let fit = found["thp"]["huge"] == "madvise" && found["thp"]["pages"]["base"] == 4096;
-        let able = found["collapse"] == true && found["ptrace"] == true;
-        (fit && able || !skip("it needs 4 KiB pages, THP on madvise, Linux 6.1 and ptrace"))
-            .then_some(stage)
+    /// A stage with these C programs, for a test that tunes and samples nothing.
+    pub fn with(programs: &[&str]) -> Self {
+        Self::new(1, programs)
     }
 
-    /// Whether an ordinary user may make namespaces. If not, it says that the test is skipped.
-    pub fn has_namespaces(&self) -> bool {
-        self.output("unshare -rmpf --mount-proc true").status.success()
-            || !skip("user namespaces are off")
+    /// A stage with a core for the program and one for its tuner. It skips the test if this machine
+    /// cannot show what tuning does.
+    pub fn tunable(programs: &[&str]) -> Self {
+        let stage = Self::new(2, programs);
+        let found = stage.capabilities();
+        require(found["thp"]["pages"]["base"] == 4096, "it needs 4 KiB pages");
+        require(found["thp"]["huge"] == "madvise", "it needs THP on madvise");
+        require(found["collapse"] == true, "it needs Linux 6.1");
+        require(found["ptrace"] == true, "ptrace is denied");
+        stage
     }
 
+    /// What `doctor` finds that an ordinary user can do here.
+    pub fn capabilities(&self) -> &'static Value {
+        static FOUND: OnceLock<Value> = OnceLock::new();
+        FOUND.get_or_init(|| self.json("pagefit doctor --json")["capabilities"].take())
+    }
+
+    pub fn require_namespaces(&self) {
+        let made = self.output("unshare -rmpf --mount-proc true").status.success();
+        require(made, "user namespaces are off");
+    }
+
+    pub fn require_perf(&self) {
+        require(self.capabilities()["perf"] == true, "perf events are denied");
+    }
+
+    /// Adds what a compiler makes of a source file. Other tests share it, so change only copies.
     pub fn build(&self, compiler: &[&str], name: &str) {
-        let mut command = Command::new(compiler[0]);
-        let status = command
-            .args(&compiler[1..])
-            .arg(source(name))
-            .env("CGO_ENABLED", "0")
-            .current_dir(self.path(""))
-            .status();
-        assert!(status.is_ok_and(|s| s.success()), "{compiler:?} failed; `make test` installs it");
+        self.link(&made_by(compiler, &source(name)));
+    }
+
+    fn link(&self, folder: &Path) {
+        for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+            fs::hard_link(file.path(), self.folder.path().join(file.file_name())).unwrap();
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -131,14 +207,3 @@ impl Stage {
         assert!(summary.contains(words), "{script}: no {words:?} in\n{summary}");
     }
 }
-
-/// The stage for a test that needs a tunable machine, or an early return.
-macro_rules! tunable {
-    ($($program:literal),*) => {
-        match crate::support::Stage::tunable(&[$($program),*]) {
-            Some(stage) => stage,
-            None => return,
-        }
-    };
-}
-pub(crate) use tunable;

@@ -1,12 +1,12 @@
 //! What `run` makes huge, and what it leaves. The programs check their own memory.
 
-use crate::support::{Stage, is_root, skip, tunable};
+use crate::support::{Stage, is_root, require};
 
 macro_rules! scenarios {
     ($($name:ident: $script:literal, $says:literal;)*) => {$(
         #[test]
         fn $name() {
-            tunable!("memory", "deny").says($script, $says);
+            Stage::tunable(&["memory", "deny"]).says($script, $says);
         }
     )*};
 }
@@ -41,7 +41,7 @@ scenarios! {
 
 #[test]
 fn static_musl_and_go_programs_are_tuned() {
-    let stage = tunable!();
+    let stage = Stage::tunable(&[]);
     stage.build(&["cc", "-O2", "-static", "-o", "static"], "memory.c");
     stage.build(&["musl-gcc", "-O2", "-o", "musl"], "memory.c");
     stage.build(&["go", "build", "-o", "table"], "table.go");
@@ -50,7 +50,7 @@ fn static_musl_and_go_programs_are_tuned() {
 
 #[test]
 fn a_plan_from_a_smaller_run_needs_no_samples() {
-    let stage = tunable!("memory");
+    let stage = Stage::tunable(&["memory"]);
     stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
     stage.says("pagefit run --plan plan -- memory planned 192", "192 MiB of");
     stage.says("cp memory other; pagefit run --plan plan -- other hot", "matched no mapping");
@@ -58,33 +58,25 @@ fn a_plan_from_a_smaller_run_needs_no_samples() {
 
 #[test]
 fn memory_added_on_a_wrong_plans_word_is_given_back() {
-    let stage = tunable!("memory");
-    if stage.json("pagefit doctor --json")["capabilities"]["split_frees"] == false
-        && skip("it needs Linux 6.12")
-    {
-        return;
-    }
+    let stage = Stage::tunable(&["memory"]);
+    require(stage.capabilities()["split_frees"] == true, "it needs Linux 6.12");
     stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
     stage.ok("pagefit run --plan plan -- memory misplanned");
 }
 
 #[test]
 fn root_needs_no_ptrace() {
-    let stage = tunable!("memory", "deny");
-    let status = || {
-        stage.command_as_caller("deny ptrace errno pagefit run -q -- memory hot").status().unwrap()
-    };
-    let able =
-        || is_root() && stage.ok("grep CapBnd /proc/self/status").0.trim().ends_with("ffffff");
-    assert!(!able() && skip("it needs root with CAP_SYS_NICE") || status().success());
+    let stage = Stage::tunable(&["memory", "deny"]);
+    let able = is_root() && stage.ok("grep CapBnd /proc/self/status").0.trim().ends_with("ffffff");
+    require(able, "it needs root with CAP_SYS_NICE");
+    let mut run = stage.command_as_caller("deny ptrace errno pagefit run -q -- memory hot");
+    assert!(run.status().unwrap().success());
 }
 
 #[test]
 fn a_setuid_program_keeps_its_privilege() {
     let stage = Stage::with(&[]);
-    if !is_root() && skip("only root can make a setuid program") {
-        return;
-    }
+    require(is_root(), "only root can make a setuid program");
     assert!(
         stage.command_as_caller("cp /usr/bin/id . && chmod u+s id").status().unwrap().success()
     );
@@ -93,10 +85,8 @@ fn a_setuid_program_keeps_its_privilege() {
 
 /// Runs in namespaces of its own, where made-up /sys files change nothing for anyone else.
 fn in_container(setup: &str, script: &str, says: &str) {
-    let stage = tunable!("memory");
-    if !stage.has_namespaces() {
-        return;
-    }
+    let stage = Stage::tunable(&["memory"]);
+    stage.require_namespaces();
     stage.says(&format!("unshare -rm sh -ec '{setup}; {script}'"), says);
 }
 
