@@ -10,7 +10,8 @@ const PAGE: Bytes = Bytes::kib(4);
 const MAX_HINTS: usize = 1 << 22;
 /// The planner's prices are exact up to here.
 const MAX_TOTAL: u64 = 1 << 52;
-const MAX_HINTED: Bytes = Bytes::mib(64 << 10);
+/// This is 2^20 huge pages, the most translations that the planner lays.
+const MAX_HINTED: Bytes = Bytes::mib(2 << 20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TextError {
@@ -51,8 +52,8 @@ impl Content {
             return Err(TextError::TooWide);
         }
         let mut builder = HistogramBuilder::new(PAGE);
-        for (i, range) in hints.iter().enumerate() {
-            range.outer(PAGE).steps(PAGE).for_each(|at| builder.add(at, (hints.len() - i) as u64));
+        for (i, &range) in hints.iter().enumerate() {
+            builder.add_range(range, (hints.len() - i) as u64);
         }
         Ok(builder.finish())
     }

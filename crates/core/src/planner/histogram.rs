@@ -55,6 +55,18 @@ impl HistogramBuilder {
         }
     }
 
+    /// Counts each page of a range. Once there is no room to keep them apart, that takes a step
+    /// for each block and not for each page, so the heaviest ranges should come first.
+    pub fn add_range(&mut self, range: Range, count: u64) {
+        let (range, Histogram { pages, dust }) = (range.outer(self.page), &mut self.counts);
+        if pages.len() as u64 + range.size() / self.page <= self.most as u64 {
+            pages.extend(range.steps(self.page).map(|at| (at, count)));
+        } else {
+            let within = |block| range.intersect(Range::at(block, GRAIN)).size() / self.page;
+            dust.extend(range.outer(GRAIN).steps(GRAIN).map(|at| (at, count * within(at))));
+        }
+    }
+
     fn compact(&mut self) {
         let Histogram { pages, dust } = &mut self.counts;
         compact(pages);
@@ -78,6 +90,7 @@ impl HistogramBuilder {
 
     pub fn finish(mut self) -> Histogram {
         self.compact();
+        compact(&mut self.counts.dust);
         self.counts.pages.shrink_to_fit();
         self.counts
     }

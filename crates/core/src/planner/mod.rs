@@ -56,19 +56,29 @@ struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    /// The resident memory that a translation would add, unless no mapping has room for it.
-    fn added_by(&self, range: Range) -> Option<Bytes> {
-        let holds = |r: &&Region| r.barred.is_none() && r.range.intersect(range) == range;
-        let added = self.regions.iter().filter(holds).map(|region| {
-            // An imported profile does not say what was resident.
-            if region.blocks.is_empty() {
-                return Bytes::ZERO;
+    /// For each translation, the resident memory that it would add, unless no mapping has room.
+    fn added_by(&self, translations: &[Translation]) -> Vec<Option<Bytes>> {
+        let mut least = vec![self.regions.is_empty().then_some(Bytes::ZERO); translations.len()];
+        let mut sorted: Vec<(Range, usize)> =
+            translations.iter().map(Translation::range).zip(0..).collect();
+        sorted.sort_unstable();
+        for region in self.regions.iter().filter(|region| region.barred.is_none()) {
+            let met = region.range.overlapping(&sorted, |t| t.0).iter();
+            for &(range, i) in met.filter(|t| region.range.intersect(t.0) == t.0) {
+                least[i] = least[i].into_iter().chain([self.added_to(region, range)]).min();
             }
-            let blocks = range.overlapping(&region.blocks, |b| Range::at(b.0, self.huge));
-            let resident: Bytes = blocks.iter().map(|b| b.1).sum();
-            range.size().saturating_sub(resident.scale(range.size().share_of(self.huge).min(1.0)))
-        });
-        if self.regions.is_empty() { Some(Bytes::ZERO) } else { added.min() }
+        }
+        least
+    }
+
+    fn added_to(&self, region: &Region, range: Range) -> Bytes {
+        // An imported profile does not say what was resident.
+        if region.blocks.is_empty() {
+            return Bytes::ZERO;
+        }
+        let blocks = range.overlapping(&region.blocks, |b| Range::at(b.0, self.huge));
+        let resident: Bytes = blocks.iter().map(|b| b.1).sum();
+        range.size().saturating_sub(resident.scale(range.size().share_of(self.huge).min(1.0)))
     }
 }
 
@@ -213,11 +223,12 @@ fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Transla
     }
     let cap = |budget: Option<Budget>| budget.map_or(Bytes::MAX, |b| b.of(memory.resident));
     let (mut room, mut huge_room) = (cap(budget), cap(request.huge_budget));
+    let mut additions = budget.map(|_| memory.added_by(&chosen).into_iter());
     chosen.retain(|t| {
+        let added = additions.as_mut().map_or(Some(Bytes::ZERO), |all| all.next().flatten());
         if t.size == sizes[0] {
             return true;
         }
-        let added = if budget.is_some() { memory.added_by(t.range()) } else { Some(Bytes::ZERO) };
         let Some(added) = added.filter(|&added| added <= room && t.size <= huge_room) else {
             return false;
         };

@@ -38,15 +38,15 @@ pub fn draw(page: &Page) -> Markup {
     let span = most.next_multiple_of((most.next_power_of_two() / 8).max(4));
     let (x, y) =
         (WIDTH * page.planned_size().share_of(huge * span), HEIGHT * (1.0 - page.covered / 100.0));
-    let mut covered = 0;
+    let (total, mut covered) = (page.counts.total(), 0);
     let most_of_them = by_heat.iter().take_while(|&&count| {
         covered += count;
-        (covered - count) as f64 <= 0.9 * page.counts.total() as f64
+        (covered - count) as f64 <= 0.9 * total as f64
     });
     let needed: Bytes = huge * most_of_them.count() as u64;
     html! {
         p { "Nine tenths of the sampled " (noun) " fall in " (needed) " of " (huge * by_heat.len() as u64) ". "
-            @if page.counts.total() < 5 * by_heat.len() as u64 {
+            @if total < 5 * by_heat.len() as u64 {
                 "With so few samples for each huge page, the true curve is flatter than this."
             }
         }
