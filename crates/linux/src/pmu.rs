@@ -165,8 +165,10 @@ impl Event {
 
     /// Starts sampling a thread, `slowdown` times less often than the full rate.
     pub fn open(&self, thread: Pid, slowdown: u32) -> io::Result<Ring> {
-        let (records, trace) = if self.unit == Unit::Spe { (1, 256 << 10) } else { (64 << 10, 0) };
-        Ring::new(self.open_event(thread, slowdown)?, records, trace)
+        // SPE's driver writes a 32-byte record whenever the thread leaves its CPU with new trace.
+        // A sample's trace is at least twice that, so the trace is the first to fill.
+        let (records, trace) = if self.unit == Unit::Spe { (128, 256) } else { (64, 0) };
+        Ring::new(self.open_event(thread, slowdown)?, records << 10, trace << 10)
     }
 }
 

@@ -6,6 +6,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, ptr};
 
+/// The flags of an AUX record whose trace was truncated, or has gaps.
+pub const AUX_CUT: u64 = (abi::PERF_AUX_FLAG_TRUNCATED | abi::PERF_AUX_FLAG_PARTIAL) as u64;
+/// SPE dropped a sample, because it was still following the one before.
+pub const AUX_COLLISION: u64 = abi::PERF_AUX_FLAG_COLLISION as u64;
+
 struct Map {
     start: *mut u8,
     length: usize,
@@ -120,8 +125,11 @@ impl Ring {
                     visit(&record[8..]);
                 }
                 abi::PERF_RECORD_LOST | abi::PERF_RECORD_THROTTLE => haul.lost = true,
-                // The flags follow the offset and the size, and the lowest means truncated.
-                abi::PERF_RECORD_AUX => haul.lost |= record.get(24).is_some_and(|b| b & 1 != 0),
+                abi::PERF_RECORD_AUX => {
+                    // The flags follow the header, the offset and the size.
+                    let flags = record.as_chunks().0.get(3).map_or(0, |&w| u64::from_ne_bytes(w));
+                    haul.lost |= flags & (AUX_CUT | AUX_COLLISION) != 0;
+                }
                 _ => {}
             }
             rest = later;
@@ -148,8 +156,9 @@ mod tests {
         let (file, page) = (tempfile::tempfile().unwrap(), rustix::param::page_size() as u64);
         file.set_len(2 * page).unwrap();
         let mut ring = Ring::new(file.try_clone().unwrap().into(), 1, 0).unwrap();
-        // A sample, LOST, THROTTLE, and AUX with and without its truncation flag.
-        let records = [(9, 0, false), (2, 0, true), (5, 0, true), (11, 1, true), (11, 2, false)];
+        // A sample, LOST, THROTTLE, and AUX as truncated, overwritten, partial and collided.
+        let aux = [(11, 1, true), (11, 2, false), (11, 4, true), (11, 8, true)];
+        let records = [(9, 0, false), (2, 0, true), (5, 0, true)].into_iter().chain(aux);
         for (i, (kind, flags, lost)) in (0_u64..).zip(records) {
             let record = [kind | 32 << 48, 0, 0, flags].map(u64::to_ne_bytes).concat();
             file.write_all_at(&record, page + 32 * i).unwrap();

@@ -28,7 +28,8 @@ pub struct Samples {
 }
 
 fn describe(Recording { profile, counts, tally }: &Recording) {
-    let Tally { all, without_address, of_others, in_kernel, no_miss, lost, unsigned } = *tally;
+    let Tally { all, without_address, of_others, in_kernel, no_miss, .. } = *tally;
+    let Tally { lost, cut, collided, unsigned, .. } = *tally;
     let parts = [
         (no_miss, "no TLB miss"),
         (in_kernel, "at kernel addresses"),
@@ -41,6 +42,16 @@ fn describe(Recording { profile, counts, tally }: &Recording) {
     if lost > 0 {
         output::note(&format!(
             "warning: perf lost at least {lost} more; a larger buffer (-m) loses fewer"
+        ));
+    }
+    if cut > 0 {
+        output::note(&format!(
+            "warning: {cut} pieces of its trace are cut short; a larger AUX buffer (-m ,SIZE) loses fewer"
+        ));
+    }
+    if collided > 0 {
+        output::note(&format!(
+            "warning: SPE dropped colliding samples in {collided} pieces of its trace; a longer period (-c) drops fewer"
         ));
     }
     if unsigned > 0 {

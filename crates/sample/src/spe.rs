@@ -108,11 +108,6 @@ impl Decoder {
         }
         None
     }
-
-    /// Whether the trace so far ends in the middle of a record.
-    pub fn is_cut_short(&self) -> bool {
-        self.filled > 0 || self.record != Record::default()
-    }
 }
 
 #[cfg(test)]

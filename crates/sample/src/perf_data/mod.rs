@@ -13,6 +13,7 @@ use history::History;
 use pagefit_core::planner::Histogram;
 use pagefit_core::profile::{Kind, Profile, Sample};
 use pagefit_core::{Address, Bytes};
+use pagefit_linux::ring::{AUX_COLLISION, AUX_CUT};
 use pile::{Kept, Pile};
 use std::collections::HashMap;
 use std::io::{self, BufRead};
@@ -27,6 +28,8 @@ const USER_KINDS: u32 = 64;
 const AUXTRACE_INFO: u32 = 70;
 const TIME_CONV: u32 = 79;
 const ARM_SPE: u32 = 4;
+/// Marks a `LOST_SAMPLES` record that counts what the user's own BPF filter dropped.
+const FILTERED: u16 = 1 << 15;
 
 const MAX_HISTORY: Bytes = Bytes::mib(64);
 const MAX_IDS: usize = 1 << 20;
@@ -111,6 +114,9 @@ pub struct Tally {
     pub no_miss: u64,
     /// Never written, for want of room in a buffer.
     pub lost: u64,
+    /// The pieces of trace that lost an unknown number, to a full buffer and to collisions.
+    pub cut: u64,
+    pub collided: u64,
     /// In a recording of several processes, those that do not say whose they are.
     pub unsigned: u64,
 }
@@ -149,6 +155,9 @@ struct Importer {
     pile: Pile,
     basis: Kind,
     tally: Tally,
+    /// The sums of the `LOST` and of the `LOST_SAMPLES` records. perf ends a file with one of the
+    /// second kind, which counts the losses of the first again.
+    lost: [u64; 2],
     /// The sampling period of the SPE event, if there is one.
     spe_period: Option<u64>,
     conversion: Option<Conversion>,
@@ -213,13 +222,17 @@ impl Visitor for Importer {
                 self.latest = self.latest.max(drawn.time);
                 self.take(drawn, None);
             }
+            LOST_SAMPLES if misc & FILTERED != 0 => {}
             LOST | LOST_SAMPLES => {
                 let lost = fields.skip_words((kind == LOST).into()).and(fields.u64());
-                self.tally.lost = self.tally.lost.saturating_add(lost.ok_or_else(short)?);
+                let sum = &mut self.lost[usize::from(kind == LOST_SAMPLES)];
+                *sum = sum.saturating_add(lost.ok_or_else(short)?);
+                self.tally.lost = self.tally.lost.max(*sum);
             }
             AUX => {
                 let flags = fields.skip_words(2).and(fields.u64()).ok_or_else(short)?;
-                self.tally.lost = self.tally.lost.saturating_add(flags & 1);
+                self.tally.cut += u64::from(flags & AUX_CUT != 0);
+                self.tally.collided += u64::from(flags & AUX_COLLISION != 0);
             }
             AUXTRACE_INFO if fields.u64().is_some_and(|kind| kind as u32 == ARM_SPE) => {
                 // Later versions of this record name the PMU elsewhere, but it is the only one
@@ -268,7 +281,6 @@ impl Visitor for Importer {
             decoded.map_err(|bad| PerfError::Damaged(offset + bad.offset, bad.to_string()))?;
             bytes.consume(length);
         }
-        self.tally.lost = self.tally.lost.saturating_add(decoder.is_cut_short().into());
         Ok(())
     }
 }
@@ -283,6 +295,7 @@ pub fn read(input: impl BufRead, only: Option<u32>) -> Result<Recording, PerfErr
         pile: Pile::new(),
         basis: Kind::Access,
         tally: Tally::default(),
+        lost: [0; 2],
         spe_period: None,
         conversion: None,
         latest: 0,
