@@ -43,7 +43,7 @@ pub const ALIGN_SHARED: &str =
 
 /// Judges a profile by what a plan for `request` would cover. Only its budgets are used.
 pub fn judge(profile: &Profile, request: &Request) -> Verdict {
-    let entries = request.tlb.entries;
+    let entries = request.tlb.base_entries;
     let sizes = vec![profile.pages.base, profile.pages.huge];
     let request = Request { sizes, entries: None, coverage: None, ..request.clone() };
     let plan = planner::plan_profile(profile, &request);

@@ -13,7 +13,7 @@ pub const SAMPLE_TYPE: u64 =
     (abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_ADDR | abi::PERF_SAMPLE_DATA_SRC) as u64;
 
 /// The Intel cores, by the driver's names, whose STLB miss events record a data address.
-const PEBS_CORES: [&str; 8] = [
+const PEBS_CORES: [&str; 11] = [
     "haswell",
     "broadwell",
     "skylake",
@@ -22,6 +22,9 @@ const PEBS_CORES: [&str; 8] = [
     "granite_rapids",
     "alderlake_hybrid",
     "meteorlake_hybrid",
+    "lunarlake_hybrid",
+    "arrowlake_h_hybrid",
+    "pantherlake_hybrid",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -264,33 +264,43 @@ impl Geometry {
             entries,
             ways,
         };
-        let (all, small, huge) = (tlb.sizes, &tlb.sizes[..1], &tlb.sizes[1..]);
+        let all = tlb.sizes;
+        let (small, huge) = all.split_at(all.partition_point(|&size| size < Bytes::mib(2)));
         let unified = |data, code| vec![array(Data, all, data, data), array(Code, all, code, code)];
-        let split = vec![
-            array(Data, small, 64, 4),
-            array(Data, huge, 32, 4),
-            array(Code, small, 128, 8),
-            array(Code, huge, 8, 8),
-        ];
-        let (first, ways, second_for_code) = match tlb.name {
-            "neoverse-n1" => (unified(48, 48), 5, 0),
-            "neoverse-v1" => (unified(40, 48), 8, 0),
-            "neoverse-v2" => (unified(48, 48), 8, 0),
-            "ampereone" => (unified(64, 64), 6, 768),
-            "apple-m" => (unified(160, 192), 12, 0),
-            "zen2" | "zen3" => (unified(64, 64), 16, 512),
-            "zen4" => (unified(72, 64), 24, 512),
-            "zen5" => (unified(96, 64), 16, 2048),
-            "broadwell" => (split, 6, 0),
-            "icelake" | "sapphire-rapids" => (split, 8, 0),
-            _ => (split, 12, 0),
+        let split = |code| {
+            let huge_code = tlb.code.huge_entries.unwrap_or(8);
+            vec![
+                array(Data, small, 64, 4),
+                array(Data, huge, 32, 4),
+                array(Code, small, code, 8),
+                array(Code, huge, huge_code, 8),
+            ]
         };
-        let second = match (tlb.name, second_for_code) {
-            ("icelake" | "sapphire-rapids", _) => {
-                [small, huge].map(|sizes| array(Both, sizes, tlb.entries, ways)).into()
-            }
-            (_, 0) => vec![array(Both, all, tlb.entries, ways)],
-            (_, code) => vec![array(Data, all, tlb.entries, ways), array(Code, all, code, 8)],
+        let shared = |ways| vec![array(Both, all, tlb.entries, ways)];
+        let by_kind =
+            |ways, code| vec![array(Data, all, tlb.entries, ways), array(Code, all, code, 8)];
+        let by_size = |ways, huge_ways| {
+            vec![
+                array(Both, small, tlb.base_entries, ways),
+                array(Both, huge, tlb.entries, huge_ways),
+            ]
+        };
+        let (first, second) = match tlb.name {
+            "neoverse-n1" | "generic-arm" => (unified(48, 48), shared(5)),
+            "neoverse-n2" => (unified(44, 48), shared(5)),
+            "neoverse-n3" => (unified(48, 32), by_size(6, 4)),
+            "neoverse-v1" => (unified(40, 48), shared(8)),
+            "neoverse-v2" => (unified(48, 48), shared(8)),
+            "neoverse-v3" => (unified(96, 48), shared(8)),
+            "ampereone" => (unified(64, 64), by_kind(6, 768)),
+            "apple-m" => (unified(160, 192), shared(12)),
+            "zen2" | "zen3" => (unified(64, 64), by_kind(16, 512)),
+            "zen4" => (unified(72, 64), by_kind(24, 512)),
+            "zen5" => (unified(96, 64), by_kind(16, 2048)),
+            "broadwell" => (split(128), shared(6)),
+            "icelake" => (split(128), by_size(16, 8)),
+            "sapphire-rapids" => (split(256), by_size(16, 8)),
+            _ => (split(128), shared(12)),
         };
         let (walk, timing, spot, ranges) = Default::default();
         Self { first, second, walk, timing, spot, ranges }

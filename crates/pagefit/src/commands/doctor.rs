@@ -140,8 +140,8 @@ fn checks(c: &Capabilities) -> Vec<Check> {
     let tlb = format!(
         "{}, {} entries: {} in base pages",
         c.tlb.name,
-        c.tlb.entries,
-        c.thp.pages.base * c.tlb.entries.into()
+        c.tlb.base_entries,
+        c.thp.pages.base * c.tlb.base_entries.into()
     );
     let mut all = vec![
         check("huge pages", c.obstacle().is_none(), &setting, cause, fix),
