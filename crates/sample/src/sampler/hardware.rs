@@ -10,17 +10,12 @@ use pagefit_linux::pmu::{Hardware, SAMPLE_TYPE, Unit};
 use pagefit_linux::ring::{Haul, Ring};
 use std::time::Duration;
 
-/// A hypervisor can offer events that never fire. That shows after this many looks at a busy thread.
-const MUTE_LOOKS: u32 = 25;
-
 pub struct Counters {
     hardware: Hardware,
     /// For each thread, a ring for each event.
     probes: Probes<Vec<Ring>>,
     slowdown: u32,
     last: Duration,
-    /// The looks at busy threads before the first record came. None once it has.
-    silent_looks: Option<u32>,
 }
 
 /// A data address that missed, with the address of its code and the cycles of its walk.
@@ -51,15 +46,15 @@ fn drain(ring: &mut Ring, unit: Unit, mut take: impl FnMut(Miss)) -> Haul {
 
 impl Counters {
     pub fn new(hardware: Hardware, now: Duration) -> Self {
-        Self { hardware, probes: Probes::new(), slowdown: 1, last: now, silent_looks: Some(0) }
+        Self { hardware, probes: Probes::new(), slowdown: 1, last: now }
     }
 
     pub fn name(&self) -> &'static str {
         self.hardware.unit.name()
     }
 
-    pub fn is_mute(&self) -> bool {
-        self.silent_looks >= Some(MUTE_LOOKS)
+    pub fn close(&mut self) {
+        self.probes = Probes::new();
     }
 
     pub fn is_patchy(&self) -> bool {
@@ -82,7 +77,7 @@ impl Counters {
     }
 
     pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
-        let (unit, period, mut heard) = (self.hardware.unit, self.period(), false);
+        let (unit, period) = (self.hardware.unit, self.period());
         self.last = now;
         let mut take = |(address, ip, walk_cycles): Miss| {
             if let Some(ip) = ip {
@@ -96,16 +91,12 @@ impl Counters {
         };
         self.probes.drain(&backend.threads, now, |rings| {
             let hauls = rings.iter_mut().map(|ring| drain(ring, unit, &mut take));
-            let haul = hauls.fold(Haul::default(), Haul::and);
-            heard |= haul.any;
-            haul
+            hauls.fold(Haul::default(), Haul::and)
         });
         let running = backend.threads.running(process);
         let events = self.hardware.events.iter();
         self.probes.cover(&running, now, |thread| {
             events.clone().map(|event| event.open(thread, self.slowdown)).collect()
         });
-        let looks = self.silent_looks.filter(|_| !heard);
-        self.silent_looks = looks.map(|looks| looks + u32::from(!running.is_empty()));
     }
 }

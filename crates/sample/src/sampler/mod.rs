@@ -1,12 +1,14 @@
 //! Samples a running process, by the best means that the machine has.
 
 mod access;
+mod cross_check;
 mod hardware;
 mod probes;
 mod ticker;
 mod timer;
 
 use access::AccessBits;
+use cross_check::{CrossCheck, Miss};
 use hardware::Counters;
 use pagefit_core::policy::Space;
 use pagefit_core::profile::{Kind, Sample};
@@ -26,7 +28,7 @@ const DRAIN: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
-    /// The hardware's sampler, or else the timer.
+    /// The hardware's sampler while it agrees with the timer, and else the timer.
     Auto,
     Hardware(Unit),
     Timer,
@@ -97,10 +99,72 @@ enum Means {
     Access(AccessBits),
 }
 
+impl Means {
+    fn set_slowdown(&mut self, slowdown: u32) {
+        match self {
+            Self::Timer(timer) => timer.set_slowdown(slowdown),
+            Self::Counters(counters) => counters.set_slowdown(slowdown),
+            Self::Access(bits) => bits.slowdown = slowdown,
+        }
+    }
+
+    fn is_buffered(&self) -> bool {
+        match self {
+            Self::Timer(timer) => timer.is_buffered(),
+            Self::Counters(_) => true,
+            Self::Access(_) => false,
+        }
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        if let Self::Timer(timer) = self { timer.deadline() } else { None }
+    }
+
+    fn due(&self) -> Duration {
+        match self {
+            Self::Timer(timer) => timer.due(),
+            Self::Counters(counters) => counters.due(),
+            Self::Access(bits) => bits.due(),
+        }
+    }
+
+    fn poll(&mut self, subject: Subject, sink: Sink) {
+        match self {
+            Self::Timer(timer) => timer.poll(subject, sink),
+            Self::Counters(counters) => counters.poll(subject, sink),
+            Self::Access(bits) => bits.poll(subject, sink),
+        }
+    }
+
+    /// Closes its perf events, until the next poll.
+    fn close(&mut self) {
+        match self {
+            Self::Timer(timer) => timer.close(),
+            Self::Counters(counters) => counters.close(),
+            Self::Access(_) => {}
+        }
+    }
+
+    fn is_hardware(&self) -> bool {
+        matches!(self, Self::Counters(_))
+    }
+}
+
+/// A sample as the cross-check compares it. Huge pages are left out: there the timer still finds
+/// stalls, which are no TLB misses.
+fn comparable(sample: Sample, space: &Space) -> Option<Miss> {
+    let (at, exact) = (sample.address, Range::at(sample.address, Bytes(1)));
+    let within = if sample.inexact { Range::new(at, space.area_at(at)?.range.end) } else { exact };
+    let is_huge = space.block(at.align_down(space.pages().huge)).is_some_and(|block| block.huge);
+    (sample.kind == Kind::Miss && !is_huge).then(|| Miss { within, seconds: sample.seconds() })
+}
+
 pub struct Sampler {
+    /// Its samples are the ones that are passed on.
     means: Means,
-    /// What takes over if the hardware turns out to give nothing.
-    fallback: Option<Timer>,
+    /// Under [`Source::Auto`], the other of the timer and the hardware. It runs only for a check.
+    standby: Option<(Means, CrossCheck)>,
+    slowdown: u32,
 }
 
 impl Sampler {
@@ -110,13 +174,23 @@ impl Sampler {
         let timer = method.map(|method| Timer::new(method, stops, now));
         let counters = |found: &Hardware| Means::Counters(Counters::new(found.clone(), now));
         let counters = capabilities.hardware.as_ref().filter(|found| found.permitted).map(counters);
-        let (means, fallback) = match (source, counters) {
-            (Source::Access, _) => (Means::Access(AccessBits::new(now)?), None),
-            (Source::Hardware(_), counters) => (counters?, None),
-            (Source::Timer, _) | (_, None) => (Means::Timer(timer?), None),
-            (_, Some(counters)) => (counters, timer),
+        let (means, standby) = match source {
+            Source::Access => (Means::Access(AccessBits::new(now)?), None),
+            Source::Hardware(_) => (counters?, None),
+            Source::Timer => (Means::Timer(timer?), None),
+            Source::Auto => (Means::Timer(timer?), counters),
         };
-        Some(Self { means, fallback })
+        Some(Self {
+            means,
+            standby: standby.map(|means| (means, CrossCheck::new(now))),
+            slowdown: 1,
+        })
+    }
+
+    /// The one in use, and during a check the other.
+    fn running(&self) -> impl Iterator<Item = &Means> {
+        let checked = self.standby.iter().filter(|(_, check)| check.is_under_way());
+        checked.map(|(means, _)| means).chain([&self.means])
     }
 
     pub fn name(&self) -> &'static str {
@@ -143,48 +217,51 @@ impl Sampler {
 
     /// Samples `slowdown` times less often than the full rate.
     pub fn set_slowdown(&mut self, slowdown: u32) {
-        match &mut self.means {
-            Means::Timer(timer) => timer.set_slowdown(slowdown),
-            Means::Counters(counters) => counters.set_slowdown(slowdown),
-            Means::Access(bits) => bits.slowdown = slowdown,
-        }
+        self.slowdown = slowdown;
+        self.means.set_slowdown(slowdown);
+        self.standby.iter_mut().for_each(|(means, _)| means.set_slowdown(slowdown));
     }
 
     /// Whether samples gather by themselves, so that a late [`Self::poll`] loses none. A buffer
     /// lasts for twice 40 ms times the slowdown.
     pub fn is_buffered(&self) -> bool {
-        match &self.means {
-            Means::Timer(timer) => timer.is_buffered(),
-            Means::Counters(_) => true,
-            Means::Access(_) => false,
-        }
+        self.running().all(Means::is_buffered)
     }
 
     /// When [`Self::poll`] must be called, buffered or not, because the process is slowed until then.
     pub fn deadline(&self) -> Option<Duration> {
-        if let Means::Timer(timer) = &self.means { timer.deadline() } else { None }
+        self.running().find_map(Means::deadline)
     }
 
     /// When [`Self::poll`] next has work.
     pub fn due(&self) -> Duration {
-        match &self.means {
-            Means::Timer(timer) => timer.due(),
-            Means::Counters(counters) => counters.due(),
-            Means::Access(bits) => bits.due(),
-        }
+        self.running().map(Means::due).fold(Duration::MAX, Duration::min)
     }
 
     /// Passes on the samples drawn since the last call.
     pub fn poll(&mut self, subject: Subject, sink: Sink) {
-        match &mut self.means {
-            Means::Timer(timer) => timer.poll(subject, sink),
-            Means::Access(bits) => bits.poll(subject, sink),
-            Means::Counters(counters) => {
-                counters.poll(subject, sink);
-                if let Some(timer) = self.fallback.take_if(|_| counters.is_mute()) {
-                    self.means = Means::Timer(timer);
+        let Some((standby, check)) = &mut self.standby else {
+            return self.means.poll(subject, sink);
+        };
+        let Subject { process, backend, layout, space, now } = subject;
+        let count = 1 + usize::from(check.is_under_way());
+        for (means, is_used) in
+            [(&mut self.means, true), (&mut *standby, false)].into_iter().take(count)
+        {
+            let is_hardware = means.is_hardware();
+            means.poll(Subject { process, backend, layout, space, now }, &mut |sample, ip| {
+                comparable(sample, space).into_iter().for_each(|miss| check.add(is_hardware, miss));
+                if is_used {
+                    sink(sample, ip);
                 }
-            }
+            });
+        }
+        check.advance(now, self.slowdown);
+        if check.trusts_hardware() != self.means.is_hardware() {
+            std::mem::swap(&mut self.means, standby);
+        }
+        if !check.is_under_way() {
+            standby.close();
         }
     }
 }

@@ -168,6 +168,10 @@ impl Timer {
         }
     }
 
+    pub fn close(&mut self) {
+        self.clocks = Probes::new();
+    }
+
     pub fn is_patchy(&self) -> bool {
         self.method == Method::Perf && self.clocks.is_patchy()
     }
