@@ -125,7 +125,10 @@ impl Samples {
     pub fn plan(&self, request: &Request) -> Plan {
         match &self.profile {
             Some(profile) => planner::plan_counted(profile, &self.counts, request),
-            None => planner::plan_addresses(&self.counts, request),
+            None => planner::plan_addresses(
+                &self.counts,
+                &Request { are_ranks: self.are_ranks, ..request.clone() },
+            ),
         }
     }
 

@@ -32,13 +32,24 @@ pub struct Request {
     pub budget: Option<Budget>,
     pub huge_budget: Option<Budget>,
     pub code_threshold: Option<Threshold>,
+    /// The counts only stand for the order of hints, so none is too low to matter.
+    pub are_ranks: bool,
 }
 
 impl Request {
     pub fn for_tlb(tlb: Tlb) -> Self {
         let sizes = tlb.sizes.to_vec();
         let (entries, coverage, budget, huge_budget, code_threshold) = Default::default();
-        Self { tlb, sizes, entries, coverage, budget, huge_budget, code_threshold }
+        Self {
+            tlb,
+            sizes,
+            entries,
+            coverage,
+            budget,
+            huge_budget,
+            code_threshold,
+            are_ranks: false,
+        }
     }
 
     /// Whether to cover the samples as they are, rather than the misses that they stand for.
@@ -215,8 +226,8 @@ fn choose(samples: &Histogram, request: &Request, memory: Memory) -> Vec<Transla
         budget = request.budget;
     } else {
         // A huge page with under a 32nd of one TLB entry's fair share of misses cannot matter.
-        let floor =
-            samples.total() as f64 / (32.0 * f64::from(request.tlb.entries) * memory.huge.0 as f64);
+        let shares = 32.0 * f64::from(request.tlb.base_entries) * memory.huge.0 as f64;
+        let floor = if request.are_ranks { 0.0 } else { samples.total() as f64 / shares };
         chosen = HotSet::find(samples, samples.exact_from(sizes[0]), coverage.fraction(), floor)
             .tile(samples, sizes, entries);
         budget = request.budget.or(Some(Budget::DEFAULT));
