@@ -46,12 +46,12 @@ fn describe(Recording { profile, counts, tally }: &Recording) {
     }
     if cut > 0 {
         output::note(&format!(
-            "warning: {cut} pieces of its trace are cut short; a larger AUX buffer (-m ,SIZE) loses fewer"
+            "warning: its trace is cut short in {cut} of its pieces; a larger AUX buffer (-m ,SIZE) loses fewer"
         ));
     }
     if collided > 0 {
         output::note(&format!(
-            "warning: SPE dropped colliding samples in {collided} pieces of its trace; a longer period (-c) drops fewer"
+            "warning: SPE dropped colliding samples in {collided} of the trace's pieces; a longer period (-c) drops fewer"
         ));
     }
     if unsigned > 0 {

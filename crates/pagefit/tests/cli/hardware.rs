@@ -77,6 +77,7 @@ fn a_core_without_data_addresses_or_without_pebs_is_passed_over() {
     let stage = Stage::with(&[]);
     stage.require_namespaces();
     assert_eq!(found(&stage, &PEBS.replace("skylake", "ivybridge")), Value::Null);
+    assert_eq!(found(&stage, &PEBS.replace("skylake", "lunarlake_hybrid"))["unit"], "pebs");
     assert_eq!(found(&stage, &PEBS.replace("precise=3", "precise=0")), Value::Null);
 }
 
@@ -87,7 +88,7 @@ fn pretended(software_event: u32) -> String {
 }
 
 #[test]
-fn the_hardware_is_chosen_where_it_works_and_the_timer_where_it_does_not() {
+fn hardware_that_disagrees_with_the_timer_is_used_only_on_request() {
     let stage = Stage::tunable(&["memory"]);
     stage.require_namespaces();
     stage.require_perf();
@@ -95,11 +96,12 @@ fn the_hardware_is_chosen_where_it_works_and_the_timer_where_it_does_not() {
         stage.json(&with_pmu(pmu, &format!("pagefit record --json -o p {options}")))
     };
     // Page faults have data addresses, and come through the same rings.
-    let faults = record(&pretended(2), "-- memory faulting");
+    let faults = record(&pretended(2), "--source pebs -- memory faulting");
     assert!(faults["source"] == "pebs" && faults["misses"].as_u64() > Some(10), "{faults}");
     stage.ok("grep -q faulting p");
-    // No emulation fault ever comes, and no PMU has this number.
-    for pmu in [pretended(8), IBS.replace("11", "9999")] {
+    assert_eq!(record(&pretended(2), "-- memory faulting")["source"], "timer");
+    // Faults are no misses, no emulation fault ever comes, and no PMU has this number.
+    for pmu in [pretended(2), pretended(8), IBS.replace("11", "9999")] {
         let answer = record(&pmu, "-- memory planned 64 hot");
         assert!(answer["source"] == "timer" && answer["misses"].as_u64() > Some(10), "{answer}");
     }

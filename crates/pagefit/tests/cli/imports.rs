@@ -84,6 +84,26 @@ fn spe_samples_that_could_be_a_childs_come_with_a_warning() {
 }
 
 #[test]
+fn each_loss_is_reported_once_and_as_what_it_is() {
+    let (stage, mut file) = (Stage::with(&[]), PerfFile::new(8, 0, BASIC & !4));
+    let load = spe_load(TABLE, true, &mut Random(1));
+    file.trace(0, &[&load[..], &load[..9]].concat());
+    // Two LOST records, the LOST_SAMPLES in which perf sums them up, and one of a BPF filter.
+    for (kind, misc, body) in
+        [(2, 0, &[0, 30][..]), (2, 0, &[0, 12]), (13, 0, &[42]), (13, 1 << 15, &[900])]
+    {
+        file.record(kind, misc, &words(body));
+    }
+    // AUX records: whole, truncated, and twice with collisions.
+    [0, 1, 8, 8].into_iter().for_each(|flags| file.record(11, 0, &words(&[0, 0, flags])));
+    fs::write(stage.path("file"), file.as_file()).unwrap();
+    let said = stage.ok("pagefit plan file").1;
+    for part in ["lost at least 42 more", "cut short in 1 of", "samples in 2 of"] {
+        assert!(said.contains(part), "{said}");
+    }
+}
+
+#[test]
 fn a_vast_name_is_not_copied_whole() {
     let mut file = PerfFile::new(4, 0x12d0, BASIC);
     file.map(TABLE, 1 << 20, 3, &format!("/{}/data", "é".repeat(20_000)));

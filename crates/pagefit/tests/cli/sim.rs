@@ -149,3 +149,12 @@ fn a_threshold_and_padding_choose_the_huge_pages_of_code() {
     let piped = format!("cat trace | {} 8", sim.replace("trace", "-"));
     assert!(stage.fails(&piped, 1).contains("twice"));
 }
+
+#[test]
+fn a_preset_holds_as_many_base_pages_as_its_core() {
+    let stage = with_a_trace();
+    for (tlb, laps) in [("icelake", 1), ("sapphire-rapids", 1), ("v3", 1), ("n3", 3)] {
+        let result = stage.json(&format!("pagefit sim trace --pages small --tlb {tlb} --json"));
+        assert_eq!(result["misses"], laps * 2048, "{tlb}");
+    }
+}
