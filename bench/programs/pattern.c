@@ -12,6 +12,7 @@
  *   phases      like uniform, on one half of MIB and then on the other
  */
 #define _GNU_SOURCE
+#include "../../crates/pagefit/tests/programs/small_pages.h"
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,7 +44,12 @@ static uint64_t *reserve(size_t bytes)
 		perror("mmap");
 		exit(1);
 	}
-	return (uint64_t *)(((uintptr_t)p + BLOCK - 1) & -BLOCK);
+	p = (char *)(((uintptr_t)p + BLOCK - 1) & -BLOCK);
+	if (start_small(p, bytes)) {
+		perror("mprotect");
+		exit(1);
+	}
+	return (uint64_t *)p;
 }
 
 static void fill(uint64_t *p, size_t bytes, size_t stride)

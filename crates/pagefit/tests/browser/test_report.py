@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from selenium import webdriver
 from selenium.webdriver.chrome.service import Service
@@ -153,6 +154,7 @@ class Report(unittest.TestCase):
         doctor = subprocess.run([PAGEFIT, "doctor", "--json"], capture_output=True, check=True)
         if not json.loads(doctor.stdout)["ready"]:
             self.skipTest("pagefit cannot tune programs here")
+        self.enterContext(mock.patch.dict(os.environ, SMALL_PAGES="1"))
         program = self.folder / f"{MARKUP}.bin"
         compiler = ["cc", "-O2", "-fno-inline", "-o", program, TESTS / "programs/memory.c"]
         subprocess.run(compiler, check=True)

@@ -128,11 +128,15 @@ fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
 #[test]
 fn a_quick_attach_first_sees_the_time_before() {
     let stage = Stage::tunable(&["service"]);
-    let server = Running::server(&stage, "service private");
-    let attach = format!("pagefit attach {} --stall-limit 250ms --for 450ms", server.pid());
-    stage.ok(&attach);
-    assert!(server.huge()[0] <= 12 * MIB, "{:?}", server.huge());
-    server.end();
+    let huge_after = |time: &str| {
+        let server = Running::server(&stage, "service private");
+        stage.ok(&format!("pagefit attach {} --stall-limit 250ms --for {time}", server.pid()));
+        let huge = server.huge()[0];
+        server.end();
+        huge / MIB
+    };
+    let (long, quick) = (huge_after("2s"), huge_after("450ms"));
+    assert!(long > 12 && quick <= 12, "{long} MiB, and {quick} MiB when quick");
 }
 
 #[test]
@@ -405,7 +409,7 @@ fn a_busy_threaded_program_is_unharmed_by_many_cycles() {
         let millis = (5 + cycle % 23) << (3 * (cycle / cycles));
         let filter = ["", "deny perf_event_open errno"][cycle % 2];
         let attach = format!("{filter} pagefit attach {pid} --plan plan --for {millis}ms --json");
-        changed += usize::from(stage.json(&attach)["processes"][0]["collapsed"] != 0);
+        changed += usize::from(stage.json(&attach)["processes"][0]["collapsed"].as_u64() > Some(0));
         if cycle % 10 == 9 {
             // This one is killed with a thread in its hands, and undo follows at once.
             let tuner = server.attach(&stage, "--plan plan");

@@ -38,6 +38,8 @@ fn trial(test: &'static Test) -> Trial {
         Err(Ok::<Box<support::Skip>, _>(skip)) => Ok(Completion::ignored_with(skip.0)),
         Err(Err(failure)) => resume_unwind(failure),
     })
+    // `make check` leaves these tests out by this mark.
+    .with_kind("cli")
 }
 
 fn main() -> ExitCode {

@@ -1,3 +1,4 @@
+use pagefit_linux::thp::{Thp, base_page};
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -26,6 +27,11 @@ pub fn is_root() -> bool {
 /// Whether this is `make test-full`.
 pub fn is_full() -> bool {
     std::env::var_os("FULL").is_some()
+}
+
+/// Whether the kernel gives huge pages at faults, unasked.
+pub fn thp_is_always() -> bool {
+    Thp::read(Path::new("/"), base_page()).is_always()
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -119,7 +125,7 @@ impl Stage {
         let stage = Self::new(2, programs);
         let found = stage.capabilities();
         require(found["thp"]["pages"]["base"] == 4096, "it needs 4 KiB pages");
-        require(found["thp"]["huge"] == "madvise", "it needs THP on madvise");
+        require(found["thp"]["huge"] != "never", "THP is set to never");
         require(found["collapse"] == true, "it needs Linux 6.1");
         require(found["ptrace"] == true, "ptrace is denied");
         stage
@@ -164,6 +170,8 @@ impl Stage {
             .env_clear()
             .env("PATH", path)
             .env("PAGEFIT_JOURNALS", self.path("journals"))
+            .envs(thp_is_always().then_some(("SMALL_PAGES", "1")))
+            .envs(std::env::var_os("SLOW").map(|slow| ("SLOW", slow)))
             .stdin(Stdio::null());
         command
     }

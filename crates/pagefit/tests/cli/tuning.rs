@@ -1,6 +1,6 @@
 //! What `run` makes huge, and what it leaves. The programs check their own memory.
 
-use crate::support::{Stage, is_root, require};
+use crate::support::{Stage, is_root, require, thp_is_always};
 
 macro_rules! scenarios {
     ($($name:ident: $script:literal, $says:literal;)*) => {$(
@@ -40,12 +40,19 @@ scenarios! {
 }
 
 #[test]
-fn static_musl_and_go_programs_are_tuned() {
+fn static_and_musl_programs_are_tuned() {
     let stage = Stage::tunable(&[]);
     stage.build(&["cc", "-O2", "-static", "-o", "static"], "memory.c");
     stage.build(&["musl-gcc", "-O2", "-o", "musl"], "memory.c");
+    stage.ok("pagefit run -- static hot && pagefit run -- musl hot");
+}
+
+#[test]
+fn a_go_program_is_tuned() {
+    require(!thp_is_always(), "under THP always, Go's heap is huge without pagefit");
+    let stage = Stage::tunable(&[]);
     stage.build(&["go", "build", "-o", "table"], "table.go");
-    stage.ok("pagefit run -- static hot && pagefit run -- musl hot && pagefit run -- table");
+    stage.ok("pagefit run -- table");
 }
 
 #[test]
@@ -75,12 +82,15 @@ fn root_needs_no_ptrace() {
 
 #[test]
 fn a_setuid_program_keeps_its_privilege() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::tunable(&["memory"]);
     require(is_root(), "only root can make a setuid program");
     assert!(
         stage.command_as_caller("cp /usr/bin/id . && chmod u+s id").status().unwrap().success()
     );
-    assert_eq!(stage.ok("pagefit run -q -- ./id -u"), stage.ok("./id -u"));
+    require(stage.ok("./id -u").0 == "0\n", "setuid has no effect in the temporary folder");
+    for command in ["sh -c 'memory hot && exec ./id -u'", "./id -u"] {
+        assert_eq!(stage.ok(&format!("pagefit run -q -- {command}")), ("0\n".into(), "".into()));
+    }
 }
 
 /// Runs in namespaces of its own, where made-up /sys files change nothing for anyone else.

@@ -18,7 +18,10 @@ ADDRESS = "127.0.0.1:9477"
 QUICK = {"interval": '"300ms"', "stall_limit": '"50ms"', "pressure": '"100%"'}
 HARNESS = '[[rule]]\ncommand = "python*"\nmode = "ignore"\n'
 IS_ROOT = Path("/proc/self/uid_map").read_text().split()[2] != "1"
+THP = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
 
+if "[always]" in THP:
+    os.environ["SMALL_PAGES"] = "1"
 if not os.environ.get("PAGEFIT_ISOLATED"):
     raise SystemExit("these would tune every process here; run them under tools/isolated")
 
@@ -35,18 +38,21 @@ def huge(process):
     return sum(map(int, re.findall(r"(?:AnonHugePages|ShmemPmdMapped): +(\d+)", text))) >> 10
 
 
-@unittest.skipUnless(
-    "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text(),
-    "it needs THP on madvise",
-)
+@unittest.skipIf("[never]" in THP, "THP is set to never")
 class DaemonTest(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.service = Path(cls.enterClassContext(tempfile.TemporaryDirectory()), "service")
+        source = ROOT / "crates/pagefit/tests/programs/service.c"
+        compiler = ["cc", "-O2", "-pthread", "-Wl,--build-id", "-o", cls.service, source]
+        subprocess.run(compiler, check=True)
+
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         self.folder.chmod(0o755)
         self.state, self.log = self.folder / "state", self.folder / "log"
         self.log.touch()
-        source = ROOT / "crates/pagefit/tests/programs/service.c"
-        self.check("cc", "-O2", "-pthread", "-Wl,--build-id", "-o", "service", source)
+        shutil.copy(self.service, self.folder)
 
     def check(self, *words):
         done = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=False)

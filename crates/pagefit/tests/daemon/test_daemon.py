@@ -142,7 +142,9 @@ class Tuning(DaemonTest):
         record = [PAGEFIT, "record", "-o", "profile", "--", "./service", "private"]
         recorder = self.spawn(*record, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         recorder.stdout.readline()
-        self.stays(lambda: "tuning" in self.log.read_text(), False)
+        witness = self.serve("witness")
+        self.eventually(lambda: huge(witness), 64)
+        self.stays(lambda: self.log.read_text().count("tuning process"), 1)
         self.end(recorder)
 
     def test_undo_works_when_it_has_stopped(self):
@@ -298,8 +300,9 @@ class Trust(DaemonTest):
         self.assertEqual([file for file in files if not file[0].startswith("O_RDONLY")], [])
 
     def test_shared_memory_that_it_may_only_read_is_left_alone(self):
-        reader = self.serve("service", "reader")
+        reader, witness = self.serve("service", "reader"), self.serve("witness")
         self.daemon()
+        self.eventually(lambda: huge(witness), 64)
         self.logs("nothing to gain")
         self.assertEqual(huge(reader), 0)
 

@@ -1,5 +1,6 @@
 /* What the test programs share. Each exits 0 if it saw what it should, and else says why not. */
 #define _GNU_SOURCE
+#include "small_pages.h"
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
@@ -40,13 +41,22 @@ static inline double seconds(void)
 }
 
 /* A mapping of its own, which starts on a block and merges with no neighbour. */
-static inline char *reserve(size_t size)
+static inline char *reserve_plain(size_t size)
 {
 	char *p = mmap(NULL, size + 3 * BLOCK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
 	expect(p != MAP_FAILED);
 	p = (char *)(((uintptr_t)p + 2 * BLOCK) & -BLOCK);
 	expect(!mprotect(p, size, PROT_READ | PROT_WRITE));
+	return p;
+}
+
+/* The same, but its faults bring small pages if SMALL_PAGES is set. */
+static inline char *reserve(size_t size)
+{
+	char *p = reserve_plain(size);
+
+	expect(!start_small(p, size));
 	return p;
 }
 

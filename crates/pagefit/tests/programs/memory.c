@@ -93,7 +93,7 @@ static void scarce(char **unused)
 /* Run with --huge-budget 48M, of which the program takes 32 MiB by itself. */
 static void crowded(char **unused)
 {
-	char *own = reserve(SIZE / 2), *p;
+	char *own = reserve_plain(SIZE / 2), *p;
 
 	settle();
 	expect(!madvise(own, SIZE / 2, MADV_HUGEPAGE));
@@ -185,16 +185,20 @@ static void forgetful(char **unused)
 /* Idle children share the parent's memory, and must not multiply its budget. */
 static void family(char **unused)
 {
-	char *dense = scattered(SIZE), *p;
+	char *dense = scattered(SIZE), *p, *witness;
 	uint64_t x = 1;
 
 	for (int i = 0; i < 20; i++)
 		if (!fork())
-			_exit(sleep(2) + dense[0]);
+			_exit(prctl(PR_SET_PDEATHSIG, SIGKILL) + sleep(DEADLINE) + dense[0]);
 	p = reserve(SIZE);
-	for (double end = seconds() + 1.5; seconds() < end;)
-		for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
+	witness = scattered(SIZE / 4);
+	for (double start = seconds(); seconds() < start + 1.5 || huge(witness, SIZE / 4) < SIZE / 4;) {
+		expect(seconds() < start + DEADLINE);
+		for (int i = 0; i < 400000; i++, x = x * 6364136223846793005 + 1)
 			p[(x >> 32) % SIZE | PAGE] = 1;
+		read_randomly(witness, SIZE / 4, 100000);
+	}
 	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 + 2 * MIB);
 }
 
@@ -265,13 +269,16 @@ static void *use_stack(void *unused)
 
 static void threads(char **unused)
 {
+	char *stack = reserve(32 * MIB + BLOCK) + BLOCK;
 	pthread_attr_t attributes;
 	pthread_t thread;
 
 	for (int i = 0; i < 2000; i++)
 		expect(!pthread_create(&thread, NULL, idle, NULL));
 	pthread_attr_init(&attributes);
-	pthread_attr_setstacksize(&attributes, 32 * MIB);
+	/* Since Linux 6.7 the kernel itself would refuse huge pages to a stack that libc had made. */
+	expect(!mprotect(stack - PAGE, PAGE, PROT_NONE));
+	pthread_attr_setstack(&attributes, stack, 32 * MIB);
 	expect(!pthread_create(&thread, &attributes, use_stack, NULL));
 	pthread_join(thread, NULL);
 }
@@ -317,7 +324,7 @@ static void vast(char **unused)
 {
 	char *many = reserve(60000 * PAGE), *p = scattered(2 * SIZE);
 
-	reserve(4UL << 40)[0] = 1;
+	reserve_plain(4UL << 40)[0] = 1;
 	for (size_t i = 0; i < 60000; i += 2)
 		expect(!mprotect(many + i * PAGE, PAGE, PROT_READ));
 	read_until_huge(p, SIZE, SIZE);

@@ -126,7 +126,7 @@ static void sparse(char **unused)
 /* At SIGUSR1 it gives back all but a page of each block, and goes on reading those. */
 static void shrinking(char **unused)
 {
-	char *p = linked(reserve(SIZE), SIZE), *bait = reserve(BLOCK);
+	char *p = linked(reserve(SIZE), SIZE), *bait = reserve_plain(BLOCK);
 
 	/* khugepaged passes over a process that has never touched a mapping for it. */
 	expect(!madvise(bait, BLOCK, MADV_HUGEPAGE));
