@@ -7,11 +7,20 @@ PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package ke
 VENV := build/venv
 ROUNDS ?= 5
 
-.PHONY: build packages demo lint check test test-full test-package fuzz bench bench-services bench-code bench-daemon bench-planner experiments clean
-.NOTPARALLEL:
+# What the tests on this machine run, beside pagefit.
+TEST_PACKAGES := musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium \
+	iproute2 strace
+UNITTEST := /usr/bin/python3 -m unittest
+SUBMAKE := $(MAKE) --no-print-directory
 
-build:
+.PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
+	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-code bench-daemon \
+	bench-planner experiments clean
+
+toolchain:
 	@command -v cargo >/dev/null && command -v cc >/dev/null || tools/install
+
+build: toolchain
 	cargo build --release --locked
 
 packages:
@@ -22,12 +31,14 @@ demo: build $(PROGRAMS)
 	@tools/install liblinear-tools python3 time
 	@/usr/bin/python3 bench/demo.py
 
-lint: $(VENV)/installed
+lint: lint-rust lint-scripts
+
+lint-rust: toolchain
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-scripts: $(VENV)/installed
 	@tools/install shellcheck
-	cargo fmt --check
-	rustfmt --check --edition 2024 fuzz/src/*.rs
-	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
 	shellcheck $(SCRIPTS)
 	$(VENV)/bin/ruff check --quiet $(PYTHON)
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
@@ -35,20 +46,46 @@ lint: $(VENV)/installed
 	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines packages experiments run guest/*.py
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
-check: lint build/prometheus
-	@tools/install musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium \
-		iproute2 strace
-	cargo test --locked
-	/usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/browser
-	tools/isolated /usr/bin/python3 -m unittest discover --verbose crates/pagefit/tests/daemon
+check: lint
+	cargo test --locked -- --skip '[cli]'
 
-test: check
-	tools/install-test
-	cd lab && /usr/bin/python3 -m unittest --verbose
+# Downloads overlap with compiling. The command-line tests then have the machine to themselves, since
+# some measure a pace. The rest wait for a state, and each suite keeps about one core busy.
+test: toolchain
+	$(SUBMAKE) -j3 check test-tools
+	$(SUBMAKE) test-cli
+	$(SUBMAKE) -j2 --output-sync test-daemon test-guest test-browser
+
+test-tools: toolchain build/prometheus
+	@tools/install $(TEST_PACKAGES)
+	cd lab && /usr/bin/python3 -m tests.stock
+
+test-cli: toolchain
+	@tools/install $(TEST_PACKAGES)
+	cargo test --locked --test cli
+
+test-daemon: target/debug/pagefit build/prometheus
+	@tools/install $(TEST_PACKAGES)
+	tools/isolated $(UNITTEST) discover --verbose crates/pagefit/tests/daemon
+
+test-browser: target/debug/pagefit
+	@tools/install $(TEST_PACKAGES)
+	$(UNITTEST) discover --verbose crates/pagefit/tests/browser
+
+test-guest: target/debug/pagefit
+	@tools/install python3
+	cd lab && $(UNITTEST) --verbose tests.stock
+
+test-kernel:
+	@tools/install python3
+	cd lab && $(UNITTEST) --verbose
 	cd lab && /usr/bin/python3 -m host.lint ../build
 
 test-full: export FULL := 1
-test-full: build/kubernetes test
+test-full: build/kubernetes
+	$(SUBMAKE) test
+	tools/install-test
+	$(SUBMAKE) test-kernel
 
 test-package:
 	rm -rf build/deb
@@ -87,6 +124,10 @@ experiments:
 	@tools/install python3
 	cd lab && /usr/bin/python3 -m experiments
 
+# `cargo build` would compile many dependencies again, with the features of a build without tests.
+target/debug/pagefit: toolchain
+	cargo test --locked --test cli --no-run
+
 $(VENV)/installed:
 	@tools/install python3-venv
 	/usr/bin/python3 -m venv $(VENV)
@@ -104,11 +145,11 @@ build/kubernetes:
 build/python/duckdb: | $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --target build/python duckdb==2.0.1
 
-build/programs/%: bench/programs/%.c
+build/programs/%: bench/programs/%.c | toolchain
 	@mkdir -p $(@D)
 	$(CC) -O2 -Wall -o $@ $<
 
-build/programs/%.so: bench/programs/%.c
+build/programs/%.so: bench/programs/%.c | toolchain
 	@mkdir -p $(@D)
 	$(CC) -O2 -Wall -shared -fPIC -o $@ $<
 

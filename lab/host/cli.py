@@ -47,6 +47,7 @@ def parse() -> argparse.Namespace:
     add("--kernel", type=kernel, default="pagefit", help=f"{KERNELS}; default: pagefit")
     add("--memory", type=size, default="2G", metavar="SIZE", help="256M to 64G; default: 2G")
     add("--copy", type=Path, action="append", default=[], metavar="PATH", help="copy it to /work")
+    add("--pagefit", type=Path, metavar="FILE", help="use this binary; default: a release build")
     add("--nodes", type=int, choices=(1, 2), default=1, help="NUMA nodes; default: 1")
     add("--swap", type=size, default=0, metavar="SIZE", help="default: none")
     add("--timeout", type=float, default="inf", metavar="SECONDS", help="default: none")
@@ -61,6 +62,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"--console: there is no folder {str(options.console.parent)!r}")
     if options.console and options.console.is_dir():
         parser.error(f"--console: {str(options.console)!r} is a folder; name a file")
+    if options.pagefit and not options.pagefit.is_file():
+        parser.error(f"--pagefit: there is no file {str(options.pagefit)!r}")
     options.copy = [Path(os.path.abspath(path)) for path in options.copy]
     for path in options.copy:
         if not path.exists():
@@ -87,6 +90,7 @@ def main() -> None:
         nodes=options.nodes,
         swap=options.swap,
         timeout=options.timeout,
+        pagefit=options.pagefit,
     )
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

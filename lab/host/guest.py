@@ -18,7 +18,7 @@ from machines.qmp import Monitor
 
 from . import packaged, payload
 from .arch import ARM64, Arch
-from .cache import LabError
+from .cache import LabError, install
 from .checker import Checker
 from .kernels import FLAVOURS, kernel
 from .pagetables import PageTables
@@ -56,6 +56,8 @@ class Machine:
     checked: bool = True
     timeout: float = float("inf")
     qemu_arguments: tuple[str, ...] = ()
+    # A binary that is built already, in place of a static release build.
+    pagefit: Path | None = None
 
 
 @dataclass
@@ -201,10 +203,11 @@ def boot(
 
     A `lab-ask window` waits for the sink of that name.
     """
+    install(*machine.arch.packages)
     built = kernel_of(machine)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pagefit-lab")))
-        payload.pack(folder / "payload", machine.arch, copies, command)
+        payload.pack(folder / "payload", machine.arch, machine.pagefit, copies, command)
         with (folder / "swap").open("wb") as swap:
             swap.truncate(max(machine.swap, 4096))
         banks = [os.memfd_create("guest") for _ in range(machine.nodes)]

@@ -4,6 +4,7 @@ import io
 import shlex
 import tarfile
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from .arch import Arch
@@ -17,6 +18,7 @@ BORROWED = [
 ]
 
 
+@cache
 def pagefit(arch: Arch) -> Path:
     target = f"{arch.cpu}-unknown-linux-gnu"
     with locked("cargo"):
@@ -49,10 +51,12 @@ def programs(arch: Arch) -> Path:
     return cached(f"programs-{arch.name}", sources + sorted(BORROWED), build)
 
 
-def pack(archive: Path, arch: Arch, copies: Sequence[Path], command: Sequence[str]) -> None:
+def pack(
+    archive: Path, arch: Arch, binary: Path | None, copies: Sequence[Path], command: Sequence[str]
+) -> None:
     script = f"exec {shlex.join(command)}\n".encode(errors="surrogateescape")
     with tarfile.open(archive, "w", dereference=True) as tar:
-        tar.add(pagefit(arch), "usr/local/bin/pagefit")
+        tar.add(binary or pagefit(arch), "usr/local/bin/pagefit")
         tar.add(programs(arch), "usr/local/bin")
         for file in (*GUEST.glob("*.sh"), *GUEST.glob("*.py")):
             tar.add(file, f"usr/local/bin/{file.stem}")

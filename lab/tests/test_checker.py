@@ -5,7 +5,7 @@ import unittest
 
 from host.pagetables import ACCESSED, CONTIGUOUS, READ_ONLY, WRITABLE, Group, judge
 
-from .support import GuestTest, debug_guest
+from .support import GuestTest, debug_guest, debug_guests
 
 
 def group(level=3, change=lambda i, entry: entry):
@@ -37,9 +37,9 @@ class Judging(unittest.TestCase):
 
 class Mutations(GuestTest):
     def check(self, mutation, warning, walker_sees_it):
-        for size in ("mthp", "64K", "32M"):
-            with self.subTest(size):
-                outcome = debug_guest(f"mutate {mutation} {size}", timeout=60)
+        scripts = [f"mutate {mutation} {size}" for size in ("mthp", "64K", "32M")]
+        for script, outcome in zip(scripts, debug_guests(scripts, timeout=120), strict=True):
+            with self.subTest(script):
                 self.assertIn(f"contig check: {warning}", outcome.console)
                 self.assertEqual(bool(outcome.violations), walker_sees_it)
                 self.assertTrue(outcome.trouble())

@@ -38,6 +38,7 @@ class Contract(GuestTest):
 
     def test_wrong_calls_are_refused(self):
         missing = (["--copy", "/no/such/file"], ["--kernel", "no-such.deb"], ["--kernel", "6.1"])
+        missing += (["--pagefit", "/no/such/file"],)
         for option in (["--memory", "2"], ["--memory", "1M"], ["--console", "/"], *missing):
             done = lab_run(*option, "--", "true")
             self.assertEqual(done.returncode, 2)

@@ -10,7 +10,7 @@ from host.arch import X86_64
 from host.cache import ROOT, files_in, locked, run
 from host.guest import Machine, boot
 
-from .support import CA_PAGING, FULL, GuestTest, debug_guest, only_in_full
+from .support import CA_PAGING, FULL, GuestTest, debug_guest, debug_guests, only_in_full
 
 FRESH = (ROOT / "lab/guest/contiguity-tests.c").read_text().split("fresh[] =")[1]
 CONTIGUITY = ["contiguity-tests"]
@@ -54,13 +54,13 @@ class Series(GuestTest):
     def test_contiguity_aware_paging(self):
         self.passes(CONTIGUITY[0])
         # These are about placement alone, and may end before the checker has seen a fold.
-        for script in CONTIGUITY[1:]:
-            self.succeeded(debug_guest(script, **BUSY))
+        for outcome in debug_guests(CONTIGUITY[1:], **BUSY):
+            self.succeeded(outcome)
 
     @only_in_full
     def test_contiguity_aware_paging_on_x86(self):
-        for script in CONTIGUITY:
-            self.succeeded(debug_guest(script, arch=X86_64, **BUSY))
+        for outcome in debug_guests(CONTIGUITY, arch=X86_64, **BUSY):
+            self.succeeded(outcome)
 
     def test_stress_with_contiguity_aware_paging(self):
         seconds = int(os.environ.get("STRESS_SECONDS", 1800 if FULL else 15))
