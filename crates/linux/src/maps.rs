@@ -5,7 +5,7 @@
 
 use pagefit_core::policy::{Advice, Origin, Segment};
 use pagefit_core::{Address, Bytes, Range};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use siphasher::sip::SipHasher13;
 use std::io::{self, BufRead};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -81,11 +81,12 @@ impl Mapping {
             && kinds.iter().any(|kind| self.name.starts_with(kind))
     }
 
+    /// Journals hold the id, so the hash and the bytes that go into it must never change.
     pub fn segment(&self) -> Option<Segment> {
         // The name of a file in /dev/shm changes when it is deleted.
-        let identity = (self.inode, self.name.trim_end_matches(" (deleted)"));
+        let name = self.name.trim_end_matches(" (deleted)").as_bytes();
         self.is_shared_memory().then(|| Segment {
-            id: BuildHasherDefault::<DefaultHasher>::new().hash_one(identity),
+            id: SipHasher13::new().hash(&[&self.inode.to_le_bytes(), name, &[0xff]].concat()),
             base: Address(self.range.start.0.wrapping_sub(self.offset.0)),
         })
     }
@@ -197,6 +198,15 @@ mod tests {
         let second = segment("901000-f01000 r--s 00001000 00:1a 9 /dev/shm/a (deleted)");
         assert_eq!((first.id, second.base), (second.id, Address(0x900000)));
         assert_ne!(first.id, segment("200000-800000 rw-s 00000000 00:01 9 /SYSV0052e2c1").id);
+    }
+
+    #[test]
+    fn a_segment_has_the_id_that_version_1_journals_hold() {
+        let id = |line: &str| parse(line.as_bytes()).unwrap()[0].segment().unwrap().id;
+        assert_eq!(
+            id("200000-800000 rw-s 00000000 00:01 1025 /dev/zero (deleted)"),
+            0xfed5_1956_0d3c_039c
+        );
     }
 
     proptest! {
