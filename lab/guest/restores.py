@@ -40,8 +40,13 @@ def stem(function: str, fresh: bool) -> str:
 def record(function: str, fresh: bool) -> None:
     offer_fresh_pages(fresh)
     name = f"{stem(function, fresh)}.set"
+    # The baselines share this set, and need it exact to the page.
+    fault_around = Path("/sys/kernel/debug/fault_around_bytes")
+    usual = fault_around.read_text()
+    fault_around.write_text(str(baselines.PAGE))
     with restored(SNAPSHOT, ["pagefit", "snapshot", "record", "memory", "-o", name, "--"]) as vm:
         vm.call(f"{function} {RECORDED}")
+    fault_around.write_text(usual)
     tell(function=function, fresh=fresh, runs=json.loads((SNAPSHOT / name).read_text())["runs"])
 
 

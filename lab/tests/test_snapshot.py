@@ -13,14 +13,15 @@ from host.layouts import sections
 from .support import GuestTest, debug_guest, only_in_full
 
 RECORD = """
-    thp=/sys/kernel/mm/transparent_hugepage
-    echo always >$thp/enabled; echo 20 >$thp/khugepaged/scan_sleep_millisecs
+    # khugepaged would make huge pages of the cached file.
+    echo never >/sys/kernel/mm/transparent_hugepage/enabled
     head -c 64M /dev/zero >memory
     record() { pagefit snapshot record --json memory -o set -- sh -c 'vmm recorded memory >&2'; }
     evict() { dd if=memory iflag=nocache count=0 status=none; }
     echo == answer; record
     echo == set; cat set
-    echo never >$thp/enabled
+    echo 4096 >/sys/kernel/debug/fault_around_bytes
+    echo == exact; pagefit snapshot record --json memory -o exact -- vmm scattered memory
     evict; pagefit snapshot prefetch memory set -- vmm prefetched memory >&2
 """
 PREFETCH = """
@@ -38,7 +39,9 @@ class Snapshots(GuestTest):
         answer = json.loads(seen["answer"])
         self.assertEqual((answer["method"], answer["warnings"]), ("bpf", []))
         singles = [[16000 - 70 * i, 1] for i in range(200)]
-        self.assertEqual(json.loads(seen["set"])["runs"], [*singles, [100, 156], [256, 244]])
+        self.assertEqual(json.loads(seen["set"])["runs"], [*singles, [96, 160], [256, 240]])
+        exact = json.loads(seen["exact"])
+        self.assertEqual((exact["bytes"], exact["warnings"]), (32 * 4096, []))
 
     @only_in_full
     def test_the_kfunc_prefetches_for_root_and_advice_for_others(self):

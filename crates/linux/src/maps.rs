@@ -28,8 +28,7 @@ pub struct Mapping {
     pub lazily_freed: Bytes,
     pub kernel_page: Bytes,
     pub advice: Option<Advice>,
-    /// Whether it has MADV_RANDOM.
-    pub is_random: bool,
+    pub referenced: Bytes,
 }
 
 impl Mapping {
@@ -51,9 +50,9 @@ impl Mapping {
     fn add_detail(&mut self, line: &str) {
         let Some((key, value)) = line.split_once(':') else { return };
         let size = || Bytes::kib(crate::number(line, key).unwrap_or(0));
-        self.is_random |= key == "VmFlags" && value.contains(" rr");
         match key {
             "Rss" => self.resident = size(),
+            "Referenced" => self.referenced = size(),
             "LazyFree" => self.lazily_freed = size(),
             "KernelPageSize" => self.kernel_page = size(),
             "AnonHugePages" | "ShmemPmdMapped" | "FilePmdMapped" => self.huge += size(),

@@ -1,99 +1,71 @@
-//! Notes a file's pages in the order in which they enter the page cache.
+//! Notes the pages of a file that are used, in their order, without stopping any thread.
+//!
+//! Nothing outside a process can turn its read-ahead off. So the whole file is cached first, which
+//! leaves nothing to read ahead, and the set is what gets mapped. Three sources tell that:
+//!
+//! - The kernel's tracepoints give every fault in order, but need privileges.
+//! - A VMM's page tables show what it has read or written, but only while it lives.
+//! - Referenced flags outlast it, but show no order, and no page that it only wrote.
 
 use crate::{MemoryFile, SnapshotError};
-use pagefit_linux::bpf::Insertions;
+use pagefit_core::Bytes;
+use pagefit_linux::bpf::FileFaults;
+use pagefit_linux::referenced::ReferencedPages;
 use pagefit_linux::thp::base_page;
-use std::io;
-use std::os::unix::fs::FileExt;
 
-pub struct Capture<'a> {
-    memory: &'a MemoryFile,
+pub struct Capture {
     /// With the file's device. Without it, only the pages of different looks are in order.
-    queue: Option<(Insertions, u32)>,
+    queue: Option<(FileFaults, u32)>,
+    pub referenced: ReferencedPages,
     is_noted: Vec<bool>,
     pub pages: Vec<u64>,
+    /// How much the kernel maps at one read fault.
+    pub fault_around: Bytes,
 }
 
-/// Reads a page that is not cached, to see that the program works and to learn the device.
-fn try_bpf(memory: &MemoryFile, page: u64) -> Option<(Insertions, u32)> {
-    let queue = Insertions::of(memory.inode).ok()?;
-    memory.cache.file.read_at(&mut [0], (base_page() * page).0).ok()?;
-    let device = std::iter::from_fn(|| queue.take()).filter(|i| i.page == page).last()?.device;
-    Some((queue, device))
-}
-
-impl<'a> Capture<'a> {
-    /// Empties the file's cache. The pages that stay are in use already, and come first.
-    pub fn start(memory: &'a MemoryFile) -> Result<Self, SnapshotError> {
-        if memory.cache.is_all_there_is()? {
+impl Capture {
+    /// The pages that cannot be evicted are in use already, and come first.
+    pub fn start(memory: &MemoryFile) -> Result<Self, SnapshotError> {
+        let cache = &memory.cache;
+        if cache.is_all_there_is()? {
             return Err(SnapshotError::Opaque);
         }
         // Some file systems cannot be written, and so refuse this.
-        _ = memory.cache.file.sync_data();
-        memory.cache.evict()?;
-        let is_noted = vec![false; memory.stamp.size.0.div_ceil(base_page().0) as usize];
-        let mut capture = Self { memory, queue: None, is_noted, pages: Vec::new() };
-        capture.look_at_all()?;
-        let absent = capture.is_noted.iter().position(|is_noted| !is_noted);
-        let probe = absent.ok_or(SnapshotError::Opaque)? as u64;
-        capture.queue = try_bpf(memory, probe);
-        memory.cache.evict()?;
-        Ok(capture)
+        _ = cache.file.sync_data();
+        // The cache may hold large folios, each of which would be mapped as a whole.
+        cache.evict()?;
+        let pages = cache.resident()?;
+        let mut is_noted = vec![false; memory.stamp.size.0.div_ceil(base_page().0) as usize];
+        pages.iter().for_each(|&page| is_noted[page as usize] = true);
+        let probe = is_noted.iter().position(|is_noted| !is_noted);
+        let probe = probe.ok_or(SnapshotError::Opaque)? as u64;
+        let referenced = ReferencedPages::load(cache)?;
+        // The probe's fault also shows that the tracepoints work, and how they name the device.
+        let queue = FileFaults::of(memory.inode).ok();
+        let fault_around = cache.fault_around(probe)?;
+        let queue = queue.and_then(|queue| {
+            let faults = std::iter::from_fn(|| queue.take());
+            let device = faults.filter(|fault| fault.pages().contains(&probe)).last()?.device;
+            Some((queue, device))
+        });
+        referenced.clear()?;
+        Ok(Self { queue, referenced, is_noted, pages, fault_around })
     }
 
     pub fn has_bpf(&self) -> bool {
         self.queue.is_some()
     }
 
-    fn note(&mut self, page: u64) {
-        if let Some(is_noted @ false) = self.is_noted.get_mut(page as usize) {
-            *is_noted = true;
-            self.pages.push(page);
-        }
-    }
-
-    fn drain(&mut self) {
-        while let Some((insertion, device)) =
-            self.queue.as_ref().and_then(|(queue, device)| Some((queue.take()?, *device)))
-        {
-            if insertion.device == device {
-                (0..1 << insertion.order).for_each(|part| self.note(insertion.page + part));
+    /// Adds pages that are known to be used. The queue goes first, since it has their order.
+    pub fn note(&mut self, used: impl IntoIterator<Item = u64>) {
+        let queued = self.queue.iter().flat_map(|(queue, device)| {
+            std::iter::from_fn(|| queue.take()).filter(|fault| fault.device == *device)
+        });
+        for page in queued.flat_map(|fault| fault.pages()).chain(used) {
+            if let Some(is_noted @ false) = self.is_noted.get_mut(page as usize) {
+                *is_noted = true;
+                self.pages.push(page);
             }
         }
-    }
-
-    pub fn look(&mut self) -> io::Result<()> {
-        self.drain();
-        if self.has_bpf() { Ok(()) } else { self.look_at_all() }
-    }
-
-    /// Also finds what a full queue has lost.
-    pub fn look_at_all(&mut self) -> io::Result<()> {
-        let resident = self.memory.cache.resident()?;
-        // The queue has the order of those that came meanwhile.
-        self.drain();
-        resident.for_each(|page| self.note(page));
-        Ok(())
-    }
-
-    /// Drops what was only read ahead, so that it is noted anew if it is ever used. `used` has the
-    /// pages that are in page tables, as themselves or as private copies.
-    /// Returns how many are left, or None if `used` cannot tell.
-    pub fn forget_unused(
-        &mut self,
-        used: impl FnOnce() -> Option<Vec<u64>>,
-    ) -> io::Result<Option<usize>> {
-        self.look_at_all()?;
-        self.memory.cache.evict()?;
-        let resident = self.memory.cache.resident()?;
-        let Some(mut kept) = used() else { return Ok(None) };
-        let before = std::mem::take(&mut self.pages);
-        kept.extend(resident);
-        kept.sort_unstable();
-        self.is_noted.fill(false);
-        before.into_iter().filter(|p| kept.binary_search(p).is_ok()).for_each(|p| self.note(p));
-        self.drain();
-        kept.into_iter().for_each(|page| self.note(page));
-        Ok(Some(self.pages.len()))
     }
 }

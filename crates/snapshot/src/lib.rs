@@ -3,7 +3,6 @@
 
 mod capture;
 mod memory_file;
-mod read_ahead;
 mod recorder;
 
 pub use memory_file::{MemoryFile, Method, SnapshotError};

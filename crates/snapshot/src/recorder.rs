@@ -1,66 +1,67 @@
-//! Follows one invocation: finds the VMMs, keeps their read-ahead off, and notes the pages.
+//! Follows one invocation: finds the VMMs, and looks at their page tables.
 
 use crate::capture::Capture;
 use crate::memory_file::stamp_of;
-use crate::read_ahead::{FileId, Vmm};
 use crate::{MemoryFile, SnapshotError};
-use pagefit_core::Bytes;
 use pagefit_core::working_set::{WorkingSet, group};
-use pagefit_linux::Pid;
+use pagefit_core::{Address, Bytes};
+use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Folder;
 use pagefit_linux::thp::base_page;
-use std::thread::sleep;
+use pagefit_linux::{Pid, Process};
 use std::time::{Duration, Instant};
 
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
-/// Once a VMM is held, the search for others takes no more than this part of the time.
+/// Once a VMM is found, the search for others takes no more than this part of the time.
 const SEARCH_SHARE: u32 = 20;
-/// When to drop what a VMM had read ahead, after its advice. Reads under way cannot be dropped.
-const SWEEPS: [Duration; 3] =
-    [Duration::ZERO, Duration::from_millis(20), Duration::from_millis(200)];
-const RELEASE_TRIES: usize = 50;
 
 pub struct Recorder<'a> {
     memory: &'a MemoryFile,
-    capture: Capture<'a>,
-    vmms: Vec<Vmm>,
+    capture: Capture,
+    vmms: Vec<Process>,
     next_search: Instant,
-    /// The next is last.
-    sweeps: Vec<Instant>,
-    /// How many pages there were when the last advice took hold.
-    before_advice: usize,
-    file: FileId,
+    /// Pagefit's own mapping, which has the device and the inode as any process lists them.
+    listed: Mapping,
     at_start: usize,
-    /// How many seccomp filters the VMMs have from pagefit, which has tried them.
-    pub shared_filters: u64,
+    /// How many pages there were before the last look that found any in a VMM.
+    before_last_look: Option<usize>,
 }
 
 pub struct Recording {
     pub set: WorkingSet,
     pub by_bpf: bool,
+    /// Whether a VMM ended unseen, or while it was writing new pages.
+    pub may_lack_writes: bool,
     /// What others had in use at the start, which could not be told from the working set.
     pub at_start: Bytes,
-    /// Why pages that were only read ahead may be in the set.
-    pub read_ahead: Option<String>,
-    /// The VMMs whose own advice could not be restored.
-    pub unreleased: Vec<Pid>,
+    /// How much the kernel maps at one read fault.
+    pub fault_around: Bytes,
+    /// How much at the ends of the set's runs may be there only for that reason.
+    pub margins: Bytes,
+    /// How much of the file did not stay in the page cache.
+    pub uncached: Bytes,
+}
+
+/// The pages that would be unused if each run began and ended with one read in a whole window.
+fn margins(pages: &[u64], window: u64) -> u64 {
+    let mut sorted = pages.to_vec();
+    sorted.sort_unstable();
+    let windows = sorted.chunk_by(|a, b| a + 1 == *b).map(|run| run.len() as u64 / window);
+    windows.map(|count| count.min(2) * (window - 1)).sum()
 }
 
 impl<'a> Recorder<'a> {
-    /// Call [`pagefit_linux::remote::prepare`] before the first step.
     pub fn start(memory: &'a MemoryFile) -> Result<Self, SnapshotError> {
-        let capture = Capture::start(memory)?;
-        let (at_start, listed) = (capture.pages.len(), memory.cache.listed()?);
+        let (listed, capture) = (memory.cache.listed()?, Capture::start(memory)?);
+        let (at_start, next_search) = (capture.pages.len(), Instant::now());
         Ok(Self {
             memory,
             capture,
             vmms: Vec::new(),
-            next_search: Instant::now(),
-            sweeps: Vec::new(),
-            before_advice: 0,
-            file: (listed.device, listed.inode),
+            next_search,
+            listed,
             at_start,
-            shared_filters: 0,
+            before_last_look: None,
         })
     }
 
@@ -69,86 +70,77 @@ impl<'a> Recorder<'a> {
     pub fn step<All: IntoIterator<Item = Folder>>(
         &mut self,
         candidates: impl FnOnce() -> All,
-    ) -> Result<Duration, SnapshotError> {
+    ) -> Duration {
         let began = Instant::now();
         if began >= self.next_search {
-            self.search(candidates())?;
+            self.search(candidates());
             let share = if self.vmms.is_empty() { 2 } else { SEARCH_SHARE };
             self.next_search = began + began.elapsed() * share;
         }
         let began = Instant::now();
-        if self.sweeps.pop_if(|due| *due <= began).is_some() {
-            self.sweep()?;
-        }
-        self.capture.look()?;
-        Ok(began.elapsed().max(SHORTEST_SLEEP))
+        self.look();
+        began.elapsed().max(SHORTEST_SLEEP)
     }
 
-    fn search(
-        &mut self,
-        candidates: impl IntoIterator<Item = Folder>,
-    ) -> Result<(), SnapshotError> {
+    fn mappings_in(&self, process: &Process) -> Vec<Mapping> {
+        let mut all = process.mappings().unwrap_or_default();
+        all.retain(|m| (m.device, m.inode) == (self.listed.device, self.listed.inode));
+        all
+    }
+
+    fn search(&mut self, candidates: impl IntoIterator<Item = Folder>) {
         for folder in candidates.into_iter().filter(|folder| folder.pid != Pid::this()) {
-            let is_known = |vmm: &Vmm| vmm.process.pid() == folder.pid && vmm.process.is_current();
-            if !self.vmms.iter().any(is_known) {
-                self.vmms.extend(Vmm::find(folder, self.file, self.shared_filters));
+            if !self.vmms.iter().any(|vmm| vmm.pid() == folder.pid && vmm.is_current()) {
+                let vmm = Process::open(folder).ok().filter(|p| !self.mappings_in(p).is_empty());
+                self.vmms.extend(vmm);
             }
         }
-        let held = self.vmms.iter_mut().map(Vmm::hold).filter(|&held| held);
-        if held.count() > 0 {
-            self.sweeps = SWEEPS.iter().rev().map(|&wait| Instant::now() + wait).collect();
-        }
-        Ok(())
     }
 
-    fn sweep(&mut self) -> Result<(), SnapshotError> {
-        let used = || self.vmms.iter().map(Vmm::used).collect::<Option<Vec<_>>>();
-        let left = self.capture.forget_unused(|| Some(used()?.concat()))?;
-        if self.sweeps.len() + 1 == SWEEPS.len() {
-            self.before_advice = left.unwrap_or(self.capture.pages.len());
+    /// Notes the pages that are in the VMMs' page tables, as themselves or as private copies.
+    /// Returns whether there are any.
+    fn look(&mut self) -> bool {
+        let (page, mut used) = (base_page(), Vec::new());
+        for vmm in self.vmms.iter().filter(|vmm| vmm.is_current()) {
+            let before = self.mappings_in(vmm);
+            let present = Vec::from_iter(before.iter().map(|m| vmm.present(m.range, page)));
+            // Other memory may have taken a mapping's place meanwhile.
+            let after = self.mappings_in(vmm);
+            for (mapping, present) in before.iter().zip(present).filter(|p| after.contains(p.0)) {
+                let number = |at: Address| (mapping.offset + at.since(mapping.range.start)) / page;
+                used.extend(present.into_iter().flatten().map(number));
+            }
         }
-        Ok(())
-    }
-
-    /// Returns the VMMs that keep pagefit's advice.
-    fn release(&mut self) -> Vec<Pid> {
-        let is_released = |vmm: &Vmm| {
-            (0..RELEASE_TRIES).any(|_| vmm.release().inspect_err(|_| sleep(SHORTEST_SLEEP)).is_ok())
-        };
-        self.vmms.drain(..).filter(|vmm| !is_released(vmm)).map(|vmm| vmm.process.pid()).collect()
+        let is_in_use = !used.is_empty();
+        if is_in_use {
+            self.before_last_look = Some(self.capture.pages.len());
+        }
+        self.capture.note(used);
+        is_in_use
     }
 
     pub fn finish(mut self) -> Result<Recording, SnapshotError> {
-        self.capture.look_at_all()?;
-        let (memory, page) = (self.memory, base_page());
+        let has_seen_all = self.look() || self.capture.has_bpf();
+        let read = self.capture.referenced.find()?;
+        let was_only_reading = self.before_last_look.is_some_and(|before| {
+            self.capture.pages[before..].iter().all(|page| read.binary_search(page).is_ok())
+        });
+        self.capture.note(read);
+        let (memory, page, capture) = (self.memory, base_page(), &self.capture);
         if stamp_of(&memory.cache.file.metadata()?) != memory.stamp {
             return Err(SnapshotError::Written);
-        } else if self.capture.pages.is_empty() {
+        } else if capture.pages.is_empty() {
             return Err(SnapshotError::Unused);
         }
-        let runs = group(&self.capture.pages, page);
-        let set = WorkingSet::new(memory.stamp, memory.content(&runs, page)?, page, runs);
-        let blocked = self.vmms.iter().find_map(|vmm| Some((vmm.process.pid(), vmm.obstacle?)));
-        let is_late =
-            self.before_advice.saturating_sub(self.at_start) > self.capture.pages.len() / 10;
-        let read_ahead = match blocked {
-            Some((pid, cause)) => Some(format!("process {pid} could not be advised: {cause}")),
-            None if is_late => Some("the VM was running before its VMM could be advised".into()),
-            None => self.vmms.is_empty().then(|| "no process was seen to map the file".into()),
-        };
-        let at_start = page * self.at_start as u64;
+        let runs = group(&capture.pages, page);
         Ok(Recording {
-            set,
-            by_bpf: self.capture.has_bpf(),
-            at_start,
-            read_ahead,
-            unreleased: self.release(),
+            set: WorkingSet::new(memory.stamp, memory.content(&runs, page)?, page, runs),
+            by_bpf: capture.has_bpf(),
+            may_lack_writes: !has_seen_all && !was_only_reading,
+            at_start: page * self.at_start as u64,
+            fault_around: capture.fault_around,
+            margins: page * margins(&capture.pages, (capture.fault_around / page).max(1)),
+            uncached: capture.referenced.lost()?,
         })
-    }
-}
-
-impl Drop for Recorder<'_> {
-    fn drop(&mut self) {
-        self.release();
     }
 }

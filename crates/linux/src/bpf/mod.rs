@@ -1,10 +1,10 @@
 //! The `bpf` system call, and what pagefit does with it.
 
-mod insertions;
+mod file_faults;
 mod policy;
 mod prefetch;
 
-pub use insertions::{Insertion, Insertions};
+pub use file_faults::{FileFault, FileFaults};
 pub use policy::{Benefits, Entry, Key, attach};
 pub use prefetch::Prefetcher;
 

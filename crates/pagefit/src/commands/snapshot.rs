@@ -8,15 +8,18 @@ use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::Bytes;
 use pagefit_core::working_set::WorkingSet;
+use pagefit_linux::Pid;
 use pagefit_linux::launch::{self, Verdict};
 use pagefit_linux::process::{descendants, everyone};
 use pagefit_linux::signals::{SignalSet, Status};
-use pagefit_linux::{Capabilities, Pid, remote};
 use pagefit_snapshot::{MemoryFile, Method, Recorder, Recording, SnapshotError};
 use serde::Serialize;
 use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, Instant};
+
+/// A cause of error gets a warning if it concerns more than this share of the set or the file.
+const NOTABLE: f64 = 0.1;
 
 #[derive(Serialize)]
 struct Recorded {
@@ -51,29 +54,26 @@ fn record_command(
     memory: &MemoryFile,
     command: &[OsString],
 ) -> Result<(Recording, Status), SnapshotError> {
-    // The cache must be empty before the command starts.
+    // The cache must be ready before the command starts.
     let mut recorder = Recorder::start(memory)?;
-    let able = Capabilities::probe(root());
-    recorder.shared_filters = if able.ptrace && able.advise { able.seccomp_filters } else { 0 };
     let job = launch::start(command, Verdict::Tuner, &[1, 2]).unwrap_or_else(|e| exit_for(&e));
     loop {
         if let Some(status) = job.poll() {
             return Ok((recorder.finish()?, status));
         }
-        std::thread::sleep(recorder.step(|| descendants(root(), Pid::this()))?);
+        std::thread::sleep(recorder.step(|| descendants(root(), Pid::this())));
     }
 }
 
 fn record_for(memory: &MemoryFile, duration: Duration) -> Result<Recording, SnapshotError> {
     let stop = SignalSet::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]);
     stop.block();
-    remote::prepare();
     let mut recorder = Recorder::start(memory)?;
-    let mut sleep = recorder.step(|| everyone(root()))?;
+    let mut sleep = recorder.step(|| everyone(root()));
     output::note(&format!("recording for {duration:?}, or until Ctrl-C: call the VM now"));
     let start = Instant::now();
     while start.elapsed() < duration && stop.take(sleep).is_none() {
-        sleep = recorder.step(|| everyone(root()))?;
+        sleep = recorder.step(|| everyone(root()));
     }
     recorder.finish()
 }
@@ -85,14 +85,17 @@ fn warnings(recording: &Recording, status: Status) -> Vec<String> {
         found
             .push(format!("the command ended with status {code}, so this may not be a whole call"));
     }
-    if let Some(cause) = &recording.read_ahead {
-        found.push(format!("the set also holds what was read ahead, since {cause}\n  fix: load the VM paused, under this command or with sudo; give Firecracker --no-seccomp; on arm64, a thread must be running or waiting on a futex"));
+    let Recording { ref set, at_start: held, fault_around, margins, uncached, .. } = *recording;
+    if recording.may_lack_writes {
+        found.push("the VMM ended before its page tables could be read in full, so pages that it only wrote may be missing\n  fix: record with sudo, or keep the VMM running a moment longer".into());
     }
-    for pid in &recording.unreleased {
-        found.push(format!("process {pid} keeps MADV_RANDOM, since it could not be paused\n  fix: restart it, if it should read ahead"));
+    if margins.share_of(set.bytes()) > NOTABLE {
+        found.push(format!("about {margins} of the set may be unused, since the kernel maps {fault_around} around each read\n  fix: for an exact set, write the page size to /sys/kernel/debug/fault_around_bytes as root while you record"));
     }
-    if recording.at_start.share_of(recording.set.bytes()) > 0.1 {
-        let held = recording.at_start;
+    if uncached.share_of(set.stamp.size) > NOTABLE {
+        found.push(format!("{uncached} of the file left the page cache, so the set may hold read-ahead and lack some reads\n  fix: record where the whole file fits in free memory"));
+    }
+    if held.share_of(set.bytes()) > NOTABLE {
         found.push(format!("{held} of the set was in use before the recording\n  fix: stop the other VMs that use this file, and record again"));
     }
     found
@@ -122,7 +125,7 @@ pub fn record(options: SnapshotRecord) -> Result<()> {
         bytes: set.bytes(),
         runs: set.runs.len(),
         size: set.stamp.size,
-        method: if recording.by_bpf { "bpf" } else { "mincore" },
+        method: if recording.by_bpf { "bpf" } else { "pagemap" },
         warnings: warnings(&recording, status),
     };
     if options.output.json {

@@ -1,13 +1,13 @@
-//! `snapshot record` and `prefetch`, without BPF. The lab tests that, and a real VMM.
+//! `snapshot record` and `prefetch`, mostly without BPF. The lab tests a real VMM.
 
-use crate::support::{Stage, require};
+use crate::support::{Stage, is_root, require};
 use serde_json::{Value, json};
 
 const EVICT: &str = "dd if=memory iflag=nocache count=0 status=none";
 const RECORD: &str = "pagefit snapshot record memory -o set";
 
 fn stage() -> Stage {
-    let stage = Stage::tunable(&["vmm"]);
+    let stage = Stage::tunable(&["vmm", "deny"]);
     stage.ok("head -c 64M /dev/urandom >memory; sync memory; cksum memory >sum");
     let evicts = stage.ok(&format!("{EVICT}; vmm cached memory")).0 == "0\n";
     require(evicts, "the temporary folder is in memory");
@@ -24,7 +24,7 @@ fn recorded() -> Stage {
 fn other_runs(stage: &Stage) -> Vec<Value> {
     let set = stage.json("cat set");
     let singles: Vec<Value> = (0..200).map(|i| json!([16000 - 70 * i, 1])).collect();
-    let long = [json!([100, 156]), json!([256, 244])];
+    let long = [json!([96, 160]), json!([256, 240])];
     let runs = set["runs"].as_array().unwrap().iter().cloned();
     let (own, others): (Vec<Value>, _) =
         runs.partition(|r| singles.contains(r) || long.contains(r));
@@ -53,36 +53,58 @@ fn a_file_is_found_by_any_name() {
 }
 
 #[test]
-fn a_write_before_the_advice_is_kept() {
+fn reads_that_start_at_once_give_their_own_size_and_stop_no_thread() {
     let stage = stage();
-    stage.ok(&format!("{RECORD} -- vmm hasty memory"));
-    let set = stage.json("cat set");
-    let runs: Vec<(u64, u64)> = serde_json::from_value(set["runs"].clone()).unwrap();
-    assert!(runs.iter().any(|&(first, count)| (first..first + count).contains(&9000)), "{set}");
-    // That write read 4 MiB, of which a folio that is mapped cannot be dropped.
-    assert!(runs.iter().map(|run| run.1).sum::<u64>() <= 600 + 512, "{set}");
+    // The second use of a page must not undo the first.
+    for command in ["vmm hasty memory", "sh -c 'vmm hasty memory; vmm hasty memory'"] {
+        let answer = stage.json(&format!("deny ptrace kill {RECORD} --json -- {command}"));
+        assert_eq!(answer["bytes"], 32 << 20, "{command}: {answer}");
+    }
 }
 
 #[test]
-fn a_vmm_that_runs_on_gets_its_own_advice_back() {
+fn what_fault_around_adds_is_said() {
+    let stage = stage();
+    let answer = stage.json(&format!("{RECORD} --json -- vmm scattered memory"));
+    assert_eq!((&answer["bytes"], &answer["runs"]), (&json!(32 << 16), &json!(32)));
+    assert!(answer["warnings"].to_string().contains("about 1.9 MiB of the set may be"), "{answer}");
+}
+
+#[test]
+fn a_vmm_that_is_never_seen_gives_its_reads_and_a_warning_about_its_writes() {
+    let stage = stage();
+    stage.says(&format!("{RECORD} -- vmm hidden memory"), "only wrote may be missing");
+    assert_eq!(stage.json("cat set")["runs"], json!([[96, 160], [256, 240]]));
+}
+
+#[test]
+fn bpf_gives_every_page_in_its_exact_order() {
+    require(is_root(), "it needs root");
+    let stage = stage();
+    let has_event = "mount -t tracefs none /mnt && test -e /mnt/events/filemap/mm_filemap_fault";
+    let probe = stage.command_as_caller(&format!("unshare -m sh -c '{has_event}'")).status();
+    require(probe.unwrap().success(), "it needs tracefs and Linux 6.11");
+    let record = format!("{RECORD} -- vmm hidden memory 2>&1 | grep 'by bpf'");
+    assert!(stage.command_as_caller(&record).output().unwrap().status.success());
+    let singles = (0..200).map(|i| [16000 - 70 * i, 1]);
+    let runs = Vec::from_iter(singles.chain([[96, 160], [256, 240]]));
+    assert_eq!(stage.json("cat set")["runs"], json!(runs));
+}
+
+#[test]
+fn a_vmm_that_runs_already_is_followed() {
     let stage = stage();
     stage.require_namespaces();
-    let called = "until grep -q sum out; do sleep 0.1; done";
     let script = format!(
-        "vmm lasting memory >out & vmm=\\$!; {RECORD} --for 60s & {called}; kill \\$!; wait \\$! && wait \\$vmm"
+        "await() {{ until grep -qs $1 $2; do sleep 0.1; done; }}
+        mkfifo calls; vmm lasting memory <calls >out & vmm=$!; exec 3>calls
+        {RECORD} --for 60s 2>log 3>&- & await recording log
+        echo >&3; await sum out; kill $!; wait $! && exec 3>&- && wait $vmm"
     );
-    stage.ok(&format!("unshare -rmpf --mount-proc bash -c \"{script}\""));
+    std::fs::write(stage.path("script"), script).unwrap();
+    stage.ok("unshare -rmpf --mount-proc bash script");
     assert_eq!(other_runs(&stage), Vec::<Value>::new());
-}
-
-#[test]
-fn a_vmm_that_filters_its_calls_is_left_alone_and_the_cost_is_said() {
-    let stage = stage();
-    stage.build(&["cc", "-o", "deny"], "deny.c");
-    stage.says(
-        &format!("{RECORD} -- deny ptrace kill vmm plain memory"),
-        "also holds what was read",
-    );
+    assert!(!stage.ok("cat log").0.contains("warning"));
 }
 
 #[test]
@@ -97,7 +119,7 @@ fn prefetch_reads_the_set_and_no_more() {
     };
     once_in_8(">/dev/null && [ $(vmm cached memory) = 600 ]");
     once_in_8("-- vmm prefetched memory >out");
-    stage.ok("vmm plain memory | cmp - out");
+    stage.ok("vmm recorded memory | cmp - out");
     stage.ok("cp -p memory copy; pagefit snapshot prefetch copy set | grep 'is loaded'");
 }
 
@@ -117,7 +139,7 @@ fn a_stale_or_damaged_set_is_reported_and_the_restore_goes_on() {
         ("printf x | dd of=m conv=notrunc status=none", "time of modification"),
         ("head -c 64M /dev/zero >m; touch -r memory m", "its content is not"),
         ("truncate -s 500 s", "cut short"),
-        ("sed -i 's/\\[100,156]/[100,157]/' s", "do not match their checksum"),
+        ("sed -i 's/\\[96,160]/[96,159]/' s", "do not match their checksum"),
         ("cp memory s", "not a working set"),
         ("rm s", "No such file"),
         ("mkfifo p; mv p s", "not a regular file"),

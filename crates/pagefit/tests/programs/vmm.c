@@ -1,17 +1,18 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
  * vmm SCENARIO FILE
- * Maps a memory file of 64 MiB as QEMU does, and uses 600 pages of it: 200 single ones from the
- * top down, every other one by writing, and then a run of 400 from page 100 on.
+ * Maps a memory file of 64 MiB as QEMU does, and uses 600 pages of it: it writes 200 single ones
+ * from the top down, and then reads 400 from page 96 on, which are whole windows of fault-around.
  */
 #include "common.h"
 #include <fcntl.h>
+#include <sys/prctl.h>
 
 #define SIZE (64 * MIB)
 
 static volatile char *map(const char *name, int kind)
 {
-	void *memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, kind,
+	void *memory = mmap(reserve(SIZE), SIZE, PROT_READ | PROT_WRITE, kind | MAP_FIXED,
 			    open(name, kind == MAP_SHARED ? O_RDWR : O_RDONLY), 0);
 
 	expect(memory != MAP_FAILED);
@@ -24,62 +25,56 @@ static void call(volatile char *memory)
 	long sum = 0;
 
 	for (size_t i = 0; i < 200; i++) {
-		volatile char *at = memory + (16000 - 70 * i) * PAGE;
-
-		sum += i % 2 ? ++*at : *at;
+		memory[(16000 - 70 * i) * PAGE] = 1;
 		/* Pages that arrive between two looks come in the file's order. */
 		if (i == 0 || i == 199)
 			usleep(300000);
 	}
-	for (size_t page = 100; page < 500; page++)
+	for (size_t page = 96; page < 496; page++)
 		sum += memory[page * PAGE];
 	printf("sum %ld\n", sum);
 	fflush(stdout);
 }
 
-static void await_random(volatile char *memory, size_t wanted)
-{
-	for (double end = seconds() + DEADLINE;; usleep(1000)) {
-		if (smaps((void *)memory, SIZE, " rr") == wanted &&
-		    smaps((void *)memory, SIZE, " hg") != wanted)
-			break;
-		expect(seconds() < end);
-	}
-	/* What was read ahead is dropped after the advice. */
-	usleep(300000);
-}
-
 static void recorded(char **file)
 {
-	volatile char *memory = map(*file, MAP_PRIVATE);
-
-	await_random(memory, 1);
-	call(memory);
+	call(map(*file, MAP_PRIVATE));
 }
 
-/* Its first write, to one more page, is too early for any advice. */
+/* Only root can see its page tables. */
+static void hidden(char **file)
+{
+	expect(!prctl(PR_SET_DUMPABLE, 0));
+	recorded(file);
+}
+
+/* Reads a page in each `step` of the first 32 MiB, and ends before anyone can look. */
+static void read_at_once(const char *name, size_t step)
+{
+	volatile char *memory = map(name, MAP_PRIVATE);
+
+	for (size_t at = 0; at < 32 * MIB; at += step)
+		memory[at];
+}
+
 static void hasty(char **file)
 {
-	volatile char *memory = map(*file, MAP_PRIVATE);
-
-	memory[9000 * PAGE] = 1;
-	await_random(memory, 1);
-	call(memory);
+	read_at_once(*file, PAGE);
 }
 
-/* Outlives the recording, and gets its own advice back. */
+static void sparse(char **file)
+{
+	read_at_once(*file, MIB);
+}
+
+/* Is loaded first, is called at a line of input, and runs on until its input ends. */
 static void lasting(char **file)
 {
 	volatile char *memory = map(*file, MAP_PRIVATE);
 
-	await_random(memory, 1);
+	getchar();
 	call(memory);
-	await_random(memory, 0);
-}
-
-static void plain(char **file)
-{
-	call(map(*file, MAP_PRIVATE));
+	expect(getchar() == EOF);
 }
 
 static void shared(char **file)
@@ -119,8 +114,8 @@ int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
 		{ "recorded", recorded }, { "hasty", hasty }, { "lasting", lasting },
-		{ "plain", plain }, { "shared", shared }, { "cached", cached },
-		{ "prefetched", prefetched }, { NULL },
+		{ "hidden", hidden }, { "shared", shared }, { "cached", cached },
+		{ "scattered", sparse }, { "prefetched", prefetched }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);

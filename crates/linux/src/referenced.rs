@@ -1,0 +1,79 @@
+//! Which of a file's cached pages were read, even by a process that has since ended.
+//!
+//! The kernel sets a page's referenced flag at a `read`, and when it removes a page table entry
+//! that was accessed. Only root may see the flag in `kpageflags`. But `smaps` counts it for each
+//! mapping, so anyone can map the file, leave it untouched, and bisect that mapping.
+
+use crate::file_map::FileMap;
+use crate::page_cache::{PageCache, REQUEST};
+use crate::thp::base_page;
+use pagefit_core::{Bytes, Range};
+use rustix::mm::ProtFlags;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+/// The ranges that are halved at once. Each takes three of the 65,530 mappings that are allowed.
+const BATCH: usize = 8192;
+
+/// It still works in a child that is forked after [`Self::clear`].
+pub struct ReferencedPages(FileMap);
+
+impl ReferencedPages {
+    /// Reads the whole file into the page cache. What was not there comes in small pages.
+    pub fn load(cache: &PageCache) -> io::Result<Self> {
+        cache.request(Bytes::ZERO, cache.size)?;
+        // An inactive page loses the flag at its second use, when it becomes active. An active
+        // one keeps it.
+        let mut buffer = vec![0; REQUEST.0 as usize];
+        for offset in (0..cache.size.0).step_by(buffer.len()) {
+            (0..2).try_for_each(|_| cache.file.read_at(&mut buffer, offset).map(drop))?;
+        }
+        // `fork` copies the page tables of a file's mapping only if it has had a private page.
+        let map = FileMap::new(&cache.file, cache.size, ProtFlags::READ | ProtFlags::WRITE)?;
+        let first = map.at(Bytes::ZERO, base_page());
+        map.advise(first, libc::MADV_POPULATE_WRITE)?;
+        map.advise(first, libc::MADV_DONTNEED)?;
+        map.advise(map.range(), libc::MADV_POPULATE_READ)?;
+        Ok(Self(map))
+    }
+
+    pub fn clear(&self) -> io::Result<()> {
+        let file_mappings = "3";
+        std::fs::write("/proc/self/clear_refs", file_mappings)
+    }
+
+    /// How much of the file the kernel has reclaimed or moved since it was loaded.
+    pub fn lost(&self) -> io::Result<Bytes> {
+        Ok(self.0.range().size().saturating_sub(self.0.mapped()?))
+    }
+
+    /// The numbers of the pages that have the flag, in order.
+    pub fn find(&self) -> io::Result<Vec<u64>> {
+        let (map, page) = (&self.0, base_page());
+        let (mut mixed, mut found) = (vec![map.range()], Vec::new());
+        while !mixed.is_empty() {
+            // Advice that differs from its neighbours' gives each half an entry of its own.
+            let mut halves = Vec::new();
+            for range in mixed.split_off(mixed.len().saturating_sub(BATCH)) {
+                let middle = range.start + page * (range.size() / page / 2);
+                let (low, high) = (Range::new(range.start, middle), Range::new(middle, range.end));
+                map.advise(low, libc::MADV_SEQUENTIAL)?;
+                map.advise(high, libc::MADV_NORMAL)?;
+                halves.extend([low, high]);
+            }
+            halves.sort_unstable_by_key(|half| (half.start, half.end));
+            for entry in map.entries()? {
+                let key = (entry.range.start, entry.range.end);
+                let is_half = halves.binary_search_by_key(&key, |h| (h.start, h.end)).is_ok();
+                if is_half && entry.referenced == entry.range.size() {
+                    found.extend(entry.offset / page..(entry.offset + entry.referenced) / page);
+                } else if is_half && entry.referenced > Bytes::ZERO {
+                    mixed.push(entry.range);
+                }
+            }
+            map.advise(map.range(), libc::MADV_RANDOM)?;
+        }
+        found.sort_unstable();
+        Ok(found)
+    }
+}
