@@ -22,9 +22,10 @@ use std::rc::{Rc, Weak};
 pub const ATTACHED: &str = "another pagefit is attached to it";
 pub const END_THE_OTHER: &str = "end that one first, with Ctrl-C or kill; if it is the daemon, give it a rule with mode = \"ignore\"";
 
-/// The folder that holds this user's journals.
+/// The folders that hold this user's journals.
 pub struct Journals {
-    folder: PathBuf,
+    /// New journals go in the first. Those in the others are used where they are.
+    folders: Vec<PathBuf>,
     /// Begins each name, since a pid means something in one namespace only.
     namespace: String,
     /// By inode. A process has one over all its programs, though each has its own journal.
@@ -38,17 +39,54 @@ pub struct Journal {
     _claim: Option<Rc<File>>,
 }
 
-fn folder_of(user: u32) -> PathBuf {
-    format!("/tmp/pagefit-{user}").into()
+/// From /etc/passwd alone. In a static binary `getpwuid` would load the machine's NSS modules,
+/// which were built for another glibc.
+fn listed_home(user: u32) -> Option<PathBuf> {
+    let list = fs::read(root().join("etc/passwd")).ok()?;
+    String::from_utf8_lossy(&list).lines().find_map(|line| {
+        match line.split(':').collect::<Vec<_>>()[..] {
+            [_, _, id, _, _, home, _] if id.parse() == Ok(user) => Some(home.into()),
+            _ => None,
+        }
+    })
 }
 
-/// Makes the folder if it is missing. Returns whether only this user may write there.
-pub fn is_private(folder: &Path) -> bool {
-    _ = DirBuilder::new().mode(0o700).create(folder);
+/// The user's state folder for this machine, since a home may be shared between machines.
+///
+/// It must be the same at every login, so it depends on no `XDG_` variable, and on `HOME` only for
+/// a user who is not listed, as under LDAP. The runtime folder is emptied at logout.
+fn state_folder(user: u32) -> Option<PathBuf> {
+    let is_theirs =
+        |home: &PathBuf| home.is_absolute() && home.metadata().is_ok_and(|m| m.uid() == user);
+    let home = listed_home(user)
+        .or_else(|| std::env::var_os("HOME").map(PathBuf::from))
+        .filter(is_theirs)?;
+    let id = |file| {
+        let id = fs::read_to_string(root().join(file)).ok()?.trim().replace('-', "");
+        u128::from_str_radix(&id, 16).is_ok().then_some(id)
+    };
+    let machine = id("etc/machine-id").or_else(|| id("proc/sys/kernel/random/boot_id"))?;
+    Some(home.join(".local/state/pagefit/journals").join(machine))
+}
+
+/// Where a user's journals may be, with the best place first. Version 0.1.0 used the last one.
+fn folders_of(user: u32) -> Vec<PathBuf> {
+    let best = if user == 0 { Some("/run/pagefit".into()) } else { state_folder(user) };
+    best.into_iter().chain([format!("/tmp/pagefit-{user}").into()]).collect()
+}
+
+/// Whether it is a folder that only this user may write to.
+fn is_private(folder: &Path) -> bool {
     let own = rustix::process::geteuid().as_raw();
     let found = fs::symlink_metadata(folder);
     found.is_ok_and(|m| m.is_dir() && m.uid() == own && m.mode() & 0o022 == 0)
         && rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+/// Makes the folder if it is missing. Returns whether only this user may write there.
+pub fn make_private(folder: &Path) -> bool {
+    _ = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    is_private(folder)
 }
 
 fn locked(path: &Path) -> io::Result<File> {
@@ -58,24 +96,23 @@ fn locked(path: &Path) -> io::Result<File> {
 }
 
 impl Journals {
-    /// A user's runtime folder would not do: it is emptied at logout.
     pub fn open() -> Result<Self> {
-        let user = rustix::process::geteuid();
-        let folders: Vec<PathBuf> = match std::env::var_os("PAGEFIT_JOURNALS") {
+        let mut folders = match std::env::var_os("PAGEFIT_JOURNALS") {
             Some(chosen) => vec![chosen.into()],
-            None => (user.is_root().then(|| "/run/pagefit".into()).into_iter())
-                .chain([folder_of(user.as_raw())])
-                .collect(),
+            None => folders_of(rustix::process::geteuid().as_raw()),
         };
-        let Some(folder) = folders.iter().find(|folder| is_private(folder)).cloned() else {
+        let Some(usable) = folders.iter().position(|folder| make_private(folder)) else {
             return Err(failure(
                 format!("cannot keep the journal for --undo in {}", folders[0].display()),
                 "set PAGEFIT_JOURNALS to a folder that is yours and that only you may write to",
             ));
         };
+        let first = folders.remove(usable);
+        let folders =
+            [first].into_iter().chain(folders.into_iter().filter(|f| is_private(f))).collect();
         let namespace = fs::metadata(root().join("proc/self/ns/pid")).map_or(0, |m| m.ino());
         let journals =
-            Self { folder, namespace: format!("{namespace}-"), claims: RefCell::default() };
+            Self { folders, namespace: format!("{namespace}-"), claims: RefCell::default() };
         journals.sweep();
         Ok(journals)
     }
@@ -92,10 +129,14 @@ impl Journals {
         ))
     }
 
+    fn files(&self) -> impl Iterator<Item = fs::DirEntry> {
+        self.folders.iter().flat_map(fs::read_dir).flatten().flatten()
+    }
+
     /// Removes the journals of processes that are gone.
     pub fn sweep(&self) {
         self.claims.borrow_mut().retain(|_, claim| claim.strong_count() > 0);
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+        for entry in self.files() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let parts: Vec<&str> =
                 name.strip_prefix(&self.namespace).unwrap_or("").split('-').collect();
@@ -111,8 +152,7 @@ impl Journals {
     /// The processes that have a journal or a mark.
     pub fn pids(&self) -> BTreeSet<Pid> {
         let pid = |name: &str| name.strip_prefix(&self.namespace)?.split('-').next()?.parse().ok();
-        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        entries.filter_map(|entry| pid(entry.file_name().to_str()?).map(Pid)).collect()
+        self.files().filter_map(|entry| pid(entry.file_name().to_str()?).map(Pid)).collect()
     }
 
     /// Whether its journal lists any huge page.
@@ -140,21 +180,22 @@ impl Journals {
     }
 
     pub fn path(&self, process: &Folder) -> Option<PathBuf> {
-        Some(self.folder.join(self.name(process)?))
+        let name = self.name(process)?;
+        let existing = self.folders.iter().map(|folder| folder.join(&name)).find(|p| p.exists());
+        Some(existing.unwrap_or_else(|| self.folder().join(name)))
     }
 
     pub fn folder(&self) -> &Path {
-        &self.folder
+        &self.folders[0]
     }
 
     /// The process's owner, if that is another user and keeps a journal of it. It is not read: root
     /// does not act on what a user wrote.
     pub fn other_keeper(&self, process: &Folder) -> Option<u32> {
         let owner = process.file(".", OFlags::RDONLY).and_then(|dir| dir.metadata()).ok()?.uid();
-        let theirs = folder_of(owner);
-        let journal = fs::symlink_metadata(theirs.join(self.name(process)?));
-        (theirs != self.folder && journal.is_ok() && owner != rustix::process::geteuid().as_raw())
-            .then_some(owner)
+        let name = self.name(process).filter(|_| owner != rustix::process::geteuid().as_raw())?;
+        let has_it = |theirs: &PathBuf| fs::symlink_metadata(theirs.join(&name)).is_ok();
+        folders_of(owner).iter().any(has_it).then_some(owner)
     }
 
     /// Users share no folder, so they meet at a file in /proc that only those who may tune the
@@ -203,7 +244,7 @@ impl Journals {
                 format!("cannot use the journal of process {pid}: {error}"),
                 format!(
                     "check {}; removing a journal only forgets what to undo",
-                    self.folder.display()
+                    self.folder().display()
                 ),
             ),
         })

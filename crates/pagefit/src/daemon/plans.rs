@@ -1,7 +1,7 @@
 //! The plans that the daemon remembers, in a folder that only it may write.
 
 use crate::files::{self, Destination};
-use crate::journal::is_private;
+use crate::journal::make_private;
 use crate::output::{failure, note};
 use anyhow::Result;
 use pagefit_core::plan::Plan;
@@ -32,7 +32,7 @@ pub fn lock(folder: &Path) -> Result<File> {
 
 impl Plans {
     pub fn open(folder: &Path) -> Result<Self> {
-        if !is_private(folder) {
+        if !make_private(folder) {
             let cause =
                 "it must be a folder, not a link, that is yours and that only you may write to";
             let fix = "use sudo, or give --state such a folder";

@@ -156,6 +156,32 @@ fn roots_undo_says_that_the_owner_has_something_to_undo() {
 }
 
 #[test]
+fn journals_are_in_the_users_state_folder_at_any_login_and_old_ones_are_found() {
+    require(is_root(), "it needs root");
+    let stage = Stage::tunable(&["service"]);
+    let server = Running::server(&stage, "service private hints");
+    stage.ok("mkdir home other; echo user:x:65534:65534::$PWD/home:/bin/sh >passwd");
+    let login = |command: &str| {
+        let user = "setpriv --reuid=65534 --regid=65534 --clear-groups env -u PAGEFIT_JOURNALS";
+        let script =
+            format!("unshare -m sh -c 'mount --bind passwd /etc/passwd && {user} {command}'");
+        let done = stage.command_as_caller(&script).output().unwrap();
+        assert!(done.status.success(), "{command}: {done:?}");
+    };
+    let apply = format!("pagefit apply hints --pid {} --huge-budget 16M", server.pid());
+    let elsewhere = "HOME=$PWD/other XDG_STATE_HOME=$PWD/other XDG_RUNTIME_DIR=$PWD/other";
+    for (setting, in_state) in [(elsewhere, "1\n"), ("PAGEFIT_JOURNALS=/tmp/pagefit-65534", "0\n")]
+    {
+        login(&format!("{setting} {apply}"));
+        assert_eq!(server.huge(), [16 * MIB]);
+        assert_eq!(stage.ok("find home/.local/state/pagefit -type f | wc -l").0, in_state);
+        login(&format!("pagefit attach {} --undo", server.pid()));
+        assert_eq!(server.huge(), [0]);
+    }
+    server.end();
+}
+
+#[test]
 fn undo_works_after_a_kill_and_says_what_a_fork_holds() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private");
