@@ -8,6 +8,7 @@ mod cli;
 mod commands;
 mod daemon;
 mod files;
+mod interrupts;
 mod journal;
 mod output;
 mod page;

@@ -1,13 +1,17 @@
 //! `pagefit bench`
 
+use crate::interrupts::{Interrupted, Interrupts};
 use crate::output::{self, VERSION, failure};
 use crate::statistics::Estimate;
 use crate::{cli, files};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use pagefit_core::Bytes;
+use pagefit_linux::Pid;
 use pagefit_linux::signals;
+use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
+use std::ffi::OsStr;
 use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 use std::time::Instant;
@@ -51,9 +55,40 @@ struct Row {
 #[derive(Serialize)]
 struct Report {
     version: u32,
-    runs: u32,
+    /// The whole rounds, which are fewer than were asked for after an interruption.
+    runs: usize,
+    /// What the program exited with, every time.
+    status: i32,
+    warnings: Vec<String>,
     verdict: String,
     variants: Vec<Row>,
+}
+
+/// Refuses what `env` would not run, or would take for a variable and time in its place.
+fn check_program(name: &OsStr) -> Result<()> {
+    let text = name.to_string_lossy();
+    let is_found = which::which(name).is_ok();
+    let (cause, fix) = if !is_found && text.contains(char::is_whitespace) {
+        let quoted = text.replace('\'', r"'\''");
+        ("bench starts no shell", format!("pagefit bench -- sh -c '{quoted}'"))
+    } else if text.contains('=') {
+        ("its name has =", "to set a variable, use: pagefit bench -- env NAME=VALUE CMD".into())
+    } else if !is_found {
+        let fix = "check the name, PATH and its permissions; a program in this folder needs ./";
+        ("there is no such program", fix.into())
+    } else {
+        return Ok(());
+    };
+    Err(failure(format!("cannot run {name:?}: {cause}"), fix))
+}
+
+/// A script may have given bench its own input without meaning to, so this is no error.
+fn unused_input() -> Option<String> {
+    let kind = FileType::from_raw_mode(rustix::fs::fstat(std::io::stdin()).ok()?.st_mode);
+    matches!(kind, FileType::RegularFile | FileType::Fifo).then(|| {
+        let fix = "redirect it for each run: pagefit bench -- sh -c 'CMD <FILE'";
+        failure("standard input is not passed on, so the program gets empty input", fix).to_string()
+    })
 }
 
 /// Every variant starts the program through `env`, so that they differ in nothing else.
@@ -99,7 +134,12 @@ fn huge_share(messages: &str) -> Option<f64> {
 }
 
 /// Runs the program once. It must end as it did the `first` time: solvers succeed with 10 or 20.
-fn trial(variant: Variant, options: &cli::Bench, first: &mut Option<i32>) -> Result<Trial> {
+fn trial(
+    variant: Variant,
+    options: &cli::Bench,
+    interrupts: &Interrupts,
+    first: &mut Option<i32>,
+) -> Result<Trial> {
     let mut log = tempfile::tempfile().map_err(|e| {
         failure(
             format!("cannot make a temporary file: {e}"),
@@ -109,9 +149,10 @@ fn trial(variant: Variant, options: &cli::Bench, first: &mut Option<i32>) -> Res
     let (mut command, name) = (command(variant, options)?, &options.command[0]);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.try_clone()?);
     let start = Instant::now();
-    let child = command.spawn().map_err(|e| {
+    let child = interrupts.spawn(&mut command).map_err(|e| {
         failure(format!("cannot run {name:?}: {e}"), "check the name, PATH and its permissions")
     })?;
+    interrupts.wait_for(&child)?;
     let (status, peak_resident) = signals::wait_and_measure(child)?;
     let seconds = start.elapsed().as_secs_f64();
     let mut tail = Vec::new();
@@ -204,41 +245,72 @@ fn table(report: &Report) -> String {
         &["", ">time", "change", ">peak memory", "change", ">huge"],
         report.variants.iter().map(cells),
     );
-    format!(
-        "{table}\n{} interleaved runs each, with 95% intervals: {}.\n",
-        report.runs, report.verdict
-    )
+    let Report { runs, status, verdict, .. } = report;
+    let failing = match status {
+        0 => String::new(),
+        _ => format!(
+            "Every run exited with status {status}, which is a failure unless the program is a SAT solver.\n"
+        ),
+    };
+    format!("{table}\n{runs} interleaved runs each, with 95% intervals: {verdict}.\n{failing}")
 }
 
-pub fn bench(options: cli::Bench) -> Result<()> {
-    options.plan.as_deref().map(files::load_plan).transpose()?;
-    signals::set_ignored(libc::SIGCHLD, false);
+/// Adds each round once it is whole, since the runs are compared in pairs.
+fn measure(
+    options: &cli::Bench,
+    interrupts: &Interrupts,
+    status: &mut Option<i32>,
+    rounds: &mut Vec<Vec<Trial>>,
+) -> Result<()> {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} runs, {eta} left: {msg}")?;
     let bar = ProgressBar::new(u64::from(3 * options.runs + 1))
         .with_style(style)
         .with_finish(indicatif::ProgressFinish::AndClear);
-    let mut first = None;
     let mut run = |variant: Variant, label: &'static str| {
         bar.set_message(label);
-        trial(variant, &options, &mut first).inspect(|_| bar.inc(1))
+        trial(variant, options, interrupts, status).inspect(|_| bar.inc(1))
     };
     run(Variant::Default, "warming up")?;
-    let mut trials = [const { Vec::new() }; 3];
     for round in 0..options.runs as usize {
         // The order rotates, so that no variant always follows the same other.
         let step = 1 + round / 3 % 2;
+        let mut trials = [None; 3];
         for variant in (0..3).map(|i| Variant::ALL[(round + i * step) % 3]) {
-            trials[variant as usize].push(run(variant, variant.name())?);
+            trials[variant as usize] = Some(run(variant, variant.name())?);
         }
+        rounds.push(trials.into_iter().flatten().collect());
     }
-    bar.finish_and_clear();
-    let variants: Vec<Row> =
-        Variant::ALL.iter().map(|&v| row(v, &trials[v as usize], &trials[0])).collect();
-    let report = Report {
-        version: VERSION,
-        runs: options.runs,
-        verdict: verdict(&variants[Variant::Pagefit as usize]),
-        variants,
+    Ok(())
+}
+
+fn report(rounds: &[Vec<Trial>], status: i32, warnings: Vec<String>) -> Report {
+    let runs_of = |variant: Variant| Vec::from_iter(rounds.iter().map(|r| r[variant as usize]));
+    let variants = Variant::ALL.map(|v| row(v, &runs_of(v), &runs_of(Variant::Default)));
+    let verdict = verdict(&variants[Variant::Pagefit as usize]);
+    let (runs, variants) = (rounds.len(), variants.into());
+    Report { version: VERSION, runs, status, warnings, verdict, variants }
+}
+
+pub fn bench(options: cli::Bench) -> Result<()> {
+    options.plan.as_deref().map(files::load_plan).transpose()?;
+    check_program(&options.command[0])?;
+    let mut warnings = Vec::new();
+    let mut warn = |warning: String| {
+        output::note(&format!("warning: {warning}"));
+        warnings.push(warning);
     };
-    output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
+    unused_input().map(&mut warn);
+    let (interrupts, mut status, mut rounds) = (Interrupts::block(), None, Vec::new());
+    let stopped = measure(&options, &interrupts, &mut status, &mut rounds).err();
+    let stopped = stopped.map(anyhow::Error::downcast::<Interrupted>).transpose()?;
+    if let Some(cause) = &stopped {
+        warn(format!("{cause} after {} of {} rounds", rounds.len(), options.runs));
+    }
+    if let Some(status) = status.filter(|_| !rounds.is_empty()) {
+        let report = report(&rounds, status, warnings);
+        output::print(&if options.output.json { output::json(&report)? } else { table(&report) })?;
+    }
+    // A shell ends its loop only if the signal has killed the command.
+    stopped.inspect(|cause| signals::send(Pid::this(), cause.0, None));
+    Ok(())
 }
