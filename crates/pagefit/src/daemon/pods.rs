@@ -13,6 +13,7 @@ use std::time::Duration;
 use ureq::tls::{PemItem, RootCerts, TlsConfig};
 
 const PREFIX: &str = "pagefit/";
+const MIRROR: &str = "kubernetes.io/config.mirror";
 const WATCH: Duration = Duration::from_secs(600);
 const PATIENCE: Duration = Duration::from_secs(15);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -50,6 +51,13 @@ struct Event {
 }
 
 impl Metadata {
+    /// The UID in its cgroup's name. The API server has only a mirror of a static pod, which
+    /// notes the hash that the kubelet uses. Anyone may write that annotation, so it must not name
+    /// an ordinary pod, whose UID has dashes.
+    fn kubelet_uid(&self) -> &str {
+        self.annotations.get(MIRROR).filter(|hash| !hash.contains('-')).unwrap_or(&self.uid)
+    }
+
     /// None unless it opts in.
     fn pod(&self) -> Result<Option<Pod>> {
         let mut wish = Treatment::new(Mode::Ignore);
@@ -77,7 +85,7 @@ impl Metadata {
 
 #[derive(Default)]
 struct Known {
-    /// By UID. A pod whose annotations are wrong has the reason, which is logged once.
+    /// By the kubelet's UID. A pod whose annotations are wrong has the reason, which is logged once.
     pods: BTreeMap<String, Result<Pod, String>>,
     is_current: bool,
 }
@@ -165,10 +173,10 @@ impl Pods {
 
     fn update(&self, found: &Metadata) {
         let Some(pod) = found.pod().map_err(|error| format!("{error:#}")).transpose() else {
-            self.known().pods.remove(&found.uid);
+            self.known().pods.remove(found.kubelet_uid());
             return;
         };
-        let before = self.known().pods.insert(found.uid.clone(), pod.clone());
+        let before = self.known().pods.insert(found.kubelet_uid().into(), pod.clone());
         if let (Err(why), true) = (&pod, before.as_ref() != Some(&pod)) {
             note(&format!("warning: pod {}/{} is left alone: {why}", found.namespace, found.name));
         }
@@ -182,7 +190,7 @@ impl Pods {
         let items = list.items.unwrap_or_default();
         items.iter().for_each(|item| self.update(&item.metadata));
         let mut known = self.known();
-        known.pods.retain(|uid, _| items.iter().any(|item| item.metadata.uid == *uid));
+        known.pods.retain(|uid, _| items.iter().any(|item| item.metadata.kubelet_uid() == uid));
         known.is_current = true;
         Ok(list.metadata.resource_version)
     }
@@ -195,7 +203,7 @@ impl Pods {
             let Event { r#type, object } = event?;
             match r#type.as_str() {
                 "ADDED" | "MODIFIED" => self.update(&object.metadata),
-                "DELETED" => _ = self.known().pods.remove(&object.metadata.uid),
+                "DELETED" => _ = self.known().pods.remove(object.metadata.kubelet_uid()),
                 // The version has grown too old.
                 _ => break,
             }
