@@ -1,15 +1,21 @@
 //! Serves /metrics and /health. It can only read what the loop has posted.
+//!
+//! One thread polls every connection and waits for none. When there are too many, the oldest is
+//! closed, so idle or slow clients never keep a new one out.
 
 use crate::output::{failure, note};
 use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, poll};
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// So many clients are served at once, each for so long.
-const CLIENTS: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(2);
+/// Far more than scrapers and probes need, and few of the 1024 descriptors of a default limit.
+const MAX_CLIENTS: usize = 64;
+/// The wait after a failure, such as a lack of descriptors.
+const BACK_OFF: Duration = Duration::from_millis(100);
 const MAX_REQUEST: usize = 8 << 10;
 /// The loop is taken to be stuck after this long without a step.
 const STUCK: Duration = Duration::from_secs(60);
@@ -23,22 +29,34 @@ struct Posted {
 #[derive(Clone)]
 pub struct Board(Arc<Mutex<Posted>>);
 
-fn time_left(deadline: Instant) -> io::Result<Option<Duration>> {
-    let left = deadline.checked_duration_since(Instant::now());
-    left.map(Some).ok_or(io::ErrorKind::TimedOut.into())
+struct Client {
+    stream: TcpStream,
+    request: Vec<u8>,
+    /// What is left to send, once the request is whole.
+    answer: Option<VecDeque<u8>>,
 }
 
-fn read_request(client: &mut TcpStream, deadline: Instant) -> io::Result<String> {
-    let (mut head, mut length) = ([0; MAX_REQUEST], 0);
-    let is_whole = |head: &[u8]| head.windows(2).any(|pair| pair == b"\n\r" || pair == b"\n\n");
-    while !is_whole(&head[..length]) {
-        client.set_read_timeout(time_left(deadline)?)?;
-        match client.read(&mut head[length..])? {
-            0 => return Err(io::ErrorKind::InvalidData.into()),
-            more => length += more,
+impl Client {
+    /// Fails with `WouldBlock` while there is more to do.
+    fn advance(&mut self, board: &Board) -> io::Result<()> {
+        loop {
+            if let Some(answer) = &mut self.answer {
+                while !answer.is_empty() {
+                    answer.drain(..self.stream.write(answer.as_slices().0)?);
+                }
+                return Ok(());
+            }
+            let mut more = [0; MAX_REQUEST];
+            match self.stream.read(&mut more[self.request.len()..])? {
+                0 => return Err(io::ErrorKind::InvalidData.into()),
+                length => self.request.extend(&more[self.request.len()..][..length]),
+            }
+            if self.request.windows(2).any(|pair| pair == b"\n\r" || pair == b"\n\n") {
+                let answer = board.answer(&String::from_utf8_lossy(&self.request));
+                self.answer = Some(answer.into_bytes().into());
+            }
         }
     }
-    Ok(String::from_utf8_lossy(&head[..length]).into_owned())
 }
 
 impl Board {
@@ -46,23 +64,43 @@ impl Board {
         let posted = Posted { metrics: "# EOF\n".into(), beat: Instant::now() };
         let board = Self(Arc::new(Mutex::new(posted)));
         let Some(address) = address else { return Ok(board) };
-        let listener = Arc::new(TcpListener::bind(address).map_err(|error| {
+        let listener = TcpListener::bind(address).map_err(|error| {
             let fix = "set listen to another address, or to \"off\"";
             failure(format!("cannot listen on {address}: {error}"), fix)
-        })?);
+        })?;
+        listener.set_nonblocking(true)?;
         note(&format!("serving http://{}/metrics", listener.local_addr()?));
-        for _ in 0..CLIENTS {
-            let (listener, board) = (listener.clone(), board.clone());
-            std::thread::Builder::new().spawn(move || {
-                for client in listener.incoming() {
-                    match client {
-                        Ok(client) => _ = board.answer(client),
-                        Err(_) => std::thread::sleep(PATIENCE),
-                    }
+        let (own, mut clients) = (board.clone(), VecDeque::new());
+        std::thread::Builder::new().spawn(move || {
+            loop {
+                if own.turn(&listener, &mut clients).is_err() {
+                    clients.pop_front();
+                    std::thread::sleep(BACK_OFF);
                 }
-            })?;
-        }
+            }
+        })?;
         Ok(board)
+    }
+
+    /// Serves the clients that are ready, and then accepts at most one more.
+    fn turn(&self, listener: &TcpListener, clients: &mut VecDeque<Client>) -> io::Result<()> {
+        let waits = clients.iter().map(|client| {
+            let event = if client.answer.is_some() { PollFlags::OUT } else { PollFlags::IN };
+            PollFd::new(&client.stream, event)
+        });
+        let mut waits = Vec::from_iter(waits.chain([PollFd::new(listener, PollFlags::IN)]));
+        poll(&mut waits, None)?;
+        let mut ready = Vec::from_iter(waits.iter().map(|w| !w.revents().is_empty())).into_iter();
+        let would_block = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        clients
+            .retain_mut(|c| ready.next() == Some(false) || c.advance(self).is_err_and(would_block));
+        if ready.next() == Some(true) {
+            let (stream, _) = listener.accept()?;
+            stream.set_nonblocking(true)?;
+            clients.drain(..clients.len().saturating_sub(MAX_CLIENTS - 1));
+            clients.push_back(Client { stream, request: Vec::new(), answer: None });
+        }
+        Ok(())
     }
 
     fn posted(&self) -> MutexGuard<'_, Posted> {
@@ -77,9 +115,7 @@ impl Board {
         self.posted().beat = Instant::now();
     }
 
-    fn answer(&self, mut client: TcpStream) -> io::Result<()> {
-        let deadline = Instant::now() + PATIENCE;
-        let request = read_request(&mut client, deadline)?;
+    fn answer(&self, request: &str) -> String {
         let mut words = request.split([' ', '?']);
         let (method, path) = (words.next().unwrap_or(""), words.next().unwrap_or(""));
         let plain = |status, text: &str| (status, "text/plain", Arc::from(text));
@@ -92,10 +128,8 @@ impl Board {
             _ => plain("404 Not Found", "try /metrics or /health\n"),
         };
         let (length, body) = (body.len(), if method == "HEAD" { "" } else { &body });
-        let answer = format!(
+        format!(
             "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n{body}"
-        );
-        client.set_write_timeout(time_left(deadline)?)?;
-        client.write_all(answer.as_bytes())
+        )
     }
 }
