@@ -9,7 +9,6 @@ use anyhow::Result;
 use pagefit_core::Budget;
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, cgroup, remote};
-use pagefit_sample::sampler::Source;
 use sd_notify::NotifyState;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -23,14 +22,16 @@ fn warn_of_limits() {
     let warn = |cause: &str, fix: &str| note(&format!("warning: {}", failure(cause, fix)));
     if let Some((cause, fix)) = able.obstacle() {
         warn(&format!("nothing can be tuned: {cause}"), fix);
-    } else if let Err((cause, fix)) = Source::Auto.check(&able) {
-        warn(&format!("nothing can be sampled: {cause}"), fix);
-    } else if !able.perf {
-        let cause = "perf events are denied, so threads are stopped for samples, and a process with a seccomp filter is left alone";
-        warn(cause, "sudo sysctl kernel.perf_event_paranoid=2");
+    }
+    if !able.perf {
+        let fix = match able.perf_event_paranoid {
+            Some(3..) => "give it CAP_SYS_ADMIN, or: sudo sysctl kernel.perf_event_paranoid=2",
+            _ => "allow perf_event_open in its seccomp profile, and see pagefit doctor",
+        };
+        warn("nothing can be sampled: perf events are denied, so only saved plans are used", fix);
     }
     if !able.acts_from_outside() {
-        warn("it sees only this user's processes, and pauses a thread for each change", "use sudo");
+        warn("it can only observe: changing another process needs CAP_SYS_NICE", "use sudo");
     }
     if cgroup::pressure(Path::new(PRESSURE)).is_none() {
         warn("this kernel does not report memory pressure", "boot it with psi=1");
@@ -38,11 +39,11 @@ fn warn_of_limits() {
 }
 
 pub fn daemon(options: cli::Daemon) -> Result<()> {
-    let load = || {
-        let config = Config::load(options.config.as_deref())?;
-        Ok(Config { observe_only: config.observe_only || options.observe_only, ..config })
+    let with_flags = |config: Config| Config {
+        observe_only: config.observe_only || options.observe_only,
+        ..config
     };
-    let config = load()?;
+    let config = with_flags(Config::load(options.config.as_deref())?);
     let usual = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
     let file = options.config.as_deref().or(usual).map(|path| path.display().to_string());
     let (rules, budget, huge_budget) = (config.rules.len(), config.budget, config.huge_budget);
@@ -82,7 +83,9 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
     let mut assured = Instant::now();
     loop {
         match requests.take(daemon.step()).map(|signal| signal.number) {
-            Some(libc::SIGHUP) => daemon.reload(load()),
+            Some(libc::SIGHUP) => {
+                daemon.reload(Config::load_again(options.config.as_deref()).map(with_flags));
+            }
             Some(_) => return Ok(()),
             None if assured.elapsed() >= ASSURE => {
                 _ = sd_notify::notify(&[NotifyState::Watchdog]);

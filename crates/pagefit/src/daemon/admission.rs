@@ -266,7 +266,9 @@ impl Daemon {
                     plan_name.inspect(|name| self.plans.forget(name));
                     self.rest(identity, LONG_REST);
                 }
-                Some(Parting::NothingToGain | Parting::Outbid) => self.rest(identity, REST),
+                Some(Parting::NothingToGain | Parting::Obstructed | Parting::Outbid) => {
+                    self.rest(identity, REST)
+                }
             }
         }
     }

@@ -3,13 +3,14 @@
 use super::identity::Identity;
 use crate::output::failure;
 use anyhow::Result;
-use pagefit_core::{Budget, Bytes, Percent, parse_duration};
+use pagefit_core::{Budget, Bytes, Percent, parse_duration, text};
 use pagefit_linux::cgroup;
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use wildmatch::WildMatch;
 pub const DEFAULT_PATH: &str = "/etc/pagefit/daemon.toml";
 const SHIPPED: &str = include_str!("defaults.toml");
 const MAX_SIZE: Bytes = Bytes::kib(256);
+const UNREADABLE: &str = "name a file that you may read";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
@@ -200,14 +202,6 @@ fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::
     })
 }
 
-/// What is wrong with a file.
-#[derive(Debug, PartialEq)]
-pub struct Fault {
-    line: usize,
-    cause: String,
-    fix: String,
-}
-
 /// For a line that was refused, by what the shipped file says of its key.
 fn fix_for(line: &str, cause: &str) -> String {
     let key = line.split('=').next().unwrap_or("").trim().to_ascii_lowercase();
@@ -222,51 +216,68 @@ fn fix_for(line: &str, cause: &str) -> String {
     }
 }
 
+fn refusal(path: Option<&Path>, cause: impl Display, fix: &str) -> anyhow::Error {
+    let name = path.unwrap_or(Path::new(DEFAULT_PATH)).display();
+    failure(format!("cannot use {name}: {cause}"), fix)
+}
+
+/// What is wrong with a file, and the fix.
+type Fault = (text::Error, String);
+
 impl Config {
-    pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
-        let line = |at: usize| 1 + bytes.iter().take(at).filter(|&&byte| byte == b'\n').count();
-        let text = std::str::from_utf8(bytes).map_err(|error| Fault {
-            line: line(error.valid_up_to()),
-            cause: "it is not UTF-8".into(),
-            fix: "save the file as UTF-8".into(),
+    fn read(source: impl Read) -> Result<Self, Fault> {
+        let text = text::read_to_string(source, MAX_SIZE).map_err(|error| {
+            let fix = match error {
+                text::Error::Read(_) => UNREADABLE,
+                text::Error::TooLarge(_) => "join rules by using *",
+                text::Error::Line { .. } => "save the file as UTF-8",
+            };
+            (error, fix.into())
         })?;
-        let config: Self = toml::from_str(text).map_err(|error| {
-            let line = line(error.span().map_or(0, |span| span.start));
-            let cause: String = error.message().chars().take(400).collect();
-            Fault { line, fix: fix_for(text.lines().nth(line - 1).unwrap_or(""), &cause), cause }
+        let config: Self = text::from_toml(&text).map_err(|error| {
+            let fix = match &error {
+                text::Error::Line { line, cause } => {
+                    fix_for(text.lines().nth(*line as usize - 1).unwrap_or(""), cause)
+                }
+                _ => UNREADABLE.into(),
+            };
+            (error, fix)
         })?;
-        match config
-            .rules
-            .iter()
-            .find_map(|rule| Some((rule.span().start, rule.get_ref().fault()?)))
-        {
-            Some((at, cause)) => Err(Fault {
-                line: line(at),
-                cause: cause.into(),
-                fix: "mend that rule, or remove it".into(),
-            }),
-            None => Ok(config),
+        for rule in &config.rules {
+            if let Some(cause) = rule.get_ref().fault() {
+                let line = text::line_at(&text, rule.span().start);
+                let error = text::Error::Line { line, cause: cause.into() };
+                return Err((error, "mend that rule, or remove it".into()));
+            }
         }
+        Ok(config)
     }
 
-    /// Without a path it reads the usual one, which need not exist.
+    /// Without a path it reads the usual one, which need not exist. It waits for a pipe's writer.
     pub fn load(path: Option<&Path>) -> Result<Self> {
-        let (name, mut bytes) = (path.unwrap_or(Path::new(DEFAULT_PATH)), Vec::new());
-        let refusal = |cause: &dyn Display, fix: &str| {
-            failure(format!("cannot use {}: {cause}", name.display()), fix)
-        };
-        // A pipe would hold the daemon up.
-        let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(name);
-        match file.and_then(|file| file.take(MAX_SIZE.0 + 1).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() == ErrorKind::NotFound && path.is_none() => {}
-            Err(error) => return Err(refusal(&error, "name a file that you may read")),
-            Ok(size) if size as u64 > MAX_SIZE.0 => {
-                return Err(refusal(&format!("it is over {MAX_SIZE}"), "join rules by using *"));
+        let file = match File::open(path.unwrap_or(Path::new(DEFAULT_PATH))) {
+            Err(error) if error.kind() == ErrorKind::NotFound && path.is_none() => {
+                return Ok(Self::default());
             }
-            Ok(_) => {}
+            opened => opened.map_err(|error| refusal(path, error, UNREADABLE))?,
+        };
+        let is_pipe = file.metadata()?.file_type().is_fifo();
+        let mut counted = file.take(u64::MAX);
+        let config = Self::read(&mut counted).map_err(|(error, fix)| refusal(path, error, &fix))?;
+        if is_pipe && counted.limit() == u64::MAX {
+            let cause = "the pipe was closed with nothing in it";
+            return Err(refusal(path, cause, "check the command that writes the settings"));
         }
-        Self::parse(&bytes)
-            .map_err(|Fault { line, cause, fix }| refusal(&format!("line {line}: {cause}"), &fix))
+        Ok(config)
+    }
+
+    /// As [`Self::load`], for a daemon that is running and so must not wait.
+    pub fn load_again(path: Option<&Path>) -> Result<Self> {
+        if path.unwrap_or(Path::new(DEFAULT_PATH)).metadata().is_ok_and(|found| !found.is_file()) {
+            let fix = "restart the daemon, or keep its settings in a file";
+            return Err(refusal(path, "only a regular file can be read again", fix));
+        }
+        Self::load(path)
     }
 
     /// The first rule that selects it decides, and else its pod's own wish.
@@ -293,10 +304,18 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    /// The line at fault, and all that is said of it.
+    fn fault(bytes: &[u8]) -> Option<(u64, String)> {
+        match Config::read(bytes).err()? {
+            (text::Error::Line { line, cause }, fix) => Some((line, cause + &fix)),
+            other => panic!("{other:?}"),
+        }
+    }
+
     fn mode(rules: &str, cgroup: &str, program: &str) -> Mode {
         let (cgroup, program) = (cgroup.into(), program.into());
         let who = Identity { users: (7, 7), cgroup, program, file: (0, 0) };
-        let config = Config::parse(format!("others = 'ignore'\n[[rule]]\n{rules}").as_bytes());
+        let config = Config::read(format!("others = 'ignore'\n[[rule]]\n{rules}").as_bytes());
         config.unwrap().treatment(&who, None).mode
     }
 
@@ -306,8 +325,8 @@ mod tests {
         let settings = settings.lines().filter(|line| line.starts_with(char::is_alphabetic));
         let settings = settings.collect::<Vec<_>>();
         assert_eq!(settings.len(), 10);
-        assert_eq!(Config::parse(settings.join("\n").as_bytes()), Ok(Config::default()));
-        assert_eq!(Config::parse(SHIPPED.as_bytes()), Ok(Config::default()));
+        assert_eq!(Config::read(settings.join("\n").as_bytes()).unwrap(), Config::default());
+        assert_eq!(Config::read(SHIPPED.as_bytes()).unwrap(), Config::default());
     }
 
     #[test]
@@ -333,9 +352,9 @@ mod tests {
     fn a_fault_is_given_with_its_line() {
         for bad in ["budget = 'much'", "budgte = '1G'", "services = 0", "listen = 'x'", "others"] {
             let text = format!("\u{feff}# é\r\n\r\ninterval = '1s'\r\n{bad}\r\n");
-            assert_eq!(Config::parse(text.as_bytes()).unwrap_err().line, 4, "{bad}");
+            assert_eq!(fault(text.as_bytes()).unwrap().0, 4, "{bad}");
         }
-        assert_eq!(Config::parse(b"[[rule]]\nuid = 1\n[[rule]]\nmode = 'x'").unwrap_err().line, 4);
+        assert_eq!(fault(b"[[rule]]\nuid = 1\n[[rule]]\nmode = 'x'").unwrap().0, 4);
     }
 
     #[test]
@@ -348,11 +367,8 @@ mod tests {
             ("Interval = 5", 1, "interval = \"5s\""),
             ("huge_budget = '16'", 1, "in bytes"),
         ] {
-            let fault = Config::parse(text.as_bytes()).unwrap_err();
-            assert!(
-                fault.line == line && (fault.cause.clone() + &fault.fix).contains(words),
-                "{fault:?}"
-            );
+            let found = fault(text.as_bytes()).unwrap();
+            assert!(found.0 == line && found.1.contains(words), "{found:?}");
         }
     }
 
@@ -364,7 +380,7 @@ mod tests {
             let at = at % bytes.len();
             bytes[at] = byte;
             let lines = bytes.split(|&byte| byte == b'\n').count();
-            prop_assert!(Config::parse(&bytes).err().is_none_or(|fault| fault.line <= lines));
+            prop_assert!(fault(&bytes).is_none_or(|(line, _)| line <= lines as u64));
         }
     }
 }

@@ -28,7 +28,7 @@ const OF_SERVICES: [(&str, &str, Figure); 8] = [
     ("unmet_gain_cores", "An estimate of what more huge pages would save", |w| w.gain.1),
     ("pressed", "Above 0 while it is short of memory", |w| f64::from(w.is_pressed)),
     ("obstructed", "Above 0 if it cannot be tuned; the log says why", |w| {
-        f64::from(w.tuner.obstacle().is_some())
+        f64::from(w.obstacle().is_some())
     }),
 ];
 

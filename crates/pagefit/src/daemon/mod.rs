@@ -153,9 +153,7 @@ impl Daemon {
 
     fn tell_obstacles(&mut self) {
         for ward in &mut self.wards {
-            if let Some(why) =
-                ward.tuner.obstacle().filter(|&why| ward.told.as_deref() != Some(why))
-            {
+            if let Some(why) = ward.obstacle().filter(|&why| ward.told.as_deref() != Some(why)) {
                 note(&format!("warning: {}: {why}", ward.label));
                 ward.told = Some(why.into());
             }

@@ -21,6 +21,7 @@ const LEAST_GAIN: f64 = 0.002;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Parting {
     NothingToGain,
+    Obstructed,
     NoBetter,
     Outbid,
     Deselected,
@@ -30,6 +31,7 @@ impl Parting {
     pub fn describe(self) -> &'static str {
         match self {
             Self::NothingToGain => "it has nothing to gain",
+            Self::Obstructed => "it cannot be sampled or tuned",
             Self::NoBetter => "huge pages did not help it",
             Self::Outbid => "other services gain more",
             Self::Deselected => "its settings have changed",
@@ -153,10 +155,16 @@ impl Ward {
         self.shares.truncate(DOUBT);
     }
 
+    /// Why it cannot be sampled or tuned.
+    pub fn obstacle(&self) -> Option<&str> {
+        let is_denied = !self.tuner.capabilities().perf;
+        is_denied.then_some("cannot be sampled: perf events are denied").or(self.tuner.obstacle())
+    }
+
     /// Whether to give it up, by its own figures.
     pub fn judge(&self) -> Option<Parting> {
         if self.held.huge == Bytes::ZERO && self.gain.1 < LEAST_GAIN {
-            Some(Parting::NothingToGain)
+            Some(self.obstacle().map_or(Parting::NothingToGain, |_| Parting::Obstructed))
         } else {
             let has_enough =
                 self.tuner.returnable() > Bytes::ZERO && self.gain.1 < self.gain.0 / 4.0;

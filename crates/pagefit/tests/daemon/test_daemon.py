@@ -156,6 +156,37 @@ class Tuning(DaemonTest):
         self.assertEqual(huge(service), 0)
 
 
+class Settings(DaemonTest):
+    def test_settings_from_a_pipe_are_waited_for_and_outlast_a_reload(self):
+        os.mkfifo(self.folder / "pipe")
+        words = [PAGEFIT, "daemon", "--config", "pipe", "--state", "state"]
+        with self.log.open("w") as log:
+            daemon = self.spawn(*words, env={"PAGEFIT_JOURNALS": "journals"}, stderr=log)
+        self.stays(self.log.read_text, "", 1)
+        (self.folder / "pipe").write_text('huge_budget = "8M"\nothers = "ignore"\n')
+        self.logs("serving")
+        daemon.send_signal(signal.SIGHUP)
+        self.logs("only a regular file can be read again")
+        self.eventually(lambda: self.metric("config_refused"), 1)
+        self.assertEqual(self.metric("huge_budget_bytes"), 8 * MIB)
+
+    def test_a_pipe_whose_writer_gave_nothing_is_refused(self):
+        words = [PAGEFIT, "daemon", "--check", "--config", "/dev/stdin"]
+        done = subprocess.run(words, input="", capture_output=True, text=True, check=False)
+        self.assertEqual((done.returncode, done.stdout), (1, ""))
+        self.assertIn("nothing in it", done.stderr)
+
+    def test_it_says_so_where_it_cannot_sample(self):
+        self.check("cc", "-o", "deny", ROOT / "bench/programs/deny.c")
+        self.cover("/proc/sys/kernel/perf_event_paranoid", "3\n")
+        service = self.serve("service")
+        self.daemon(under=["./deny", "perf_event_open,ptrace", "errno"])
+        self.logs("fix: give it CAP_SYS_ADMIN")
+        self.eventually(lambda: self.metric("service_obstructed", "service"), 1)
+        self.logs("service: left, since it cannot be sampled")
+        self.assertEqual(huge(service), 0)
+
+
 class Plans(DaemonTest):
     def planned(self):
         return sum(json.loads(plan.read_text())["bytes"] for plan in self.plans())
@@ -335,3 +366,15 @@ class Trust(DaemonTest):
         for request in (b"", b"GET /", b"\xff\x00\n\n", b"x" * 9000, b"POST /metrics x\r\n\r\n"):
             self.enterContext(socket.create_connection(ADDRESS.split(":"))).sendall(request)
         self.assertEqual(get(f"{ADDRESS}/health"), "ok\n")
+
+    def test_health_is_answered_however_many_connections_are_idle(self):
+        daemon = self.daemon()
+        for count in range(1, 801):
+            client = self.enterContext(socket.create_connection(ADDRESS.split(":"), timeout=5))
+            client.sendall(b"GET /metrics HTTP/1.1\r\n" * (count % 2))
+            if count % 40 == 0:
+                began = time.monotonic()
+                self.assertEqual(get(f"{ADDRESS}/health"), "ok\n")
+                # The DaemonSet's probe waits for this long.
+                self.assertLess(time.monotonic() - began, 5)
+        self.assertLess(len(os.listdir(f"/proc/{daemon.pid}/fd")), 100)
