@@ -48,6 +48,8 @@ spec:
       serviceAccountName: pagefit
       hostPID: true
       nodeSelector: {kubernetes.io/os: linux}
+      # Pods on tainted nodes may ask too.
+      tolerations: [{operator: Exists}]
       containers:
         - name: pagefit
           image: localhost/pagefit:0.1.0
@@ -71,7 +73,8 @@ spec:
             allowPrivilegeEscalation: false
             capabilities:
               drop: [ALL]
-              add: [SYS_PTRACE, DAC_READ_SEARCH, PERFMON, SYS_NICE, IPC_LOCK]
+              # SYS_ADMIN is for Debian and Ubuntu, while kernel.perf_event_paranoid is above 2.
+              add: [SYS_PTRACE, DAC_READ_SEARCH, PERFMON, SYS_NICE, IPC_LOCK, SYS_ADMIN]
             # The default profiles keep a container from looking into the others.
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}

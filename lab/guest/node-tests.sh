@@ -1,12 +1,12 @@
 #!/bin/bash
 # node-tests SERVER
 # Makes this guest a Kubernetes node, and watches what the DaemonSet does to the pods there.
-# It needs kubelet, kubeconfig and the images' archives here.
+# It needs kubelet, kubeconfig, static.json and the images' archives here.
 set -eu
 trap 'echo "failed at line $LINENO, with these MiB huge: $(huge)"; tail -n 30 ./*.log /var/log/pods/*/*/*.log' ERR
 
 echo madvise >/sys/kernel/mm/transparent_hugepage/enabled
-echo 2 >/proc/sys/kernel/perf_event_paranoid
+[ "$(cat /proc/sys/kernel/perf_event_paranoid)" = 3 ]
 mount --make-rshared /
 mkdir -p /etc/cni/net.d /etc/containerd /run
 touch /etc/resolv.conf /etc/hosts
@@ -32,7 +32,11 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 enableServer: false
 makeIPTablesUtilChains: false
+staticPodPath: $PWD/static
+registerWithTaints: [{key: lab, effect: NoSchedule}]
 END
+mkdir static
+mv static.json static
 containerd >containerd.log 2>&1 &
 for image in ./*.tar; do
 	ctr --connect-timeout 60s --namespace k8s.io images import "$image"
@@ -41,16 +45,16 @@ done
 
 # Each pod's process has the pod's name as its last argument.
 huge() {
-	for pod in asks silent tight; do
+	for pod in asks silent tight static; do
 		pid=$(pgrep -f "private .*$pod") || pid=none
 		awk '/AnonHugePages/ { printf "%d ", $2 / 1024 }' "/proc/$pid/smaps_rollup" 2>/dev/null || true
 	done
 }
 taken_on() { cat /var/log/pods/pagefit_*/pagefit/*.log 2>/dev/null | grep -c 'tuning process'; }
-until [ "$(huge)$(taken_on)" = "20 0 0 2" ]; do
+until [ "$(huge)$(taken_on)" = "20 0 0 20 3" ]; do
 	[ $SECONDS -lt 600 ]
 	sleep 3
 done
 sleep 30
 cat /var/log/pods/pagefit_*/pagefit/*.log
-[ "$(huge)" = "20 0 0 " ]
+[ "$(huge)" = "20 0 0 20 " ]

@@ -30,23 +30,30 @@ bash -c '. /usr/share/bash-completion/completions/pagefit; complete -p pagefit'
 grep CapEff "/proc/$(main_pid pagefit)/status"
 ok "it is installed and running"
 
-printf 'interval = "1s"\nstall_limit = "250ms"\nothers = "ignore"\n[[rule]]\nunit = "db"\n' >$config
+sed -i '1i interval = "1s"\nstall_limit = "250ms"\nothers = "ignore"' $config
+printf '[[rule]]\nunit = "db"\n' >>$config
 systemctl reload pagefit
 systemd-run --unit=db --uid=user /usr/local/bin/service private
+[ "$(cat /proc/sys/kernel/perf_event_paranoid)" = 3 ]
+eventually 'metric service_unmet_gain | grep -qv "^0$"'
+sleep 5
+[ "$(huge)" = 0 ]
+ok "another user's unit is only observed, with Debian's perf_event_paranoid"
+
+sed -i 's/^observe_only = true/observe_only = false/' $config && systemctl reload pagefit
 eventually '[ "$(huge)" = 64 ]'
-ok "another user's unit is tuned by stops, with perf_event_paranoid $(cat /proc/sys/kernel/perf_event_paranoid)"
+ok "one line turns tuning on"
 
 echo 'budget = 3' >>$config
 systemctl reload pagefit && false
-journalctl -u pagefit | grep -q 'line 6'
+journalctl -u pagefit | grep -q "line $(wc -l <$config)"
 sed -i '$d' $config
 ok "a wrong config is refused"
 
 before=$(main_pid pagefit)
 eventually '[ "$(metric plans)" = 1 ]'
-echo 2 >/proc/sys/kernel/perf_event_paranoid
 dpkg -i "$2"
-[ "$(main_pid pagefit)" != "$before" ] && grep -q db $config
+[ "$(main_pid pagefit)" != "$before" ] && grep -q '"db"' $config
 eventually '[ "$(metric huge_bytes) $(metric plans)" = "67108864 1" ]'
 ok "an upgrade keeps the config, the plans and the count"
 

@@ -1,6 +1,9 @@
 """pagefit's own packages."""
 
+import shutil
 import tempfile
+import tomllib
+import unittest
 from pathlib import Path
 
 from host.arch import ARM64, X86_64
@@ -11,6 +14,74 @@ from packages import build_all, deb
 from .support import GuestTest, only_in_full
 
 SYSTEMD = ("systemd", "dbus", "init-system-helpers", "perl-base", "procps", "findutils", "gzip")
+
+
+class MaintainerScripts(unittest.TestCase):
+    """dpkg works in a scratch root, on packages that hold a stand-in for the binary."""
+
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.root = self.folder / "root"
+        (self.root / "var/lib/dpkg").mkdir(parents=True)
+        self.settings = self.root / "etc/pagefit/daemon.toml"
+
+    def dpkg(self, *words):
+        forced = "--force-depends,not-root,script-chrootless"
+        return run("dpkg", f"--root={self.root}", f"--log={self.folder}/log", forced, *words)
+
+    def install(self, version, as_first_release=False):
+        tree = Path(tempfile.mkdtemp(dir=self.folder))
+        deb.lay_out(tree, Path("/bin/true"))
+        if as_first_release:
+            # It shipped the defaults as a conffile, and its scripts left that to dpkg.
+            shutil.move(tree / "usr/share/pagefit/daemon.toml", tree / "etc/pagefit")
+            (tree / "DEBIAN/conffiles").write_text("/etc/pagefit/daemon.toml\n")
+            for script in deb.SCRIPTS:
+                (tree / script).unlink()
+        return self.dpkg("--install", deb.pack(tree, "all", version, self.folder))
+
+    def values(self):
+        return tomllib.loads(self.settings.read_text())
+
+    def assert_purges(self):
+        self.dpkg("--purge", "pagefit")
+        self.assertEqual(list(self.root.rglob("*pagefit*")), [])
+
+    def test_a_first_installation_observes_until_the_documented_line_is_run(self):
+        self.assertIn("only observes", self.install("2"))
+        self.assertEqual(self.values(), {"observe_only": True})
+        lines = (deb.ROOT / "docs/daemon.md").read_text().splitlines()
+        (line,) = (line for line in lines if line.startswith("sudo sed"))
+        edit = line.removeprefix("sudo ").split("&&")[0].replace("/etc/", "etc/")
+        run("sh", "-c", edit, cwd=self.root)
+        self.assertEqual(self.values(), {"observe_only": False})
+        self.install("3")
+        self.dpkg("--remove", "pagefit")
+        self.install("3")
+        self.assertEqual(self.values(), {"observe_only": False})
+        self.assert_purges()
+
+    def test_an_upgrade_from_the_first_release_keeps_the_settings(self):
+        for edit in ("", 'budget = "1G"\n'):
+            self.install("1", as_first_release=True)
+            before = edit + self.settings.read_text()
+            self.settings.write_text(before)
+            for version in ("2", "3"):
+                self.assertNotIn("only observes", self.install(version))
+                self.assertEqual(self.settings.read_text(), before)
+            self.assert_purges()
+
+    def test_an_upgrade_leaves_deleted_settings_deleted(self):
+        self.install("1", as_first_release=True)
+        self.settings.unlink()
+        self.install("2")
+        self.assertFalse(self.settings.exists())
+
+    def test_settings_that_were_there_first_are_kept(self):
+        self.settings.parent.mkdir(parents=True)
+        self.settings.write_text("services = 3\n")
+        self.install("2")
+        self.assertEqual(self.values(), {"services": 3})
 
 
 @only_in_full

@@ -28,7 +28,9 @@ PODS = {
 def pod(name, annotations, memory):
     container = {"name": "service", "image": "localhost/service:1", "args": ["private", f"/{name}"]}
     container["resources"] = {"limits": {"memory": memory, "cpu": "150m"}}
-    metadata, spec = {"name": name, "annotations": annotations}, {"containers": [container]}
+    metadata = {"name": name, "annotations": annotations}
+    # The node is tainted.
+    spec = {"containers": [container], "tolerations": [{"key": "lab", "operator": "Exists"}]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
@@ -47,8 +49,10 @@ class Kubelet(GuestTest):
         own.start_controllers(self.enterContext(ExitStack()))
         (folder / "pods").write_text("".join(json.dumps(pod(n, *v)) for n, v in PODS.items()))
         own.kubectl("create", "-f", folder / "pods")
+        (folder / "static.json").write_text(json.dumps(pod("static", *PODS["asks"])))
         copies = [BIN / "kubelet", own.write_config("kubeconfig", FROM_GUEST), *images]
+        copies.append(folder / "static.json")
         machine = Machine(X86_64, "debian-6.1", packages=NODE, qemu_arguments=NETWORK, timeout=900)
         print(self.succeeded(boot(machine, ["node-tests", f"{FROM_GUEST}:{PORT}"], copies)))
         restarts = "-o=jsonpath={.items[*].status.containerStatuses[*].restartCount}"
-        self.assertEqual(own.kubectl("get", "pods", "--all-namespaces", restarts), "0 0 0 0")
+        self.assertEqual(own.kubectl("get", "pods", "--all-namespaces", restarts), "0 0 0 0 0")
