@@ -164,7 +164,7 @@ def native() -> None:
         for function, runs in sets.items():
             baselines.write_list(folder / function, [(first, count) for first, count in runs])
             record = f"pagefit snapshot record memory -o {function}.set --".split()
-            replay(function, "random", *plain, *record)
+            replay(function, "readahead", *plain, *record)
         baselines.prepare(folder, sets)
         header(["native: ms, and pagefit's time against it", *(NAMES[way] for way in ways)])
         for function in sets:
