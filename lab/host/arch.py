@@ -38,7 +38,8 @@ X86_64 = Arch(
     "arch/x86/boot/bzImage",
     "ttyS0",
     # With a thread for each CPU, QEMU 7.2 can run a stale int3 after the kernel patches its code.
-    ("-M", "pc", "-cpu", "max,la57=off", "-accel", "tcg,thread=single"),
+    # Given ERMS, the kernel clears pages with an instruction that QEMU runs a byte at a time.
+    ("-M", "pc", "-cpu", "max,la57=off,erms=off", "-accel", "tcg,thread=single"),
     "pci",
     ("qemu-system-x86",),
 )

@@ -108,7 +108,10 @@ def command_line(
         words += ["-initrd", str(built / "initrd")]
     words += ["-m", f"{machine.memory >> 20}M", "-kernel", str(built / "image"), "-append"]
     policy = "lab_policy=on" if machine.policy else ""
-    words += [f"console={arch.console} loglevel=7 panic=-1 root=/dev/vda rw {policy} {init}"]
+    # With two sockets, x86 would give up the TSC for a clock that is slow to emulate.
+    clock = "" if arch is ARM64 else "tsc=reliable"
+    options = f"console={arch.console} loglevel=7 panic=-1 root=/dev/vda rw {clock} {policy}"
+    words += [f"{options} {init}"]
     for node, bank in enumerate(banks):
         backend = f"size={machine.memory // len(banks)},mem-path=/proc/self/fd/{bank},share=on"
         cpus = "".join(f",cpus={cpu}" for cpu in range(node, machine.cpus, len(banks)))
