@@ -67,7 +67,7 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
             server.start()
         tuned = servers["attach"]
         pagefit = f"env LD_PRELOAD=$PWD/own_time.so PAGEFIT_JOURNALS=journals {NOBODY} ./pagefit"
-        command = f"{pagefit} attach {tuned.pid} {flags}"
+        command = f"{pagefit} attach {tuned.pid} --pause-threads {flags}"
         tuner = Attached(command, environment(folder), folder / "tuner")
         stack.callback(tuner.finish)
 

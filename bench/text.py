@@ -28,7 +28,7 @@ FILES = {
     "javac": [f"lib/jvm/{JDK.name}/{JVM}"],
     "build": ["lib/gcc/*/*/cc1plus"],
 }
-RUN = "env LD_PRELOAD=$PWD/../own_time.so ../pagefit run --quiet"
+RUN = "env LD_PRELOAD=$PWD/../own_time.so ../pagefit run --quiet --code-threshold 8"
 # `after` runs without pagefit, on files that it has tuned once: that is the code's gain alone.
 VARIANTS = {
     "default": "",

@@ -23,6 +23,8 @@ static const struct {
 	{ "process_madvise", SYS_process_madvise },
 	{ "process_vm_readv", SYS_process_vm_readv },
 	{ "process_vm_writev", SYS_process_vm_writev },
+	{ "move_pages", SYS_move_pages },
+	{ "close_range", SYS_close_range },
 	{ "restart_syscall", SYS_restart_syscall },
 };
 

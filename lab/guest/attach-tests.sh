@@ -73,9 +73,10 @@ undo_splits_what_attach_collapsed() {
 undo_turns_advice_round_and_says_so() {
 	echo always >$thp/enabled
 	serve service sparse
-	pagefit attach $pid --for 15s --stall-limit 100ms | says 'to stop bloat'
+	pagefit attach $pid --for 15s --stall-limit 100ms --pause-threads | says 'to stop bloat'
 	grep -q ' nh' /proc/$pid/smaps
-	pagefit attach $pid --undo | says 'cannot remove advice'
+	pagefit attach $pid --undo 2>&1 | says 'again with --pause-threads'
+	pagefit attach $pid --undo --pause-threads | says 'cannot remove advice'
 	grep -q ' hg' /proc/$pid/smaps
 }
 
@@ -115,6 +116,18 @@ in_fragmented_memory_it_backs_off_and_says_why() {
 	[ $(($(failures) - before)) -le 12 ]
 }
 
+a_frozen_service_does_not_hold_attach_up() {
+	mkdir /sys/fs/cgroup/frozen
+	echo 0 >/proc/sys/kernel/yama/ptrace_scope
+	serve busybox su user -c "PATH=$PATH; exec service private hot"
+	echo "$pid" >/sys/fs/cgroup/frozen/cgroup.procs
+	echo 1 >/sys/fs/cgroup/frozen/cgroup.freeze
+	apply="PATH=$PATH; timeout 20 pagefit apply hot --pid $pid --pause-threads --stall-limit 250ms"
+	busybox su user -c "$apply" 2>&1 | says 'no thread could be paused'
+	echo 0 >/sys/fs/cgroup/frozen/cgroup.freeze
+	busybox su user -c "$apply" | says '64 MiB on huge pages'
+}
+
 top_ranks_a_whole_machine() {
 	sleep 600 | memory hold >/dev/null &
 	serve service private
@@ -149,7 +162,7 @@ assert len(blocks) == 32 and all(start <= at < end for at in touched)"
 	the_advised_setting_aligns_shared_memory_and_no_more undo_splits_what_attach_collapsed \
 	undo_turns_advice_round_and_says_so yama_is_named_with_the_fix \
 	nothing_is_added_near_a_cgroup_limit freed_memory_stays_free_after_khugepaged \
-	top_ranks_a_whole_machine access_bits_find_the_pages_in_use \
+	a_frozen_service_does_not_hold_attach_up top_ranks_a_whole_machine access_bits_find_the_pages_in_use \
 	in_fragmented_memory_it_backs_off_and_says_why
 # The pagefit kernel would give these small mappings no huge pages.
 [ ! -d /sys/kernel/mm/coalesce ] || echo 0 >/sys/kernel/mm/coalesce/tlb_entries

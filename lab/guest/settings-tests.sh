@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# settings-tests [series]: with the argument, only the checks of the pagefit kernel.
+# settings-tests [series]: with the argument, only the checks of the pagefit kernel and of calls.
 # pagefit under the settings that only a guest may change. Run it as root, with a user named user.
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 echo 3 >/proc/sys/kernel/perf_event_paranoid
@@ -35,23 +35,45 @@ if [ -e $coalesce/fold ]; then
 	check 'doctor says how to switch it on' 'fix: echo prctl | sudo tee [a-z/]*/place$' 'pagefit doctor'
 	echo prctl >$coalesce/place
 fi
+# perf events are denied here, and then allowed. CALLS says how many the program makes.
+for level in 3 2; do
+	echo $level >/proc/sys/kernel/perf_event_paranoid
+	check "no call is cut short, with perf_event_paranoid on $level" 'became huge' \
+		"pagefit run -- env transfers ${CALLS-5000}"
+done
+echo 3 >/proc/sys/kernel/perf_event_paranoid
 if [ "${1-}" = series ]; then
 	[ -z "$failed" ]
 	exit
 fi
 check 'doctor names the perf setting' 'perf_event_paranoid is 3' 'pagefit doctor'
 check 'a fill is met by huge pages, under Yama' 'on huge' 'pagefit run -- sh -c "memory fill; exit"'
-check 'ptrace samples find the hot memory' 'on huge' 'pagefit run -- memory chase'
+check 'dense memory needs no samples' '"sampler": *null' 'pagefit run --json -- memory chase'
+check 'ptrace samples find the hot memory' 'timer (ptrace)' \
+	'pagefit run --pause-threads --json -- memory chase'
+if [ -d /sys/devices/system/node/node1 ]; then
+	# nodes POLICY STRIDE HUGE: node 0's share must be as it is untuned, and HUGE percent be huge.
+	nodes() {
+		check "NUMA placement stays: $1, in turns of $2 KiB" 'kept' "
+			set -- \$($1 hazards nodes $2) \$($1 pagefit run -- hazards nodes $2)
+			echo \$*; [ \$((\$1 - \$3)) -le 1 ] && [ \$((\$3 - \$1)) -le 1 ] && [ \$4 = $3 ] && echo kept"
+	}
+	nodes env 32768 100
+	nodes env 3072 68
+	nodes 'numactl --interleave=all' 32768 0
+	nodes 'numactl --membind=1' 32768 100
+	nodes 'deny move_pages errno numactl --interleave=all' 32768 0
+	nodes 'deny move_pages errno numactl --membind=1' 32768 100
+fi
 echo 2 >/proc/sys/kernel/perf_event_paranoid
 check 'perf samples find the hot memory' '"timer"' 'pagefit run --json -- memory chase'
 # shellcheck disable=SC2016 # the user's shell expands these
 check 'a killed tuner leaves the result right' 'survived' '
 	right=$(conduct churn 4)
 	for i in $(seq 15); do
-		pagefit run -q --budget 16M -- conduct churn 4 >result &
-		until p=$(pidof conduct); do :; done
-		usleep $((i * 40000))
-		while grep -qs "TracerPid:.0" /proc/$p/status; do :; done
+		pagefit run -q --budget 16M -- env conduct churn 4 >result &
+		until pidof pagefit-tuner >/dev/null; do :; done
+		usleep $((i * i * 2000))
 		killall -9 pagefit-tuner && echo survived
 		wait $! && [ "$(cat result)" = "$right" ] || exit 1
 	done'

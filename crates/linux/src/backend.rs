@@ -1,11 +1,12 @@
 //! Changes page sizes on a stock kernel.
 
-use crate::remote::{Access, Paused, RemoteError, Threads};
+use crate::remote::{Access, Helper, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
 use pagefit_core::policy::{Advice, Reason};
 use pagefit_core::{Address, Bytes, Range};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
 
 pub(crate) const COLLAPSE: i32 = 25;
 
@@ -53,48 +54,56 @@ pub(crate) fn prefault(pid: Pid, at: Address) -> bool {
     result.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
 }
 
-/// The ways into one process.
+/// The ways into one process, best first.
 pub struct Backend {
-    /// Kept for as long as `process_madvise` works, since that pauses nothing.
+    helper: Option<Rc<Helper>>,
+    /// Kept for as long as `process_madvise` works. It takes only some advice.
     direct: Option<OwnedFd>,
-    can_trace: bool,
+    may_pause: bool,
     pub threads: Threads,
     pub access: Access,
 }
 
+/// Who started a process.
+pub enum Starter {
+    /// The process has inherited pagefit's own seccomp filters, and may have a helper.
+    Pagefit(Option<Rc<Helper>>),
+    Other,
+}
+
 impl Backend {
-    /// `descendant` says that the process has inherited pagefit's own seccomp filters.
-    pub fn new(process: &Process, capabilities: &Capabilities, descendant: bool) -> Self {
+    pub fn new(process: &mut Process, capabilities: &Capabilities, starter: Starter) -> Self {
         let direct = capabilities.process_madvise.then(|| pidfd(process.pid()).ok()).flatten();
+        let (helper, shared_filters) = match starter {
+            Starter::Pagefit(helper) => (helper, capabilities.seccomp_filters),
+            Starter::Other => (None, 0),
+        };
+        helper.iter().flat_map(|helper| helper.id()).for_each(|id| process.read_through(id));
         let mut threads = Threads::default();
         threads.refresh(process);
+        let mappings = capabilities.may_pause.then(|| process.mappings().ok()).flatten();
+        let stubs = mappings.and_then(|mappings| crate::remote::stub_area(&mappings));
         Self {
+            helper,
             direct: direct.filter(|_| process.is_current()),
-            can_trace: capabilities.ptrace,
+            may_pause: capabilities.may_pause,
             threads,
-            access: Access {
-                stubs: process
-                    .mappings()
-                    .ok()
-                    .and_then(|mappings| crate::remote::stub_area(&mappings)),
-                shared_filters: if descendant { capabilities.seccomp_filters } else { 0 },
-            },
+            access: Access { stubs, shared_filters },
         }
+    }
+
+    pub fn helper(&self) -> Option<&Helper> {
+        self.helper.as_deref().filter(|helper| helper.id().is_some())
+    }
+
+    /// Whether it can give sticky advice, which the kernel takes from no other process.
+    pub fn can_advise(&self) -> bool {
+        self.helper().is_some() || self.may_pause
     }
 
     /// Begins a few changes. A thread that has to be paused for them stays so until the end.
     pub fn batch<'a>(&'a mut self, process: &'a Process) -> Batch<'a> {
-        Batch { backend: self, process, paused: None, in_step: false }
-    }
-
-    /// Begins changes to memory that a running thread is faulting in. That thread makes them if
-    /// it can, since the kernel will not collapse a block in which pages keep arriving.
-    pub fn batch_in_step<'a>(&'a mut self, process: &'a Process) -> Batch<'a> {
-        let mut batch = Batch { backend: self, process, paused: None, in_step: true };
-        if batch.backend.direct.is_some() {
-            batch.paused = batch.pause().ok();
-        }
-        batch
+        Batch { backend: self, process, paused: None }
     }
 }
 
@@ -102,27 +111,26 @@ pub struct Batch<'a> {
     backend: &'a mut Backend,
     process: &'a Process,
     paused: Option<Paused<'a>>,
-    in_step: bool,
 }
 
 impl<'a> Batch<'a> {
-    fn pause(&mut self) -> Result<Paused<'a>, RemoteError> {
-        if !self.backend.can_trace {
-            return Err(RemoteError::Denied);
-        }
-        self.backend.threads.borrow_one(self.process, self.backend.access, self.in_step)
+    fn pause(&mut self) -> Result<&mut Paused<'a>, RemoteError> {
+        let paused = match self.paused.take() {
+            Some(paused) => paused,
+            None if !self.backend.may_pause => return Err(RemoteError::NoHelper),
+            None => self.backend.threads.borrow_one(self.process, self.backend.access)?,
+        };
+        Ok(self.paused.insert(paused))
     }
 
     fn madvise(&mut self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
-        if let Some(pidfd) = self
-            .backend
-            .direct
-            .as_ref()
-            .filter(|_| self.paused.is_none() && [COLLAPSE, libc::MADV_COLD].contains(&advice))
-        {
-            if !self.process.is_current() {
-                return Err(RemoteError::NotNow);
-            }
+        if let Some(helper) = self.backend.helper() {
+            return helper.madvise(range, advice);
+        } else if !self.process.is_current() {
+            return Err(RemoteError::NotNow);
+        }
+        let is_taken = self.paused.is_none() && [COLLAPSE, libc::MADV_COLD].contains(&advice);
+        if let Some(pidfd) = self.backend.direct.as_ref().filter(|_| is_taken) {
             match process_madvise(pidfd, &[iovec(range)], advice, 0) {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     self.backend.direct = None
@@ -130,11 +138,7 @@ impl<'a> Batch<'a> {
                 answer => return Ok(answer),
             }
         }
-        let paused = match self.paused.take() {
-            Some(paused) => paused,
-            None => self.pause()?,
-        };
-        self.paused.insert(paused).madvise(range, advice)
+        self.pause()?.madvise(range, advice)
     }
 
     /// Makes whole blocks huge. It leaves no mark on the mapping, so nothing outlives the pages.
@@ -152,7 +156,7 @@ impl<'a> Batch<'a> {
     /// Gives an untouched block the one page that it needs to be collapsed.
     pub fn prefault(&mut self, at: Address) {
         if self.process.is_current() {
-            prefault(self.process.pid(), at);
+            prefault(self.backend.helper().and_then(Helper::id).unwrap_or(self.process.pid()), at);
         }
     }
 
@@ -165,8 +169,8 @@ impl<'a> Batch<'a> {
     /// Gives sticky advice. Pass a whole mapping: advice on a part splits it, which can bring the
     /// process to `vm.max_map_count` and makes `mremap` fail.
     pub fn advise(&mut self, mapping: Range, advice: Advice) -> Result<bool, RemoteError> {
-        if self.paused.is_none() {
-            self.paused = Some(self.pause()?);
+        if self.backend.helper().is_none() {
+            self.pause()?;
         }
         // It may have grown since it was chosen.
         let mappings = self.process.mappings()?;

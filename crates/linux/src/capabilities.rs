@@ -43,6 +43,9 @@ pub struct Capabilities {
     pub pagemap_scan: bool,
     /// Whether splitting a huge page frees its unused parts, from Linux 6.12.
     pub split_frees: bool,
+    /// Whether more than one NUMA node has memory, and if so whether a page's node can be asked.
+    pub several_nodes: bool,
+    pub move_pages: bool,
     pub seccomp_filters: u64,
     pub perf_event_paranoid: Option<i32>,
     pub yama_ptrace_scope: Option<i32>,
@@ -136,8 +139,14 @@ impl Capabilities {
             [libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE, libc::MADV_COLD].into_iter().all(known)
         });
         let first_page = Range::at(Address(0), thp.pages.base);
-        let cheap = collapse && advise && thp.pages.huge <= pagefit_core::Bytes::mib(2);
-        let (coalescing, ptrace) = (Coalescing::read(root), works(can_trace_a_child));
+        // A trial with a larger page would take up to 512 MiB. This switch came with the feature.
+        let shrinker = root.join("sys/kernel/mm/transparent_hugepage/shrink_underused");
+        let frees = || match thp.pages.huge <= pagefit_core::Bytes::mib(32) {
+            true => own.as_ref().and_then(|own| split_frees(own, &thp)) == Some(true),
+            false => shrinker.exists(),
+        };
+        let coalescing = Coalescing::read(root);
+        let several_nodes = crate::numa::has_several_nodes(root, &status);
         Self {
             tlb: crate::cpu::tlb(),
             coalescing,
@@ -150,8 +159,8 @@ impl Capabilities {
                 permitted: works(|| found.events.iter().all(|e| e.open_event(Pid(0), 1).is_ok())),
                 ..found
             }),
-            ptrace,
-            may_pause: ptrace,
+            ptrace: works(can_trace_a_child),
+            may_pause: false,
             process_madvise: works(|| {
                 let nothing = [backend::iovec(Range::default())];
                 backend::pidfd(Pid::this())
@@ -163,12 +172,19 @@ impl Capabilities {
             pagemap_scan: own
                 .as_ref()
                 .is_some_and(|own| own.resident_runs(first_page, |_, _| {}).is_ok()),
-            split_frees: cheap && own.as_ref().and_then(|own| split_frees(own, &thp)) == Some(true),
+            split_frees: collapse && advise && frees(),
+            several_nodes,
+            move_pages: several_nodes && works(|| crate::numa::query(Pid(0), &[], &mut []).is_ok()),
             seccomp_filters: crate::number(&status, "Seccomp_filters").unwrap_or(0),
             perf_event_paranoid: setting("perf_event_paranoid"),
             yama_ptrace_scope: setting("yama/ptrace_scope"),
             thp,
         }
+    }
+
+    /// The same, for a user who has said whether running threads may be paused.
+    pub fn with_pauses(self, allowed: bool) -> Self {
+        Self { may_pause: allowed && self.ptrace, ..self }
     }
 
     /// Whether pagefit makes huge pages here. The kernel would collapse even under `never`, but

@@ -45,6 +45,16 @@ impl Folder {
         let whole = || from_home(HOME.as_ref()?, text.strip_prefix("0::")?.trim_end_matches('\n'));
         Some(whole().map_or(text.clone(), |path| format!("0::{path}\n")))
     }
+
+    /// Whether cgroup v2 has frozen it. It then looks asleep, and would never make a call.
+    pub fn is_frozen(&self) -> bool {
+        let cgroups = self.cgroups().unwrap_or_default();
+        let events = |mount: &str| {
+            fs::read_to_string(format!("{mount}{}/cgroup.events", path_under(&cgroups, "")?)).ok()
+        };
+        let events = events(MOUNT).or_else(|| events("/sys/fs/cgroup/unified"));
+        events.is_some_and(|events| crate::number(&events, "frozen") == Some(1))
+    }
 }
 
 /// Its path under a controller of version 1, or under version 2 for the empty name.

@@ -13,6 +13,7 @@ pub mod idle;
 pub mod launch;
 pub mod limits;
 pub mod maps;
+mod numa;
 pub mod page_cache;
 pub mod pagemap;
 pub mod perf;

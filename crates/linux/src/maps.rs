@@ -29,6 +29,9 @@ pub struct Mapping {
     pub kernel_page: Bytes,
     pub advice: Option<Advice>,
     pub referenced: Bytes,
+    /// Whether it takes no huge page at a fault, although it has no advice against them.
+    pub is_exempt: bool,
+    pub has_userfaultfd: bool,
 }
 
 impl Mapping {
@@ -50,7 +53,11 @@ impl Mapping {
     fn add_detail(&mut self, line: &str) {
         let Some((key, value)) = line.split_once(':') else { return };
         let size = || Bytes::kib(crate::number(line, key).unwrap_or(0));
+        let has = |flags: &[&str]| key == "VmFlags" && flags.iter().any(|f| value.contains(f));
+        self.has_userfaultfd |= has(&[" um", " uw", " ui"]);
+        self.is_exempt &= !has(&[" nh"]);
         match key {
+            "THPeligible" => self.is_exempt = self.is_anonymous() && value.trim() == "0",
             "Rss" => self.resident = size(),
             "Referenced" => self.referenced = size(),
             "LazyFree" => self.lazily_freed = size(),

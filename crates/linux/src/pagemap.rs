@@ -12,6 +12,7 @@ use std::os::{fd::AsRawFd, unix::fs::FileExt};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
+const GUARD: u64 = 1 << 58;
 const EXCLUSIVE: u64 = 1 << 56;
 const FRAME: u64 = (1 << 55) - 1;
 
@@ -158,6 +159,12 @@ impl Process {
             low: size(entries.iter().take_while(is_own).count()),
             high: size(entries.iter().rev().take_while(is_own).count()),
         })
+    }
+
+    /// Whether the page at `at` is a guard marker, as glibc 2.42 puts at the foot of a stack.
+    pub fn is_guard(&self, at: Address, page: Bytes) -> bool {
+        let entries = self.entries(Range::at(at, page), page);
+        entries.is_ok_and(|entries| entries.iter().any(|entry| entry & GUARD != 0))
     }
 
     /// The pages of a range that are in the page tables.

@@ -11,6 +11,9 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::{fmt, fs::File, path::Path, time::Duration};
 
+const PF_IO_WORKER: u64 = 0x10;
+const PF_USER_WORKER: u64 = 0x4000;
+
 /// A process or thread id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 pub struct Pid(pub i32);
@@ -18,6 +21,17 @@ pub struct Pid(pub i32);
 impl Pid {
     pub fn this() -> Self {
         Self(std::process::id() as i32)
+    }
+
+    /// Its process group: zero if that began in another pid namespace, and -1 if it has ended.
+    pub fn group(self) -> Self {
+        // SAFETY: the call takes and returns plain integers.
+        Self(unsafe { libc::getpgid(self.0) })
+    }
+
+    pub fn session(self) -> Self {
+        // SAFETY: as above.
+        Self(unsafe { libc::getsid(self.0) })
     }
 }
 
@@ -40,6 +54,8 @@ pub struct Stat {
     pub started: Duration,
     /// Where its first stack lies, which each `exec` changes. Zero to those who may not trace it.
     pub stack: u64,
+    /// Whether it is one of io_uring's or vhost's threads, which never leave the kernel.
+    pub is_kernel_worker: bool,
 }
 
 impl Stat {
@@ -61,6 +77,7 @@ impl Stat {
             minor_faults: number(7)?,
             started: time(number(19).unwrap_or(0)),
             stack: number(25).unwrap_or(0),
+            is_kernel_worker: number(6)? & (PF_IO_WORKER | PF_USER_WORKER) != 0,
         })
     }
 
@@ -106,6 +123,11 @@ impl Folder {
 
     pub fn stat(&self) -> Option<Stat> {
         Stat::parse(&self.text("stat").ok()?)
+    }
+
+    /// Whether all its threads have exited.
+    pub fn has_ended(&self) -> bool {
+        self.stat().is_none_or(|stat| stat.state == 'Z' && self.threads().len() <= 1)
     }
 
     pub fn thread_stat(&self, thread: Pid) -> Option<Stat> {
@@ -251,8 +273,8 @@ pub fn newest_pid(root: &Path) -> Option<Pid> {
 }
 
 /// Changes whenever any process calls `MADV_FREE`: a cheap cue to find out whether ours did.
-pub fn lazy_frees(root: &Path) -> u64 {
-    crate::vm_events(root, &["pglazyfree"])
+pub fn lazy_frees(root: &Path) -> Option<u64> {
+    crate::number(&std::fs::read_to_string(root.join("proc/vmstat")).ok()?, "pglazyfree")
 }
 
 /// Fails unless /proc numbers processes as system calls do. Where it belongs to another pid
@@ -318,6 +340,19 @@ impl Process {
     /// Fills `buffer` from its memory, or returns false.
     pub fn read(&self, at: Address, buffer: &mut [u8]) -> bool {
         self.memory.as_ref().is_some_and(|memory| memory.read_exact_at(buffer, at.0).is_ok())
+    }
+
+    /// The C string at `at`, if it is UTF-8 and no longer than a path.
+    pub fn read_string(&self, at: Address) -> Option<String> {
+        let mut bytes = [0; libc::PATH_MAX as usize];
+        // This stops short at memory that is not mapped.
+        let length = self.memory.as_ref()?.read_at(&mut bytes, at.0).ok()?;
+        Some(std::ffi::CStr::from_bytes_until_nul(&bytes[..length]).ok()?.to_str().ok()?.into())
+    }
+
+    /// Opens its memory through a task that shares it, where Yama has refused the direct way.
+    pub fn read_through(&mut self, task: Pid) {
+        self.memory = self.memory.take().or_else(|| File::open(format!("/proc/{task}/mem")).ok());
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {

@@ -3,21 +3,24 @@
 use crate::backend::{COLLAPSE, reason_for};
 use pagefit_core::Bytes;
 use pagefit_core::policy::Reason;
+use rustix::fs::StatVfsMountFlags;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 
 /// Must come before a collapse: some kernels drop a file's whole cache, dirty pages too, when it
 /// has a huge page and is opened for writing.
 pub fn write_out(file: &File) -> Result<(), Reason> {
-    let all = libc::SYNC_FILE_RANGE_WAIT_BEFORE
-        | libc::SYNC_FILE_RANGE_WRITE
-        | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-    // SAFETY: the call takes plain integers.
-    crate::check(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, all) })
-        .map(drop)
-        .map_err(reason_for)
+    // `sync_file_range` would not do: on overlayfs it succeeds, and writes nothing.
+    match file.sync_data() {
+        // A file system that cannot be written may not have the call.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) && is_read_only(file) => Ok(()),
+        result => result.map_err(reason_for),
+    }
+}
+
+fn is_read_only(file: &File) -> bool {
+    rustix::fs::fstatvfs(file).is_ok_and(|s| s.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
 /// Collapses one huge page of a file in the page cache, through a mapping of pagefit's own.

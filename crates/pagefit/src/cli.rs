@@ -138,9 +138,17 @@ pub struct Budgets {
 #[derive(Args, Clone, Copy)]
 pub struct Code {
     /// How many of the 32 clusters in a huge page of code must be in use for it to get one, or off
-    /// [default: 8, or 16 on Intel cores]
+    /// [default: off, or a plan's; 8 suits most cores, and 16 Intel's]
     #[arg(long, value_name = "N")]
     pub code_threshold: Option<Threshold>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Pauses {
+    /// Pause the program's threads by ptrace where there is no other way to sample or change it. A
+    /// pause can cut a system call short, and make a debugger's attach or a leak check fail
+    #[arg(long)]
+    pub pause_threads: bool,
 }
 
 #[derive(Args)]
@@ -152,6 +160,8 @@ pub struct Run {
     pub budgets: Budgets,
     #[command(flatten)]
     pub code: Code,
+    #[command(flatten)]
+    pub pauses: Pauses,
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
@@ -193,6 +203,8 @@ pub struct Attach {
     /// Take back what attach and apply did to it
     #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "duration", "budget", "huge_budget", "code_threshold"])]
     pub undo: bool,
+    #[command(flatten)]
+    pub pauses: Pauses,
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
@@ -273,6 +285,8 @@ pub struct Record {
     /// The sampler: auto takes the hardware's, or else the timer; access clears access bits
     #[arg(long, value_enum, default_value_t = Source::Auto)]
     pub source: Source,
+    #[command(flatten)]
+    pub pauses: Pauses,
     /// Record a running process and its children
     #[arg(long, value_parser = pid, conflicts_with = "command")]
     pub pid: Option<Pid>,
@@ -392,6 +406,11 @@ pub struct Apply {
     /// On the pagefit kernel, leave the sizes to the BPF policy that is pinned in this folder
     #[arg(long, value_name = "FOLDER")]
     pub bpf: Option<PathBuf>,
+    /// The most time that changes may take in each quarter of a second
+    #[arg(long, value_name = "DURATION", value_parser = stall_limit, default_value = "5ms")]
+    pub stall_limit: Duration,
+    #[command(flatten)]
+    pub pauses: Pauses,
     #[command(flatten)]
     pub budgets: Budgets,
     #[command(flatten)]

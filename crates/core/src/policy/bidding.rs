@@ -13,9 +13,9 @@ const PRIOR: f64 = 4.0;
 impl Block {
     /// Whether a share of the budget could make it huge.
     fn can_bid(&self) -> bool {
-        use Reason::{LazilyFreed, OptedOut, Quota, Refused, Shared};
-        !self.huge
-            && !matches!(self.reason, Some(Shared | OptedOut | LazilyFreed | Refused | Quota))
+        use Reason::{LazilyFreed, Numa, OptedOut, Quota, Refused, Shared, Userfaultfd};
+        let barring = [Shared, OptedOut, LazilyFreed, Refused, Quota, Numa, Userfaultfd];
+        !self.huge && !self.reason.is_some_and(|reason| barring.contains(&reason))
     }
 }
 

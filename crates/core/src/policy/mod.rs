@@ -39,6 +39,8 @@ pub enum Reason {
     Waiting,
     Quota,
     Hinted,
+    Numa,
+    Userfaultfd,
 }
 
 impl Reason {
@@ -59,6 +61,8 @@ impl Reason {
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
             Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
             Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",
+            Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
+            Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",
             Self::Hinted => "hinted, so the kernel will promote it when it can",
         }
     }

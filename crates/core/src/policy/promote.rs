@@ -18,6 +18,9 @@ pub(super) const POOL: usize = 32;
 /// A block with this many samples is hot in its own right.
 const OWN: f64 = 2.5;
 
+/// Without samples, a block that is this full is collapsed. The budget pays for the rest of it.
+const DENSE: f64 = 7.0 / 8.0;
+
 /// Under `--huge-budget`, blocks have this long to show their own heat.
 const SURVEY: Duration = Duration::from_secs(3);
 
@@ -111,7 +114,9 @@ impl Space {
                     true => own.max(pooled / 2.0),
                     false => own.max(pooled) + spread,
                 };
-                let is_vouched = planned && (!scarce || self.is_rationed || block.count > 0.0);
+                let is_dense = block.resident >= self.pages.huge.scale(DENSE);
+                let is_vouched = planned && (!scarce || self.is_rationed || block.count > 0.0)
+                    || self.is_unsampled && (planned || is_dense);
                 let rate = stall / watched + if is_vouched { least } else { 0.0 };
                 if rate >= least && !self.is_demoted(block.at) {
                     found.push(Candidate { index: span.start + i, rate, added });
@@ -120,7 +125,8 @@ impl Space {
                 }
             }
         }
-        cold.into_iter().for_each(|i| self.blocks[i].reason = Some(Reason::Cold));
+        let reason = if self.is_unsampled { Reason::Sparse } else { Reason::Cold };
+        cold.into_iter().for_each(|i| self.blocks[i].reason = Some(reason));
         found
     }
 

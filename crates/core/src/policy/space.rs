@@ -76,6 +76,8 @@ pub struct Area {
     pub own_choice: Option<Advice>,
     /// Whether it holds memory given up with `MADV_FREE`, which a collapse would take back.
     pub lazily_freed: bool,
+    /// Whether the program handles its faults, so that no page may be added to it.
+    pub has_userfaultfd: bool,
     /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
     pub planned: Vec<Range>,
     pub(super) fills: bool,
@@ -168,6 +170,8 @@ pub struct Space {
     pub head_start: Duration,
     /// Whether its cap on huge pages is a share of a machine's, which is often more than it needs.
     pub is_rationed: bool,
+    /// Whether nothing samples it. Dense memory then counts as hot, since it adds nothing.
+    pub is_unsampled: bool,
     /// When it last passed a quarter more than its size the time before, and that size.
     grown: (Duration, Bytes),
     /// The decayed time over which the samples were gathered.
@@ -202,6 +206,7 @@ impl Space {
             born: now,
             head_start: Duration::ZERO,
             is_rationed: false,
+            is_unsampled: false,
             grown: (now, Bytes::ZERO),
             watched: 0.0,
             stray_debt: Bytes::ZERO,
@@ -317,6 +322,7 @@ impl Space {
             advice,
             own_choice: None,
             lazily_freed: false,
+            has_userfaultfd: false,
             planned,
             fills: false,
             sized: Vec::new(),

@@ -8,6 +8,8 @@ use crate::{Pid, Process};
 use pagefit_core::{Address, Bytes, Range};
 use std::io;
 
+pub const AUDIT_ARCH: u32 = 0xc000_00b7;
+
 /// The kernel overwrites a call's first argument before a tracer can see it, so a call that a
 /// stop cut short cannot be repeated. Only threads that are making none are stopped.
 pub const MENDS_CALLS: bool = false;
@@ -40,6 +42,20 @@ const HEAD: usize = 74;
 /// `svc #0; mov x8, #__NR_rt_sigreturn; svc #0`
 const STUB: [u64; 2] = [0xd280_1168_d400_0001, 0xd400_0001];
 
+const CLONE_STUB: Bytes = Bytes(16);
+
+/// Writes the stub for `clone`: the parent goes on to the end of the [`Diversion`], and the child
+/// exits. Returns where the child's system call instruction is.
+pub fn prepare_clones(thread: Pid, stubs: Address) -> io::Result<Address> {
+    let code = [
+        0xb5ff_ff80_d400_0001, // svc #0; cbnz x0, STUB + 4
+        0xd280_0000_d280_0ba8, // exit: mov x8, #__NR_exit; mov x0, #0
+        0x17ff_fffd_d400_0001, // svc #0; b exit
+    ];
+    poke(thread, stubs + CLONE_STUB, &code)?;
+    Ok(stubs + CLONE_STUB + Bytes(16))
+}
+
 #[derive(Clone, Copy)]
 pub struct Registers([u64; 34]);
 
@@ -50,12 +66,24 @@ impl Registers {
         if size == size_of_val(&words) { Ok(Self(words)) } else { Err(RemoteError::Unsupported) }
     }
 
-    fn set(mut self, thread: Pid) -> io::Result<()> {
+    pub fn set(mut self, thread: Pid) -> io::Result<()> {
         register_set(SET, thread, libc::NT_PRSTATUS as u32, &mut self.0).map(drop)
     }
 
     pub fn ip(&self) -> Address {
         Address(self.0[PC])
+    }
+
+    pub fn stack(&self) -> Address {
+        Address(self.0[SP])
+    }
+
+    /// The same, but about to make this call at `site`.
+    pub fn aimed(mut self, site: Address, number: i64, arguments: [u64; 3]) -> Self {
+        let r = &mut self.0;
+        r[..3].copy_from_slice(&arguments);
+        (r[8], r[PC], r[PSTATE]) = (number as u64, site.0, r[PSTATE] & !BRANCH_TYPE);
+        self
     }
 
     pub fn result(&self) -> i64 {
@@ -148,12 +176,11 @@ impl Diversion {
         Ok(Self { stub, frame: at, saved: *saved, sve })
     }
 
-    pub fn aim(&self, thread: Pid, arguments: [u64; 3]) -> io::Result<()> {
-        let mut r = self.saved.0;
-        r[..3].copy_from_slice(&arguments);
-        (r[8], r[SP], r[PC], r[PSTATE]) =
-            (libc::SYS_madvise as u64, self.frame.0, self.stub.0, r[PSTATE] & !BRANCH_TYPE);
-        Registers(r).set(thread)
+    pub fn aim(&self, thread: Pid, number: i64, arguments: [u64; 3]) -> io::Result<()> {
+        let site = if number == libc::SYS_clone { self.stub + CLONE_STUB } else { self.stub };
+        let mut aimed = self.saved.aimed(site, number, arguments);
+        aimed.0[SP] = self.frame.0;
+        aimed.set(thread)
     }
 
     pub fn undo(self, thread: Pid) -> io::Result<()> {

@@ -1,4 +1,8 @@
-//! Brief ptrace stops: to read a thread's registers, or to have it call `madvise`.
+//! All that pagefit does by ptrace.
+//!
+//! By default a program is stopped only at its `exec`, to make its [`Helper`]. A running thread is
+//! paused, to read its registers or have it call `madvise`, only where the user has asked for that:
+//! the stop can land in a system call, and not every call can then be finished as if it had not.
 //!
 //! At every moment the thread is in a state from which it carries on correctly by itself, so
 //! pagefit can be killed anywhere in here. Three things keep that true:
@@ -10,22 +14,35 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod arch;
+mod helper;
 mod threads;
+mod wrappers;
 
+pub use helper::Helper;
 pub use threads::Threads;
+pub use wrappers::{Wrappers, can_make_a_helper};
 
 use crate::maps::Mapping;
-use crate::signals::{self, Deferred, SignalSet, Status};
+use crate::signals::{self, Deferred, SignalSet, Status, Watchdog};
 use crate::{Pid, Process, check};
 use pagefit_core::{Address, Bytes, Range};
-use std::{io, time::Duration};
+use std::{cell::RefCell, io, time::Duration};
 
+const PTRACE_GET_SYSCALL_INFO: u32 = 0x420e;
 const PTRACE_GET_RSEQ_CONFIGURATION: u32 = 0x420f;
 const PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG: u32 = 0x4211;
 const INTERRUPTED: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_STOP << 8;
 const AT_SYSCALL: i32 = libc::SIGTRAP | 0x80;
 /// The stubs go in this much of the vDSO's tail, after all that is executed or loaded.
 const STUB_AREA: Bytes = Bytes(192);
+/// A task that has not stopped after this long is given up, as it may be frozen. A collapse that
+/// waits for compaction takes less.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+thread_local! {
+    /// Threads that were given up. They can be let go only once they have stopped.
+    static STRAYS: RefCell<Vec<Pid>> = const { RefCell::new(Vec::new()) };
+}
 
 /// Why a thread could not be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +52,8 @@ pub enum RemoteError {
     NotNow,
     #[error("ptrace is not permitted")]
     Denied,
+    #[error("it could be changed only by pausing one of its threads")]
+    NoHelper,
     #[error("a debugger is attached to it")]
     Traced,
     #[error("it filters its own system calls, and might be killed for one of pagefit's")]
@@ -94,11 +113,75 @@ fn poke(thread: Pid, at: Address, words: &[u64]) -> io::Result<()> {
         .try_for_each(|(at, &word)| request(libc::PTRACE_POKETEXT as _, thread, at, word))
 }
 
-/// Lets a thread go from `stop`, with the signal that it was about to take, if any.
-pub(crate) fn detach(thread: Pid, stop: i32) {
-    let signal = if stop < 0x80 { stop } else { 0 };
-    _ = request(libc::PTRACE_DETACH as _, thread, 0, signal as u64);
+/// The signal that a thread in this stop was about to take, or zero.
+fn signal_of(stop: i32) -> u64 {
+    if stop < 0x80 { stop as u64 } else { 0 }
 }
+
+/// Lets a thread go from `stop`, with that signal.
+pub(crate) fn detach(thread: Pid, stop: i32) {
+    _ = request(libc::PTRACE_DETACH as _, thread, 0, signal_of(stop));
+}
+
+/// What a system call returned.
+fn answer(result: i64) -> io::Result<u64> {
+    u64::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result as i32))
+}
+
+/// The two stops of a system call: with its number and first arguments, and with its result.
+#[derive(PartialEq, Eq)]
+enum SyscallStop {
+    Entry(i64, [u64; 3]),
+    Exit(i64),
+}
+
+impl SyscallStop {
+    fn read(thread: Pid) -> io::Result<Self> {
+        // A `struct ptrace_syscall_info`, whose first word holds the kind and the architecture.
+        let [head, _, _, first, a, b, c] = query(PTRACE_GET_SYSCALL_INFO, thread)?;
+        match (head as u8, (head >> 32) as u32) {
+            (1, arch::AUDIT_ARCH) => Ok(Self::Entry(first as i64, [a, b, c])),
+            (2, _) => Ok(Self::Exit(first as i64)),
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+}
+
+/// Waits for a traced task to stop or end. None at the deadline, or once it `is_lost`. Waits are
+/// counted and not timed, so that it does not matter if pagefit was frozen too.
+fn next_stop(task: Pid, options: i32, mut is_lost: impl FnMut() -> bool) -> Option<Status> {
+    const WAIT: Duration = Duration::from_millis(20);
+    let mut waited = Duration::ZERO;
+    loop {
+        match signals::wait(Some(task), options | libc::WEXITED | libc::WNOHANG).ok()? {
+            Some((_, status)) => return Some(status),
+            None if waited >= DEADLINE => return None,
+            None if SignalSet::of(&[libc::SIGCHLD]).take(WAIT).is_some() => {}
+            None if is_lost() => return None,
+            None => waited += WAIT,
+        }
+    }
+}
+
+/// Lets go each thread that was given up and has stopped since. Call it now and then.
+pub fn release_strays() {
+    let is_awaited = |&thread: &Pid| match signals::wait(Some(thread), PEEK) {
+        Ok(None) => true,
+        Ok(Some((_, Status::Trapped(stop)))) => {
+            detach(thread, stop);
+            false
+        }
+        _ => false,
+    };
+    STRAYS.with_borrow_mut(|strays| strays.retain(is_awaited));
+}
+
+pub(crate) fn is_stray(thread: Pid) -> bool {
+    STRAYS.with_borrow(|strays| strays.contains(&thread))
+}
+
+/// Finds an exit or a ptrace stop, and leaves it to be found again.
+pub(crate) const PEEK: i32 = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
 
 /// Where the stubs go in a process with these mappings.
 pub fn stub_area(mappings: &[Mapping]) -> Option<Address> {
@@ -139,24 +222,45 @@ pub struct Paused<'a> {
     process: &'a Process,
     thread: Pid,
     stubs: Address,
-    stop: i32,
+    /// None until it has stopped, and once it is lost.
+    stop: Option<i32>,
     saved: Option<arch::Registers>,
     diverted: Option<arch::Diversion>,
     /// Ctrl-Z would otherwise leave the thread paused, with its locks, until `fg`.
     _job_control: Deferred,
+    /// So would SIGSTOP.
+    _watchdog: Watchdog,
 }
 
 impl<'a> Paused<'a> {
-    /// Pauses a thread. SIGCHLD must be blocked and not ignored: see [`prepare`].
-    pub fn new(process: &'a Process, thread: Pid, access: Access) -> Result<Self, RemoteError> {
+    fn unstopped(process: &'a Process, thread: Pid, access: Access) -> Result<Self, RemoteError> {
         let stubs = access.stubs.ok_or(RemoteError::Unsupported)?;
-        let status = || process.folder.text(&format!("task/{thread}/status"));
-        check_filters(&status()?, access.shared_filters)?;
-        let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXIT;
+        let status = process.folder.text(&format!("task/{thread}/status"))?;
+        check_filters(&status, access.shared_filters)?;
         let _job_control = SignalSet::of(&[libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]).defer();
-        if !process.is_current() {
+        let (stop, saved, diverted, _watchdog) = (None, None, None, Watchdog::new());
+        Ok(Self { process, thread, stubs, stop, saved, diverted, _job_control, _watchdog })
+    }
+
+    /// Takes a process from the stop at its `exec` to the end of that call, ready to make others.
+    fn at_exec(process: &'a Process, access: Access) -> Result<Self, RemoteError> {
+        let mut paused = Self::unstopped(process, process.pid(), access)?;
+        paused.run_to_return()?;
+        let saved = paused.saved.insert(arch::Registers::get(paused.thread)?);
+        paused.diverted = Some(arch::Diversion::new(process, paused.thread, paused.stubs, saved)?);
+        Ok(paused)
+    }
+
+    /// Pauses a running thread. SIGCHLD must be blocked and not ignored: see [`prepare`].
+    pub fn new(process: &'a Process, thread: Pid, access: Access) -> Result<Self, RemoteError> {
+        let status = || process.folder.text(&format!("task/{thread}/status"));
+        let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXIT;
+        let is_worker = process.folder.thread_stat(thread).is_none_or(|stat| stat.is_kernel_worker);
+        if !process.is_current() || is_worker || is_stray(thread) {
             return Err(RemoteError::NotNow);
-        } else if let Err(error) = request(libc::PTRACE_SEIZE as _, thread, 0, options as u64) {
+        }
+        let mut paused = Self::unstopped(process, thread, access)?;
+        if let Err(error) = request(libc::PTRACE_SEIZE as _, thread, 0, options as u64) {
             let status = status()?;
             let exiting = crate::field(&status, "VmRSS").is_none()
                 || error.raw_os_error() == Some(libc::ESRCH);
@@ -166,8 +270,6 @@ impl<'a> Paused<'a> {
                 _ => RemoteError::Denied,
             });
         }
-        let (stop, saved, diverted) = (INTERRUPTED, None, None);
-        let mut paused = Self { process, thread, stubs, stop, saved, diverted, _job_control };
         request(libc::PTRACE_INTERRUPT as _, thread, 0, 0)?;
         paused.wait(INTERRUPTED)?;
         if !process.is_current()
@@ -176,40 +278,45 @@ impl<'a> Paused<'a> {
             return Err(RemoteError::NotNow);
         }
         let mut registers = arch::Registers::get(thread)?;
-        registers.mend_interrupted_call(process, thread, stubs)?;
+        registers.mend_interrupted_call(process, thread, paused.stubs)?;
         paused.saved = Some(registers);
         Ok(paused)
     }
 
     /// Waits for the next stop, and fails unless it is the expected one.
     fn wait(&mut self, expected: i32) -> Result<(), RemoteError> {
-        let options = libc::WEXITED | libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT;
-        loop {
-            match signals::wait(Some(self.thread), options) {
-                Ok(Some((_, Status::Trapped(stop)))) => {
-                    self.stop = stop;
-                    return if stop == expected { Ok(()) } else { Err(RemoteError::NotNow) };
-                }
-                // A thread that calls `exec` takes over its leader's id.
-                Err(_) if self.thread != self.process.pid() => self.thread = self.process.pid(),
-                Ok(Some((_, Status::Exited(_) | Status::Killed(_)))) | Err(_) => break,
-                Ok(_) => {
-                    // A leader that exits first, or that another thread's `exec` replaces, is
-                    // never reported.
-                    let quiet =
-                        SignalSet::of(&[libc::SIGCHLD]).take(Duration::from_millis(20)).is_none();
-                    if quiet && self.is_lost() {
-                        break;
-                    }
-                }
+        // A leader that exits first, or that another thread's `exec` replaces, is never reported.
+        let mut found = next_stop(self.thread, libc::WNOWAIT, || self.is_lost());
+        // A thread that calls `exec` takes over its leader's id.
+        if signals::wait(Some(self.thread), PEEK).is_err() && self.thread != self.process.pid() {
+            self.thread = self.process.pid();
+            found = next_stop(self.thread, libc::WNOWAIT, || self.is_lost());
+        }
+        match found {
+            Some(Status::Trapped(stop)) => {
+                self.stop = Some(stop);
+                return if stop == expected { Ok(()) } else { Err(RemoteError::NotNow) };
             }
+            // A dead thread holds up its process until the tracer reaps it.
+            Some(_) if self.thread != self.process.pid() => {
+                _ = signals::wait(Some(self.thread), libc::WEXITED | libc::WNOHANG)
+            }
+            Some(_) => {}
+            None => STRAYS.with_borrow_mut(|strays| strays.push(self.thread)),
         }
-        // A dead thread holds up its process until the tracer reaps it.
-        if self.thread != self.process.pid() {
-            _ = signals::wait(Some(self.thread), libc::WEXITED | libc::WNOHANG);
-        }
-        self.diverted = None;
+        (self.stop, self.diverted) = (None, None);
         Err(RemoteError::NotNow)
+    }
+
+    /// From a stop inside a system call, to where the kernel looks for signals on its way out.
+    fn run_to_return(&mut self) -> Result<(), RemoteError> {
+        request(libc::PTRACE_INTERRUPT as _, self.thread, 0, 0)?;
+        request(libc::PTRACE_CONT as _, self.thread, 0, 0)?;
+        self.wait(INTERRUPTED)
+    }
+
+    fn stack(&self) -> Result<Address, RemoteError> {
+        Ok(self.saved.as_ref().ok_or(RemoteError::NotNow)?.stack())
     }
 
     fn is_lost(&self) -> bool {
@@ -271,7 +378,9 @@ impl<'a> Paused<'a> {
             .is_ok_and(|c| c[0] != 0);
         if dispatched {
             return Err(RemoteError::Filtered);
-        } else if self.is_in_critical_section(saved.ip()) || self.is_stub_in_use(saved.ip(), access)
+        } else if self.process.folder.is_frozen()
+            || self.is_in_critical_section(saved.ip())
+            || self.is_stub_in_use(saved.ip(), access)
         {
             return Err(RemoteError::NotNow);
         }
@@ -279,19 +388,21 @@ impl<'a> Paused<'a> {
         Ok(())
     }
 
-    /// Has the thread call `madvise`, and returns what the kernel answered.
-    pub fn madvise(&mut self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
-        let usable = self.stop == INTERRUPTED || self.stop == AT_SYSCALL;
+    /// Has the thread make a system call, and returns what the kernel answered.
+    fn call(&mut self, number: i64, arguments: [u64; 3]) -> Result<io::Result<u64>, RemoteError> {
+        let usable = matches!(self.stop, Some(INTERRUPTED | AT_SYSCALL));
         let diversion = self.diverted.as_ref().filter(|_| usable).ok_or(RemoteError::NotNow)?;
-        diversion.aim(self.thread, [range.start.0, range.size().0, advice as u64])?;
+        diversion.aim(self.thread, number, arguments)?;
         for _entry_and_exit in 0..2 {
             request(libc::PTRACE_SYSCALL as _, self.thread, 0, 0)?;
             self.wait(AT_SYSCALL)?;
         }
-        Ok(match arch::Registers::get(self.thread)?.result() {
-            0 => Ok(()),
-            error => Err(io::Error::from_raw_os_error(-error as i32)),
-        })
+        Ok(answer(arch::Registers::get(self.thread)?.result()))
+    }
+
+    pub fn madvise(&mut self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
+        let arguments = [range.start.0, range.size().0, advice as u64];
+        Ok(self.call(libc::SYS_madvise, arguments)?.map(drop))
     }
 }
 
@@ -299,17 +410,16 @@ impl Drop for Paused<'_> {
     fn drop(&mut self) {
         // The kernel restarts an interrupted call only on its way out of signal handling, so
         // that is where the registers are put back.
-        if self.stop == AT_SYSCALL
-            && request(libc::PTRACE_INTERRUPT as _, self.thread, 0, 0).is_ok()
-            && request(libc::PTRACE_CONT as _, self.thread, 0, 0).is_ok()
-        {
-            _ = self.wait(INTERRUPTED);
+        if self.stop == Some(AT_SYSCALL) {
+            _ = self.run_to_return();
         }
         if let Some(diversion) = self.diverted.take() {
             // If this fails the stub does the same.
             _ = diversion.undo(self.thread);
         }
-        detach(self.thread, self.stop);
+        if let Some(stop) = self.stop {
+            detach(self.thread, stop);
+        }
     }
 }
 

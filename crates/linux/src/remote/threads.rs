@@ -73,9 +73,9 @@ impl Threads {
     }
 
     /// Threads that could make a call, best first. One that sleeps on a futex is best, since the
-    /// program goes on meanwhile, unless the caller wants it held. One in another wait is last,
+    /// program goes on meanwhile. One in another wait is last,
     /// since it is likely to be waiting for work.
-    fn callers(&mut self, process: &Process, prefer_running: bool) -> Vec<Pid> {
+    fn callers(&mut self, process: &Process) -> Vec<Pid> {
         let mut ranked = Vec::new();
         for thread in self.next_few() {
             let call = process.folder.text(&format!("task/{thread}/syscall")).unwrap_or_default();
@@ -85,8 +85,8 @@ impl Threads {
                 words.filter_map(|word| Some(word.parse::<Address>().ok()?.0)).collect();
             let rank = match call.parse::<i64>() {
                 Ok(number) if !arch::is_restartable(number, &arguments) => continue,
-                Ok(libc::SYS_futex) => 2 * u8::from(prefer_running),
-                Ok(_) => 3,
+                Ok(libc::SYS_futex) => 0,
+                Ok(_) => 2,
                 Err(_) if call == "running" && self.stays_quiet(process, thread) => 1,
                 Err(_) => continue,
             };
@@ -94,7 +94,10 @@ impl Threads {
         }
         ranked.sort_unstable();
         let awake = |&thread: &Pid| {
-            process.folder.thread_stat(thread).is_some_and(|s| "RS".contains(s.state))
+            process
+                .folder
+                .thread_stat(thread)
+                .is_some_and(|s| "RS".contains(s.state) && !s.is_kernel_worker)
         };
         ranked.into_iter().map(|(_, thread)| thread).filter(awake).take(3).collect()
     }
@@ -104,10 +107,9 @@ impl Threads {
         &mut self,
         process: &'a Process,
         access: Access,
-        prefer_running: bool,
     ) -> Result<Paused<'a>, RemoteError> {
         let mut outcome = Err(RemoteError::NotNow);
-        for thread in self.callers(process, prefer_running) {
+        for thread in self.callers(process) {
             outcome = Paused::new(process, thread, access)
                 .and_then(|mut paused| paused.divert(access).map(|()| paused));
             if outcome.is_ok() {

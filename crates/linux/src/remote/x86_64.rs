@@ -6,6 +6,8 @@ use pagefit_core::{Address, Bytes, Range};
 use rustix::fs::{FileType, OFlags};
 use std::io;
 
+pub const AUDIT_ARCH: u32 = 0xc000_003e;
+
 /// Whether [`Registers::mend_interrupted_call`] hides a stop from a thread in a system call.
 pub const MENDS_CALLS: bool = true;
 
@@ -92,7 +94,7 @@ const RED_ZONE: u64 = 128;
 /// one call, with its offset among the stubs. Threads run it after pagefit has let go, so it
 /// never changes: the arguments are on their stack, and the buffer's advance is the count.
 fn finisher(buffer: usize) -> (Bytes, Vec<u8>) {
-    let (offset, operand) = if buffer == RSI { (Bytes(96), 0xf0) } else { (Bytes(144), 0xf8) };
+    let (offset, operand) = if buffer == RSI { (Bytes(96), 0xf0) } else { (Bytes(128), 0xf8) };
     let code: [&[u8]; 8] = [
         &SYSCALL,
         &[0x48, 0x85, 0xc0, 0x79, 0x02, 0x31, 0xc0], // test rax, rax; jns +2; xor eax, eax
@@ -116,12 +118,24 @@ impl Registers {
         if size == size_of_val(&words) { Ok(Self(words)) } else { Err(RemoteError::Unsupported) }
     }
 
-    fn set(mut self, thread: Pid) -> io::Result<()> {
+    pub fn set(mut self, thread: Pid) -> io::Result<()> {
         register_set(SET, thread, libc::NT_PRSTATUS as u32, &mut self.0).map(drop)
     }
 
     pub fn ip(&self) -> Address {
         Address(self.0[RIP])
+    }
+
+    pub fn stack(&self) -> Address {
+        Address(self.0[RSP])
+    }
+
+    /// The same, but about to make this call at `site`.
+    pub fn aimed(mut self, site: Address, number: i64, arguments: [u64; 3]) -> Self {
+        let r = &mut self.0;
+        [r[RDI], r[RSI], r[RDX]] = arguments;
+        (r[RIP], r[RAX], r[CALL]) = (site.0, number as u64, NO_CALL);
+        self
     }
 
     pub fn result(&self) -> i64 {
@@ -223,6 +237,25 @@ fn is_stream(process: &Process, fd: u64) -> bool {
         && (protocol.starts_with(b"TCP") || protocol.starts_with(b"UNIX-STREAM"))
 }
 
+const CLONE_STUB: Bytes = Bytes(160);
+
+/// Writes the stub for `clone`: the parent goes on to the end of the [`Diversion`], and the child
+/// exits. Returns where the child's system call instruction is.
+pub fn prepare_clones(thread: Pid, stubs: Address) -> io::Result<Address> {
+    let to_diversion = SYSCALL.len() as i32 - (CLONE_STUB.0 as i32 + 12);
+    let code: [&[u8]; 7] = [
+        &SYSCALL,
+        &[0x48, 0x89, 0xc1, 0xe3, 0x05, 0xe9], // mov rcx, rax; jrcxz exit; jmp ...
+        &to_diversion.to_le_bytes(),
+        &[0xb8, libc::SYS_exit as u8, 0, 0, 0], // exit: mov eax, SYS_exit
+        &[0x31, 0xff],                          // xor edi, edi
+        &SYSCALL,
+        &[0xeb, 0xf5], // jmp exit
+    ];
+    poke(thread, stubs + CLONE_STUB, &words_of(&code.concat()))?;
+    Ok(stubs + CLONE_STUB + Bytes(19))
+}
+
 /// A stub that makes one system call and then puts the thread back. It holds the registers as
 /// immediates, because Go's stacks have no room to spare and a signal may use any that is free.
 pub struct Diversion {
@@ -281,11 +314,9 @@ impl Diversion {
         Ok(Self { stub, saved: *saved })
     }
 
-    pub fn aim(&self, thread: Pid, arguments: [u64; 3]) -> io::Result<()> {
-        let mut r = self.saved.0;
-        [r[RDI], r[RSI], r[RDX]] = arguments;
-        (r[RIP], r[RAX], r[CALL]) = (self.stub.0, libc::SYS_madvise as u64, NO_CALL);
-        Registers(r).set(thread)
+    pub fn aim(&self, thread: Pid, number: i64, arguments: [u64; 3]) -> io::Result<()> {
+        let site = if number == libc::SYS_clone { self.stub + CLONE_STUB } else { self.stub };
+        self.saved.aimed(site, number, arguments).set(thread)
     }
 
     pub fn undo(self, thread: Pid) -> io::Result<()> {

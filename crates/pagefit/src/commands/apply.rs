@@ -4,11 +4,12 @@ use crate::cli;
 use crate::files::{self, Input};
 use crate::journal::Journals;
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Changer, Code, CodeOutcome, Journaling, root};
+use crate::tuner::{Changer, Code, CodeOutcome, Journaling, Throttle, root};
 use anyhow::Result;
 use pagefit_core::plan::{Plan, Translation};
 use pagefit_core::policy::{Allowance, Reason};
 use pagefit_core::{Address, Budget, Bytes, Range};
+use pagefit_linux::backend::Starter;
 use pagefit_linux::{Capabilities, remote};
 use pagefit_sample::text::{Content, Import};
 use serde::Serialize;
@@ -86,7 +87,28 @@ fn barred(changer: &Changer, at: Address) -> Option<Reason> {
     changer.space.area_at(at)?.barred(changer.space.pages().huge)
 }
 
-fn collapse(blocks: &[Address], changer: &mut Changer, mut allowance: Allowance) {
+/// Makes one batch of changes when the stall limit allows. Returns how many it dealt with.
+fn in_turn(
+    changer: &mut Changer,
+    throttle: &mut Throttle,
+    batch: impl FnOnce(&mut Changer) -> usize,
+) -> usize {
+    std::thread::sleep(throttle.next.saturating_sub(changer.now()));
+    remote::release_strays();
+    let (began, aside) = (changer.now(), changer.aside);
+    let handled = batch(changer);
+    if handled > 0 {
+        throttle.done(began + (changer.aside - aside), changer.now());
+    }
+    handled
+}
+
+fn collapse(
+    blocks: &[Address],
+    changer: &mut Changer,
+    throttle: &mut Throttle,
+    mut allowance: Allowance,
+) {
     let small: Vec<Address> = blocks
         .iter()
         .copied()
@@ -96,7 +118,7 @@ fn collapse(blocks: &[Address], changer: &mut Changer, mut allowance: Allowance)
         .collect();
     let (mut rest, mut progress) = (&small[..], Instant::now());
     while !rest.is_empty() && progress.elapsed() < PATIENCE && changer.outcome.obstacle.is_none() {
-        let handled = changer.promote(rest, &mut allowance);
+        let handled = in_turn(changer, throttle, |changer| changer.promote(rest, &mut allowance));
         if handled > 0 {
             (rest, progress) = (&rest[handled..], Instant::now());
         }
@@ -108,7 +130,8 @@ fn collapse(blocks: &[Address], changer: &mut Changer, mut allowance: Allowance)
 pub fn apply(options: cli::Apply) -> Result<()> {
     let (input, pid) = (files::load_plan_or_hints(&options.plan)?, options.pid);
     remote::prepare();
-    let (process, capabilities) = (super::open(pid)?, Capabilities::probe(root()));
+    let (process, capabilities) =
+        (super::open(pid)?, Capabilities::probe(root()).with_pauses(options.pauses.pause_threads));
     if !capabilities.makes_huge_pages() {
         let (cause, fix) = capabilities.obstacle().unwrap_or((
             "this kernel's huge page size is off or cannot be collapsed",
@@ -116,10 +139,15 @@ pub fn apply(options: cli::Apply) -> Result<()> {
         ));
         return Err(failure(format!("cannot change process {pid}: {cause}"), fix));
     }
-    let gone = |_| failure(format!("process {pid} has ended"), "apply the plan while it runs");
+    super::attach::check_access(&process, &capabilities)?;
+    let ended = || failure(format!("process {pid} has ended"), "apply the plan while it runs");
+    let gone = |_| ended();
     let resident = process.folder.anonymous().map_err(gone)? + process.folder.shared();
-    let own = Rc::new(Journals::open()?.take_or_explain(&process.folder)?);
-    let mut changer = Changer::new(process, &capabilities, false, Instant::now());
+    let own = Journals::open()?.take_or_explain(&process.folder);
+    let own = Rc::new(own.map_err(|error| if process.is_current() { error } else { ended() })?);
+    let mut changer = Changer::new(process, &capabilities, Starter::Other, Instant::now());
+    let mut throttle = Throttle::new(options.stall_limit);
+    changer.batch = throttle.limit;
     let shared_debt: Bytes = own.shared_debts().iter().map(|debt| debt.1).sum();
     changer.keep(Journaling { family: own.clone(), own });
     changer.start_hinting(&capabilities);
@@ -164,16 +192,21 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     } else {
         let (added, none) = (budget.saturating_sub(debt), Bytes::ZERO);
         let mut allowance = Allowance { budget, added, excess: none, slack: none, huge: room };
-        let began = Instant::now();
-        while code.is_pending() && began.elapsed() < PATIENCE {
-            code.promote(&mut changer, None, &mut allowance);
+        let mut progress = Instant::now();
+        while code.is_pending() && progress.elapsed() < PATIENCE {
+            let batch = |changer: &mut Changer| code.promote(changer, None, &mut allowance).into();
+            if in_turn(&mut changer, &mut throttle, batch) > 0 {
+                progress = Instant::now();
+            }
             std::thread::sleep(Duration::from_millis(2));
         }
         let room = allowance.huge;
-        collapse(&blocks, &mut changer, allowance);
+        collapse(&blocks, &mut changer, &mut throttle, allowance);
         changer.update_hints(room.map(|room| room.saturating_sub(changer.outcome.collapsed)));
     }
-    if let Some(obstacle) = changer.outcome.obstacle_if_untouched() {
+    if !changer.process.is_current() {
+        return Err(ended());
+    } else if let Some(obstacle) = changer.outcome.obstacle_if_untouched() {
         return Err(failure(
             format!("cannot change process {pid}: {obstacle}"),
             "run this with sudo, which needs no ptrace, or start the program with pagefit run",

@@ -20,10 +20,20 @@ const TELL: Duration = Duration::from_secs(5);
 
 /// Fails if it can be told at once that nothing could be changed.
 pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()> {
-    let traced =
-        || if capabilities.ptrace { remote::foreseen(process) } else { Err(RemoteError::Denied) };
-    let Some(error) = traced().err().filter(|_| !capabilities.acts_from_outside()) else {
+    if capabilities.acts_from_outside() {
         return Ok(());
+    }
+    let foreseen =
+        if capabilities.ptrace { remote::foreseen(process) } else { Err(RemoteError::Denied) };
+    let Err(error) = foreseen else {
+        // Hints are given from outside by anyone.
+        let cause = format!("cannot change process {}: {}", process.pid(), RemoteError::NoHelper);
+        let fix = "use sudo, which pauses no thread, or give --pause-threads, with which a system call can be cut short";
+        return if capabilities.may_pause || capabilities.hints {
+            Ok(())
+        } else {
+            Err(failure(cause, fix))
+        };
     };
     let cause = match capabilities.yama_ptrace_scope {
         Some(scope @ 1..) if error == RemoteError::Denied => {
@@ -40,9 +50,10 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
     let (pid, duration) = (options.pid, options.duration.unwrap_or(DRY_RUN));
     let process = super::open(pid)?;
     output::note(&format!("sampling process {pid} for {duration:?}; nothing will be changed"));
-    let profile = record::watch(pid, Source::Auto, Some(duration))?;
+    let profile = record::watch(pid, Source::Auto, Some(duration), options.pauses)?;
     let verdict = verdict::judge(&profile, &super::plan::request(None, options.budgets));
-    let capabilities = Capabilities::probe(crate::tuner::root());
+    let capabilities =
+        Capabilities::probe(crate::tuner::root()).with_pauses(options.pauses.pause_threads);
     if let Some((cause, fix)) = capabilities.obstacle() {
         output::note(&format!("warning: attach could not tune it: {cause}\n  fix: {fix}"));
     } else if let Some(error) =
@@ -60,6 +71,7 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
             .into_iter()
             .filter_map(|(flag, value)| Some(format!(" --{flag} {}", String::from(value?))))
             .collect();
+        let flags = flags + if options.pauses.pause_threads { " --pause-threads" } else { "" };
         text += &format!(
             "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: pagefit attach {pid}{flags}\n",
             verdict.hot, verdict.resident, verdict.gain
@@ -86,12 +98,11 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     let (throttle, journals) = (Throttle::new(options.stall_limit), Rc::new(journals));
     let service = Service { throttle, journals, top };
     let family = Family::Of(process.folder.try_clone()?);
-    let mut tuner =
-        Tuner::new(super::goal(options.budgets, options.code, plan), family).with_service(service);
+    let mut tuner = Tuner::new(super::goal(options.budgets, options.code, plan), family)
+        .with_service(service)
+        .with_pauses(options.pauses.pause_threads);
     let capabilities = tuner.capabilities();
-    let unable = capabilities.obstacle().map(|(cause, fix)| (cause.to_owned(), fix));
-    let blind = Source::Auto.check(capabilities).err().filter(|_| options.plan.is_none());
-    if let Some((cause, fix)) = unable.or(blind) {
+    if let Some((cause, fix)) = capabilities.obstacle() {
         return Err(failure(format!("cannot tune process {pid}: {cause}"), fix));
     }
     check_access(&process, capabilities)?;
@@ -114,8 +125,9 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     if options.output.json {
         output::print(&output::json(&summary)?)?;
     } else if changed && process.is_current() {
+        let flag = if options.pauses.pause_threads { " --pause-threads" } else { "" };
         output::print(&format!(
-            "{summary}\nThe huge pages stay. To take them back: pagefit attach {pid} --undo\n"
+            "{summary}\nThe huge pages stay. To take them back: pagefit attach {pid} --undo{flag}\n"
         ))?;
     } else {
         output::print(&format!("{summary}\n"))?;

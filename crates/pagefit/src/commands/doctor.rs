@@ -117,7 +117,6 @@ fn checks(c: &Capabilities) -> Vec<Check> {
             "use a kernel with CONFIG_PERF_EVENTS, and check its security modules",
         ),
     };
-    let fallback = if c.ptrace { "; brief ptrace stops sample instead" } else { "" };
     let (ptrace_cause, ptrace_fix) = match c.yama_ptrace_scope {
         Some(level @ 2..) => (
             format!("kernel.yama.ptrace_scope is {level}"),
@@ -163,7 +162,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
             "perf events",
             c.perf,
             "the timer sampler works",
-            &format!("{perf_cause}{fallback}"),
+            &format!("{perf_cause}, so run makes all dense memory huge, and not only what is hot"),
             perf_fix,
         ),
         miss_sampler(c),
@@ -197,7 +196,7 @@ pub fn doctor(options: cli::Output) -> Result<()> {
     super::check_proc()?;
     remote::prepare();
     let capabilities = Capabilities::probe(root());
-    let reachable = capabilities.ptrace || capabilities.perf && capabilities.acts_from_outside();
+    let reachable = capabilities.ptrace || capabilities.acts_from_outside();
     let ready = capabilities.obstacle().is_none() && reachable;
     let report = Report {
         version: VERSION,

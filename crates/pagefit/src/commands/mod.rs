@@ -22,6 +22,7 @@ use crate::output::{self, failure};
 use crate::tuner::Goal;
 use anyhow::Result;
 use pagefit_core::Budget;
+use pagefit_core::code::Threshold;
 use pagefit_core::plan::Plan;
 use pagefit_linux::launch::LaunchError;
 use pagefit_linux::process::Folder;
@@ -64,7 +65,8 @@ fn goal(Budgets { budget, huge_budget }: Budgets, code: Code, plan: Option<Plan>
     Goal::Fit {
         code_threshold: code
             .code_threshold
-            .or(plan.as_ref().and_then(|p| Some(p.code.as_ref()?.threshold))),
+            .or(plan.as_ref().and_then(|p| Some(p.code.as_ref()?.threshold)))
+            .or(Some(Threshold::OFF)),
         budget: budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT),
         huge_budget: huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget)),
         plan: plan.map(Box::new),

@@ -8,9 +8,9 @@ use anyhow::Result;
 use pagefit_core::planner::Request;
 use pagefit_core::profile::Profile;
 use pagefit_core::verdict::{self, Verdict};
-use pagefit_linux::launch::{self, Verdict as Ending};
+use pagefit_linux::launch::{self, Options};
 use pagefit_linux::pmu::Unit;
-use pagefit_linux::signals::Status;
+use pagefit_linux::signals::{self, Status};
 use pagefit_linux::{Capabilities, Pid, faults, remote};
 use pagefit_sample::sampler::{Refusal, Source};
 use serde::Serialize;
@@ -50,9 +50,15 @@ fn profile(findings: Findings, source: Source) -> Result<Profile> {
 }
 
 /// Records a running process and its descendants.
-pub fn watch(pid: Pid, source: Source, duration: Option<Duration>) -> Result<Profile> {
+pub fn watch(
+    pid: Pid,
+    source: Source,
+    duration: Option<Duration>,
+    pauses: cli::Pauses,
+) -> Result<Profile> {
     remote::prepare();
-    let mut tuner = Tuner::new(Goal::Record(source), Family::Of(super::open(pid)?.folder));
+    let mut tuner = Tuner::new(Goal::Record(source), Family::Of(super::open(pid)?.folder))
+        .with_pauses(pauses.pause_threads);
     source.check(tuner.capabilities()).map_err(refused)?;
     if duration.is_none() {
         output::note(&format!("recording process {pid} until it ends; Ctrl-C stops and saves"));
@@ -73,30 +79,35 @@ pub fn record(options: cli::Record) -> Result<()> {
     let destination = Destination::new(&options.path)?
         .spares(options.command.iter().map(std::path::Path::new))?;
     super::check_proc()?;
-    if source != Source::Auto {
-        source.check(&Capabilities::probe(root())).map_err(refused)?;
-    }
+    let pauses = options.pauses.pause_threads;
+    // The probes need SIGCHLD, and the command must still get the signal state that pagefit got.
+    let ignored = signals::set_ignored(libc::SIGCHLD, false);
+    source.check(&Capabilities::probe(root()).with_pauses(pauses)).map_err(refused)?;
+    signals::set_ignored(libc::SIGCHLD, ignored);
     if source == Source::Access {
         output::note(
             "warning: this clears the access bits of up to 10,000 pages a second. The kernel keeps a copy for reclaim, but other users of idle page tracking lose them",
         );
     }
-    let mut job = None;
     let mut profile = if let Some(pid) = options.pid {
-        watch(pid, source, options.duration)?
+        watch(pid, source, options.duration, options.pauses)?
     } else {
-        let job = job.insert(launch::start(&options.command, Ending::Tuner, &[1, 2])?);
-        let mut tuner = Tuner::new(Goal::Record(source), Family::Launched);
-        let status = tuner.follow(job);
-        if status != Status::Exited(0) {
-            output::note(&format!(
-                "warning: the program ended with status {}, so this may not be a whole run",
-                status.code()
-            ));
-        }
+        let launching = Options { diverts_output: options.output.json, ..Options::WATCHED };
+        let job = launch::start(&options.command, launching)?;
+        let mut tuner =
+            Tuner::new(Goal::Record(source), Family::Launched(job.into())).with_pauses(pauses);
+        let failed = tuner.follow().map(Status::code).filter(|&code| code != 0);
         let findings = tuner.finish();
         let taken: u64 = findings.outcomes.iter().map(|outcome| outcome.minor_faults).sum();
         let mut profile = profile(findings, source)?;
+        if let Some(code) = failed {
+            let ended = format!("the program ended with status {code}");
+            if profile.regions.iter().all(|region| region.samples.is_empty()) {
+                let cause = format!("{ended} before it could be sampled, so nothing was saved");
+                return Err(failure(cause, "check that the command works without pagefit"));
+            }
+            output::note(&format!("warning: {ended}, so this may not be a whole run"));
+        }
         let avoidable = taken.min(profile.filled_small() / profile.pages.base);
         profile.fault_seconds = Some(avoidable as f64 * faults::cost().as_secs_f64());
         profile

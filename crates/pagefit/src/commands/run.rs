@@ -6,7 +6,7 @@ use crate::{cli, output};
 use anyhow::Result;
 use pagefit_core::code::Threshold;
 use pagefit_linux::coalesce::{self, Coalescing};
-use pagefit_linux::launch::{self, Verdict};
+use pagefit_linux::launch::{self, Options, Verdict};
 use std::path::Path;
 
 pub fn run(options: cli::Run) -> Result<()> {
@@ -28,11 +28,14 @@ pub fn run(options: cli::Run) -> Result<()> {
     if matches!(goal, Goal::Fit { code_threshold, .. } if code_threshold != Some(Threshold::OFF)) {
         coalesce::request_alignment(root());
     }
-    let job = launch::start(&options.command, Verdict::Program, &[2])
-        .unwrap_or_else(|error| super::exit_for(&error));
-    let mut tuner = Tuner::new(goal, Family::Launched);
-    let status = tuner.follow(&job);
-    let summary = Summary::new(tuner.finish(), Some(status), coalescing);
+    let keep: &[i32] = if options.quiet { &[] } else { &[2] };
+    let launching = Options { verdict: Verdict::Program, keep, helpers: true, ..Options::WATCHED };
+    let job =
+        launch::start(&options.command, launching).unwrap_or_else(|error| super::exit_for(&error));
+    let mut tuner =
+        Tuner::new(goal, Family::Launched(job.into())).with_pauses(options.pauses.pause_threads);
+    let status = tuner.follow();
+    let summary = Summary::new(tuner.finish(), status, coalescing);
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use pagefit_core::Bytes;
 use pagefit_core::working_set::WorkingSet;
 use pagefit_linux::Pid;
-use pagefit_linux::launch::{self, Verdict};
+use pagefit_linux::launch::{self, Options, Wake};
 use pagefit_linux::process::{descendants, everyone};
 use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_snapshot::{MemoryFile, Method, Recorder, Recording, SnapshotError};
@@ -56,12 +56,12 @@ fn record_command(
 ) -> Result<(Recording, Status), SnapshotError> {
     // The cache must be ready before the command starts.
     let mut recorder = Recorder::start(memory)?;
-    let job = launch::start(command, Verdict::Tuner, &[1, 2]).unwrap_or_else(|e| exit_for(&e));
+    let mut job = launch::start(command, Options::WATCHED).unwrap_or_else(|e| exit_for(&e));
     loop {
-        if let Some(status) = job.poll() {
+        let sleep = recorder.step(|| descendants(root(), Pid::this()));
+        if let Some(Wake::Ended(Some(status))) = job.wait(sleep) {
             return Ok((recorder.finish()?, status));
         }
-        std::thread::sleep(recorder.step(|| descendants(root(), Pid::this())));
     }
 }
 

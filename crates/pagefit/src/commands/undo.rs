@@ -6,6 +6,8 @@ use crate::output::{self, VERSION, failure};
 use crate::tuner::{Changer, Throttle, Undone, root};
 use anyhow::Result;
 use pagefit_core::Bytes;
+use pagefit_linux::backend::Starter;
+use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, process, remote};
 use serde::Serialize;
 use std::time::Instant;
@@ -53,7 +55,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
     remote::prepare();
     let (pid, start) = (options.pid, Instant::now());
     let (top, journals) = (super::open(pid)?, Journals::open()?);
-    let capabilities = Capabilities::probe(root());
+    let capabilities = Capabilities::probe(root()).with_pauses(options.pauses.pause_threads);
     let (mut report, mut found, mut other) = (Undone::default(), false, None);
     let mut throttle = Throttle::new(options.stall_limit);
     // The named process stays locked, so that no attach begins meanwhile.
@@ -76,15 +78,18 @@ pub fn undo(options: cli::Attach) -> Result<()> {
             ));
         }
         super::attach::check_access(&process, &capabilities)?;
-        let (folder, mut changer) =
-            (process.folder.try_clone()?, Changer::new(process, &capabilities, false, start));
+        let (folder, mut changer) = (
+            process.folder.try_clone()?,
+            Changer::new(process, &capabilities, Starter::Other, start),
+        );
         let failed = changer.take_back(journal, &capabilities, &mut throttle, &mut report).err();
         if let Some(error) = failed.filter(|_| folder.stat().is_some_and(|stat| stat.state != 'Z'))
         {
-            return Err(failure(
-                format!("cannot change process {member}: {error}"),
-                "undo again while it is at work; your journal is kept",
-            ));
+            let fix = match error {
+                RemoteError::NoHelper => "undo again with --pause-threads; your journal is kept",
+                _ => "undo again while it is at work; your journal is kept",
+            };
+            return Err(failure(format!("cannot change process {member}: {error}"), fix));
         }
     }
     if options.output.json {

@@ -1,18 +1,16 @@
 //! All that a tuner learned.
 
-use super::Outcome;
+use super::{Outcome, Probed};
 use pagefit_core::Bytes;
 use pagefit_core::code::CodeMapping;
 use pagefit_core::plan::Plan;
 use pagefit_core::profile::{Profile, Region};
-use pagefit_linux::Capabilities;
 use pagefit_sample::sampler::Source;
 use pagefit_sample::symbols::Sites;
-use std::cell::LazyCell;
 use std::time::Duration;
 
 pub struct Findings {
-    pub capabilities: LazyCell<Capabilities>,
+    pub capabilities: Probed,
     pub elapsed: Duration,
     pub peak_resident: Bytes,
     /// Largest first.

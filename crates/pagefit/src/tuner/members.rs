@@ -8,7 +8,10 @@ use super::{
     WORTH_WATCHING, root,
 };
 use pagefit_core::Bytes;
+use pagefit_core::code::Threshold;
+use pagefit_linux::backend::Starter;
 use pagefit_linux::process::{self, Folder};
+use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Pid, Process};
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -64,7 +67,7 @@ impl Tuner {
         if newest.is_none() || newest != self.newest_pid || self.members.is_empty() {
             self.newest_pid = newest;
             let found = match &self.family {
-                Family::Launched => process::descendants(root(), Pid::this()),
+                Family::Launched(job) => job.processes(),
                 Family::Only(all) => all.iter().flat_map(Folder::try_clone).collect(),
                 Family::Chosen { .. } => {
                     self.members.values().flat_map(|member| member.folder.try_clone()).collect()
@@ -77,7 +80,7 @@ impl Tuner {
             };
             for folder in found.into_iter().filter(|folder| folder.pid != Pid::this()) {
                 // What was running before the tuner has long since settled.
-                let is_old = self.weighed.is_zero() && !matches!(self.family, Family::Launched);
+                let is_old = self.weighed.is_zero() && !matches!(self.family, Family::Launched(_));
                 let (pid, next_try) = (folder.pid, if is_old { now } else { now + SETTLE });
                 self.members
                     .entry(pid)
@@ -155,6 +158,20 @@ impl Tuner {
         growth
     }
 
+    /// Whether anything could come of watching a process that has no helper.
+    fn has_use_without_a_helper(&self) -> bool {
+        let capabilities = &self.capabilities;
+        let is_only_for_data = match self.goal {
+            Goal::Fit { code_threshold, .. } => code_threshold == Some(Threshold::OFF),
+            Goal::Everywhere => true,
+            Goal::Record(_) => false,
+        };
+        !is_only_for_data
+            || capabilities.acts_from_outside()
+            || capabilities.may_pause
+            || capabilities.hints
+    }
+
     /// Fails with the reason, unless the process has merely ended.
     fn target(&self, folder: &Folder) -> Result<Target, Option<String>> {
         let process = folder.try_clone().and_then(Process::open).map_err(|error| {
@@ -165,8 +182,15 @@ impl Tuner {
         if matches!(&self.family, Family::Chosen { belongs, .. } if !belongs(folder)) {
             return Err(None);
         }
-        let (descendant, patron) = (matches!(self.family, Family::Launched), self.commons.patron);
-        let mut changer = Changer::new(process, &self.capabilities, descendant, self.start);
+        let starter = match &self.family {
+            Family::Launched(job) => Starter::Pagefit(job.helper(folder.pid)),
+            _ => Starter::Other,
+        };
+        if matches!(starter, Starter::Pagefit(None)) && !self.has_use_without_a_helper() {
+            return Err(Some(RemoteError::NoHelper.to_string()));
+        }
+        let patron = self.commons.patron;
+        let mut changer = Changer::new(process, &self.capabilities, starter, self.start);
         if let Some(service) = &self.commons.service {
             let own = service.journal(folder).map_err(|error| match error.kind() {
                 ErrorKind::NotFound => None,

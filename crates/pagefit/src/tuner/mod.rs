@@ -34,10 +34,10 @@ use pagefit_core::code::{CodeMapping, Threshold};
 use pagefit_core::plan::Plan;
 use pagefit_core::profile::Region;
 use pagefit_core::{Budget, Bytes};
-use pagefit_linux::launch::Job;
+use pagefit_linux::launch::{Job, Wake};
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::signals::{SignalSet, Status};
-use pagefit_linux::{Capabilities, Pid};
+use pagefit_linux::{Capabilities, Pid, remote};
 use pagefit_sample::sampler::Source;
 use pagefit_sample::symbols::Sites;
 use patron::Patron;
@@ -66,6 +66,7 @@ pub enum Goal {
         budget: Budget,
         huge_budget: Option<Budget>,
         plan: Option<Box<Plan>>,
+        /// None for the core's own.
         code_threshold: Option<Threshold>,
     },
     /// Huge pages wherever there is memory.
@@ -76,8 +77,8 @@ pub enum Goal {
 
 /// Whom the tuner follows.
 pub enum Family {
-    /// This process's own descendants.
-    Launched,
+    /// What pagefit started.
+    Launched(Box<Job>),
     /// A running process and its descendants.
     Of(Folder),
     /// These, without their descendants.
@@ -89,7 +90,7 @@ pub enum Family {
 impl Family {
     /// Whether others started it. It is then looked at seldom, even if it is only recorded.
     fn is_service(&self) -> bool {
-        !matches!(self, Self::Launched | Self::Chosen { is_starting: true, .. })
+        !matches!(self, Self::Launched(_) | Self::Chosen { is_starting: true, .. })
     }
 }
 
@@ -109,13 +110,16 @@ impl Commons {
     }
 }
 
+/// What the machine allows, found when it is first needed.
+pub type Probed = LazyCell<Capabilities, Box<dyn FnOnce() -> Capabilities>>;
+
 pub struct Tuner {
     goal: Goal,
     family: Family,
     /// It takes the place of the goal's budgets.
     mandate: Option<Mandate>,
     /// Probed when first needed, so that a short program never waits for it.
-    capabilities: LazyCell<Capabilities>,
+    capabilities: Probed,
     start: Instant,
     members: BTreeMap<Pid, Member>,
     churn: Churn,
@@ -148,7 +152,7 @@ impl Tuner {
             goal,
             family,
             mandate: None,
-            capabilities: LazyCell::new(|| Capabilities::probe(root())),
+            capabilities: LazyCell::new(Box::new(|| Capabilities::probe(root()))),
             start: Instant::now(),
             members: BTreeMap::new(),
             churn: Churn::default(),
@@ -167,6 +171,13 @@ impl Tuner {
             regions: Vec::new(),
             code: Vec::new(),
         }
+    }
+
+    /// It stops no running thread unless this allows it.
+    pub fn with_pauses(mut self, allowed: bool) -> Self {
+        let probe = move || Capabilities::probe(root()).with_pauses(allowed);
+        self.capabilities = LazyCell::new(Box::new(probe));
+        self
     }
 
     pub fn with_service(mut self, service: Service) -> Self {
@@ -191,6 +202,7 @@ impl Tuner {
         loop {
             suspension.get_or_insert_with(|| SignalSet::of(&[libc::SIGTSTP]).defer());
             let sleep = self.tick().min(left());
+            remote::release_strays();
             suspension.take_if(|_| self.targets().all(|target| target.deadline().is_none()));
             if stop.take(sleep).is_some() || left().is_zero() || !self.has_members() {
                 return;
@@ -210,21 +222,22 @@ impl Tuner {
         (self.targets().map(|target| target.huge).sum::<Bytes>().min(all), all)
     }
 
-    /// Works until the job's program has ended.
-    pub fn follow(&mut self, job: &Job) -> Status {
+    /// Works until the program that pagefit started has ended. Returns its status, if that is known.
+    pub fn follow(&mut self) -> Option<Status> {
         // A planned program is known to be large, and the probes are quickest before it is busy.
         if matches!(self.goal, Goal::Fit { plan: Some(_), .. }) {
             LazyCell::force(&self.capabilities);
         }
-        loop {
-            if let Some(status) = job.poll() {
-                return status;
+        let mut sleep = Duration::ZERO;
+        while let Family::Launched(job) = &mut self.family {
+            match job.wait(sleep) {
+                Some(Wake::Ended(status)) => return status,
+                Some(Wake::Alarm) => self.sleep = SHORTEST_SLEEP,
+                None => {}
             }
-            let signal = SignalSet::of(&[libc::SIGCHLD]).take(self.tick());
-            if signal.is_some_and(|signal| signal.from_descriptor) {
-                self.sleep = SHORTEST_SLEEP;
-            }
+            sleep = self.tick();
         }
+        None
     }
 
     /// Whether any member is still there.

@@ -19,6 +19,9 @@ use std::fmt::{self, Display};
 /// The text lists this many processes. The JSON has them all.
 const LISTED: usize = 4;
 
+const NOT_STARTED_BY_US: &str = "without pausing threads, an ordinary user can tune only the programs that pagefit or a short shell script starts
+  fix: put pagefit run directly before that program, or use sudo, or give --pause-threads";
+
 /// The JSON describes this many mappings of each.
 const MAPPINGS: usize = 32;
 
@@ -321,10 +324,16 @@ impl Summary {
         } else if let Some((cause, fix)) = findings.capabilities.obstacle() {
             notes.push(format!("not tuned: {cause}\n  fix: {fix}"));
         } else {
-            if !findings.capabilities.ptrace
-                && processes.iter().any(|p| p.obstacle.is_some() || p.huge == Bytes::ZERO)
-            {
-                notes.push("ptrace is denied here\n  fix: see pagefit doctor".into());
+            let no_helper = Some(RemoteError::NoHelper.to_string());
+            if processes.iter().any(|p| p.obstacle == no_helper) {
+                let note = match (findings.capabilities.ptrace, status.is_some()) {
+                    (false, _) => "ptrace is denied here\n  fix: see pagefit doctor",
+                    (true, true) => NOT_STARTED_BY_US,
+                    (true, false) => {
+                        "a paused thread can see a system call cut short\n  fix: accept that with --pause-threads"
+                    }
+                };
+                notes.push(note.into());
             }
             if findings.capabilities.thp.is_always() && !findings.capabilities.pagemap_scan {
                 notes.push("before Linux 6.7, the huge pages that the kernel made by itself are not counted".into());

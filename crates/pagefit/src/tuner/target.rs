@@ -358,6 +358,8 @@ impl Target {
             };
         }
         let Changer { process, backend, space, outcome, .. } = &mut self.changer;
+        // The daemon changes nothing without evidence of a gain.
+        space.is_unsampled = self.sampler.is_none() && commons.patron == Patron::User;
         let Some(sampler) = self
             .sampler
             .as_mut()

@@ -1,13 +1,15 @@
 //! A program behaves under `run` as it does alone, even when pagefit is killed.
 
-use crate::support::{Stage, text};
-use pagefit_linux::process::descendants;
+use crate::jobs::eventually;
+use crate::support::{Stage, is_full, is_root, require, text};
+use pagefit_linux::process::{Folder, descendants};
 use pagefit_linux::{Pid, signals};
-use std::io::{BufRead, BufReader};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
+
+/// With perf events allowed, where the machine allows them, and denied.
+const FILTERS: [&str; 2] = ["", "deny perf_event_open errno"];
 
 #[test]
 fn streams_environment_descriptors_and_signal_state_are_the_programs_own() {
@@ -19,6 +21,8 @@ fn streams_environment_descriptors_and_signal_state_are_the_programs_own() {
         "@ ls /proc/self/fd 7</dev/null <&-",
         "@ grep -E '^Sig(Blk|Ign)' /proc/self/status",
         "trap '' CHLD PIPE INT; @ grep -E '^Sig(Blk|Ign)' /proc/self/status",
+        "@ sh -c 'grep TracerPid /proc/self/status'",
+        "@ sh -c 'a=no-such; pgrep -cf $a-program'",
         "ulimit -Sn 99; @ cat /proc/self/limits",
         "@ sh -c 'echo out; echo error >&2; exit 7'",
         "@ yes | head -1; echo ${PIPESTATUS[0]}",
@@ -34,16 +38,6 @@ fn streams_environment_descriptors_and_signal_state_are_the_programs_own() {
 }
 
 #[test]
-fn death_by_a_signal_is_passed_on_as_such() {
-    let stage = Stage::with(&[]);
-    for signal in [libc::SIGTERM, libc::SIGKILL, libc::SIGSEGV] {
-        let output =
-            stage.output(&format!("ulimit -c 0; exec pagefit run -- sh -c 'kill -{signal} $$'"));
-        assert_eq!(output.status.signal(), Some(signal));
-    }
-}
-
-#[test]
 fn failures_to_start_give_the_statuses_of_env() {
     let stage = Stage::with(&[]);
     stage.fails("pagefit run -- no-such-program", 127);
@@ -55,71 +49,138 @@ fn failures_to_start_give_the_statuses_of_env() {
 }
 
 #[test]
-fn a_signal_arrives_once_whether_sent_to_pagefit_or_to_its_group() {
-    let stage = Stage::with(&["conduct"]);
-    for (sign, signal) in [(1, libc::SIGTERM), (1, 40), (-1, 40)] {
-        let mut command =
-            stage.command(&format!("exec pagefit run -q -- conduct listener {signal}"));
-        let mut child = command.process_group(0).stdout(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-        assert_eq!(lines.next().unwrap(), "ready");
-        signals::send(Pid(sign * child.id() as i32), signal, None);
-        assert_eq!(lines.next().unwrap(), "caught 1");
-        assert!(child.wait().unwrap().success());
+fn a_tuned_program_has_no_child_no_second_thread_and_no_signal() {
+    Stage::tunable(&["conduct"]).ok("pagefit run -- conduct alone");
+}
+
+#[test]
+fn a_million_blocking_calls_end_as_they_would_alone() {
+    let stage = Stage::tunable(&["transfers", "deny"]);
+    for filter in FILTERS {
+        stage.ok(&format!("{filter} pagefit run -- transfers 1000000"));
     }
 }
 
 #[test]
-fn job_control_works_at_a_terminal() {
-    Stage::with(&["conduct"]).ok("conduct terminal pagefit run -q -- conduct listener 2");
+fn a_leak_check_can_trace_its_threads() {
+    let stage = Stage::tunable(&["deny"]);
+    stage.build(&["cc", "-O2", "-pthread", "-fsanitize=address", "-o", "leaks"], "leaks.c");
+    for filter in FILTERS {
+        for _ in 0..if is_full() { 500 } else { 25 } {
+            assert_eq!(stage.ok(&format!("{filter} pagefit run -q -- leaks")).1, "");
+        }
+    }
 }
 
 #[test]
-fn no_call_is_interrupted_or_cut_short() {
-    // Recording by ptrace stops threads hundreds of times a second, wherever they are.
+fn a_debugger_can_attach_at_any_moment() {
     let stage = Stage::tunable(&["conduct", "deny"]);
-    assert_eq!(stage.ok("deny perf_event_open errno pagefit record -o p -- conduct calls").1, "");
-    stage.says("pagefit run -- conduct calls", "on huge pages");
+    for filter in FILTERS {
+        stage.ok(&format!("{filter} pagefit run -- conduct attached"));
+    }
 }
 
 #[test]
-fn a_filtered_program_is_never_stopped() {
-    Stage::tunable(&["conduct", "deny"])
-        .says("pagefit run -- deny restart_syscall kill conduct naps", "filters its own");
+fn a_setuid_program_keeps_its_privilege_however_it_is_started() {
+    let stage = Stage::with(&[]);
+    require(is_root(), "only root can make a setuid program");
+    let setup = r"cp /usr/bin/id /bin/cat . && cp id hidden && chmod u+s id cat && chmod 4711 hidden
+        printf '#! ./cat /proc/self/status\n' >script && printf '#!./script\n' >nested
+        chmod +x script nested";
+    assert!(stage.command_as_caller(setup).status().unwrap().success());
+    require(stage.ok("./id -u").0 == "0\n", "setuid has no effect here");
+    for job in ["./id -u", "./hidden -u", "env id -u", "sh -c 'cd /; $OLDPWD/id -u; true'"] {
+        assert_eq!(stage.ok(&format!("pagefit run -q -- {job}")).0, "0\n", "{job}");
+    }
+    for job in ["./script", "env ./nested"] {
+        let users = stage.ok(&format!("pagefit run -q -- {job} | grep ^Uid")).0;
+        assert_eq!(users, "Uid:\t65534\t0\t0\t0\n", "{job}");
+    }
+}
+
+#[test]
+fn the_file_and_its_locks_are_free_as_soon_as_the_program_has_ended() {
+    let stage = Stage::tunable(&["conduct"]);
+    let reuse = "true >>copy; flock -n lock true";
+    stage.ok(&format!("set -e; cp conduct copy; pagefit run -q -- copy mapper lock; {reuse}"));
+    stage.ok(&format!("pagefit run -q -- sh -ec 'copy mapper lock; {reuse}'"));
+}
+
+#[test]
+fn a_filter_that_punishes_the_making_of_a_helper_is_not_provoked() {
+    let stage = Stage::tunable(&["memory", "deny"]);
+    stage.says("deny close_range kill pagefit run -- memory untouched", "not tuned");
+}
+
+#[test]
+fn a_program_that_filters_its_own_calls_is_tuned_or_skipped_and_never_paused() {
+    let stage = Stage::tunable(&["conduct", "deny"]);
+    let job = "deny restart_syscall kill conduct naps";
+    stage.says(&format!("pagefit run --pause-threads -- {job}"), "filters its own");
+    stage.says(&format!("pagefit run -- {job}"), "only by pausing one of its threads");
+}
+
+#[test]
+fn with_pauses_the_common_calls_are_still_finished() {
+    require(cfg!(target_arch = "x86_64"), "only x86-64 lets a call be finished");
+    // Recording by ptrace stops threads hundreds of times a second, wherever they are.
+    let record = "deny perf_event_open errno pagefit record --pause-threads --json -o p";
+    let verdict = Stage::tunable(&["conduct", "deny"]).json(&format!("{record} -- conduct calls"));
+    assert!(verdict["misses"].as_u64() > Some(0), "{verdict}");
 }
 
 #[test]
 fn exec_from_a_thread_in_the_middle_of_tuning_is_harmless() {
-    Stage::tunable(&["conduct", "deny"])
-        .ok("deny perf_event_open errno pagefit run --budget 64M -- conduct execs 40");
+    let stage = Stage::tunable(&["conduct", "deny"]);
+    let run = "deny perf_event_open errno pagefit run";
+    stage.ok(&format!("for _ in $(seq 10); do {run} -- conduct execs 1 || exit; done"));
+    // No helper follows a program through its own exec.
+    stage.ok(&format!("{run} --pause-threads -- conduct execs 20"));
+}
+
+fn named(name: &str, below: Pid) -> Option<Folder> {
+    let mut all = descendants(Path::new("/"), below).into_iter();
+    all.find(|process| process.stat().is_some_and(|stat| stat.name == name))
+}
+
+fn spin_for(duration: Duration) {
+    let end = Instant::now() + duration;
+    while Instant::now() < end {}
 }
 
 #[test]
-fn the_program_survives_the_tuner_being_killed_at_200_moments() {
+fn the_program_survives_the_tuner_being_killed_or_stopped_at_200_moments() {
     let stage = Stage::tunable(&["conduct", "deny"]);
-    let expected = stage.ok("conduct churn 5").0;
-    let (mut state, mut while_traced) = (1_u64, 0);
+    let expected = stage.ok("conduct churn 4").0;
+    let (mut state, mut while_traced, mut once_tuned) = (1_u64, 0, 0);
     for trial in 0..200 {
-        let (filter, threaded) =
-            (["", "deny perf_event_open errno"][trial % 2], ["", "threaded"][trial / 2 % 2]);
-        let script =
-            format!("exec {filter} pagefit run -q --budget 16M -- conduct churn 5 {threaded}");
-        let child =
-            stage.command(&script).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        std::thread::sleep(Duration::from_micros((state >> 33) % 90_000));
-        let supervisor = Pid(child.id() as i32);
-        if let [tuner, program, ..] = &descendants(Path::new("/"), supervisor)[..] {
-            let is_traced = || program.text("status").is_ok_and(|s| !s.contains("TracerPid:\t0"));
-            // Few moments fall in a call by chance, so most trials wait for the next.
-            let patience =
-                Instant::now() + Duration::from_millis(if trial % 5 > 0 { 20 } else { 0 });
-            while !is_traced() && Instant::now() < patience {}
-            let aim = Instant::now() + Duration::from_micros((state >> 20) % 300);
-            while Instant::now() < aim {}
-            while_traced += usize::from(is_traced());
-            signals::send(tuner.pid, libc::SIGKILL, None);
+        let (filter, signal) = (FILTERS[trial % 2], [libc::SIGKILL, libc::SIGSTOP][trial / 2 % 2]);
+        let job = "sh -c 'sleep 0; sleep 0; conduct churn 4 threaded; exit'";
+        let mut command =
+            stage.command(&format!("exec {filter} pagefit run -q --budget 16M -- {job}"));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (started, mut tuner) = (Pid(child.id() as i32), None);
+        while tuner.is_none() && child.try_wait().unwrap().is_none() {
+            tuner = named("pagefit-tuner", started);
         }
+        let shows = |name, file, nothing| {
+            named(name, started)
+                .and_then(|p| p.text(file).ok())
+                .is_some_and(|t| !t.contains(nothing))
+        };
+        // Half of the moments fall while helpers are being made, and half while one is at work.
+        let is_tuned = || shows("conduct", "smaps_rollup", "AnonHugePages:         0 kB");
+        while trial / 4 % 2 == 1 && child.try_wait().unwrap().is_none() {
+            if is_tuned() {
+                once_tuned += 1;
+                break;
+            }
+        }
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        spin_for(Duration::from_micros((state >> 33) % 6000));
+        while_traced += usize::from(shows("sh", "status", "TracerPid:\t0\n"));
+        tuner.filter(|t| !t.has_ended()).inspect(|tuner| signals::send(tuner.pid, signal, None));
+        eventually("the job has ended", || child.try_wait().unwrap().is_some());
         let output = child.wait_with_output().unwrap();
         assert_eq!(
             (text(&output.stdout), output.status.code()),
@@ -128,14 +189,33 @@ fn the_program_survives_the_tuner_being_killed_at_200_moments() {
             text(&output.stderr)
         );
     }
-    assert!(while_traced >= 20, "only {while_traced} kills fell while a thread was held");
+    assert!(while_traced >= 50 && once_tuned >= 50, "{while_traced} traced, {once_tuned} tuned");
 }
 
 #[test]
-fn the_program_survives_every_pagefit_process_being_killed() {
-    let stage = Stage::with(&["conduct"]);
-    let script = "pagefit run -- sh -c 'kill -9 $PPID $(cut -d\" \" -f4 /proc/$PPID/stat); conduct churn 2' | cat";
-    assert_eq!(stage.ok(script).0, stage.ok("conduct churn 2").0);
+fn with_pauses_a_service_runs_on_when_attach_is_stopped_or_killed() {
+    let stage = Stage::tunable(&["conduct", "deny"]);
+    let mut service = stage.command("exec conduct open").spawn().unwrap();
+    let folder = Folder::open(Path::new("/"), Pid(service.id() as i32)).unwrap();
+    let is_held = || folder.stat().unwrap().state == 't';
+    let record = "exec deny perf_event_open errno pagefit record --pause-threads -o p --pid";
+    let mut caught = 0;
+    while caught < 6 {
+        let mut command = stage.command(&format!("{record} {}", folder.pid));
+        let mut pagefit = command.stderr(Stdio::null()).spawn().unwrap();
+        while !is_held() {
+            assert!(pagefit.try_wait().unwrap().is_none());
+        }
+        signals::send(Pid(pagefit.id() as i32), [libc::SIGSTOP, libc::SIGKILL][caught % 2], None);
+        std::thread::sleep(Duration::from_millis(10));
+        caught += usize::from(is_held() || caught % 2 == 1);
+        eventually("the service runs again", || !is_held());
+        pagefit.kill().unwrap();
+        pagefit.wait().unwrap();
+    }
+    assert!(service.try_wait().unwrap().is_none());
+    service.kill().unwrap();
+    service.wait().unwrap();
 }
 
 #[test]

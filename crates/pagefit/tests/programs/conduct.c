@@ -2,7 +2,11 @@
 #include "common.h"
 #include <fcntl.h>
 #include <pty.h>
+#include <sched.h>
 #include <sys/epoll.h>
+#include <sys/file.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/time.h>
@@ -130,7 +134,7 @@ static void *exec_again(void *rounds)
 	char next[16];
 
 	snprintf(next, sizeof(next), "%d", atoi(rounds) - 1);
-	memset(reserve(2 * SIZE), 1, SIZE + atoi(rounds) * MIB / 2);
+	read_until_huge(scattered(2 * SIZE), 2 * SIZE, BLOCK);
 	execl("/proc/self/exe", "conduct", "execs", next, NULL);
 	exit(1);
 }
@@ -159,6 +163,57 @@ static void listener(char **arguments)
 	printf("caught %d\n", caught);
 }
 
+/* Has a child attach to it as a debugger would, over and over, for as long as it is being tuned. */
+static void attached(char **unused)
+{
+	pid_t parent = getpid(), child;
+	int status;
+
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+	child = fork();
+	while (!child) {
+		expect(!ptrace(PTRACE_SEIZE, parent, 0, 0) && !ptrace(PTRACE_INTERRUPT, parent, 0, 0));
+		expect(waitpid(parent, NULL, __WALL) == parent && !ptrace(PTRACE_DETACH, parent, 0, 0));
+		usleep(100);
+	}
+	for (int round = 0; round < 4; round++)
+		read_until_huge(scattered(SIZE), SIZE, SIZE);
+	expect(!waitpid(child, &status, WNOHANG));
+	kill(child, SIGKILL);
+}
+
+/* Works for ever, and lets anyone trace it. */
+static void open_to_all(char **unused)
+{
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+	prctl(PR_SET_PDEATHSIG, SIGKILL);
+	read_for(scattered(SIZE), SIZE, 10 * DEADLINE);
+}
+
+/* Holds its file and a lock through a mapping, and memory that takes a while to free. */
+static void mapper(char **arguments)
+{
+	int file = open(arguments[0], O_RDWR | O_CREAT, 0600);
+
+	expect(!flock(file, LOCK_EX | LOCK_NB));
+	expect(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0) != MAP_FAILED);
+	read_until_huge(scattered(SIZE), SIZE, SIZE);
+	scattered(8 * SIZE);
+}
+
+/* Once it is tuned, it must still have one thread, no child of any kind, and no signal waiting. */
+static void alone(char **unused)
+{
+	sigset_t signals;
+
+	sigfillset(&signals);
+	sigprocmask(SIG_BLOCK, &signals, NULL);
+	read_until_huge(scattered(SIZE), SIZE, SIZE);
+	expect(waitpid(-1, NULL, __WALL | WNOHANG) < 0 && errno == ECHILD);
+	expect(!unshare(CLONE_THREAD));
+	expect(!sigpending(&signals) && sigisemptyset(&signals));
+}
+
 static void await(int terminal, const char *text)
 {
 	char seen[256] = "";
@@ -167,7 +222,7 @@ static void await(int terminal, const char *text)
 		expect(n + 1 < sizeof(seen) && read(terminal, seen + n, 1) == 1);
 }
 
-/* Runs a job as a shell would, and types Ctrl-Z, fg and Ctrl-C at it. */
+/* Runs a job as a shell would, and types a line, Ctrl-Z, fg, another line and Ctrl-C at it. */
 static void terminal(char **command)
 {
 	int keys, status;
@@ -175,9 +230,12 @@ static void terminal(char **command)
 
 	alarm(DEADLINE);
 	if (forkpty(&keys, NULL, NULL, NULL)) {
-		await(keys, "ready");
+		expect(write(keys, "one\n", 4) == 4);
+		await(keys, "read one");
 		expect(write(keys, "\032", 1) == 1);
 		await(keys, "resumed");
+		expect(write(keys, "two\n", 4) == 4);
+		await(keys, "ready");
 		expect(write(keys, "\003", 1) == 1);
 		await(keys, "caught 1");
 		expect(wait(&status) > 0 && status == 0);
@@ -191,16 +249,34 @@ static void terminal(char **command)
 		execvp(command[0], command);
 	}
 	expect(waitpid(job, &status, WUNTRACED) == job);
-	expect(WIFSTOPPED(status) && WSTOPSIG(status) == SIGTSTP && !kill(-job, SIGCONT));
+	signal(SIGTTOU, SIG_IGN);
+	expect(WIFSTOPPED(status) && WSTOPSIG(status) == SIGTSTP && !tcsetpgrp(0, getpgrp()));
+	usleep(100000);
+	expect(!tcsetpgrp(0, job) && !kill(-job, SIGCONT));
 	puts("resumed");
 	expect(waitpid(job, &status, WUNTRACED) == job && status == 0);
+}
+
+/* The job for that. With an argument it first makes a group of its own, as `timeout` does. */
+static void reader(char **leads)
+{
+	char line[16], *interrupt[] = { "2" };
+
+	expect(!leads[0] || !setpgid(0, 0));
+	for (int i = 0; i < 2; i++) {
+		expect(fgets(line, sizeof(line), stdin));
+		printf("read %s", line);
+	}
+	listener(interrupt);
 }
 
 int main(int argc, char **argv)
 {
 	static const struct scenario scenarios[] = {
 		{ "calls", calls }, { "churn", churn }, { "execs", execs },
-		{ "naps", naps }, { "listener", listener }, { "terminal", terminal }, { NULL },
+		{ "naps", naps }, { "listener", listener }, { "terminal", terminal },
+		{ "reader", reader }, { "attached", attached }, { "mapper", mapper },
+		{ "alone", alone }, { "open", open_to_all }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);

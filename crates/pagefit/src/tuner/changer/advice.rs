@@ -52,7 +52,7 @@ impl Changer {
     /// Returns whether it gave any advice.
     fn stop_bloat(&mut self, always: bool, budget: Bytes) -> bool {
         let began = self.now();
-        if !self.smaps.0.is_due(began) || !self.rest.is_due(began) {
+        if !self.checks.smaps.0.is_due(began) || !self.rest.is_due(began) {
             return false;
         }
         let mut recounted = Vec::new();
@@ -84,7 +84,8 @@ impl Changer {
     /// It makes one batch of changes at most, and returns when that began.
     pub fn trim(&mut self, capabilities: &Capabilities, allowance: &Allowance) -> Option<Duration> {
         // Without advice, the kernel would make its own huge pages again.
-        let (began, advises) = (self.now(), self.patron.gives_orders_that_last());
+        let began = self.now();
+        let advises = self.patron.gives_orders_that_last() && self.backend.can_advise();
         let always = capabilities.thp.is_always() && advises;
         for at in self.space.due_for_a_look(always, began) {
             self.space.observe_waste(at, self.process.waste(at, self.pages), began);

@@ -39,7 +39,7 @@ impl Changer {
 
     /// Makes a region of a file huge in the page cache, from outside the process.
     pub fn collapse_cached(&mut self, mapping: &Mapping, at: Address) -> Result<(), Hindrance> {
-        if self.process.has_opted_out() {
+        if self.has_opted_out() {
             return Err(Hindrance::OptedOut);
         } else if self.headroom() < self.pages.huge * 2 {
             return Err(Hindrance::NoMemory);

@@ -32,6 +32,8 @@ impl Changer {
                 }
             } else if capabilities.makes_huge_pages()
                 && capabilities.prefault
+                // Only a first touch says which node a page belongs on.
+                && !capabilities.several_nodes
                 && known.len() < MAX_FRONTIERS
                 && known.iter().all(|f| f.witness != frontier.witness)
             {
@@ -85,17 +87,40 @@ impl Changer {
         if !entries.all(|entry| announce(self.journals.as_ref(), entry, &mut self.outcome)) {
             return false;
         }
-        let mut batch = self.backend.batch_in_step(&self.process);
-        frontier.window[1..].iter().for_each(|&at| batch.prefault(at));
-        let result = batch.collapse(span);
+        // A read from outside fails where a userfaultfd would be asked, and the write would ask it.
+        let ahead = &frontier.window[1..];
+        if ahead.first().is_some_and(|&at| !self.process.read(at, &mut [0])) || self.has_opted_out()
+        {
+            return false;
+        }
+        // The kernel will not collapse a block in which pages keep arriving. So the empty blocks come
+        // first, nearest first, and the witness when the fill has had time to leave it.
+        let mut batch = self.backend.batch(&self.process);
+        let mut result = Ok(Ok(()));
+        for &at in ahead {
+            batch.prefault(at);
+            match batch.collapse(Range::at(at, size)) {
+                Ok(Ok(())) => {}
+                busy @ Ok(Err(Reason::Busy)) => result = busy,
+                failure => {
+                    result = failure;
+                    break;
+                }
+            }
+        }
         drop(batch);
+        let mut is_witness_huge = false;
+        if matches!(result, Ok(Ok(()) | Err(Reason::Busy)))
+            && self.refresh_checks()
+            && self.space.area_at(witness).is_some_and(|area| !area.lazily_freed)
+        {
+            let last = self.backend.batch(&self.process).collapse(Range::at(witness, size));
+            is_witness_huge = last == Ok(Ok(()));
+            result = if is_witness_huge { result } else { last };
+        }
         for &at in &frontier.window {
-            if result == Ok(Ok(()))
-                || self
-                    .process
-                    .fill(at, self.pages)
-                    .is_ok_and(|now| now.own == size && at != witness)
-            {
+            let is_whole = || self.process.fill(at, self.pages).is_ok_and(|now| now.own == size);
+            if if at == witness { is_witness_huge } else { result == Ok(Ok(())) || is_whole() } {
                 let used = if at == witness { fill.own } else { Bytes::ZERO };
                 let added = if self.space.is_vouched_for(at) {
                     Bytes::ZERO

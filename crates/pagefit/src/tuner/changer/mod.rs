@@ -1,6 +1,7 @@
 //! Carries the policy's choices out on one process, checking each against fresh facts first.
 
 mod advice;
+mod checking;
 mod code;
 mod delegating;
 mod demoting;
@@ -17,16 +18,18 @@ use super::pace::{Chore, Pace};
 use super::sharing::Sharing;
 use super::{Outcome, Patron, root};
 use crate::journal::Journal;
+use checking::{Checks, Nodes};
 use demoting::Round;
 use hinting::Hints;
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Area, Reason, Segment, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
-use pagefit_linux::backend::{Backend, Batch};
+use pagefit_linux::backend::{Backend, Batch, Starter};
 use pagefit_linux::hints::Hinter;
 use pagefit_linux::maps::{self, Mapping};
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process, limits, process};
+use pagefit_linux::thp::Mode;
+use pagefit_linux::{Capabilities, Process, limits};
 use std::collections::BTreeSet;
 use std::io;
 use std::rc::Rc;
@@ -63,10 +66,9 @@ pub struct Changer {
     /// Nothing is tried until this is due, after trouble that is not one block's own.
     rest: Pace,
     troubles: u32,
-    /// When `smaps` may be read again, and how often it has been.
-    smaps: (Pace, u32),
-    /// The machine's count of lazy frees when it was.
-    lazy_frees: Option<u64>,
+    checks: Checks,
+    /// Whether the kernel gives huge pages to every mapping. The pagefit kernel spares small ones.
+    is_always: bool,
     hints: Option<Hints>,
     round: Round,
 }
@@ -127,14 +129,19 @@ fn split(
 
 impl Changer {
     pub fn new(
-        process: Process,
+        mut process: Process,
         capabilities: &Capabilities,
-        descendant: bool,
+        starter: Starter,
         start: Instant,
     ) -> Self {
         let pages = capabilities.thp.pages;
+        let mut checks = Checks::default();
+        if capabilities.several_nodes {
+            let by_mapping = Nodes::ByMapping(Vec::new());
+            checks.nodes = if capabilities.move_pages { Nodes::ByPage } else { by_mapping };
+        }
         Self {
-            backend: Backend::new(&process, capabilities, descendant),
+            backend: Backend::new(&mut process, capabilities, starter),
             space: Space::new(pages, start.elapsed()),
             outcome: Outcome::new(&process.folder),
             process,
@@ -150,8 +157,9 @@ impl Changer {
             headroom: (Bytes::ZERO, Duration::ZERO),
             rest: Pace::default(),
             troubles: 0,
-            smaps: (Pace::default(), 0),
-            lazy_frees: None,
+            checks,
+            is_always: capabilities.thp.huge == Some(Mode::Always)
+                && capabilities.coalescing.is_none(),
             hints: None,
             round: Round::default(),
         }
@@ -200,6 +208,7 @@ impl Changer {
     ) -> io::Result<Vec<Mapping>> {
         let mappings = self.process.mappings()?;
         let mut tunable = maps::tunable(&mappings, self.pages.huge);
+        tunable.retain(|(range, _)| !self.process.is_guard(range.start, self.pages.base));
         let writes = |range: Range| {
             range.overlapping(&mappings, |m| m.range).iter().all(|m| m.permissions[1] == b'w')
         };
@@ -221,6 +230,7 @@ impl Changer {
             let exact = found.iter().all(|block| block.huge.is_some());
             self.space.resume(&std::mem::take(&mut self.inherited), exact);
             self.tidy_journal();
+            self.notice_opt_in();
         }
         Ok(mappings)
     }
@@ -264,43 +274,25 @@ impl Changer {
             self.rest.next = self.now() + Duration::from_millis(2);
             self.outcome.unreachable += 1;
         } else {
-            self.outcome.obstacle = Some(error.to_string());
+            // Hints get the same done, only later.
+            if !(error == RemoteError::NoHelper && self.is_hinting()) {
+                self.outcome.obstacle = Some(error.to_string());
+            }
             self.back_off(self.now());
         }
     }
 
-    /// Learns which mappings carry the program's own advice or lazily freed memory. That takes
-    /// `smaps`, so it is read only when the answer matters, and ever more rarely. Returns whether
-    /// it was.
-    pub fn learn_choices(&mut self) -> bool {
-        let began = self.now();
-        if !self.smaps.0.is_due(began) {
-            return false;
-        }
-        let wholly = self.process.has_opted_out().then_some(Advice::Small);
-        for mapping in self.process.detailed_mappings().unwrap_or_default() {
-            if let Some(area) = self.space.area_at_mut(mapping.range.start) {
-                // Other advice than ours means a new mapping, or a choice made since.
-                area.advice = area.advice.filter(|&ours| Some(ours) == mapping.advice);
-                area.own_choice = wholly.or(mapping.advice.filter(|_| area.advice.is_none()));
-                area.lazily_freed = mapping.lazily_freed.share_of(mapping.resident) > 0.02;
+    fn failed(&mut self, at: Address, mut reason: Reason, began: Duration) {
+        // The kernel gives either of these for a hole that a userfaultfd is to fill.
+        if matches!(reason, Reason::Refused | Reason::MemoryLimit) {
+            self.learn_choices();
+            if self.space.area_at(at).is_some_and(|area| area.has_userfaultfd) {
+                reason = Reason::Userfaultfd;
             }
         }
-        self.smaps.0.done(
-            Chore::between(began, self.start.elapsed()),
-            Duration::from_millis(20 << self.smaps.1.min(12)),
-            100,
-        );
-        self.smaps.1 += 1;
-        true
-    }
-
-    fn failed(&mut self, at: Address, reason: Reason, began: Duration) {
         self.space.declined(at, reason, self.now());
-        match reason {
-            Reason::Refused => _ = self.learn_choices(),
-            Reason::Fragmented | Reason::MemoryLimit => self.held_up(reason, began),
-            _ => {}
+        if matches!(reason, Reason::Fragmented | Reason::MemoryLimit) {
+            self.held_up(reason, began);
         }
     }
 
@@ -328,16 +320,8 @@ impl Changer {
 
     /// Collapses blocks in order for one batch. Returns how many it dealt with.
     pub fn promote(&mut self, blocks: &[Address], allowance: &mut Allowance) -> usize {
-        if blocks.is_empty() || !self.rest.is_due(self.now()) {
+        if blocks.is_empty() || !self.rest.is_due(self.now()) || !self.refresh_checks() {
             return 0;
-        }
-        if self.smaps.0.is_due(self.now()) {
-            let count = Some(process::lazy_frees(root()));
-            if std::mem::replace(&mut self.lazy_frees, count) != count
-                || self.space.areas().iter().any(|a| a.lazily_freed)
-            {
-                self.learn_choices();
-            }
         }
         let (began, size) = (self.now(), self.pages.huge);
         let mut room = self.headroom();
@@ -364,12 +348,19 @@ impl Changer {
                 fill.own += std::mem::take(&mut fill.borrowed);
             }
             let (added, mut after) = (self.space.expected_addition(at, fill.own), *allowance);
+            let area_is = |test: fn(&Area) -> bool| self.space.area_at(at).is_some_and(test);
             let verdict = if self.process.is_shared(at, fill, self.pages) {
                 Err(Reason::Shared)
-            } else if self.space.area_at(at).is_some_and(|area| area.lazily_freed) {
+            } else if area_is(|area| area.own_choice == Some(Advice::Small)) {
+                Err(Reason::OptedOut)
+            } else if area_is(|area| area.lazily_freed) {
                 Err(Reason::LazilyFreed)
-            } else if added > Bytes::ZERO && self.space.area_at(at).is_some_and(Area::has_quota) {
+            } else if fill.own < size && area_is(|area| area.has_userfaultfd) {
+                Err(Reason::Userfaultfd)
+            } else if added > Bytes::ZERO && area_is(Area::has_quota) {
                 Err(Reason::Quota)
+            } else if self.checks.nodes.would_move(&self.process, &self.space, at) {
+                Err(Reason::Numa)
             } else if fill.swapped > Bytes::ZERO {
                 Err(Reason::Cold)
             } else if room < size * 2 {

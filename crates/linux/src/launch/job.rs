@@ -1,0 +1,260 @@
+//! The running command, as the tuner sees it.
+
+use super::Options;
+use super::supervisor::has_split_the_group;
+use crate::process::{self, Folder};
+use crate::remote::{self, Helper, PEEK, Wrappers};
+use crate::signals::{self, SignalSet, Status, Watchdog};
+use crate::{Pid, capabilities};
+use rustix::net::RecvFlags;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// The supervisor cannot catch SIGSTOP, so it is looked at this often.
+const LOOK: Duration = Duration::from_millis(20);
+
+/// Why a wait ended early.
+pub enum Wake {
+    /// Only a parent or a tracer learns the status.
+    Ended(Option<Status>),
+    /// A descriptor raised SIGCHLD.
+    Alarm,
+}
+
+/// Which of the two was stopped first, so that the tuner stopped the other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Program,
+    Supervisor,
+}
+
+pub struct Job {
+    program: Folder,
+    supervisor: Option<Folder>,
+    wrappers: Option<Wrappers>,
+    stopped_for: Option<Side>,
+    next_look: Instant,
+    /// Whether the program may have the terminal for a process group of its own, once it makes one.
+    may_take_terminal: Option<bool>,
+    watchdog: Watchdog,
+}
+
+fn open(pid: Pid) -> io::Result<Folder> {
+    Folder::open(Path::new("/"), pid)
+}
+
+fn is_stopped(process: &Folder) -> bool {
+    process.stat().is_some_and(|stat| stat.state == 'T')
+}
+
+/// None where ptrace is denied, or where a seccomp filter would punish the program for it.
+fn follow(program: Pid) -> Option<Wrappers> {
+    let status = open(Pid::this()).ok()?.text("status").ok()?;
+    let filters = crate::number(&status, "Seccomp_filters").unwrap_or(0);
+    let is_safe = filters == 0 || capabilities::works(|| remote::can_make_a_helper(filters));
+    is_safe.then(|| Wrappers::follow(program, filters).ok())?
+}
+
+impl Job {
+    /// The program has not called `exec` yet.
+    pub(super) fn new(
+        program: Pid,
+        supervisor: Option<Pid>,
+        options: Options,
+        watchdog: Watchdog,
+    ) -> io::Result<Self> {
+        _ = rustix::thread::set_name(c"pagefit-tuner");
+        Ok(Self {
+            program: open(program)?,
+            supervisor: supervisor.map(open).transpose()?,
+            wrappers: options.helpers.then(|| follow(program)).flatten(),
+            stopped_for: None,
+            next_look: Instant::now() + LOOK,
+            may_take_terminal: None,
+            watchdog,
+        })
+    }
+
+    /// The program closes this socket as it starts, or first writes to it why it could not.
+    pub(super) fn wait_for_exec(&mut self, socket: &UnixStream) -> Option<io::Error> {
+        let mut errno = [0; 4];
+        loop {
+            let is_traced = self.wrappers.is_some() && self.poll().is_none();
+            let flags = if is_traced { RecvFlags::DONTWAIT } else { RecvFlags::empty() };
+            match rustix::net::recv(socket, &mut errno, flags) {
+                Ok((4, _)) => return Some(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+                // One that is let go before its `exec` raises no signal there.
+                Err(rustix::io::Errno::AGAIN) => {
+                    _ = SignalSet::of(&[libc::SIGCHLD]).take(LOOK / 10)
+                }
+                _ => return None,
+            }
+        }
+    }
+
+    /// The program, and all that it has started.
+    pub fn processes(&self) -> Vec<Folder> {
+        if self.supervisor.is_some() {
+            return process::descendants(Path::new("/"), Pid::this());
+        }
+        // A detached tuner adopts no orphans, and knows only those that have a helper.
+        let known = self.wrappers.iter().flat_map(Wrappers::programs).flat_map(open);
+        let below = process::descendants(Path::new("/"), self.program.pid);
+        below.into_iter().chain(self.program.try_clone()).chain(known).collect()
+    }
+
+    pub fn helper(&self, pid: Pid) -> Option<Rc<Helper>> {
+        self.wrappers.as_ref()?.helper(pid)
+    }
+
+    /// Serves the job for this long.
+    pub fn wait(&mut self, duration: Duration) -> Option<Wake> {
+        let end = Instant::now() + duration;
+        let wake = loop {
+            if let Some(status) = self.poll() {
+                break Some(Wake::Ended(status));
+            }
+            let now = Instant::now();
+            if now >= end {
+                break None;
+            }
+            let sleep = end.saturating_duration_since(now).min(2 * LOOK);
+            if SignalSet::of(&[libc::SIGCHLD]).take(sleep).is_some_and(|s| s.from_descriptor) {
+                break Some(Wake::Alarm);
+            }
+        };
+        self.wrappers.iter_mut().for_each(Wrappers::sweep);
+        wake
+    }
+
+    /// Reaps orphans, moves traced wrappers on, and mirrors job control. Returns the program's
+    /// status once it has ended.
+    fn poll(&mut self) -> Option<Option<Status>> {
+        remote::release_strays();
+        let is_parent = self.supervisor.is_some();
+        self.mirror_program();
+        if Instant::now() >= self.next_look {
+            self.next_look = Instant::now() + LOOK;
+            self.watchdog.reset();
+            if !is_parent && self.program.has_ended() {
+                return Some(None);
+            }
+            self.mirror_supervisor();
+        }
+        // A wrapper may stop again at once, so each call takes a bounded number.
+        for _ in 0..64 {
+            match signals::wait(None, PEEK).ok().flatten() {
+                Some((pid, Status::Trapped(stop))) => match &mut self.wrappers {
+                    Some(wrappers) if !remote::is_stray(pid) => wrappers.resume(pid, stop),
+                    _ => remote::detach(pid, stop),
+                },
+                Some((pid, status)) if pid == self.program.pid => return Some(Some(status)),
+                Some((pid, _)) => {
+                    _ = signals::wait(Some(pid), libc::WEXITED | libc::WNOHANG);
+                    self.wrappers.iter().for_each(|wrappers| wrappers.reaped(pid));
+                }
+                None => return None,
+            }
+        }
+        signals::send(Pid::this(), libc::SIGCHLD, None);
+        None
+    }
+
+    fn signal_supervisor(&self, number: i32, value: Option<usize>) {
+        if let Some(supervisor) = self.supervisor.as_ref().filter(|s| s.stat().is_some()) {
+            signals::send(supervisor.pid, number, value);
+        }
+    }
+
+    /// Stops the supervisor when the program stops, and continues it likewise.
+    fn mirror_program(&mut self) {
+        let (program, changes) = (Some(self.program.pid), libc::WSTOPPED | libc::WCONTINUED);
+        // A ptrace stop is found too, and must stay.
+        let found = signals::wait(program, changes | libc::WNOHANG | libc::WNOWAIT);
+        let Ok(Some((_, change @ (Status::Stopped(_) | Status::Continued)))) = found else {
+            return;
+        };
+        let which = if change == Status::Continued { libc::WCONTINUED } else { libc::WSTOPPED };
+        _ = signals::wait(program, which | libc::WNOHANG);
+        let Status::Stopped(number) = change else {
+            if self.stopped_for.take_if(|side| *side == Side::Program).is_some() {
+                self.signal_supervisor(libc::SIGCONT, None);
+            }
+            return;
+        };
+        if [libc::SIGTTIN, libc::SIGTTOU].contains(&number) && self.pass_terminal_on() {
+            return;
+        }
+        match (*self.stopped_for.get_or_insert(Side::Program), number) {
+            (Side::Supervisor, _) => {}
+            (_, libc::SIGSTOP) => self.signal_supervisor(number, None),
+            // A queued signal, because a second stop signal would merge with the terminal's.
+            _ => self.signal_supervisor(libc::SIGRTMAX(), Some(number as usize)),
+        }
+    }
+
+    /// Stops the program when the supervisor has been stopped. The supervisor passes SIGCONT on.
+    fn mirror_supervisor(&mut self) {
+        let Some(supervisor) = &self.supervisor else { return };
+        if self.stopped_for == Some(Side::Program) || is_stopped(&self.program) {
+            return;
+        } else if !is_stopped(supervisor) {
+            self.stopped_for = None;
+            self.pass_terminal_on();
+            return;
+        }
+        self.stopped_for = Some(Side::Supervisor);
+        signals::send(self.program.pid, libc::SIGSTOP, None);
+        // The SIGCONT that it passed on may have come before that.
+        if !is_stopped(supervisor) {
+            signals::send(self.program.pid, libc::SIGCONT, None);
+        }
+    }
+
+    /// A job's leader that makes itself a group leader, as `timeout` does, stays where it is. Here
+    /// it leaves the supervisor's group, so the terminal has to follow. Returns whether it did.
+    fn pass_terminal_on(&mut self) -> bool {
+        let (Some(supervisor), program) = (&self.supervisor, self.program.pid) else {
+            return false;
+        };
+        let ours = supervisor.pid;
+        // The rest of a pipeline would lose the terminal. The supervisor passes its signals on then.
+        let is_alone = || {
+            let parent = |pid: Pid| Some(open(pid).ok()?.stat()?.parent);
+            let mut group = process::all_pids(Path::new("/")).filter(|pid| pid.group() == ours);
+            group.all(|pid| pid == ours || parent(pid) == Some(ours))
+        };
+        let passed = has_split_the_group(ours, program)
+            && *self.may_take_terminal.get_or_insert_with(is_alone)
+            && move_terminal(ours, program);
+        if passed {
+            // Whatever tried to use the terminal before now has been stopped for it.
+            signals::send(Pid(-program.0), libc::SIGCONT, None);
+        }
+        passed
+    }
+}
+
+/// Puts the group `to` in the foreground if `from` is there. SIGTTOU must be blocked.
+fn move_terminal(from: Pid, to: Pid) -> bool {
+    std::fs::File::open("/dev/tty").is_ok_and(|terminal| {
+        let fd = terminal.as_raw_fd();
+        // SAFETY: the calls take and return plain integers.
+        unsafe { libc::tcgetpgrp(fd) == from.0 && libc::tcsetpgrp(fd, to.0) == 0 }
+    })
+}
+
+impl Drop for Job {
+    /// A program that is killed while stopped is never continued.
+    fn drop(&mut self) {
+        self.signal_supervisor(libc::SIGCONT, None);
+        // The helpers' leaders are this process's orphans, and their time is part of the job's.
+        self.wrappers = None;
+        let orphans = self.processes().into_iter().filter(|child| child.pid != self.program.pid);
+        orphans.for_each(|child| _ = signals::wait(Some(child.pid), libc::WEXITED | libc::WNOHANG));
+    }
+}

@@ -1,0 +1,213 @@
+//! Follows a command through its shells and wrappers, and gives each program that they start a
+//! [`Helper`].
+//!
+//! A stop that pagefit asks for can land in a system call, and cut it short. So none is asked for
+//! here: a wrapper stops by itself at each of its calls, and a program stops once, when its `exec`
+//! is complete. It is let go there, so no program runs an instruction while it is traced.
+
+use super::{AT_SYSCALL, Access, Helper, INTERRUPTED, Paused, RemoteError, SyscallStop, request};
+use crate::process::Folder;
+use crate::{Pid, Process};
+use pagefit_core::Address;
+use rustix::fs::OFlags;
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Instant;
+
+/// Programs whose job is to start others. A traced process is woken by signals that it ignores,
+/// and all of these repeat a call that was cut short. None traces itself or changes its user.
+const WRAPPERS: &[&str] = &[
+    "sh", "ash", "bash", "dash", "ksh", "zsh", "env", "time", "timeout", "nice", "nohup", "ionice",
+    "chrt", "taskset", "numactl", "prlimit", "setarch", "setsid", "stdbuf", "flock", "xargs", "cc",
+    "c++", "gcc", "g++", "collect2",
+];
+
+/// Wrappers are let go once they have made this many stops, and this many more for each second.
+/// At some 15 µs a stop, the first covers a shell script of a few dozen commands in 0.1 s, and the
+/// second costs under 1%.
+const STOPS: (f64, f64) = (8000.0, 500.0);
+/// What making a helper counts as, from the time that it takes.
+const STOPS_PER_HELPER: u32 = 50;
+
+const OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD
+    | libc::PTRACE_O_TRACEEXEC
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK;
+const AT_EXEC: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_EXEC << 8;
+
+pub struct Wrappers {
+    /// By the pid of the program that each serves.
+    helpers: BTreeMap<Pid, Rc<Helper>>,
+    /// The seccomp filters that pagefit has too, and has tried.
+    shared_filters: u64,
+    stops: u32,
+    began: Instant,
+}
+
+/// Whether running this file gives a process what it has when it is not traced. A setuid file, one
+/// with capabilities, and whatever an unknown interpreter runs may not.
+fn is_unprivileged(process: &Folder, path: &str, interpreters: u32) -> bool {
+    let base = if path.starts_with('/') { "root" } else { "cwd/" };
+    // These name other files for pagefit than for the process.
+    if path.starts_with("/proc/") || path.starts_with("/dev/") {
+        return false;
+    }
+    let file = match process.file(&format!("{base}{path}"), OFlags::RDONLY | OFlags::NONBLOCK) {
+        // A search of PATH tries many.
+        Err(error) => return error.kind() == io::ErrorKind::NotFound,
+        Ok(file) => file,
+    };
+    let is_plain = file.metadata().is_ok_and(|m| m.is_file() && m.mode() & 0o6000 == 0)
+        && rustix::fs::fgetxattr(&file, "security.capability", &mut [0_u8; 0]).is_err();
+    let mut head = Vec::new();
+    if !is_plain || file.take(256).read_to_end(&mut head).is_err() {
+        return false;
+    }
+    let Some(line) = head.strip_prefix(b"#!") else { return head.starts_with(b"\x7fELF") };
+    let interpreter = line.split(u8::is_ascii_whitespace).find(|word| !word.is_empty());
+    let interpreter = interpreter.and_then(|word| str::from_utf8(word).ok());
+    interpreters > 0 && interpreter.is_some_and(|i| is_unprivileged(process, i, interpreters - 1))
+}
+
+/// Whether a process that is about to call `execve` on the path at `at` may stay traced.
+fn may_exec(pid: Pid, at: Address) -> Option<bool> {
+    let process = open(pid).ok()?;
+    let path = process.read_string(at)?;
+    // The kernel follows four `#!` lines.
+    Some(is_unprivileged(&process.folder, &path, 4))
+}
+
+fn open(pid: Pid) -> io::Result<Process> {
+    Folder::open(Path::new("/"), pid).and_then(Process::open)
+}
+
+/// The first argument names a script's interpreter, and the applet of a multi-call binary.
+fn is_wrapper(process: &Folder) -> bool {
+    let arguments = process.text("cmdline").unwrap_or_default();
+    let name = arguments.split('\0').next().and_then(|first| first.rsplit('/').next());
+    name.is_some_and(|name| WRAPPERS.contains(&name))
+}
+
+impl Wrappers {
+    /// Begins with a process that runs pagefit's own code, and waits to call `exec`.
+    pub fn follow(first: Pid, shared_filters: u64) -> io::Result<Self> {
+        request(libc::PTRACE_SEIZE as _, first, 0, OPTIONS as u64)?;
+        request(libc::PTRACE_INTERRUPT as _, first, 0, 0)?;
+        Ok(Self { helpers: BTreeMap::new(), shared_filters, stops: 0, began: Instant::now() })
+    }
+
+    pub fn helper(&self, pid: Pid) -> Option<Rc<Helper>> {
+        self.helpers.get(&pid).cloned()
+    }
+
+    /// The programs that have a helper.
+    pub fn programs(&self) -> impl Iterator<Item = Pid> {
+        self.helpers.keys().copied()
+    }
+
+    /// Ends the helpers whose programs have exited or called `exec`.
+    pub fn sweep(&mut self) {
+        self.helpers.retain(|_, helper| helper.follow_owner());
+    }
+
+    /// A task has been reaped, so its id may be used again.
+    pub fn reaped(&self, id: Pid) {
+        self.helpers.values().filter(|h| h.id() == Some(id)).for_each(|helper| helper.forget());
+    }
+
+    fn add_helper(&mut self, process: &Process) -> Result<(), RemoteError> {
+        let stubs = super::stub_area(&process.mappings()?);
+        let access = Access { stubs, shared_filters: self.shared_filters };
+        let mut paused = Paused::at_exec(process, access)?;
+        self.stops += STOPS_PER_HELPER;
+        self.helpers.insert(process.pid(), Helper::new(&mut paused, process)?.into());
+        Ok(())
+    }
+
+    /// Whether a process that is in this stop stays traced.
+    fn keeps(&mut self, pid: Pid, stop: i32) -> bool {
+        let is_cheap =
+            f64::from(self.stops) < STOPS.0 + STOPS.1 * self.began.elapsed().as_secs_f64();
+        match stop {
+            // Letting it go here would wake the call, which only `exec` is sure not to notice.
+            AT_SYSCALL => match SyscallStop::read(pid) {
+                Ok(SyscallStop::Entry(libc::SYS_execve, [path, ..])) => {
+                    may_exec(pid, Address(path)) == Some(true)
+                }
+                Ok(SyscallStop::Entry(number, _)) => number != libc::SYS_execveat,
+                Ok(SyscallStop::Exit(result)) => {
+                    // A shell has waited for its program, and may now overwrite the file.
+                    if self.helpers.contains_key(&Pid(result as i32)) {
+                        self.sweep();
+                    }
+                    is_cheap
+                }
+                Err(_) => false,
+            },
+            AT_EXEC => open(pid).is_ok_and(|process| {
+                let is_native = super::arch::Registers::get(pid).is_ok();
+                let stays = is_native && is_wrapper(&process.folder);
+                if !stays {
+                    // Without one it runs untuned, and the summary says so.
+                    _ = self.add_helper(&process);
+                }
+                stays
+            }),
+            INTERRUPTED => true,
+            // Job control then works as it does for any process.
+            _ => ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]
+                .contains(&(stop & 0xff)),
+        }
+    }
+
+    /// Moves a traced process on from a stop that has not been consumed.
+    pub fn resume(&mut self, pid: Pid, stop: i32) {
+        self.stops += 1;
+        if self.keeps(pid, stop) {
+            _ = request(libc::PTRACE_SYSCALL as _, pid, 0, super::signal_of(stop));
+        } else {
+            super::detach(pid, stop);
+        }
+    }
+}
+
+impl Drop for Wrappers {
+    fn drop(&mut self) {
+        self.helpers.values().for_each(|helper| helper.end());
+    }
+}
+
+/// Makes a helper for a child that never runs a program. A seccomp filter may kill either of them
+/// for it, or this process, so call it in a throw-away one.
+pub fn can_make_a_helper(shared_filters: u64) -> bool {
+    // SAFETY: the child only sleeps, until it is killed by us or by our death.
+    let child = unsafe {
+        // The helper's leader is then ours to reap.
+        libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1);
+        let (parent, child) = (libc::getpid(), libc::fork());
+        if child == 0 {
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+            while libc::getppid() == parent {
+                libc::syscall(libc::SYS_ppoll, 0_u64, 0_u64, 0_u64, 0_u64, 0_u64);
+            }
+            libc::_exit(0);
+        }
+        Pid(child)
+    };
+    let attempt = || {
+        let process = open(child)?;
+        let access = Access { stubs: super::stub_area(&process.mappings()?), shared_filters };
+        let mut paused = Paused::new(&process, child, access)?;
+        paused.divert(access)?;
+        Helper::new(&mut paused, &process).map(drop)
+    };
+    let works = child.0 > 0 && attempt().is_ok();
+    if child.0 > 0 {
+        crate::signals::send(child, libc::SIGKILL, None);
+    }
+    while crate::signals::wait(None, libc::WEXITED).is_ok() {}
+    works
+}
