@@ -52,7 +52,7 @@ spec:
       tolerations: [{operator: Exists}]
       containers:
         - name: pagefit
-          image: localhost/pagefit:0.1.0
+          image: localhost/pagefit:0.2.0
           # The kubelet's folders are open to every user of the node, so pagefit makes its own in them.
           args: [daemon, --node=$(NODE), --state=/var/lib/pagefit/node]
           env:
