@@ -23,7 +23,7 @@ LOADS = """
     look() { name=$1; shift; "$@" >out; grep -q 'answer 42' out; sed "s/^/$name /" out; }
     sync
     for i in 1 2 3; do look off$i ./tight; done
-    look tuned pagefit run -q -- ./tight until-huge 2
+    look tuned pagefit run -q --code-threshold 8 -- ./tight until-huge 2
     set_to text always
     look tight ./tight
     look gaps ./gaps until-huge 6
@@ -37,7 +37,7 @@ UNAIDED = """
     echo never | tee /sys/kernel/mm/coalesce/text /sys/kernel/mm/coalesce/align
     echo madvise >/sys/kernel/mm/transparent_hugepage/enabled
     ./gaps stays-small
-    busybox su user -c "PATH=$PATH pagefit run -- ./gaps until-huge 4"
+    busybox su user -c "PATH=$PATH pagefit run --code-threshold 8 -- ./gaps until-huge 4"
     ./gaps is-huge-at-once 4
 """
 

@@ -1,5 +1,6 @@
 //! Changes page sizes on a stock kernel.
 
+use crate::maps::Mapping;
 use crate::remote::{Access, Helper, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
 use pagefit_core::policy::{Advice, Reason};
@@ -166,19 +167,35 @@ impl<'a> Batch<'a> {
         Ok(self.madvise(page, libc::MADV_COLD)?.is_ok())
     }
 
-    /// Gives sticky advice. Pass a whole mapping: advice on a part splits it, which can bring the
-    /// process to `vm.max_map_count` and makes `mremap` fail.
+    /// Gives sticky advice to a whole mapping. Advice on a part would split it, which can bring the
+    /// process to `vm.max_map_count` and makes `mremap` fail. So a mapping that is not as it was
+    /// when it was chosen gets none, unless it is the heap, which is never remapped.
     pub fn advise(&mut self, mapping: Range, advice: Advice) -> Result<bool, RemoteError> {
         if self.backend.helper().is_none() {
             self.pause()?;
         }
-        // It may have grown since it was chosen.
-        let mappings = self.process.mappings()?;
-        let Some(now) = mappings.iter().find(|m| m.range.intersect(mapping) == mapping) else {
-            return Ok(false);
+        let before = self.process.mappings()?;
+        let is_it = |m: &&Mapping| {
+            m.range == mapping || m.name == "[heap]" && m.range.intersect(mapping) == mapping
         };
+        let Some(mut range) = before.iter().find(is_it).map(|m| m.range) else { return Ok(false) };
         let advice =
             if advice == Advice::Large { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
-        Ok(self.madvise(now.range, advice)?.is_ok())
+        loop {
+            let given = self.madvise(range, advice)?.is_ok();
+            // If it grew in those microseconds, the same advice on the new part joins them again.
+            let is_split_off = |m: &Mapping| {
+                (m.range.start == range.end || m.range.end == range.start)
+                    && m.is_anonymous()
+                    && m.is_private_data()
+                    && m.range.overlapping(&before, |old| old.range).is_empty()
+            };
+            match self.process.mappings()?.into_iter().find(is_split_off).filter(|_| given) {
+                Some(Mapping { range: part, .. }) => {
+                    range = Range::new(range.start.min(part.start), range.end.max(part.end))
+                }
+                None => return Ok(given),
+            }
+        }
     }
 }

@@ -4,14 +4,17 @@
 
 use crate::Process;
 use crate::idle::Frame;
+use crate::process::Folder;
 use pagefit_core::code::{CLUSTERS, Occupancy};
 use pagefit_core::policy::{Fill, Residency};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
+use rustix::fs::OFlags;
 use std::io;
 use std::os::{fd::AsRawFd, unix::fs::FileExt};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
+const FILE: u64 = 1 << 61;
 const GUARD: u64 = 1 << 58;
 const EXCLUSIVE: u64 = 1 << 56;
 const FRAME: u64 = (1 << 55) - 1;
@@ -45,6 +48,17 @@ struct ScanArgs {
 
 fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().fold(0, |any, byte| any | byte) == 0
+}
+
+impl Folder {
+    /// Whether the address space that it has now holds a private copy of the page at `at`.
+    pub(crate) fn has_copied(&self, at: Address) -> bool {
+        let (mut entry, offset) = ([0; 8], at.0 / crate::thp::base_page().0 * 8);
+        let read =
+            self.file("pagemap", OFlags::RDONLY).and_then(|f| f.read_exact_at(&mut entry, offset));
+        let entry = u64::from_ne_bytes(entry);
+        read.is_ok() && entry & (PRESENT | SWAPPED) != 0 && entry & FILE == 0
+    }
 }
 
 impl Process {

@@ -107,6 +107,11 @@ impl Folder {
         Ok(Self { pid, dir: File::open(root.join("proc").join(pid.to_string()))? })
     }
 
+    /// On this machine's own /proc.
+    pub(crate) fn of(pid: Pid) -> io::Result<Self> {
+        Self::open(Path::new("/"), pid)
+    }
+
     pub fn try_clone(&self) -> io::Result<Self> {
         Ok(Self { pid: self.pid, dir: self.dir.try_clone()? })
     }
@@ -128,6 +133,10 @@ impl Folder {
     /// Whether all its threads have exited.
     pub fn has_ended(&self) -> bool {
         self.stat().is_none_or(|stat| stat.state == 'Z' && self.threads().len() <= 1)
+    }
+
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.stat().is_some_and(|stat| stat.state == 'T')
     }
 
     pub fn thread_stat(&self, thread: Pid) -> Option<Stat> {

@@ -91,32 +91,25 @@ impl SignalSet {
     }
 }
 
-/// Continues this process if it is stopped while others depend on it.
-pub struct Watchdog(Option<libc::timer_t>);
+/// Continues this process if it is stopped while it holds another's thread.
+pub(crate) struct Watchdog(Option<libc::timer_t>);
 
 impl Watchdog {
-    /// How long they wait at most.
+    /// How long that thread waits at most.
     const PERIOD: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
     pub(crate) fn new() -> Self {
-        // SAFETY: all zeros is a valid `sigevent`, and both pointers are valid.
-        let watchdog = unsafe {
+        let setting = libc::itimerspec { it_interval: Self::PERIOD, it_value: Self::PERIOD };
+        // SAFETY: all zeros is a valid `sigevent`, and the pointers are valid.
+        unsafe {
             let (mut event, mut timer): (libc::sigevent, _) = (zeroed(), ptr::null_mut());
             (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGCONT);
-            Self(
-                (libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer) == 0)
-                    .then_some(timer),
-            )
-        };
-        watchdog.reset();
-        watchdog
-    }
-
-    /// Puts the next SIGCONT off, so that none comes to a process that is running.
-    pub(crate) fn reset(&self) {
-        let setting = libc::itimerspec { it_interval: Self::PERIOD, it_value: Self::PERIOD };
-        // SAFETY: the timer is ours, and the setting is valid.
-        self.0.map(|timer| unsafe { libc::timer_settime(timer, 0, &setting, ptr::null_mut()) });
+            if libc::timer_create(libc::CLOCK_MONOTONIC, &mut event, &mut timer) != 0 {
+                return Self(None);
+            }
+            libc::timer_settime(timer, 0, &setting, ptr::null_mut());
+            Self(Some(timer))
+        }
     }
 }
 

@@ -1,10 +1,9 @@
 //! The running command, as the tuner sees it.
 
-use super::Options;
-use super::supervisor::has_split_the_group;
+use super::{LOOK, Options, has_own_group};
 use crate::process::{self, Folder};
 use crate::remote::{self, Helper, PEEK, Wrappers};
-use crate::signals::{self, SignalSet, Status, Watchdog};
+use crate::signals::{self, SignalSet, Status};
 use crate::{Pid, capabilities};
 use rustix::net::RecvFlags;
 use std::io;
@@ -14,9 +13,6 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// The supervisor cannot catch SIGSTOP, so it is looked at this often.
-const LOOK: Duration = Duration::from_millis(20);
-
 /// Why a wait ended early.
 pub enum Wake {
     /// Only a parent or a tracer learns the status.
@@ -25,35 +21,22 @@ pub enum Wake {
     Alarm,
 }
 
-/// Which of the two was stopped first, so that the tuner stopped the other.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Side {
-    Program,
-    Supervisor,
-}
-
 pub struct Job {
     program: Folder,
     supervisor: Option<Folder>,
     wrappers: Option<Wrappers>,
-    stopped_for: Option<Side>,
+    /// Whether the tuner has stopped the supervisor, because the program stopped.
+    has_stopped_supervisor: bool,
+    /// Whether the last look found the program stopped, and the supervisor at rest.
+    was_stopped_alone: bool,
     next_look: Instant,
-    /// Whether the program may have the terminal for a process group of its own, once it makes one.
-    may_take_terminal: Option<bool>,
-    watchdog: Watchdog,
-}
-
-fn open(pid: Pid) -> io::Result<Folder> {
-    Folder::open(Path::new("/"), pid)
-}
-
-fn is_stopped(process: &Folder) -> bool {
-    process.stat().is_some_and(|stat| stat.state == 'T')
+    /// Whether the job's process group holds nothing else, once that has been asked.
+    is_alone: Option<bool>,
 }
 
 /// None where ptrace is denied, or where a seccomp filter would punish the program for it.
 fn follow(program: Pid) -> Option<Wrappers> {
-    let status = open(Pid::this()).ok()?.text("status").ok()?;
+    let status = Folder::of(Pid::this()).ok()?.text("status").ok()?;
     let filters = crate::number(&status, "Seccomp_filters").unwrap_or(0);
     let is_safe = filters == 0 || capabilities::works(|| remote::can_make_a_helper(filters));
     is_safe.then(|| Wrappers::follow(program, filters).ok())?
@@ -61,21 +44,16 @@ fn follow(program: Pid) -> Option<Wrappers> {
 
 impl Job {
     /// The program has not called `exec` yet.
-    pub(super) fn new(
-        program: Pid,
-        supervisor: Option<Pid>,
-        options: Options,
-        watchdog: Watchdog,
-    ) -> io::Result<Self> {
+    pub(super) fn new(program: Pid, supervisor: Option<Pid>, options: Options) -> io::Result<Self> {
         _ = rustix::thread::set_name(c"pagefit-tuner");
         Ok(Self {
-            program: open(program)?,
-            supervisor: supervisor.map(open).transpose()?,
+            program: Folder::of(program)?,
+            supervisor: supervisor.map(Folder::of).transpose()?,
             wrappers: options.helpers.then(|| follow(program)).flatten(),
-            stopped_for: None,
+            has_stopped_supervisor: false,
+            was_stopped_alone: false,
             next_look: Instant::now() + LOOK,
-            may_take_terminal: None,
-            watchdog,
+            is_alone: None,
         })
     }
 
@@ -102,7 +80,7 @@ impl Job {
             return process::descendants(Path::new("/"), Pid::this());
         }
         // A detached tuner adopts no orphans, and knows only those that have a helper.
-        let known = self.wrappers.iter().flat_map(Wrappers::programs).flat_map(open);
+        let known = self.wrappers.iter().flat_map(Wrappers::programs).flat_map(Folder::of);
         let below = process::descendants(Path::new("/"), self.program.pid);
         below.into_iter().chain(self.program.try_clone()).chain(known).collect()
     }
@@ -139,11 +117,10 @@ impl Job {
         self.mirror_program();
         if Instant::now() >= self.next_look {
             self.next_look = Instant::now() + LOOK;
-            self.watchdog.reset();
             if !is_parent && self.program.has_ended() {
                 return Some(None);
             }
-            self.mirror_supervisor();
+            self.mirror_sigstop();
         }
         // A wrapper may stop again at once, so each call takes a bounded number.
         for _ in 0..64 {
@@ -170,7 +147,7 @@ impl Job {
         }
     }
 
-    /// Stops the supervisor when the program stops, and continues it likewise.
+    /// Stops the supervisor when the terminal stops the program, and continues it with the program.
     fn mirror_program(&mut self) {
         let (program, changes) = (Some(self.program.pid), libc::WSTOPPED | libc::WCONTINUED);
         // A ptrace stop is found too, and must stay.
@@ -181,37 +158,40 @@ impl Job {
         let which = if change == Status::Continued { libc::WCONTINUED } else { libc::WSTOPPED };
         _ = signals::wait(program, which | libc::WNOHANG);
         let Status::Stopped(number) = change else {
-            if self.stopped_for.take_if(|side| *side == Side::Program).is_some() {
+            if std::mem::take(&mut self.has_stopped_supervisor) {
                 self.signal_supervisor(libc::SIGCONT, None);
             }
             return;
         };
-        if [libc::SIGTTIN, libc::SIGTTOU].contains(&number) && self.pass_terminal_on() {
-            return;
-        }
-        match (*self.stopped_for.get_or_insert(Side::Program), number) {
-            (Side::Supervisor, _) => {}
-            (_, libc::SIGSTOP) => self.signal_supervisor(number, None),
+        let is_for_terminal = [libc::SIGTTIN, libc::SIGTTOU].contains(&number);
+        if number != libc::SIGSTOP && !(is_for_terminal && self.pass_terminal_on()) {
+            self.has_stopped_supervisor = true;
             // A queued signal, because a second stop signal would merge with the terminal's.
-            _ => self.signal_supervisor(libc::SIGRTMAX(), Some(number as usize)),
+            self.signal_supervisor(libc::SIGRTMAX(), Some(number as usize));
         }
     }
 
-    /// Stops the program when the supervisor has been stopped. The supervisor passes SIGCONT on.
-    fn mirror_supervisor(&mut self) {
+    /// Gives SIGSTOP to whichever of the two lacks it. The supervisor passes SIGCONT on.
+    fn mirror_sigstop(&mut self) {
         let Some(supervisor) = &self.supervisor else { return };
-        if self.stopped_for == Some(Side::Program) || is_stopped(&self.program) {
-            return;
-        } else if !is_stopped(supervisor) {
-            self.stopped_for = None;
-            self.pass_terminal_on();
-            return;
-        }
-        self.stopped_for = Some(Side::Supervisor);
-        signals::send(self.program.pid, libc::SIGSTOP, None);
-        // The SIGCONT that it passed on may have come before that.
-        if !is_stopped(supervisor) {
-            signals::send(self.program.pid, libc::SIGCONT, None);
+        let (state, is_stopped) = (supervisor.stat().map(|s| s.state), self.program.is_stopped());
+        let was_stopped_alone = std::mem::take(&mut self.was_stopped_alone);
+        match (state, is_stopped) {
+            // A stop would cancel a SIGCONT that the supervisor is just passing on.
+            (Some('S'), true) if !was_stopped_alone => self.was_stopped_alone = true,
+            (Some('S'), true) => {
+                self.has_stopped_supervisor = true;
+                self.signal_supervisor(libc::SIGSTOP, None);
+            }
+            (Some('T'), false) if !self.has_stopped_supervisor => {
+                signals::send(self.program.pid, libc::SIGSTOP, None);
+                // The SIGCONT that it passed on may have come before that.
+                if !supervisor.is_stopped() {
+                    signals::send(self.program.pid, libc::SIGCONT, None);
+                }
+            }
+            (Some('S'), false) => _ = self.pass_terminal_on(),
+            _ => {}
         }
     }
 
@@ -222,15 +202,21 @@ impl Job {
             return false;
         };
         let ours = supervisor.pid;
-        // The rest of a pipeline would lose the terminal. The supervisor passes its signals on then.
+        // The rest of a pipeline would lose the terminal, so there it moves only when it is needed.
         let is_alone = || {
-            let parent = |pid: Pid| Some(open(pid).ok()?.stat()?.parent);
+            let parent = |pid: Pid| Some(Folder::of(pid).ok()?.stat()?.parent);
             let mut group = process::all_pids(Path::new("/")).filter(|pid| pid.group() == ours);
             group.all(|pid| pid == ours || parent(pid) == Some(ours))
         };
-        let passed = has_split_the_group(ours, program)
-            && *self.may_take_terminal.get_or_insert_with(is_alone)
-            && move_terminal(ours, program);
+        let needs_it = || {
+            let all = process::descendants(Path::new("/"), Pid::this());
+            all.iter().any(|process| process.pid.group() == program && process.is_stopped())
+        };
+        let passed = ours.group() == ours
+            && has_own_group(program)
+            && move_terminal(ours, program, || {
+                *self.is_alone.get_or_insert_with(is_alone) || needs_it()
+            });
         if passed {
             // Whatever tried to use the terminal before now has been stopped for it.
             signals::send(Pid(-program.0), libc::SIGCONT, None);
@@ -239,12 +225,12 @@ impl Job {
     }
 }
 
-/// Puts the group `to` in the foreground if `from` is there. SIGTTOU must be blocked.
-fn move_terminal(from: Pid, to: Pid) -> bool {
+/// Puts the group `to` in the foreground if `from` is there, and it `should`. SIGTTOU must be blocked.
+fn move_terminal(from: Pid, to: Pid, should: impl FnOnce() -> bool) -> bool {
     std::fs::File::open("/dev/tty").is_ok_and(|terminal| {
         let fd = terminal.as_raw_fd();
         // SAFETY: the calls take and return plain integers.
-        unsafe { libc::tcgetpgrp(fd) == from.0 && libc::tcsetpgrp(fd, to.0) == 0 }
+        unsafe { libc::tcgetpgrp(fd) == from.0 && should() && libc::tcsetpgrp(fd, to.0) == 0 }
     })
 }
 

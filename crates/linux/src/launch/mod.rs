@@ -12,19 +12,23 @@
 //! A service manager needs more than that: it accepts messages from, and gives sockets to, only
 //! the pid that it started. Under one, pagefit becomes the program, and the tuner is detached.
 
+mod guard;
 mod job;
 mod supervisor;
 
 pub use job::{Job, Wake};
 
-use crate::signals::{self, SignalSet, Watchdog};
+use crate::signals::{self, SignalSet, Status};
 use crate::{Pid, check};
 use rustix::process as proc;
 use std::ffi::{CString, OsString};
 use std::io::{self, Read, Write};
 use std::os::fd::IntoRawFd;
 use std::os::unix::{ffi::OsStrExt, net::UnixStream};
-use std::{fs::File, path::Path};
+use std::{fs::File, path::Path, time::Duration};
+
+/// The supervisor cannot catch SIGSTOP, so it is looked at this often.
+const LOOK: Duration = Duration::from_millis(20);
 
 /// Whose exit status becomes pagefit's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -170,6 +174,12 @@ pub fn in_background(work: impl FnOnce()) {
     }
 }
 
+/// Whether a program leads a process group within its caller's session. Without pagefit, that
+/// would be the job's own group if the job had one.
+fn has_own_group(program: Pid) -> bool {
+    program.group() == program && program.session() != program
+}
+
 fn read_pid(mut from: &UnixStream) -> io::Result<Pid> {
     let mut pid = [0; 4];
     from.read_exact(&mut pid).map(|()| Pid(i32::from_ne_bytes(pid)))
@@ -212,7 +222,7 @@ impl Launch<'_> {
         if let Some(child) = fork()? {
             drop(far);
             _ = signals::wait(Some(child), libc::WEXITED);
-            SignalSet::of(&[libc::SIGCHLD]).take(std::time::Duration::ZERO);
+            SignalSet::of(&[libc::SIGCHLD]).take(Duration::ZERO);
             let tuner = proc::Pid::from_raw(read_pid(&near)?.0).ok_or(io::ErrorKind::NotFound)?;
             _ = proc::set_ptracer(proc::PTracer::ProcessID(tuner));
             write_own_pid(&near);
@@ -223,11 +233,21 @@ impl Launch<'_> {
         if !matches!(fork(), Ok(None)) {
             exit_now(0);
         }
-        let watchdog = Watchdog::new();
         _ = proc::setsid();
+        if let Ok(Some(tuner)) = fork() {
+            // As the supervisor would, since a shell waits for the tuner at each call.
+            drop(far);
+            release_descriptors(&[]);
+            while let Ok(Some((_, Status::Stopped(_)))) =
+                signals::wait(Some(tuner), libc::WEXITED | libc::WSTOPPED)
+            {
+                signals::send(tuner, libc::SIGCONT, None);
+            }
+            exit_now(0);
+        }
         write_own_pid(&far);
         _ = read_pid(&far);
-        let Ok(job) = Job::new(program, None, options, watchdog) else { exit_now(0) };
+        let Ok(job) = Job::new(program, None, options) else { exit_now(0) };
         write_own_pid(&far);
         Ok(Ok(job))
     }
@@ -242,7 +262,6 @@ impl Launch<'_> {
             supervisor::run(tuner, program, near, options.verdict);
         }
         drop(near);
-        let watchdog = Watchdog::new();
         _ = proc::set_child_subreaper(Some(proc::getpid()));
         let Ok((own_end, programs_end)) = UnixStream::pair() else { exit_now(1) };
         let Ok(forked) = fork() else { exit_now(1) };
@@ -259,8 +278,11 @@ impl Launch<'_> {
             exit_now(self.failure(cause).code());
         };
         drop(programs_end);
-        let job = Job::new(program, Some(supervisor), options, watchdog);
-        let Ok(mut job) = job else { exit_now(1) };
+        let job = read_pid(&far).and_then(|_| Job::new(program, Some(supervisor), options));
+        let Ok(mut job) = job else {
+            signals::send(program, libc::SIGKILL, None);
+            exit_now(1)
+        };
         write_own_pid(&own_end);
         _ = std::thread::Builder::new().stack_size(64 << 10).spawn(|| supervisor::witness(far));
         Ok(match job.wait_for_exec(&own_end) {

@@ -1,51 +1,16 @@
 //! The process that keeps pagefit's pid, and stands in for the program there.
 
-use super::{Verdict, exit_now, fork};
+use super::{Verdict, exit_now, guard, has_own_group};
 use crate::Pid;
 use crate::process::Folder;
 use crate::signals::{self, Signal, SignalSet, Status};
 use rustix::process::{self as proc, DumpableBehavior};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Duration;
 
-/// The tuner's watchdog has continued it well within this.
+/// A tuner that has not answered by then is not asked again.
 const ANSWER: Duration = Duration::from_secs(1);
-/// A signal to a process group has reached all of it within this.
-const GROUP_SIGNAL: Duration = Duration::from_millis(10);
-
-fn open(pid: Pid) -> io::Result<Folder> {
-    Folder::open(Path::new("/"), pid)
-}
-
-/// Whether the program has made a process group that, without pagefit, would be the job's own.
-pub(super) fn has_split_the_group(supervisor: Pid, program: Pid) -> bool {
-    supervisor.group() == supervisor && program.group() == program && program.session() != program
-}
-
-/// Starts a process that passes SIGKILL on, which the supervisor cannot. It is in a session of its
-/// own, so that it outlives a SIGKILL to the whole group.
-fn start_guard(tuner: Pid, program: Pid) -> io::Result<(Pid, io::PipeWriter)> {
-    let ((mut alive, holder), tuner, folder) = (io::pipe()?, open(tuner)?, open(program)?);
-    let leads = Pid::this().group() == Pid::this();
-    if let Some(guard) = fork()? {
-        return Ok((guard, holder));
-    }
-    drop(holder);
-    _ = proc::setsid();
-    _ = rustix::thread::set_name(c"pagefit-guard");
-    _ = alive.read(&mut [0]);
-    let is_for_group = leads && program.group() == program && program.session() != program && {
-        std::thread::sleep(GROUP_SIGNAL);
-        tuner.has_ended()
-    };
-    if !folder.has_ended() {
-        signals::send(if is_for_group { Pid(-program.0) } else { program }, libc::SIGKILL, None);
-    }
-    exit_now(0)
-}
-
 /// Runs in the tuner, and tells the supervisor whether a signal reached the tuner too. If it did, it
 /// went to the whole process group. The kernel signals a group's newest members first, so ours is
 /// already here.
@@ -67,7 +32,9 @@ struct Supervisor {
 
 pub(super) fn run(first_tuner: Pid, program: Pid, witness: UnixStream, verdict: Verdict) -> ! {
     _ = witness.set_read_timeout(Some(ANSWER));
-    let guard = start_guard(first_tuner, program).ok();
+    let guard = guard::start(first_tuner, program).ok();
+    // The program waits for this, so that no moment exists at which it runs unguarded.
+    super::write_own_pid(&witness);
     let mut supervisor = Supervisor { program, witness, guard };
     let (mut tuner, mut tuner_status) = (Some(first_tuner), Status::Exited(1));
     loop {
@@ -76,6 +43,7 @@ pub(super) fn run(first_tuner: Pid, program: Pid, witness: UnixStream, verdict: 
         {
             match status {
                 Status::Stopped(number) if pid == program => supervisor.stop(number),
+                Status::Stopped(_) if Some(pid) == tuner => supervisor.continue_tuner(pid),
                 Status::Stopped(_) => {}
                 _ if Some(pid) == tuner => (tuner, tuner_status) = (None, status),
                 _ if pid != program => _ = supervisor.guard.take_if(|guard| guard.0 == pid),
@@ -115,11 +83,19 @@ impl Supervisor {
             && [libc::SIGINT, libc::SIGQUIT, libc::SIGTSTP, libc::SIGWINCH].contains(&signal.number)
     }
 
+    /// Shells wait for the tuner at each call, and the caller waits for its summary.
+    fn continue_tuner(&mut self, tuner: Pid) {
+        signals::send(tuner, libc::SIGCONT, None);
+        // Asking takes the signal, which would otherwise hide the next one to the group.
+        let (number, sender) = (libc::SIGCONT, Pid::this());
+        self.went_to_group(Signal { number, sender, value: None, from_descriptor: false });
+    }
+
     fn pass_on(&mut self, signal: Signal) {
         let (own, program) = (Pid::this(), self.program);
         match self.went_to_group(signal) {
             true if program.group() == own.group() => {}
-            true if has_split_the_group(own, program) => {
+            true if own.group() == own && has_own_group(program) => {
                 signals::send(Pid(-program.0), signal.number, None)
             }
             _ => signals::send(program, signal.number, signal.value),
@@ -129,7 +105,8 @@ impl Supervisor {
     /// Stops with the program's signal. Raising it first, blocked, closes the race with SIGCONT:
     /// one that came earlier has woken the program, and one that comes later cancels the stop.
     fn stop(&self, number: i32) {
-        let is_stopped = || open(self.program).ok()?.stat().filter(|s| "Tt".contains(s.state));
+        let is_stopped =
+            || Folder::of(self.program).ok()?.stat().filter(|s| "Tt".contains(s.state));
         let set = SignalSet::of(&[number]);
         signals::set_ignored(number, false);
         if number == libc::SIGSTOP && is_stopped().is_none() {

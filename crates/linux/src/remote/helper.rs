@@ -20,13 +20,15 @@ use crate::{Pid, Process};
 use pagefit_core::{Address, Bytes, Range};
 use std::cell::Cell;
 use std::io;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 /// What `ps` calls it, and then the folder that it moves to, so that it keeps no mount busy.
 const STRINGS: &[u8; 24] = b"pagefit-helper\0\0/\0\0\0\0\0\0\0";
 /// The strings go this far below the stack pointer, clear of what a diversion puts there.
 const STRINGS_BELOW: Bytes = Bytes::kib(8);
+
+/// What a tracer sees `clone` return when a signal is pending.
+const ERESTARTNOINTR: i32 = 513;
 
 /// A task that pagefit traces, and that exits as soon as it runs by itself.
 struct Task {
@@ -104,7 +106,12 @@ impl Helper {
 
         // With no exit signal, it is seen by no SIGCHLD and no ordinary wait.
         let flags = (libc::CLONE_VM | libc::CLONE_PTRACE) as u64;
-        let first = Task::cloned(paused.call(libc::SYS_clone, [flags, 0, 0])?, site)?;
+        let first = loop {
+            match paused.call(libc::SYS_clone, [flags, 0, 0])? {
+                Err(error) if error.raw_os_error() == Some(ERESTARTNOINTR) => {}
+                result => break Task::cloned(result, site)?,
+            }
+        };
         let leader = Self::detach_from_program(&first, strings).and_then(|()| first.clone_with(0));
         first.kill();
         let reaping = [first.id.0 as u64, 0, (libc::__WALL | libc::WNOHANG) as u64];
@@ -119,7 +126,7 @@ impl Helper {
         let options = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL) as u64;
         request(libc::PTRACE_SETOPTIONS as _, helper.task.id, 0, options)?;
         // Until it has exited, `pgrep -f` would find itself a second time. No wait reports that.
-        let (leader, began) = (Folder::open(Path::new("/"), leader.id)?, Instant::now());
+        let (leader, began) = (Folder::of(leader.id)?, Instant::now());
         while leader.stat().is_some_and(|stat| stat.stack != 0) && began.elapsed() < super::DEADLINE
         {
             std::thread::sleep(Duration::from_micros(10));
@@ -164,10 +171,17 @@ impl Helper {
     /// Ends it if the program has left the address space, which the helper would keep alive with
     /// its memory and its mapped files. Returns whether it goes on.
     pub(super) fn follow_owner(&self) -> bool {
-        if self.owner.0.stat().is_none_or(|stat| stat.stack != self.owner.1) {
+        // Without ASLR a new stack can lie where the old one did, but a new vDSO has no stubs.
+        let (owner, stack) = &self.owner;
+        if owner.stat().is_none_or(|stat| stat.stack != *stack) || !owner.has_copied(self.task.site)
+        {
             self.end();
         }
         !self.has_ended.get()
+    }
+
+    pub(super) fn serves_a_child_of(&self, parent: Pid) -> bool {
+        self.owner.0.stat().is_some_and(|stat| stat.parent == parent)
     }
 
     /// Records that it was killed by someone else, and has been reaped.

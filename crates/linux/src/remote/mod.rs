@@ -118,6 +118,11 @@ fn signal_of(stop: i32) -> u64 {
     if stop < 0x80 { stop as u64 } else { 0 }
 }
 
+/// Whether a thread in this stop is about to be stopped by a signal, or has been.
+fn is_job_control(stop: i32) -> bool {
+    [libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&(stop & 0xff))
+}
+
 /// Lets a thread go from `stop`, with that signal.
 pub(crate) fn detach(thread: Pid, stop: i32) {
     _ = request(libc::PTRACE_DETACH as _, thread, 0, signal_of(stop));
@@ -226,6 +231,8 @@ pub struct Paused<'a> {
     stop: Option<i32>,
     saved: Option<arch::Registers>,
     diverted: Option<arch::Diversion>,
+    /// A new program has none, so a signal can be passed on in the middle of a call.
+    may_have_handlers: bool,
     /// Ctrl-Z would otherwise leave the thread paused, with its locks, until `fg`.
     _job_control: Deferred,
     /// So would SIGSTOP.
@@ -239,12 +246,23 @@ impl<'a> Paused<'a> {
         check_filters(&status, access.shared_filters)?;
         let _job_control = SignalSet::of(&[libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]).defer();
         let (stop, saved, diverted, _watchdog) = (None, None, None, Watchdog::new());
-        Ok(Self { process, thread, stubs, stop, saved, diverted, _job_control, _watchdog })
+        Ok(Self {
+            process,
+            thread,
+            stubs,
+            stop,
+            saved,
+            diverted,
+            may_have_handlers: true,
+            _job_control,
+            _watchdog,
+        })
     }
 
     /// Takes a process from the stop at its `exec` to the end of that call, ready to make others.
     fn at_exec(process: &'a Process, access: Access) -> Result<Self, RemoteError> {
         let mut paused = Self::unstopped(process, process.pid(), access)?;
+        paused.may_have_handlers = false;
         paused.run_to_return()?;
         let saved = paused.saved.insert(arch::Registers::get(paused.thread)?);
         paused.diverted = Some(arch::Diversion::new(process, paused.thread, paused.stubs, saved)?);
@@ -395,7 +413,11 @@ impl<'a> Paused<'a> {
         diversion.aim(self.thread, number, arguments)?;
         for _entry_and_exit in 0..2 {
             request(libc::PTRACE_SYSCALL as _, self.thread, 0, 0)?;
-            self.wait(AT_SYSCALL)?;
+            while let Err(error) = self.wait(AT_SYSCALL) {
+                let passes = |&stop: &i32| !self.may_have_handlers && !is_job_control(stop);
+                let signal = signal_of(self.stop.filter(passes).ok_or(error)?);
+                request(libc::PTRACE_SYSCALL as _, self.thread, 0, signal)?;
+            }
         }
         Ok(answer(arch::Registers::get(self.thread)?.result()))
     }

@@ -5,7 +5,7 @@
 //! here: a wrapper stops by itself at each of its calls, and a program stops once, when its `exec`
 //! is complete. It is let go there, so no program runs an instruction while it is traced.
 
-use super::{AT_SYSCALL, Access, Helper, INTERRUPTED, Paused, RemoteError, SyscallStop, request};
+use super::{AT_SYSCALL, Access, Helper, Paused, RemoteError, SyscallStop, request};
 use crate::process::Folder;
 use crate::{Pid, Process};
 use pagefit_core::Address;
@@ -13,7 +13,6 @@ use rustix::fs::OFlags;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -32,6 +31,9 @@ const STOPS: (f64, f64) = (8000.0, 500.0);
 /// What making a helper counts as, from the time that it takes.
 const STOPS_PER_HELPER: u32 = 50;
 
+/// Each helper counts as two tasks against the job's limits, so there are this many for each core.
+const HELPERS_PER_CORE: usize = 4;
+
 const OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD
     | libc::PTRACE_O_TRACEEXEC
     | libc::PTRACE_O_TRACEFORK
@@ -43,6 +45,7 @@ pub struct Wrappers {
     helpers: BTreeMap<Pid, Rc<Helper>>,
     /// The seccomp filters that pagefit has too, and has tried.
     shared_filters: u64,
+    first: Pid,
     stops: u32,
     began: Instant,
 }
@@ -55,13 +58,12 @@ fn is_unprivileged(process: &Folder, path: &str, interpreters: u32) -> bool {
     if path.starts_with("/proc/") || path.starts_with("/dev/") {
         return false;
     }
-    let file = match process.file(&format!("{base}{path}"), OFlags::RDONLY | OFlags::NONBLOCK) {
-        // A search of PATH tries many.
-        Err(error) => return error.kind() == io::ErrorKind::NotFound,
-        Ok(file) => file,
-    };
-    let is_plain = file.metadata().is_ok_and(|m| m.is_file() && m.mode() & 0o6000 == 0)
-        && rustix::fs::fgetxattr(&file, "security.capability", &mut [0_u8; 0]).is_err();
+    let open = |flags| process.file(&format!("{base}{path}"), flags);
+    // A search of PATH tries many that are not there, or are in closed folders.
+    let Ok(found) = open(OFlags::PATH) else { return true };
+    let is_plain = found.metadata().is_ok_and(|m| m.is_file() && m.mode() & 0o6000 == 0);
+    let Some(file) = is_plain.then(|| open(OFlags::RDONLY).ok()).flatten() else { return false };
+    let is_plain = rustix::fs::fgetxattr(&file, "security.capability", &mut [0_u8; 0]).is_err();
     let mut head = Vec::new();
     if !is_plain || file.take(256).read_to_end(&mut head).is_err() {
         return false;
@@ -81,14 +83,16 @@ fn may_exec(pid: Pid, at: Address) -> Option<bool> {
 }
 
 fn open(pid: Pid) -> io::Result<Process> {
-    Folder::open(Path::new("/"), pid).and_then(Process::open)
+    Folder::of(pid).and_then(Process::open)
 }
 
 /// The first argument names a script's interpreter, and the applet of a multi-call binary.
 fn is_wrapper(process: &Folder) -> bool {
     let arguments = process.text("cmdline").unwrap_or_default();
     let name = arguments.split('\0').next().and_then(|first| first.rsplit('/').next());
-    name.is_some_and(|name| WRAPPERS.contains(&name))
+    // A user's own `./time` is a program like any other.
+    let is_installed = |path: String| ["/bin/", "/gcc/"].iter().any(|folder| path.contains(folder));
+    name.is_some_and(|name| WRAPPERS.contains(&name)) && process.program().is_some_and(is_installed)
 }
 
 impl Wrappers {
@@ -96,7 +100,13 @@ impl Wrappers {
     pub fn follow(first: Pid, shared_filters: u64) -> io::Result<Self> {
         request(libc::PTRACE_SEIZE as _, first, 0, OPTIONS as u64)?;
         request(libc::PTRACE_INTERRUPT as _, first, 0, 0)?;
-        Ok(Self { helpers: BTreeMap::new(), shared_filters, stops: 0, began: Instant::now() })
+        Ok(Self {
+            helpers: BTreeMap::new(),
+            shared_filters,
+            first,
+            stops: 0,
+            began: Instant::now(),
+        })
     }
 
     pub fn helper(&self, pid: Pid) -> Option<Rc<Helper>> {
@@ -118,6 +128,31 @@ impl Wrappers {
         self.helpers.values().filter(|h| h.id() == Some(id)).for_each(|helper| helper.forget());
     }
 
+    /// How many times over the wrappers have used their stops.
+    fn spent(&self) -> f64 {
+        f64::from(self.stops) / (STOPS.0 + STOPS.1 * self.began.elapsed().as_secs_f64())
+    }
+
+    /// A helper must end before the program's parent learns that the program has, which takes a
+    /// parent that is traced.
+    fn may_have_a_helper(&mut self, process: &Folder) -> Option<bool> {
+        if process.pid == self.first {
+            return Some(true);
+        }
+        self.sweep();
+        let parent = Folder::of(process.stat()?.parent).ok()?;
+        let tracer = crate::number(&parent.text("status").ok()?, "TracerPid")?;
+        let most = HELPERS_PER_CORE * std::thread::available_parallelism().ok()?.get();
+        let is_ours = [parent.pid, Pid(tracer as i32)].contains(&Pid::this());
+        Some(is_ours && self.spent() < 1.0 && self.helpers.len() < most)
+    }
+
+    /// Says to let a wrapper go, which ends its programs' helpers.
+    fn give_up(&mut self, wrapper: Pid) -> bool {
+        self.helpers.values().filter(|h| h.serves_a_child_of(wrapper)).for_each(|h| h.end());
+        false
+    }
+
     fn add_helper(&mut self, process: &Process) -> Result<(), RemoteError> {
         let stubs = super::stub_area(&process.mappings()?);
         let access = Access { stubs, shared_filters: self.shared_filters };
@@ -129,8 +164,6 @@ impl Wrappers {
 
     /// Whether a process that is in this stop stays traced.
     fn keeps(&mut self, pid: Pid, stop: i32) -> bool {
-        let is_cheap =
-            f64::from(self.stops) < STOPS.0 + STOPS.1 * self.began.elapsed().as_secs_f64();
         match stop {
             // Letting it go here would wake the call, which only `exec` is sure not to notice.
             AT_SYSCALL => match SyscallStop::read(pid) {
@@ -143,23 +176,22 @@ impl Wrappers {
                     if self.helpers.contains_key(&Pid(result as i32)) {
                         self.sweep();
                     }
-                    is_cheap
+                    let awaits = || self.helpers.values().any(|h| h.serves_a_child_of(pid));
+                    self.spent() < 1.0 || self.spent() < 2.0 && awaits() || self.give_up(pid)
                 }
                 Err(_) => false,
             },
             AT_EXEC => open(pid).is_ok_and(|process| {
                 let is_native = super::arch::Registers::get(pid).is_ok();
                 let stays = is_native && is_wrapper(&process.folder);
-                if !stays {
+                if !stays && self.may_have_a_helper(&process.folder) == Some(true) {
                     // Without one it runs untuned, and the summary says so.
                     _ = self.add_helper(&process);
                 }
                 stays
             }),
-            INTERRUPTED => true,
             // Job control then works as it does for any process.
-            _ => ![libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]
-                .contains(&(stop & 0xff)),
+            _ => !super::is_job_control(stop) || self.give_up(pid),
         }
     }
 

@@ -448,6 +448,7 @@ impl Target {
             Goal::Fit { .. } => self.choose(**allowance, began),
         };
         let compares = service.is_some()
+            && self.sampler.is_some()
             && matches!(goal, Goal::Fit { plan: None, .. })
             && began - self.met < patron.baseline();
         if let Some(share) = self.effect.room().filter(|_| compares) {

@@ -1,4 +1,5 @@
-//! `attach`, `--undo` and `top`, on servers that are already running.
+//! `attach`, `--undo` and `top`, on servers that are already running. Their owner needs
+//! `--pause-threads` to change them.
 
 use crate::support::{Stage, is_full, is_root, require};
 use pagefit_core::profile::Profile;
@@ -32,7 +33,10 @@ impl Running {
     fn attach(&self, stage: &Stage, flags: &str) -> Self {
         Self::start(
             stage,
-            &format!("pagefit attach {} --stall-limit 50ms {flags} 2>/dev/null", self.pid()),
+            &format!(
+                "pagefit attach --pause-threads {} --stall-limit 50ms {flags} 2>/dev/null",
+                self.pid()
+            ),
         )
     }
 
@@ -85,7 +89,7 @@ fn eventually(holds: impl Fn() -> bool, complaint: impl Fn() -> String) {
 }
 
 fn undo(stage: &Stage, server: &Running) -> Value {
-    stage.json(&format!("pagefit attach {} --undo --json", server.pid()))
+    stage.json(&format!("pagefit attach --pause-threads {} --undo --json", server.pid()))
 }
 
 #[test]
@@ -93,9 +97,15 @@ fn a_server_is_tried_tuned_and_put_back() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private");
     let pid = server.pid();
-    let answer = stage.json(&format!("pagefit attach {pid} --dry-run --for 1500ms --json"));
+    let answer =
+        stage.json(&format!("pagefit attach --pause-threads {pid} --dry-run --for 1500ms --json"));
     assert_eq!((&answer["would_help"], server.huge()), (&true.into(), vec![0]));
-    assert!(stage.ok(&format!("pagefit attach {pid} --undo")).0.contains("nothing to undo"));
+    assert!(
+        stage
+            .ok(&format!("pagefit attach --pause-threads {pid} --undo"))
+            .0
+            .contains("nothing to undo")
+    );
 
     let tuner = server.attach(&stage, "");
     server.await_huge(&[64]);
@@ -103,7 +113,8 @@ fn a_server_is_tried_tuned_and_put_back() {
     for (journals, flag) in
         [("journals", "--undo"), ("journals", "--for 1s"), ("other", "--for 1s")]
     {
-        let second = format!("PAGEFIT_JOURNALS={journals} pagefit attach {pid} {flag}");
+        let second =
+            format!("PAGEFIT_JOURNALS={journals} pagefit attach --pause-threads {pid} {flag}");
         assert!(stage.fails(&second, 1).contains("another pagefit"));
     }
     assert!(tuner.end().contains("64 MiB of 128 MiB on huge pages"));
@@ -130,7 +141,10 @@ fn a_quick_attach_first_sees_the_time_before() {
     let stage = Stage::tunable(&["service"]);
     let huge_after = |time: &str| {
         let server = Running::server(&stage, "service private");
-        stage.ok(&format!("pagefit attach {} --stall-limit 250ms --for {time}", server.pid()));
+        stage.ok(&format!(
+            "pagefit attach --pause-threads {} --stall-limit 250ms --for {time}",
+            server.pid()
+        ));
         let huge = server.huge()[0];
         server.end();
         huge / MIB
@@ -145,12 +159,12 @@ fn roots_undo_says_that_the_owner_has_something_to_undo() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private hints");
     let (pid, usual) = (server.pid(), "env -u PAGEFIT_JOURNALS pagefit");
-    stage.ok(&format!("{usual} apply hints --pid {pid} --huge-budget 16M"));
+    stage.ok(&format!("{usual} apply --pause-threads hints --pid {pid} --huge-budget 16M"));
     let undo = format!("pagefit attach {pid} --undo");
     let done = stage.command_as_caller(&format!("PAGEFIT_JOURNALS=roots {undo}")).output().unwrap();
     let said = String::from_utf8_lossy(&done.stderr);
     assert!(!done.status.success() && said.contains(&format!("'#65534' {undo}")), "{said}");
-    stage.ok(&format!("{usual} attach {pid} --undo"));
+    stage.ok(&format!("{usual} attach --pause-threads {pid} --undo"));
     assert_eq!(server.huge(), [0]);
     server.end();
 }
@@ -168,14 +182,15 @@ fn journals_are_in_the_users_state_folder_at_any_login_and_old_ones_are_found() 
         let done = stage.command_as_caller(&script).output().unwrap();
         assert!(done.status.success(), "{command}: {done:?}");
     };
-    let apply = format!("pagefit apply hints --pid {} --huge-budget 16M", server.pid());
+    let apply =
+        format!("pagefit apply --pause-threads hints --pid {} --huge-budget 16M", server.pid());
     let elsewhere = "HOME=$PWD/other XDG_STATE_HOME=$PWD/other XDG_RUNTIME_DIR=$PWD/other";
     for (setting, in_state) in [(elsewhere, "1\n"), ("PAGEFIT_JOURNALS=/tmp/pagefit-65534", "0\n")]
     {
         login(&format!("{setting} {apply}"));
         assert_eq!(server.huge(), [16 * MIB]);
         assert_eq!(stage.ok("find home/.local/state/pagefit -type f | wc -l").0, in_state);
-        login(&format!("pagefit attach {} --undo", server.pid()));
+        login(&format!("pagefit attach --pause-threads {} --undo", server.pid()));
         assert_eq!(server.huge(), [0]);
     }
     server.end();
@@ -202,7 +217,10 @@ fn undo_works_after_a_kill_and_says_what_a_fork_holds() {
 fn undo_takes_back_what_apply_did() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service private hints");
-    stage.ok(&format!("pagefit apply hints --pid {} --huge-budget 16M", server.pid()));
+    stage.ok(&format!(
+        "pagefit apply --pause-threads hints --pid {} --huge-budget 16M",
+        server.pid()
+    ));
     assert_eq!((&undo(&stage, &server)["split"], server.huge()), (&(16 * MIB).into(), vec![0]));
     server.end();
 }
@@ -214,8 +232,8 @@ fn the_budget_holds_over_many_visits() {
     let (pid, budget) = (server.pid(), "--budget 256K");
     stage.ok("pagefit plan hints -o plan");
     for _ in 0..2 {
-        stage.ok(&format!("pagefit apply hints --pid {pid} {budget}"));
-        stage.ok(&format!("pagefit attach {pid} --plan plan {budget} --for 600ms"));
+        stage.ok(&format!("pagefit apply --pause-threads hints --pid {pid} {budget}"));
+        stage.ok(&format!("pagefit attach --pause-threads {pid} --plan plan {budget} --for 600ms"));
         assert_eq!(server.huge(), [8 * MIB]);
     }
     server.end();
@@ -226,7 +244,7 @@ fn undo_leaves_the_huge_pages_that_the_program_has_asked_for() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service gappy");
     let pid = server.pid();
-    stage.ok(&format!("pagefit apply hints --pid {pid} --budget 256K"));
+    stage.ok(&format!("pagefit apply --pause-threads hints --pid {pid} --budget 256K"));
     stage.ok(&format!("kill -USR1 {pid}; until grep -q ' hg' /proc/{pid}/smaps; do :; done"));
     let undone = undo(&stage, &server);
     assert_eq!((&undone["split"], &undone["wanted"]), (&0.into(), &(8 * MIB).into()));
@@ -237,7 +255,9 @@ fn undo_leaves_the_huge_pages_that_the_program_has_asked_for() {
 fn nothing_is_added_to_a_file_in_dev_shm() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service gappy /dev/shm/pagefit-test-$$");
-    let said = stage.ok(&format!("pagefit apply hints --pid {} --budget 50%", server.pid())).0;
+    let said = stage
+        .ok(&format!("pagefit apply --pause-threads hints --pid {} --budget 50%", server.pid()))
+        .0;
     assert!(said.contains("/dev/shm") && server.huge() == [0], "{said}");
     server.end();
 }
@@ -247,7 +267,7 @@ fn a_thread_is_not_taken_for_its_process() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service busy");
     let (pid, threads) = (server.pid(), server.folder().threads());
-    let said = stage.fails(&format!("pagefit attach {}", threads[1]), 1);
+    let said = stage.fails(&format!("pagefit attach --pause-threads {}", threads[1]), 1);
     assert!(said.contains(&format!("a thread of process {pid}")), "{said}");
     server.end();
 }
@@ -257,8 +277,10 @@ fn ctrl_z_never_leaves_a_thread_paused() {
     let stage = Stage::tunable(&["service", "deny"]);
     let server = Running::server(&stage, "service private");
     // The kernel ignores SIGTSTP in a group that no shell could continue.
-    let record =
-        format!("exec deny perf_event_open errno pagefit record -o p --pid {}", server.pid());
+    let record = format!(
+        "exec deny perf_event_open errno pagefit record --pause-threads -o p --pid {}",
+        server.pid()
+    );
     let recorder = stage.command(&record).process_group(0).stderr(Stdio::null()).spawn().unwrap();
     let (recorder, folder) = (Running(recorder), server.folder());
     let is_traced = || !folder.text("status").unwrap().contains("TracerPid:\t0");
@@ -327,7 +349,8 @@ fn misaligned_shared_memory_is_named_with_its_fix() {
     let stage = Stage::tunable(&["service"]);
     let server = Running::server(&stage, "service shared misaligned");
     for flag in ["--dry-run", ""] {
-        let said = stage.ok(&format!("pagefit attach {} --for 2s {flag}", server.pid())).0;
+        let said =
+            stage.ok(&format!("pagefit attach --pause-threads {} --for 2s {flag}", server.pid())).0;
         assert!(said.contains("boundary") && said.contains("shmem_enabled"), "{said}");
     }
     server.end();
@@ -336,7 +359,7 @@ fn misaligned_shared_memory_is_named_with_its_fix() {
 #[test]
 fn a_save_copies_no_huge_page_and_those_it_tore_are_mended() {
     Stage::tunable(&["service"]).ok(
-        "service saver >ready & until [ -s ready ]; do sleep 0.1; done; pagefit attach $! --stall-limit 50ms; wait $!",
+        "service saver >ready & until [ -s ready ]; do sleep 0.1; done; pagefit attach --pause-threads $! --stall-limit 50ms; wait $!",
     );
 }
 
@@ -346,7 +369,10 @@ fn the_stall_limit_sets_the_pace() {
     let server = Running::server(&stage, "service private hints");
     stage.ok("pagefit plan hints -o plan");
     let attach = |limit| {
-        format!("pagefit attach {} --plan plan --for 1s --stall-limit {limit}", server.pid())
+        format!(
+            "pagefit attach --pause-threads {} --plan plan --for 1s --stall-limit {limit}",
+            server.pid()
+        )
     };
     // No collapse is that quick, so each quarter of a second has at most one.
     let said = stage.ok(&attach("0.05ms")).0;
@@ -383,7 +409,7 @@ fn a_server_in_other_namespaces_is_tuned_and_its_functions_are_named() {
 fn the_owner_of_a_filtered_server_is_told_why_it_cannot_be_tuned() {
     let stage = Stage::tunable(&["service", "deny"]);
     let server = Running::server(&stage, "deny madvise kill service private");
-    let attach = format!("pagefit attach {} --stall-limit 50ms", server.pid());
+    let attach = format!("pagefit attach --pause-threads {} --stall-limit 50ms", server.pid());
     assert!(stage.fails(&attach, 1).contains("filters its own"));
     server.end();
 }
@@ -402,12 +428,61 @@ fn root_tunes_another_users_filtered_server() {
 }
 
 #[test]
+fn the_owner_must_ask_for_threads_to_be_paused() {
+    let stage = Stage::tunable(&["service", "deny"]);
+    let server = Running::server(&stage, "service private hints");
+    let pid = server.pid();
+    for command in [
+        format!("pagefit attach {pid}"),
+        format!("pagefit apply hints --pid {pid}"),
+        format!("deny perf_event_open errno pagefit record -o p --pid {pid}"),
+        "deny perf_event_open errno pagefit record -o p -- touch ran".into(),
+    ] {
+        let said = stage.fails(&command, 1);
+        assert!(said.contains("--pause-threads"), "{said}");
+    }
+    assert!(server.huge() == [0] && !stage.path("ran").exists());
+    server.end();
+}
+
+#[test]
+fn root_tunes_and_undoes_without_ptrace_or_samples() {
+    require(is_root(), "it needs root");
+    let stage = Stage::tunable(&["service", "deny"]);
+    let server = Running::server(&stage, "service gappy");
+    for (flags, mib) in [("--for 2s --budget 50%", 64), ("--undo", 0)] {
+        let attach = format!("pagefit attach {} --stall-limit 250ms {flags}", server.pid());
+        let denied = format!("PAGEFIT_JOURNALS=roots deny ptrace,perf_event_open kill {attach}");
+        let done = stage.command_as_caller(&denied).output().unwrap();
+        assert!(done.status.success() && server.huge() == [mib * MIB], "{done:?}");
+    }
+    server.end();
+}
+
+#[test]
+fn apply_keeps_to_the_stall_limit_and_says_when_its_process_has_ended() {
+    let stage = Stage::tunable(&["service"]);
+    let server = Running::server(&stage, "service private hints");
+    // No collapse is that quick, so each quarter of a second has at most one.
+    let apply = format!("pagefit apply hints --pause-threads --pid {}", server.pid());
+    let began = Instant::now();
+    let mut applying = Running::start(&stage, &format!("{apply} --stall-limit 0.05ms 2>&1"));
+    eventually(|| server.huge()[0] > 0, || "nothing was collapsed".into());
+    std::thread::sleep(Duration::from_millis(500));
+    let blocks = server.huge()[0] / (2 * MIB);
+    assert!(u128::from(blocks) <= 1 + began.elapsed().as_millis() / 250, "{blocks} blocks");
+    drop(server);
+    let said = std::io::read_to_string(applying.0.stdout.take().unwrap()).unwrap();
+    assert!(!applying.0.wait().unwrap().success() && said.contains("has ended"), "{said}");
+}
+
+#[test]
 fn a_reused_pid_is_neither_tuned_nor_undone() {
     let stage = Stage::tunable(&["service"]);
     stage.require_namespaces();
     let script = r#"
         service private >first & old=$!; until [ -s first ]; do sleep 0.1; done
-        pagefit attach $old & tuner=$!
+        pagefit attach --pause-threads $old & tuner=$!
         until grep -q "AnonHugePages: *[1-9]" /proc/$old/smaps_rollup; do sleep 0.1; done
         while kill -STOP $tuner; sleep 0.1; ! grep -q "TracerPid:.0" /proc/$old/status; do kill -CONT $tuner; sleep 0.1; done
         kill -9 $old; wait $old
@@ -415,7 +490,7 @@ fn a_reused_pid_is_neither_tuned_nor_undone() {
         service private >second & [ $! = $old ] || exit 1
         until [ -s second ]; do sleep 0.1; done
         kill -CONT $tuner; wait $tuner
-        grep -q "AnonHugePages: *0" /proc/$old/smaps_rollup && pagefit attach $old --undo"#;
+        grep -q "AnonHugePages: *0" /proc/$old/smaps_rollup && pagefit attach --pause-threads $old --undo"#;
     let said = stage.ok(&format!("unshare -rpf --mount-proc bash -c '{script}'")).0;
     assert!(said.contains("nothing to undo"), "{said}");
 }
@@ -434,7 +509,9 @@ fn a_busy_threaded_program_is_unharmed_by_many_cycles() {
         // On busy cores, so short an attach ends before it has begun. Longer ones make up for that.
         let millis = (5 + cycle % 23) << (3 * (cycle / cycles));
         let filter = ["", "deny perf_event_open errno"][cycle % 2];
-        let attach = format!("{filter} pagefit attach {pid} --plan plan --for {millis}ms --json");
+        let attach = format!(
+            "{filter} pagefit attach --pause-threads {pid} --plan plan --for {millis}ms --json"
+        );
         changed += usize::from(stage.json(&attach)["processes"][0]["collapsed"].as_u64() > Some(0));
         if cycle % 10 == 9 {
             // This one is killed with a thread in its hands, and undo follows at once.
@@ -457,7 +534,7 @@ macro_rules! scenarios {
             let stage = Stage::tunable(&["memory"]);
             let scope = stage.capabilities()["yama_ptrace_scope"].as_i64();
             require(scope <= Some(0), "Yama lets only root attach");
-            let attach = format!("pagefit attach $! --stall-limit 50ms {} >&2", $flags);
+            let attach = format!("pagefit attach --pause-threads $! --stall-limit 50ms {} >&2", $flags);
             stage.says(&format!("memory {} & sleep 0.2; {attach}; wait $!", $scenario), $says);
         }
     )*};

@@ -19,29 +19,40 @@ fn stage() -> Stage {
 #[test]
 fn hot_code_becomes_huge_for_all_its_processes_and_keeps_its_names() {
     let stage = stage();
-    stage.ok("pagefit run --code-threshold off -- program stays-small");
-    let capped = stage.ok("pagefit run --huge-budget 1M -- program stays-small").1;
+    stage.ok("pagefit run -- program stays-small");
+    let capped =
+        stage.ok("pagefit run --code-threshold 8 --huge-budget 1M -- program stays-small").1;
     for reason in ["--huge-budget is used up", "in program: it fills no whole"] {
         assert!(capped.contains(reason), "{capped}");
     }
-    let (output, summary) = stage.ok("pagefit run -- program until-huge 4");
+    let (output, summary) = stage.ok("pagefit run --code-threshold 8 -- program until-huge 4");
     assert!(output.contains("(far_end+0x5"), "{output}");
     assert!(summary.contains("code: 4 MiB on huge pages"), "{summary}");
     stage.ok("for i in $(seq 20); do program is-huge-at-once 4 || exit; done; cmp program aligned");
     stage.ok("cat unaligned >program; cmp program unaligned; program");
 }
 
+/// On overlayfs, `sync_file_range` would leave its pages dirty.
+#[test]
+fn a_file_is_synced_before_its_code_is_collapsed() {
+    let stage = stage();
+    let traced = "strace -f -o calls -e trace=fdatasync,madvise";
+    stage.ok(&format!("{traced} pagefit run --code-threshold 8 -- program until-huge 4"));
+    let calls = stage.ok("grep -B2 -A1 MADV_POPULATE_READ calls").0;
+    assert!(calls.split("MADV_POPULATE_READ").next().unwrap().contains("fdatasync"), "{calls}");
+}
+
 #[test]
 fn no_thread_is_paused_for_code() {
     let stage = stage();
     stage.build(&["cc", "-o", "deny"], "deny.c");
-    stage.ok("pagefit run -- deny madvise kill program until-huge 4");
+    stage.ok("pagefit run --code-threshold 8 -- deny madvise kill program until-huge 4");
 }
 
 /// The same, once the code of `program` is on huge pages.
 fn collapsed() -> Stage {
     let stage = stage();
-    stage.ok("pagefit run -- program until-huge 4");
+    stage.ok("pagefit run --code-threshold 8 -- program until-huge 4");
     stage
 }
 
@@ -77,7 +88,7 @@ fn a_uprobe_in_huge_code_is_hit() {
 #[test]
 fn attach_collapses_a_running_programs_code() {
     let stage = stage();
-    stage.ok("program until-huge 4 & sleep 0.2; pagefit attach $! && wait $!");
+    stage.ok("program until-huge 4 & sleep 0.2; pagefit attach --pause-threads --code-threshold 8 $! && wait $!");
 }
 
 #[test]
@@ -94,7 +105,7 @@ fn a_plan_names_code_that_then_needs_no_samples() {
     stage.ok("mkdir other; dd if=program of=other/program bs=4k; chmod +x other/program");
     stage.ok("pagefit run --plan plan -- program idle-until-huge 4");
     let ready = "until grep -q 'RssFile:.*[4-9]... kB' /proc/$!/status; do sleep 0.05; done";
-    stage.ok(&format!("other/program idle-until-huge 4 & {ready}; pagefit apply plan --pid $! --budget 4M; wait $!"));
+    stage.ok(&format!("other/program idle-until-huge 4 & {ready}; pagefit apply --pause-threads plan --pid $! --budget 4M; wait $!"));
 }
 
 #[test]
@@ -103,7 +114,7 @@ fn code_that_is_out_of_step_is_named_with_its_fix() {
     stage.build(&["cc", "-O2", "-no-pie", "-fuse-ld=lld", "-o", "program"], "text.c");
     for scenario in ["stays-small", "starts-in-fits"] {
         let fix = "out of step with its file\n      fix: see";
-        stage.says(&format!("pagefit run -- program {scenario}"), fix);
+        stage.says(&format!("pagefit run --code-threshold 8 -- program {scenario}"), fix);
     }
 }
 
@@ -111,12 +122,13 @@ fn code_that_is_out_of_step_is_named_with_its_fix() {
 fn most_of_many_brief_processes_are_spared_but_a_long_one_is_not() {
     let stage = Stage::tunable(&["text"]);
     let runs = "for i in $(seq 10); do text brief; done; text generated";
-    let summary = stage.json(&format!("pagefit run --json -- sh -c '{runs}' 2>&1 >/dev/null"));
+    let summary = stage
+        .json(&format!("pagefit run --code-threshold 8 --json -- sh -c '{runs}' 2>&1 >/dev/null"));
     let watched = summary["processes"].as_array().unwrap().len();
     assert!((3..=6).contains(&watched), "{summary}");
 }
 
 #[test]
 fn generated_code_becomes_huge_where_it_runs() {
-    Stage::tunable(&["text"]).ok("pagefit run -- text generated");
+    Stage::tunable(&["text"]).ok("pagefit run --code-threshold 8 -- text generated");
 }

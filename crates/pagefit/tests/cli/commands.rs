@@ -31,7 +31,8 @@ fn hints_are_applied_within_budget_and_show_sees_them() {
     .unwrap();
     assert_eq!(stage.json(&format!("pagefit show {pid} --json"))["huge"], 0);
 
-    let capped = stage.json(&format!("pagefit apply hints --pid {pid} --huge-budget 16M --json"));
+    let capped = stage
+        .json(&format!("pagefit apply --pause-threads hints --pid {pid} --huge-budget 16M --json"));
     assert_eq!(
         (&capped["huge"], &capped["left_small"]["huge-budget"]),
         (&(16 * MIB).into(), &(48 * MIB).into())
@@ -39,7 +40,10 @@ fn hints_are_applied_within_budget_and_show_sees_them() {
     assert_eq!((&capped["skipped_kernel"], &capped["skipped_unmapped"]), (&1.into(), &1.into()));
 
     assert!(
-        stage.ok(&format!("pagefit apply hints --pid {pid}")).0.contains("64 MiB on huge pages")
+        stage
+            .ok(&format!("pagefit apply --pause-threads hints --pid {pid}"))
+            .0
+            .contains("64 MiB on huge pages")
     );
     assert_eq!(stage.json(&format!("pagefit show {pid} --json"))["huge"], 64 * MIB);
     assert!(stage.ok(&format!("pagefit show {pid}")).0.contains("100% 2 MiB"));
@@ -52,7 +56,7 @@ fn a_saved_plan_applies_to_another_run() {
     stage.ok("pagefit record -o p -- memory planned 32 hot && pagefit plan p -o plan");
     let (mut child, _) = holder(&stage);
     assert_eq!(
-        stage.json(&format!("pagefit apply plan --pid {} --json", child.id()))["huge"],
+        stage.json(&format!("pagefit apply --pause-threads plan --pid {} --json", child.id()))["huge"],
         64 * MIB
     );
     assert!(child.wait().unwrap().success());
@@ -93,7 +97,7 @@ fn doctor_names_the_missing_permission() {
 #[test]
 fn bench_interleaves_three_variants_and_sees_bloat() {
     let stage = Stage::tunable(&["pattern"]);
-    let report = stage.json("pagefit bench --runs 2 --json -- pattern sparse 256 20");
+    let report = stage.json("pagefit bench --runs 2 --json -- pattern sparse 256 80");
     let peak = |i: usize| report["variants"][i]["peak_resident"]["mean"].as_f64().unwrap();
     assert!(peak(1) > 8.0 * peak(0) && peak(2) < 1.05 * peak(0), "{report}");
     assert_eq!(report["variants"][2]["runs"].as_array().unwrap().len(), 2);
@@ -134,7 +138,9 @@ fn an_interrupted_bench_gives_its_whole_rounds_and_dies_of_the_signal() {
     for (signal, target, run, rounds) in [(2, "0", 9, 2), (15, "$BENCH", 5, 1), (2, "0", 2, 0)] {
         let program =
             format!("echo >>runs; [ $(wc -l <runs) != {run} ] || kill -{signal} {target}");
-        let script = format!(": >runs; BENCH=$$ exec pagefit bench --json -- sh -c '{program}'");
+        let script = format!(
+            ": >runs; BENCH=$$ exec env --default-signal pagefit bench --json -- sh -c '{program}'"
+        );
         let done = stage.command(&script).process_group(0).output().unwrap();
         let said = String::from_utf8_lossy(&done.stderr);
         assert_eq!(done.status.signal(), Some(signal), "{said}");

@@ -82,14 +82,20 @@ fn a_debugger_can_attach_at_any_moment() {
 
 #[test]
 fn a_setuid_program_keeps_its_privilege_however_it_is_started() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::tunable(&["memory"]);
     require(is_root(), "only root can make a setuid program");
     let setup = r"cp /usr/bin/id /bin/cat . && cp id hidden && chmod u+s id cat && chmod 4711 hidden
         printf '#! ./cat /proc/self/status\n' >script && printf '#!./script\n' >nested
         chmod +x script nested";
     assert!(stage.command_as_caller(setup).status().unwrap().success());
     require(stage.ok("./id -u").0 == "0\n", "setuid has no effect here");
-    for job in ["./id -u", "./hidden -u", "env id -u", "sh -c 'cd /; $OLDPWD/id -u; true'"] {
+    for job in [
+        "./id -u",
+        "./hidden -u",
+        "env id -u",
+        "sh -c 'cd /; $OLDPWD/id -u; true'",
+        "sh -c 'memory hot && exec ./id -u'",
+    ] {
         assert_eq!(stage.ok(&format!("pagefit run -q -- {job}")).0, "0\n", "{job}");
     }
     for job in ["./script", "env ./nested"] {
@@ -104,6 +110,35 @@ fn the_file_and_its_locks_are_free_as_soon_as_the_program_has_ended() {
     let reuse = "true >>copy; flock -n lock true";
     stage.ok(&format!("set -e; cp conduct copy; pagefit run -q -- copy mapper lock; {reuse}"));
     stage.ok(&format!("pagefit run -q -- sh -ec 'copy mapper lock; {reuse}'"));
+}
+
+#[test]
+fn a_script_can_rewrite_its_programs_for_longer_than_it_is_followed() {
+    let step = "cat /bin/true >b; chmod +x b; ./b; true >>b";
+    Stage::with(&[]).ok(&format!("pagefit run -- sh -ec 'for i in $(seq 100); do {step}; done'"));
+}
+
+#[test]
+fn a_helper_does_not_outlive_an_exec_to_the_same_addresses() {
+    let stage = Stage::tunable(&["conduct"]);
+    require(stage.output("setarch -R true").status.success(), "ASLR cannot be switched off");
+    stage.ok("pagefit run -- setarch -R conduct relock 1");
+}
+
+#[test]
+fn a_closed_folder_in_the_path_or_a_wrappers_name_does_not_keep_a_program_untuned() {
+    let stage = Stage::tunable(&["conduct"]);
+    stage.ok("mkdir -m 0 closed; PATH=closed:conduct:$PATH pagefit run -- env conduct alone");
+    stage.ok("cp conduct time; pagefit run -- ./time alone");
+}
+
+#[test]
+fn signals_during_the_start_leave_no_child_behind() {
+    let storm = "while kill -WINCH 0; do sleep 0; done & trap \"kill $!\" EXIT";
+    let runs = "for _ in $(seq 10); do pagefit run -q -- conduct alone || exit; done";
+    let stage = Stage::tunable(&["conduct"]);
+    std::fs::write(stage.path("script"), format!("{storm}\n{runs}\n")).unwrap();
+    stage.ok("setsid -w bash script");
 }
 
 #[test]

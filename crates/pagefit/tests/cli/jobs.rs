@@ -79,6 +79,37 @@ fn stop_continue_and_kill_act_on_the_program() {
 }
 
 #[test]
+fn a_kill_in_the_first_moments_leaves_no_program() {
+    let stage = Stage::with(&[]);
+    for step in 0..100 {
+        let mut command = stage.command("echo; exec pagefit run -q -- sleep 60");
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = child.stdout.take().unwrap();
+        output.read_exact(&mut [0]).unwrap();
+        std::thread::sleep(Duration::from_micros(50 * step));
+        child.kill().unwrap();
+        let reader = std::thread::spawn(move || output.read_to_end(&mut Vec::new()).unwrap());
+        eventually("nothing holds its output", || reader.is_finished());
+        child.wait().unwrap();
+    }
+}
+
+#[test]
+fn a_stop_of_the_program_shows_in_the_started_pid() {
+    let stage = Stage::with(&[]);
+    let job = "sh -c 'trap \"kill -STOP $$\" CONT; echo $$; while :; do :; done'";
+    let (mut child, program) = start(&stage, &format!("pagefit run -- {job}"));
+    let started = Folder::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
+    for signal in [libc::SIGSTOP, libc::SIGCONT, libc::SIGCONT] {
+        signals::send(started.pid, signal, None);
+        let is_stopped = |process: &&Folder| process.stat().unwrap().state == 'T';
+        eventually("both are stopped", || [&program, &started].iter().all(is_stopped));
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+}
+
+#[test]
 fn kill_acts_on_the_program_after_the_tuner_has_gone() {
     let stage = Stage::with(&[]);
     let (mut child, program) = start(&stage, &format!("pagefit run -- {SLEEPER}"));
@@ -95,7 +126,15 @@ fn a_signal_to_the_group_reaches_a_job_that_made_its_own() {
     let stage = Stage::with(&[]);
     for signal in [libc::SIGKILL, libc::SIGUSR1] {
         let (mut child, inner) = start(&stage, &format!("pagefit run -- timeout 60 {SLEEPER}"));
-        signals::send(Pid(-(child.id() as i32)), signal, None);
+        eventually("it sleeps", || {
+            inner.stat().is_some_and(|s| s.name == "sleep" && s.state == 'S')
+        });
+        let send = |signal| signals::send(Pid(-(child.id() as i32)), signal, None);
+        for (signal, state) in [(libc::SIGSTOP, 'T'), (libc::SIGCONT, 'S')] {
+            send(signal);
+            eventually("the child of timeout follows", || inner.stat().unwrap().state == state);
+        }
+        send(signal);
         eventually("the child of timeout has ended", || inner.has_ended());
         child.wait().unwrap();
     }
@@ -112,9 +151,12 @@ fn job_control_works_at_a_terminal() {
 #[test]
 fn timeout_gets_its_input_at_a_terminal() {
     let job = "pagefit run -- timeout 20 sh -c 'read a; echo got \\$a'";
-    let script = format!("echo line | script -qec \"exec {job}\" /dev/null");
-    let shown = Stage::with(&[]).ok(&script).0;
-    assert!(shown.contains("got line") && shown.contains("nothing to tune"), "{shown}");
+    let stage = Stage::with(&[]);
+    for rest in ["", "| cat"] {
+        let shell = format!("SHELL=/bin/bash script -qec \"set -m; {job} {rest}; exit\" /dev/null");
+        let shown = stage.ok(&format!("echo line | {shell}")).0;
+        assert!(shown.contains("got line") && shown.contains("nothing to tune"), "{shown}");
+    }
 }
 
 #[test]

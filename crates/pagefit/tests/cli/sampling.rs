@@ -8,7 +8,9 @@ use pagefit_sample::text::{Content, read};
 
 /// Records a program that names its hot ranges. Returns its misses, and those ranges.
 fn record(stage: &Stage, filter: &str, command: &str) -> (Histogram, Vec<Range>) {
-    stage.ok(&format!("PATTERN_RANGES=hot {filter} pagefit record -o profile -- {command}"));
+    stage.ok(&format!(
+        "PATTERN_RANGES=hot {filter} pagefit record --pause-threads -o profile -- {command}"
+    ));
     let file = |name: &str| std::fs::read(stage.path(name)).unwrap();
     let Content::Hints(hot) = read(&file("hot")[..]).unwrap().content else { panic!() };
     let profile = Profile::from_json(&file("profile")).unwrap();
@@ -94,4 +96,15 @@ fn a_plans_claim_holds_on_a_separate_run() {
             "{shape}: claimed {claimed}, saw {seen}"
         );
     }
+}
+
+#[test]
+fn records_json_stands_alone_and_a_failed_command_replaces_no_profile() {
+    let stage = Stage::with(&[]);
+    stage.require_perf();
+    let record = "pagefit record --json -o profile --";
+    stage.json(&format!("{record} echo noise 2>errors"));
+    assert!(stage.ok("cat errors; cp profile kept").0.contains("noise"));
+    assert!(stage.fails(&format!("{record} false"), 1).contains("status 1"));
+    stage.ok("cmp profile kept");
 }

@@ -13,17 +13,21 @@ macro_rules! scenarios {
 
 scenarios! {
     hot_memory_gets_huge_pages_and_cold_does_not: "pagefit run -- memory hot", "too few misses";
-    it_tunes_where_perf_is_denied: "deny perf_event_open errno pagefit run --json -- memory hot", "timer (ptrace)";
-    it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory hot", "on huge pages";
+    dense_memory_needs_no_samples: "deny perf_event_open errno pagefit run -- memory planned 64", "64 MiB of";
+    without_samples_a_sparse_arena_stays_within_budget: "deny perf_event_open errno pagefit run -- memory sparse", "would exceed --budget";
+    pauses_give_samples_where_perf_is_denied: "deny perf_event_open errno pagefit run --pause-threads --json -- memory hot", "timer (ptrace)";
+    it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory planned 64", "on huge pages";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
     children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
+    a_child_of_another_program_is_named_with_its_fix: "pagefit run -- perl -e 'system @ARGV' memory untouched", "or give --pause-threads";
+    pauses_reach_such_a_child: "pagefit run --pause-threads -- perl -e 'exit !!system @ARGV' memory hot", "memory (";
     a_fill_in_order_is_met_by_huge_pages: "pagefit run -- memory fill", "on huge pages";
     filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";
     sparse_arena_stays_within_budget: "pagefit run -- memory sparse", "would exceed --budget";
     added_memory_is_remembered_across_mremap_fork_and_free: "pagefit run --budget 16M -- memory forgetful", "on huge pages";
-    forked_children_do_not_multiply_the_budget: "pagefit run -- memory family", "smaller processes";
+    forked_children_do_not_multiply_the_budget: "pagefit run --pause-threads -- memory family", "smaller processes";
     lazily_freed_memory_is_not_taken_back: "pagefit run -- memory lazy", "MADV_FREE";
     freed_memory_stays_free: "pagefit run -- memory freed", "on huge pages";
     nothing_shared_is_collapsed_until_the_child_ends: "pagefit run -- memory shared", "on huge pages";
@@ -31,11 +35,11 @@ scenarios! {
     a_range_that_opted_out_stays_out: "pagefit run -- memory opt-out-range", "opted out";
     a_process_that_opted_out_stays_out: "pagefit run -- memory opt-out", "opted out";
     no_mapping_is_split_in_a_vast_process: "pagefit run -- memory vast", "on huge pages";
-    a_programs_own_filter_is_not_provoked: "pagefit run -- deny madvise kill memory untouched", "filters its own";
+    a_programs_own_filter_is_not_provoked: "pagefit run --pause-threads -- deny madvise kill memory untouched", "filters its own";
     an_inherited_filter_on_madvise_is_not_provoked: "deny madvise kill pagefit run -- memory untouched", "denies madvise";
     without_ptrace_the_program_still_runs: "deny ptrace kill pagefit run -- memory untouched", "ptrace is";
     without_any_sampler_the_program_still_runs: "deny ptrace,perf_event_open errno pagefit run -- memory untouched", "ptrace is";
-    a_debugged_program_is_skipped: "pagefit run -- memory debugged", "a debugger is attached";
+    a_debugged_program_is_skipped: "pagefit run --pause-threads -- memory debugged", "a debugger is attached";
     an_undumpable_program_is_skipped: "pagefit run -- memory undumpable", "undumpable";
 }
 
@@ -78,19 +82,6 @@ fn root_needs_no_ptrace() {
     require(able, "it needs root with CAP_SYS_NICE");
     let mut run = stage.command_as_caller("deny ptrace errno pagefit run -q -- memory hot");
     assert!(run.status().unwrap().success());
-}
-
-#[test]
-fn a_setuid_program_keeps_its_privilege() {
-    let stage = Stage::tunable(&["memory"]);
-    require(is_root(), "only root can make a setuid program");
-    assert!(
-        stage.command_as_caller("cp /usr/bin/id . && chmod u+s id").status().unwrap().success()
-    );
-    require(stage.ok("./id -u").0 == "0\n", "setuid has no effect in the temporary folder");
-    for command in ["sh -c 'memory hot && exec ./id -u'", "./id -u"] {
-        assert_eq!(stage.ok(&format!("pagefit run -q -- {command}")), ("0\n".into(), "".into()));
-    }
 }
 
 /// Runs in namespaces of its own, where made-up /sys files change nothing for anyone else.

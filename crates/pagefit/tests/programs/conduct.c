@@ -201,6 +201,20 @@ static void mapper(char **arguments)
 	scattered(8 * SIZE);
 }
 
+/* Takes such a lock, starts itself again, and must then get the lock again. */
+static void relock(char **arguments)
+{
+	int file = open("lock", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+
+	alarm(DEADLINE);
+	expect(!flock(file, LOCK_EX));
+	if (!atoi(arguments[0]))
+		return;
+	expect(mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0) != MAP_FAILED);
+	read_until_huge(scattered(SIZE), SIZE, BLOCK);
+	expect(!execlp("conduct", "conduct", "relock", "0", NULL));
+}
+
 /* Once it is tuned, it must still have one thread, no child of any kind, and no signal waiting. */
 static void alone(char **unused)
 {
@@ -211,7 +225,7 @@ static void alone(char **unused)
 	read_until_huge(scattered(SIZE), SIZE, SIZE);
 	expect(waitpid(-1, NULL, __WALL | WNOHANG) < 0 && errno == ECHILD);
 	expect(!unshare(CLONE_THREAD));
-	expect(!sigpending(&signals) && sigisemptyset(&signals));
+	expect(!sigpending(&signals) && !sigdelset(&signals, SIGWINCH) && sigisemptyset(&signals));
 }
 
 static void await(int terminal, const char *text)
@@ -276,7 +290,7 @@ int main(int argc, char **argv)
 		{ "calls", calls }, { "churn", churn }, { "execs", execs },
 		{ "naps", naps }, { "listener", listener }, { "terminal", terminal },
 		{ "reader", reader }, { "attached", attached }, { "mapper", mapper },
-		{ "alone", alone }, { "open", open_to_all }, { NULL },
+		{ "alone", alone }, { "open", open_to_all }, { "relock", relock }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);

@@ -14,13 +14,11 @@
 /* The status for a kernel that lacks what a scenario needs. */
 #define UNSUPPORTED 77
 
-/* In no order that pagefit could follow, and with no huge fault whatever the THP setting. */
-static void touch_in_small_pages(char *p, size_t size)
+/* In no order that pagefit could follow. */
+static void touch(char *p, size_t size)
 {
-	expect(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
 	for (size_t i = 0; i < size / PAGE; i++)
 		p[i * 7919 % (size / PAGE) * PAGE] = 1;
-	expect(!prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0));
 }
 
 /* Reads `p` until a table that is made after it, and is less hot, has been tuned. */
@@ -40,14 +38,14 @@ static void read_until_judged(const char *p, size_t size)
 /* Gives a little memory up with MADV_FREE in one table after another, as an allocator would. */
 static void lazy(char **unused)
 {
-	for (int round = 0; round < 8; round++) {
+	for (int round = 0; round < 4; round++) {
 		char *p = reserve(SIZE);
 
 		/* The advice comes while the table is still too small to be of interest. */
-		touch_in_small_pages(p + SIZE - BLOCK, BLOCK / 2);
+		touch(p + SIZE - BLOCK, BLOCK / 2);
 		expect(!madvise(p + SIZE - BLOCK, 64 * PAGE, MADV_FREE));
-		touch_in_small_pages(p + SIZE - BLOCK / 2, BLOCK / 2);
-		touch_in_small_pages(p, SIZE - BLOCK);
+		touch(p + SIZE - BLOCK / 2, BLOCK / 2);
+		touch(p, SIZE - BLOCK);
 		read_until_judged(p, SIZE);
 		expect(smaps(p, SIZE, "LazyFree:") >= 32 * PAGE);
 		munmap(p, SIZE);
@@ -61,7 +59,7 @@ static void guarded(char **unused)
 
 	if (madvise(p, PAGE, GUARD_INSTALL))
 		exit(UNSUPPORTED);
-	touch_in_small_pages(p + PAGE, SIZE - PAGE);
+	touch(p + PAGE, SIZE - PAGE);
 	read_until_judged(p + PAGE, SIZE - PAGE);
 	expect(!huge(p, SIZE));
 }

@@ -57,7 +57,10 @@ impl Source {
                 Err(_) => ("only root may read access bits".into(), "use sudo, or --source timer"),
             },
             _ if Sampler::new(self, capabilities, Duration::ZERO).is_some() => return Ok(()),
-            _ => ("perf events are denied".into(), "use sudo, or see pagefit doctor"),
+            _ => (
+                "perf events are denied".into(),
+                "see pagefit doctor, or use sudo; record and attach can also sample with --pause-threads",
+            ),
         };
         Err((cause, fix))
     }
