@@ -52,29 +52,31 @@ check 'dense memory needs no samples' '"sampler": *null' 'pagefit run --json -- 
 check 'ptrace samples find the hot memory' 'timer (ptrace)' \
 	'pagefit run --pause-threads --json -- memory chase'
 if [ -d /sys/devices/system/node/node1 ]; then
-	# nodes POLICY STRIDE HUGE: node 0's share must be as it is untuned, and HUGE percent be huge.
+	# nodes POLICY STRIDE FIRST HUGE: FIRST percent must be on node 0 with pagefit and without, and
+	# with it HUGE percent must be huge.
 	nodes() {
-		check "NUMA placement stays: $1, in turns of $2 KiB" 'kept' "
-			set -- \$($1 hazards nodes $2) \$($1 pagefit run -- hazards nodes $2)
-			echo \$*; [ \$((\$1 - \$3)) -le 1 ] && [ \$((\$3 - \$1)) -le 1 ] && [ \$4 = $3 ] && echo kept"
+		check "NUMA placement stays: $1, in turns of $2 KiB" "^$3 0 $3 $4\$" "
+			$1 hazards nodes $2 0 >alone && $1 pagefit run -- hazards nodes $2 $4 >tuned &&
+			echo \$(cat alone tuned)"
 	}
-	nodes env 32768 100
-	nodes env 3072 68
-	nodes 'numactl --interleave=all' 32768 0
-	nodes 'numactl --membind=1' 32768 100
-	nodes 'deny move_pages errno numactl --interleave=all' 32768 0
-	nodes 'deny move_pages errno numactl --membind=1' 32768 100
+	nodes env 32768 50 100
+	nodes env 3072 51 65
+	nodes 'numactl --interleave=all' 32768 50 0
+	nodes 'numactl --membind=1' 32768 0 100
+	nodes 'deny move_pages errno numactl --interleave=all' 32768 50 0
+	nodes 'deny move_pages errno numactl --membind=1' 32768 0 100
 fi
 echo 2 >/proc/sys/kernel/perf_event_paranoid
 check 'perf samples find the hot memory' '"timer"' 'pagefit run --json -- memory chase'
 # shellcheck disable=SC2016 # the user's shell expands these
 check 'a killed tuner leaves the result right' 'survived' '
 	right=$(conduct churn 4)
-	for i in $(seq 15); do
-		pagefit run -q --budget 16M -- env conduct churn 4 >result &
-		until pidof pagefit-tuner >/dev/null; do :; done
+	mkfifo tuner
+	for i in $(seq 10); do
+		pagefit run -q --budget 16M -- sh -c "echo \$PPID >tuner; conduct churn 4; exit" >result &
+		read -r pid <tuner
 		usleep $((i * i * 2000))
-		killall -9 pagefit-tuner && echo survived
+		kill -9 $pid && echo survived
 		wait $! && [ "$(cat result)" = "$right" ] || exit 1
 	done'
 

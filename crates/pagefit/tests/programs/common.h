@@ -81,6 +81,22 @@ static inline void read_randomly(const char *p, size_t size, long reads)
 	}
 }
 
+/* Links the pages into one ring, in a scattered order. */
+static inline char *link_pages(char *p, size_t size)
+{
+	for (size_t i = 0, pages = size / PAGE; i < pages; i++)
+		*(char **)(p + i * 7919 % pages * PAGE) = p + (i + 1) * 7919 % pages * PAGE;
+	return p;
+}
+
+/* QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load. */
+static inline char *follow_links(char *at, long steps)
+{
+	while (steps--)
+		at = *(char *volatile *)at;
+	return at;
+}
+
 /* Sums a field of smaps over the mappings that overlap a range. "hg" and "nh" count flags. */
 static inline size_t smaps(const void *p, size_t size, const char *field)
 {

@@ -125,31 +125,38 @@ static void run_on(int cpu)
 	expect(!sched_setaffinity(0, sizeof(set), &set));
 }
 
+static size_t on_first_node(const char *mapping)
+{
+	FILE *file = fopen("/proc/self/numa_maps", "r");
+	char line[512], *count;
+
+	while (fgets(line, sizeof(line), file) && strtoul(line, NULL, 16) != (uintptr_t)mapping)
+		continue;
+	count = strstr(line, " N0=");
+	return count ? atol(count + 4) * PAGE : 0;
+}
+
 /*
- * nodes STRIDE_KIB: touches its table in order, from CPUs 0 and 1 by turns. Prints the percentage of
- * it that is on node 0, once pagefit has had time to tune it, and then the percentage that is huge.
+ * nodes STRIDE_KIB HUGE: touches its table in order, from CPUs 0 and 1 by turns, and waits until
+ * HUGE percent of it is huge. Prints the percentage that is on node 0, and the percentage that is huge.
  */
 static void nodes(char **arguments)
 {
-	size_t size = 2 * SIZE, pages = size / PAGE, stride = atol(arguments[0]) << 10, first = 0;
-	void **addresses = calloc(pages, sizeof(void *));
-	int *found = calloc(pages, sizeof(int));
+	size_t size = 2 * SIZE, stride = atol(arguments[0]) << 10;
 	char *p = reserve(size);
 
 	for (size_t at = 0; at < size; at += PAGE) {
 		if (at % stride == 0)
 			run_on(at / stride % 2);
 		if (at % (BLOCK / 4) == 0)
-			usleep(10000);
+			usleep(5000);
 		p[at] = 1;
-		addresses[at / PAGE] = p + at;
 	}
-	for (double end = seconds() + 4; seconds() < end && huge(p, size) < size;)
-		read_for(p, size, 0.1);
-	expect(!syscall(SYS_move_pages, 0, pages, addresses, NULL, found, 0));
-	for (size_t i = 0; i < pages; i++)
-		first += found[i] == 0;
-	printf("%zu %zu\n", 100 * first / pages, 100 * huge(p, size) / size);
+	for (double end = seconds() + DEADLINE; 100 * huge(p, size) / size < atol(arguments[1]);)
+		expect(seconds() < end && !usleep(100000));
+	/* Any more would have come by now. */
+	usleep(500000);
+	printf("%zu %zu\n", 100 * on_first_node(p) / size, 100 * huge(p, size) / size);
 }
 
 int main(int argc, char **argv)

@@ -211,16 +211,12 @@ static void lazy(char **unused)
 	expect(smaps(p, SIZE, "LazyFree:") > SIZE / 2 - MIB);
 }
 
-/* QEMU takes interrupts only at a loop's head, so for guests this loop begins with its load. */
 static size_t chase_until_huge(size_t size, double patience)
 {
-	char *p = reserve(size), *at = p;
+	char *p = link_pages(reserve(size), size), *at = p;
 
-	for (size_t i = 0, pages = size / PAGE; i < pages; i++)
-		*(char **)(p + i * 7919 % pages * PAGE) = p + (i + 1) * 7919 % pages * PAGE;
 	for (double end = seconds() + patience; huge(p, size) < size && seconds() < end;)
-		for (int i = 0; i < 1000000; i++)
-			at = *(char *volatile *)at;
+		at = follow_links(at, 1000000);
 	return huge(p, size);
 }
 

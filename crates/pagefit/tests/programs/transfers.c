@@ -51,6 +51,8 @@ int main(int argc, char **argv)
 {
 	int small = PAGE, tuned = 0;
 	double end = seconds() + DEADLINE;
+	/* Under emulation the calls would leave the sampler nothing else to see. */
+	long steps = getenv("SLOW") ? 20000 : 200;
 	pthread_t thread;
 
 	expect(argc == 2 && !pipe(pipes) && !pipe(spliced));
@@ -59,13 +61,13 @@ int main(int argc, char **argv)
 	expect(!setsockopt(sockets[1], SOL_SOCKET, SO_SNDBUF, &small, sizeof(small)));
 	expect(!pthread_create(&thread, NULL, drain, NULL));
 	while (calls < atol(argv[1]) || !tuned) {
-		char *p = scattered(SIZE);
+		char *p = link_pages(reserve(SIZE), SIZE), *at = p;
 
 		do {
 			expect(tuned || seconds() < end);
 			for (int i = 0; i < 200; i++) {
 				transfer();
-				read_randomly(p, SIZE, 200);
+				at = follow_links(at, steps);
 			}
 		} while (huge(p, SIZE) < SIZE && (calls < atol(argv[1]) || !tuned));
 		tuned += huge(p, SIZE) == SIZE;
