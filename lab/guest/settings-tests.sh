@@ -52,6 +52,8 @@ check 'dense memory needs no samples' '"sampler": *null' 'pagefit run --json -- 
 check 'ptrace samples find the hot memory' 'timer (ptrace)' \
 	'pagefit run --pause-threads --json -- memory chase'
 if [ -d /sys/devices/system/node/node1 ]; then
+	# The kernel itself would move pages between the nodes.
+	echo 0 >/proc/sys/kernel/numa_balancing
 	# nodes POLICY STRIDE FIRST HUGE: FIRST percent must be on node 0 with pagefit and without, and
 	# with it HUGE percent must be huge.
 	nodes() {
