@@ -10,7 +10,12 @@ from run import NOBODY, environment, measure, stage
 from workloads import Workload
 
 TRAINING = Workload("liblinear", "real", "liblinear-train -q -s 1 -e 1e-5 -c 10 -v 3 clicks.svm")
-TITLES = {"default": "default", "everywhere": "huge everywhere", "online": "pagefit run"}
+TITLES = {
+    "default": "default",
+    "everywhere": "huge everywhere",
+    "online": "pagefit run",
+    "no-perf": "  with no perf",
+}
 ROUNDS = 4
 
 

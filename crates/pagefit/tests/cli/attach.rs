@@ -128,6 +128,7 @@ fn a_server_is_tried_tuned_and_put_back() {
 #[test]
 fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
     let stage = Stage::tunable(&["service"]);
+    stage.require_perf();
     let server = Running::server(&stage, "service private");
     let dry_run = format!("pagefit attach {} --dry-run --for 1500ms", server.pid());
     let said = stage.ok(&format!("{dry_run} --huge-budget 45%")).0;
@@ -156,7 +157,7 @@ fn a_quick_attach_first_sees_the_time_before() {
 #[test]
 fn roots_undo_says_that_the_owner_has_something_to_undo() {
     require(is_root(), "it needs root");
-    let stage = Stage::tunable(&["service"]);
+    let stage = Stage::tunable(&["service"]).by_default();
     let server = Running::server(&stage, "service private hints");
     let (pid, usual) = (server.pid(), "env -u PAGEFIT_JOURNALS pagefit");
     stage.ok(&format!("{usual} apply --pause-threads hints --pid {pid} --huge-budget 16M"));
@@ -429,7 +430,7 @@ fn root_tunes_another_users_filtered_server() {
 
 #[test]
 fn the_owner_must_ask_for_threads_to_be_paused() {
-    let stage = Stage::tunable(&["service", "deny"]);
+    let stage = Stage::tunable(&["service", "deny"]).by_default();
     let server = Running::server(&stage, "service private hints");
     let pid = server.pid();
     for command in [
@@ -555,6 +556,7 @@ scenarios! {
 fn top_puts_the_process_that_would_gain_first_and_shows_names_as_text() {
     let stage = Stage::tunable(&["service", "pattern", "memory", "deny"]);
     stage.require_namespaces();
+    stage.require_perf();
     let script = r#"
         name=$(printf "hot\033[2J"); cp service "$name"
         "./$name" private >ready & until [ -s ready ]; do sleep 0.1; done

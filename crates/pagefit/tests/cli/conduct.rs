@@ -13,7 +13,7 @@ const FILTERS: [&str; 2] = ["", "deny perf_event_open errno"];
 
 #[test]
 fn streams_environment_descriptors_and_signal_state_are_the_programs_own() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for script in [
         "printf 'a\\0b' | @ cat",
         "@ printf '%s\\n' $'\\xff' --quiet ''",
@@ -39,7 +39,7 @@ fn streams_environment_descriptors_and_signal_state_are_the_programs_own() {
 
 #[test]
 fn failures_to_start_give_the_statuses_of_env() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     stage.fails("pagefit run -- no-such-program", 127);
     stage.fails("touch plain; pagefit run -- ./plain", 126);
     stage.fails("pagefit run --plan missing -- touch ran", 125);
@@ -50,12 +50,12 @@ fn failures_to_start_give_the_statuses_of_env() {
 
 #[test]
 fn a_tuned_program_has_no_child_no_second_thread_and_no_signal() {
-    Stage::tunable(&["conduct"]).ok("pagefit run -- conduct alone");
+    Stage::tunable(&["conduct"]).by_default().ok("pagefit run -- conduct alone");
 }
 
 #[test]
 fn a_million_blocking_calls_end_as_they_would_alone() {
-    let stage = Stage::tunable(&["transfers", "deny"]);
+    let stage = Stage::tunable(&["transfers", "deny"]).by_default();
     for filter in FILTERS {
         stage.ok(&format!("{filter} pagefit run -- transfers 1000000"));
     }
@@ -63,7 +63,7 @@ fn a_million_blocking_calls_end_as_they_would_alone() {
 
 #[test]
 fn a_leak_check_can_trace_its_threads() {
-    let stage = Stage::tunable(&["deny"]);
+    let stage = Stage::tunable(&["deny"]).by_default();
     stage.build(&["cc", "-O2", "-pthread", "-fsanitize=address", "-o", "leaks"], "leaks.c");
     for filter in FILTERS {
         for _ in 0..if is_full() { 500 } else { 25 } {
@@ -74,7 +74,7 @@ fn a_leak_check_can_trace_its_threads() {
 
 #[test]
 fn a_debugger_can_attach_at_any_moment() {
-    let stage = Stage::tunable(&["conduct", "deny"]);
+    let stage = Stage::tunable(&["conduct", "deny"]).by_default();
     for filter in FILTERS {
         stage.ok(&format!("{filter} pagefit run -- conduct attached"));
     }
@@ -82,7 +82,7 @@ fn a_debugger_can_attach_at_any_moment() {
 
 #[test]
 fn a_setuid_program_keeps_its_privilege_however_it_is_started() {
-    let stage = Stage::tunable(&["memory"]);
+    let stage = Stage::tunable(&["memory"]).by_default();
     require(is_root(), "only root can make a setuid program");
     let setup = r"cp /usr/bin/id /bin/cat . && cp id hidden && chmod u+s id cat && chmod 4711 hidden
         printf '#! ./cat /proc/self/status\n' >script && printf '#!./script\n' >nested
@@ -106,7 +106,7 @@ fn a_setuid_program_keeps_its_privilege_however_it_is_started() {
 
 #[test]
 fn the_file_and_its_locks_are_free_as_soon_as_the_program_has_ended() {
-    let stage = Stage::tunable(&["conduct"]);
+    let stage = Stage::tunable(&["conduct"]).by_default();
     let reuse = "true >>copy; flock -n lock true";
     stage.ok(&format!("set -e; cp conduct copy; pagefit run -q -- copy mapper lock; {reuse}"));
     stage.ok(&format!("pagefit run -q -- sh -ec 'copy mapper lock; {reuse}'"));
@@ -115,19 +115,21 @@ fn the_file_and_its_locks_are_free_as_soon_as_the_program_has_ended() {
 #[test]
 fn a_script_can_rewrite_its_programs_for_longer_than_it_is_followed() {
     let step = "cat /bin/true >b; chmod +x b; ./b; true >>b";
-    Stage::with(&[]).ok(&format!("pagefit run -- sh -ec 'for i in $(seq 100); do {step}; done'"));
+    Stage::with(&[])
+        .by_default()
+        .ok(&format!("pagefit run -- sh -ec 'for i in $(seq 100); do {step}; done'"));
 }
 
 #[test]
 fn a_helper_does_not_outlive_an_exec_to_the_same_addresses() {
-    let stage = Stage::tunable(&["conduct"]);
+    let stage = Stage::tunable(&["conduct"]).by_default();
     require(stage.output("setarch -R true").status.success(), "ASLR cannot be switched off");
     stage.ok("pagefit run -- setarch -R conduct relock 1");
 }
 
 #[test]
 fn a_closed_folder_in_the_path_or_a_wrappers_name_does_not_keep_a_program_untuned() {
-    let stage = Stage::tunable(&["conduct"]);
+    let stage = Stage::tunable(&["conduct"]).by_default();
     stage.ok("mkdir -m 0 closed; PATH=closed:conduct:$PATH pagefit run -- env conduct alone");
     stage.ok("cp conduct time; pagefit run -- ./time alone");
 }
@@ -136,20 +138,20 @@ fn a_closed_folder_in_the_path_or_a_wrappers_name_does_not_keep_a_program_untune
 fn signals_during_the_start_leave_no_child_behind() {
     let storm = "while kill -WINCH 0; do sleep 0; done & trap \"kill $!\" EXIT";
     let runs = "for _ in $(seq 10); do pagefit run -q -- conduct alone || exit; done";
-    let stage = Stage::tunable(&["conduct"]);
+    let stage = Stage::tunable(&["conduct"]).by_default();
     std::fs::write(stage.path("script"), format!("{storm}\n{runs}\n")).unwrap();
     stage.ok("setsid -w bash script");
 }
 
 #[test]
 fn a_filter_that_punishes_the_making_of_a_helper_is_not_provoked() {
-    let stage = Stage::tunable(&["memory", "deny"]);
+    let stage = Stage::tunable(&["memory", "deny"]).by_default();
     stage.says("deny close_range kill pagefit run -- memory untouched", "not tuned");
 }
 
 #[test]
 fn a_program_that_filters_its_own_calls_is_tuned_or_skipped_and_never_paused() {
-    let stage = Stage::tunable(&["conduct", "deny"]);
+    let stage = Stage::tunable(&["conduct", "deny"]).by_default();
     let job = "deny restart_syscall kill conduct naps";
     stage.says(&format!("pagefit run --pause-threads -- {job}"), "filters its own");
     stage.says(&format!("pagefit run -- {job}"), "only by pausing one of its threads");
@@ -160,13 +162,15 @@ fn with_pauses_the_common_calls_are_still_finished() {
     require(cfg!(target_arch = "x86_64"), "only x86-64 lets a call be finished");
     // Recording by ptrace stops threads hundreds of times a second, wherever they are.
     let record = "deny perf_event_open errno pagefit record --pause-threads --json -o p";
-    let verdict = Stage::tunable(&["conduct", "deny"]).json(&format!("{record} -- conduct calls"));
+    let verdict = Stage::tunable(&["conduct", "deny"])
+        .by_default()
+        .json(&format!("{record} -- conduct calls"));
     assert!(verdict["misses"].as_u64() > Some(0), "{verdict}");
 }
 
 #[test]
 fn exec_from_a_thread_in_the_middle_of_tuning_is_harmless() {
-    let stage = Stage::tunable(&["conduct", "deny"]);
+    let stage = Stage::tunable(&["conduct", "deny"]).by_default();
     let run = "deny perf_event_open errno pagefit run";
     stage.ok(&format!("for _ in $(seq 10); do {run} -- conduct execs 1 || exit; done"));
     // No helper follows a program through its own exec.
@@ -185,7 +189,7 @@ fn spin_for(duration: Duration) {
 
 #[test]
 fn the_program_survives_the_tuner_being_killed_or_stopped_at_200_moments() {
-    let stage = Stage::tunable(&["conduct", "deny"]);
+    let stage = Stage::tunable(&["conduct", "deny"]).by_default();
     let expected = stage.ok("conduct churn 4").0;
     let (mut state, mut while_traced, mut once_tuned) = (1_u64, 0, 0);
     for trial in 0..200 {
@@ -229,7 +233,7 @@ fn the_program_survives_the_tuner_being_killed_or_stopped_at_200_moments() {
 
 #[test]
 fn with_pauses_a_service_runs_on_when_attach_is_stopped_or_killed() {
-    let stage = Stage::tunable(&["conduct", "deny"]);
+    let stage = Stage::tunable(&["conduct", "deny"]).by_default();
     let mut service = stage.command("exec conduct open").spawn().unwrap();
     let folder = Folder::open(Path::new("/"), Pid(service.id() as i32)).unwrap();
     let is_held = || folder.stat().unwrap().state == 't';
@@ -255,7 +259,7 @@ fn with_pauses_a_service_runs_on_when_attach_is_stopped_or_killed() {
 
 #[test]
 fn odd_names_reach_the_terminal_as_text() {
-    let stage = Stage::with(&["memory"]);
+    let stage = Stage::with(&["memory"]).by_default();
     let summary = stage
         .ok("n=$'a) \\e[2J\\n\\xff'; cp memory \"$n\"; pagefit run -- \"./$n\" planned 16 hot")
         .1;

@@ -4,7 +4,7 @@ use crate::support::{Stage, require, text};
 
 /// With samples and without, since each way has its own reasons for a collapse.
 fn is_left_alone(scenario: &str, reason: &str) {
-    let stage = Stage::tunable(&["hazards", "deny"]);
+    let stage = Stage::tunable(&["hazards", "deny"]).by_default();
     for filter in ["", "deny perf_event_open errno"] {
         let output = stage.output(&format!("{filter} pagefit run -- hazards {scenario}"));
         require(output.status.code() != Some(77), "this kernel lacks the feature");
@@ -35,7 +35,7 @@ fn holes_that_a_userfaultfd_is_to_fill() {
 
 #[test]
 fn an_io_uring_thread_is_never_paused() {
-    let stage = Stage::tunable(&["hazards", "deny"]);
+    let stage = Stage::tunable(&["hazards", "deny"]).by_default();
     let run = "deny perf_event_open errno pagefit run --pause-threads --json";
     // No helper follows it through perl, so its own threads make the changes.
     let output = stage.output(&format!("{run} -- perl -e 'exec @ARGV' hazards polling"));

@@ -31,7 +31,7 @@ const SLEEPER: &str = "sh -c 'echo $$; exec sleep 60'";
 
 #[test]
 fn death_by_a_signal_is_passed_on_as_such() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for signal in [libc::SIGTERM, libc::SIGKILL, libc::SIGSEGV] {
         let output =
             stage.output(&format!("ulimit -c 0; exec pagefit run -- sh -c 'kill -{signal} $$'"));
@@ -41,7 +41,7 @@ fn death_by_a_signal_is_passed_on_as_such() {
 
 #[test]
 fn a_signal_arrives_once_whether_sent_to_pagefit_or_to_its_group() {
-    let stage = Stage::with(&["conduct"]);
+    let stage = Stage::with(&["conduct"]).by_default();
     for (sign, signal) in [(1, libc::SIGTERM), (1, 40), (-1, 40)] {
         let mut command =
             stage.command(&format!("exec pagefit run -q -- conduct listener {signal}"));
@@ -56,7 +56,7 @@ fn a_signal_arrives_once_whether_sent_to_pagefit_or_to_its_group() {
 
 #[test]
 fn stop_continue_and_kill_act_on_the_program() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for command in ["run --", "run -q --", "record -o profile --pause-threads --"] {
         let (mut child, program) = start(&stage, &format!("pagefit {command} {SLEEPER}"));
         let started = Folder::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
@@ -80,7 +80,7 @@ fn stop_continue_and_kill_act_on_the_program() {
 
 #[test]
 fn a_kill_in_the_first_moments_leaves_no_program() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for step in 0..100 {
         let mut command = stage.command("echo; exec pagefit run -q -- sleep 60");
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
@@ -96,7 +96,7 @@ fn a_kill_in_the_first_moments_leaves_no_program() {
 
 #[test]
 fn a_stop_of_the_program_shows_in_the_started_pid() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     let job = "sh -c 'trap \"kill -STOP $$\" CONT; echo $$; while :; do :; done'";
     let (mut child, program) = start(&stage, &format!("pagefit run -- {job}"));
     let started = Folder::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
@@ -111,7 +111,7 @@ fn a_stop_of_the_program_shows_in_the_started_pid() {
 
 #[test]
 fn kill_acts_on_the_program_after_the_tuner_has_gone() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     let (mut child, program) = start(&stage, &format!("pagefit run -- {SLEEPER}"));
     let tuner = program.stat().unwrap().parent;
     signals::send(tuner, libc::SIGKILL, None);
@@ -123,7 +123,7 @@ fn kill_acts_on_the_program_after_the_tuner_has_gone() {
 
 #[test]
 fn a_signal_to_the_group_reaches_a_job_that_made_its_own() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for signal in [libc::SIGKILL, libc::SIGUSR1] {
         let (mut child, inner) = start(&stage, &format!("pagefit run -- timeout 60 {SLEEPER}"));
         eventually("it sleeps", || {
@@ -142,7 +142,7 @@ fn a_signal_to_the_group_reaches_a_job_that_made_its_own() {
 
 #[test]
 fn job_control_works_at_a_terminal() {
-    let stage = Stage::with(&["conduct"]);
+    let stage = Stage::with(&["conduct"]).by_default();
     for job in ["conduct reader", "conduct reader leading"] {
         stage.ok(&format!("conduct terminal {job} && conduct terminal pagefit run -- {job}"));
     }
@@ -151,7 +151,7 @@ fn job_control_works_at_a_terminal() {
 #[test]
 fn timeout_gets_its_input_at_a_terminal() {
     let job = "pagefit run -- timeout 20 sh -c 'read a; echo got \\$a'";
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for rest in ["", "| cat"] {
         let shell = format!("SHELL=/bin/bash script -qec \"set -m; {job} {rest}; exit\" /dev/null");
         let shown = stage.ok(&format!("echo line | {shell}")).0;
@@ -161,7 +161,7 @@ fn timeout_gets_its_input_at_a_terminal() {
 
 #[test]
 fn under_a_service_manager_the_program_has_the_started_pid_and_is_tuned() {
-    let stage = Stage::tunable(&["conduct"]);
+    let stage = Stage::tunable(&["conduct"]).by_default();
     for variable in ["NOTIFY_SOCKET=@notify", "LISTEN_PID=$$"] {
         let script = format!("{variable} exec pagefit run -- sh -c 'echo $$; exec conduct alone'");
         let mut command = stage.command(&script);
@@ -174,7 +174,7 @@ fn under_a_service_manager_the_program_has_the_started_pid_and_is_tuned() {
 
 #[test]
 fn a_daemon_outlives_the_command_that_forked_it() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     let daemon = "pagefit run -- sh -c 'setsid sleep 60 >&- & echo $!'";
     let (mut child, daemon) = start(&stage, daemon);
     assert!(child.wait().unwrap().success());
@@ -185,7 +185,7 @@ fn a_daemon_outlives_the_command_that_forked_it() {
 
 #[test]
 fn a_quiet_run_holds_no_stream_that_the_program_has_closed() {
-    let stage = Stage::with(&[]);
+    let stage = Stage::with(&[]).by_default();
     for flags in ["--quiet", "--quiet --summary summary"] {
         let script = format!("exec pagefit run {flags} -- sh -c 'exec >&- 2>&-; read line'");
         let mut command = stage.command(&script);

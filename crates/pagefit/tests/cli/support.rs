@@ -98,13 +98,14 @@ impl Drop for Cores {
 /// A folder that anyone may use, with pagefit in it. A test has one at a time.
 pub struct Stage {
     folder: TempDir,
+    may_pause: bool,
     _cores: Cores,
 }
 
 impl Stage {
     fn new(cores: usize, programs: &[&str]) -> Self {
         let folder = tempfile::tempdir_in(FOLDER.wait()).unwrap();
-        let stage = Self { folder, _cores: Cores::take(cores) };
+        let stage = Self { folder, may_pause: true, _cores: Cores::take(cores) };
         fs::set_permissions(stage.path(""), Permissions::from_mode(0o777)).unwrap();
         // Were this process to write the copy, another test's fork could hold it open: ETXTBSY.
         stage.link(&made_by(&["cp", "-t", "."], Path::new(env!("CARGO_BIN_EXE_pagefit"))));
@@ -129,6 +130,25 @@ impl Stage {
         require(found["collapse"] == true, "it needs Linux 6.1");
         require(found["ptrace"] == true, "ptrace is denied");
         stage
+    }
+
+    /// For a test of the default settings, whose scripts run as they are written on any machine.
+    pub fn by_default(self) -> Self {
+        Self { may_pause: false, ..self }
+    }
+
+    /// Where perf events are denied, as on stock Debian, samples take `--pause-threads`. It is added
+    /// to each script that does not settle the matter itself.
+    fn with_samples(&self, script: &str) -> String {
+        let is_settled = ["--pause-threads", "perf_event_open"].iter().any(|w| script.contains(w));
+        let commands = ["pagefit run ", "pagefit record ", "pagefit attach "].into_iter();
+        commands.fold(script.into(), |script: String, command| {
+            let is_needed = script.contains(command) && self.capabilities()["perf"] == false;
+            match is_needed && self.may_pause && !is_settled {
+                true => script.replace(command, &format!("{command}--pause-threads ")),
+                false => script,
+            }
+        })
     }
 
     /// What `doctor` finds that an ordinary user can do here.
@@ -165,7 +185,7 @@ impl Stage {
         let mut command = Command::new("bash");
         let path = format!("{}:/usr/bin:/bin", self.folder.path().display());
         command
-            .args(["-c", script])
+            .args(["-c", &self.with_samples(script)])
             .current_dir(self.path(""))
             .env_clear()
             .env("PATH", path)
@@ -185,7 +205,10 @@ impl Stage {
     }
 
     pub fn output(&self, script: &str) -> Output {
-        self.command("exec timeout -k 1 90 bash -c \"$0\"").arg(script).output().unwrap()
+        self.command("exec timeout -k 1 90 bash -c \"$0\"")
+            .arg(self.with_samples(script))
+            .output()
+            .unwrap()
     }
 
     /// Runs a script that must succeed, and returns its standard output and error.

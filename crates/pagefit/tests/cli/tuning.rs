@@ -21,7 +21,7 @@ scenarios! {
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
     children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
-    a_child_of_another_program_is_named_with_its_fix: "pagefit run -- perl -e 'system @ARGV' memory untouched", "or give --pause-threads";
+    a_child_of_another_program_is_named_with_its_fix: "deny perf_event_open errno pagefit run -- perl -e 'system @ARGV' memory untouched", "or give --pause-threads";
     pauses_reach_such_a_child: "pagefit run --pause-threads -- perl -e 'exit !!system @ARGV' memory hot", "memory (";
     a_fill_in_order_is_met_by_huge_pages: "pagefit run -- memory fill", "on huge pages";
     filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";
