@@ -64,6 +64,12 @@ class Settings(GuestTest):
         text = self.succeeded(debug_guest("settings-tests series 2>&1"))
         self.assertIn("32 MiB translations", text)
 
+    @only_in_full
+    def test_a_million_blocking_calls_on_arm64(self):
+        script = "CALLS=1000000 settings-tests series 2>&1"
+        text = self.succeeded(boot(Machine(kernel="debian-6.12"), ["sh", "-c", script]))
+        self.assertEqual(text.count("no call is cut short"), 2)
+
     def passes_under_each_setting(self, arch, kernel):
         """Not on the debug kernel, whose collapses are so slow that pagefit backs off."""
         try:

@@ -158,8 +158,10 @@ class Report(unittest.TestCase):
         program = self.folder / f"{MARKUP}.bin"
         compiler = ["cc", "-O2", "-fno-inline", "-o", program, TESTS / "programs/memory.c"]
         subprocess.run(compiler, check=True)
-        self.pagefit("record", "-o", "profile", "--", program, "planned", "64", "hot")
-        self.pagefit("run", "--summary", "summary", "--", program, "hot")
+        # Where perf events are denied, samples take pauses.
+        flag = "--pause-threads"
+        self.pagefit("record", flag, "-o", "profile", "--", program, "planned", "64", "hot")
+        self.pagefit("run", flag, "--summary", "summary", "--", program, "hot")
         self.show((self.folder / "profile").read_text(), "--summary", "summary")
         self.assertTrue(self.each("#functions code")[0].startswith("read_randomly"))
         self.assertIn(MARKUP, self.each("#outcome td")[1])

@@ -1,5 +1,6 @@
 """The tests here start a daemon, so they run under tools/isolated."""
 
+import json
 import os
 import re
 import shutil
@@ -42,6 +43,9 @@ def huge(process):
 class DaemonTest(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
+        doctor = subprocess.run([PAGEFIT, "doctor", "--json"], capture_output=True, check=True)
+        if not json.loads(doctor.stdout)["capabilities"]["perf"]:
+            raise unittest.SkipTest("perf events are denied, so the daemon cannot sample")
         cls.service = Path(cls.enterClassContext(tempfile.TemporaryDirectory()), "service")
         source = ROOT / "crates/pagefit/tests/programs/service.c"
         compiler = ["cc", "-O2", "-pthread", "-Wl,--build-id", "-o", cls.service, source]

@@ -67,7 +67,7 @@ int main(int argc, char **argv)
 			expect(tuned || seconds() < end);
 			for (int i = 0; i < 200; i++) {
 				transfer();
-				at = follow_links(at, steps);
+				at = follow_links(at, tuned ? 200 : steps);
 			}
 		} while (huge(p, SIZE) < SIZE && (calls < atol(argv[1]) || !tuned));
 		tuned += huge(p, SIZE) == SIZE;
