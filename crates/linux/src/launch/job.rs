@@ -34,6 +34,13 @@ pub struct Job {
     is_alone: Option<bool>,
 }
 
+/// Whether it is stopped for using the terminal. The last field of `stat` then holds the signal.
+fn waits_for_terminal(process: &Folder) -> bool {
+    let stat = process.text("stat").unwrap_or_default();
+    let signal = stat.split_whitespace().last().and_then(|field| field.parse().ok());
+    process.is_stopped() && matches!(signal, Some(libc::SIGTTIN | libc::SIGTTOU))
+}
+
 /// None where ptrace is denied, or where a seccomp filter would punish the program for it.
 fn follow(program: Pid) -> Option<Wrappers> {
     let status = Folder::of(Pid::this()).ok()?.text("status").ok()?;
@@ -166,6 +173,13 @@ impl Job {
         let is_for_terminal = [libc::SIGTTIN, libc::SIGTTOU].contains(&number);
         if number != libc::SIGSTOP && !(is_for_terminal && self.pass_terminal_on()) {
             self.has_stopped_supervisor = true;
+            // The rest of a pipeline misses Ctrl-Z while the program's own group has the terminal.
+            if let Some(ours) = self.supervisor.as_ref().map(|supervisor| supervisor.pid)
+                && self.is_alone == Some(false)
+                && move_terminal(self.program.pid, ours, || true)
+            {
+                signals::send(Pid(-ours.0), number, None);
+            }
             // A queued signal, because a second stop signal would merge with the terminal's.
             self.signal_supervisor(libc::SIGRTMAX(), Some(number as usize));
         }
@@ -210,7 +224,7 @@ impl Job {
         };
         let needs_it = || {
             let all = process::descendants(Path::new("/"), Pid::this());
-            all.iter().any(|process| process.pid.group() == program && process.is_stopped())
+            all.iter().any(|process| process.pid.group() == program && waits_for_terminal(process))
         };
         let passed = ours.group() == ours
             && has_own_group(program)

@@ -94,10 +94,9 @@ impl Supervisor {
     fn pass_on(&mut self, signal: Signal) {
         let (own, program) = (Pid::this(), self.program);
         match self.went_to_group(signal) {
-            true if program.group() == own.group() => {}
-            true if own.group() == own && has_own_group(program) => {
-                signals::send(Pid(-program.0), signal.number, None)
-            }
+            // It has had the signal, or has left a group that it would have left without pagefit too.
+            true if program.group() == own.group() || own.group() != own => {}
+            true if has_own_group(program) => signals::send(Pid(-program.0), signal.number, None),
             _ => signals::send(program, signal.number, signal.value),
         }
     }

@@ -192,6 +192,11 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     } else {
         let (added, none) = (budget.saturating_sub(debt), Bytes::ZERO);
         let mut allowance = Allowance { budget, added, excess: none, slack: none, huge: room };
+        if !options.output.json {
+            output::note(&format!(
+                "changing process {pid} at the pace of --stall-limit; if this is cut short, run it again"
+            ));
+        }
         let mut progress = Instant::now();
         while code.is_pending() && progress.elapsed() < PATIENCE {
             let batch = |changer: &mut Changer| code.promote(changer, None, &mut allowance).into();

@@ -9,7 +9,7 @@ use crate::tuner::{Family, Service, Summary, Throttle, Tuner};
 use anyhow::Result;
 use pagefit_core::{Bytes, verdict};
 use pagefit_linux::remote::{self, RemoteError};
-use pagefit_linux::{Capabilities, Process};
+use pagefit_linux::{Capabilities, Pid, Process};
 use pagefit_sample::sampler::Source;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -46,6 +46,15 @@ pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()
     Err(failure(format!("cannot change process {}: {cause}", process.pid()), fix))
 }
 
+/// The command by which this user can tune a running process.
+pub fn command(pid: Pid, capabilities: &Capabilities) -> String {
+    match (capabilities.acts_from_outside(), capabilities.may_pause) {
+        (true, _) => format!("pagefit attach {pid}"),
+        (_, true) => format!("pagefit attach {pid} --pause-threads"),
+        _ => format!("sudo pagefit attach {pid}"),
+    }
+}
+
 fn dry_run(options: &cli::Attach) -> Result<()> {
     let (pid, duration) = (options.pid, options.duration.unwrap_or(DRY_RUN));
     let process = super::open(pid)?;
@@ -71,10 +80,12 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
             .into_iter()
             .filter_map(|(flag, value)| Some(format!(" --{flag} {}", String::from(value?))))
             .collect();
-        let flags = flags + if options.pauses.pause_threads { " --pause-threads" } else { "" };
         text += &format!(
-            "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: pagefit attach {pid}{flags}\n",
-            verdict.hot, verdict.resident, verdict.gain
+            "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: {}{flags}\n",
+            verdict.hot,
+            verdict.resident,
+            verdict.gain,
+            command(pid, &capabilities)
         );
     }
     output::print(&text)

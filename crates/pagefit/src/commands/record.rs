@@ -82,7 +82,8 @@ pub fn record(options: cli::Record) -> Result<()> {
     let pauses = options.pauses.pause_threads;
     // The probes need SIGCHLD, and the command must still get the signal state that pagefit got.
     let ignored = signals::set_ignored(libc::SIGCHLD, false);
-    source.check(&Capabilities::probe(root()).with_pauses(pauses)).map_err(refused)?;
+    let capabilities = Capabilities::probe(root()).with_pauses(pauses);
+    source.check(&capabilities).map_err(refused)?;
     signals::set_ignored(libc::SIGCHLD, ignored);
     if source == Source::Access {
         output::note(
@@ -125,7 +126,7 @@ pub fn record(options: cli::Record) -> Result<()> {
         &format!("{} {samples} in {:.1} s, saved in {path}\n", verdict.misses, verdict.seconds);
     if verdict.would_help {
         let then = match options.pid {
-            Some(pid) => format!("pagefit attach {pid} tunes it"),
+            Some(pid) => format!("{} tunes it", super::attach::command(pid, &capabilities)),
             None => "pagefit bench -- CMD measures the gain".into(),
         };
         report += &format!("next: pagefit report PROFILE -o FILE.html shows them; {then}\n");

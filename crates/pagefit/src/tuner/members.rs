@@ -117,6 +117,7 @@ impl Tuner {
                 (member.next_try, ended) = (now + SETTLE, true);
             }
             let Ok(size) = size else { continue };
+            member.denied.iter_mut().for_each(|denied| denied.resident = denied.resident.max(size));
             member.inherited = member.inherited.min(size);
             let grown = size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
             if member.target.is_some() || !self.churn.is_on() {

@@ -141,10 +141,19 @@ fn a_signal_to_the_group_reaches_a_job_that_made_its_own() {
 }
 
 #[test]
+fn a_signal_to_a_group_that_the_program_would_have_left_passes_it_by() {
+    let job = "timeout 20 sh -c 'kill -USR1 -$0; sleep 0.2' $$";
+    let script = format!("trap : USR1; pagefit run -q -- {job}; exit");
+    let stage = Stage::with(&[]).by_default();
+    assert!(stage.command(&script).process_group(0).status().unwrap().success());
+}
+
+#[test]
 fn job_control_works_at_a_terminal() {
     let stage = Stage::with(&["conduct"]).by_default();
     for job in ["conduct reader", "conduct reader leading"] {
         stage.ok(&format!("conduct terminal {job} && conduct terminal pagefit run -- {job}"));
+        stage.ok(&format!("PIPELINE=1 conduct terminal pagefit run -- {job}"));
     }
 }
 

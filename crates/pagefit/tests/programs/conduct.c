@@ -240,7 +240,7 @@ static void await(int terminal, const char *text)
 static void terminal(char **command)
 {
 	int keys, status;
-	pid_t job;
+	pid_t job, peer = 0;
 
 	alarm(DEADLINE);
 	if (forkpty(&keys, NULL, NULL, NULL)) {
@@ -262,6 +262,15 @@ static void terminal(char **command)
 		signal(SIGTTOU, SIG_DFL);
 		execvp(command[0], command);
 	}
+	/* The rest of a pipeline is in the job's group, and must stop with it. */
+	setpgid(job, job);
+	if (getenv("PIPELINE") && !(peer = fork())) {
+		signal(SIGINT, SIG_IGN);
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		setpgid(0, job);
+		pause();
+	}
+	expect(!peer || (!setpgid(peer, job) && waitpid(peer, &status, WUNTRACED) == peer));
 	expect(waitpid(job, &status, WUNTRACED) == job);
 	signal(SIGTTOU, SIG_IGN);
 	expect(WIFSTOPPED(status) && WSTOPSIG(status) == SIGTSTP && !tcsetpgrp(0, getpgrp()));
