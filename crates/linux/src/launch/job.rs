@@ -34,6 +34,13 @@ pub struct Job {
     is_alone: Option<bool>,
 }
 
+/// Whether the process group that the supervisor leads holds only pagefit's processes.
+fn is_alone(supervisor: Pid) -> bool {
+    let parent = |pid: Pid| Some(Folder::of(pid).ok()?.stat()?.parent);
+    let mut group = process::all_pids(Path::new("/")).filter(|pid| pid.group() == supervisor);
+    group.all(|pid| pid == supervisor || parent(pid) == Some(supervisor))
+}
+
 /// Whether it is stopped for using the terminal. The last field of `stat` then holds the signal.
 fn waits_for_terminal(process: &Folder) -> bool {
     let stat = process.text("stat").unwrap_or_default();
@@ -171,12 +178,11 @@ impl Job {
             return;
         };
         let is_for_terminal = [libc::SIGTTIN, libc::SIGTTOU].contains(&number);
-        if number != libc::SIGSTOP && !(is_for_terminal && self.pass_terminal_on()) {
+        if number != libc::SIGSTOP && !(is_for_terminal && self.pass_terminal_on(true)) {
             self.has_stopped_supervisor = true;
             // The rest of a pipeline misses Ctrl-Z while the program's own group has the terminal.
             if let Some(ours) = self.supervisor.as_ref().map(|supervisor| supervisor.pid)
-                && self.is_alone == Some(false)
-                && move_terminal(self.program.pid, ours, || true)
+                && move_terminal(self.program.pid, ours, || !is_alone(ours))
             {
                 signals::send(Pid(-ours.0), number, None);
             }
@@ -204,24 +210,19 @@ impl Job {
                     signals::send(self.program.pid, libc::SIGCONT, None);
                 }
             }
-            (Some('S'), false) => _ = self.pass_terminal_on(),
+            (Some('S'), false) => _ = self.pass_terminal_on(false),
             _ => {}
         }
     }
 
     /// A job's leader that makes itself a group leader, as `timeout` does, stays where it is. Here
     /// it leaves the supervisor's group, so the terminal has to follow. Returns whether it did.
-    fn pass_terminal_on(&mut self) -> bool {
+    fn pass_terminal_on(&mut self, is_needed: bool) -> bool {
         let (Some(supervisor), program) = (&self.supervisor, self.program.pid) else {
             return false;
         };
         let ours = supervisor.pid;
         // The rest of a pipeline would lose the terminal, so there it moves only when it is needed.
-        let is_alone = || {
-            let parent = |pid: Pid| Some(Folder::of(pid).ok()?.stat()?.parent);
-            let mut group = process::all_pids(Path::new("/")).filter(|pid| pid.group() == ours);
-            group.all(|pid| pid == ours || parent(pid) == Some(ours))
-        };
         let needs_it = || {
             let all = process::descendants(Path::new("/"), Pid::this());
             all.iter().any(|process| process.pid.group() == program && waits_for_terminal(process))
@@ -229,7 +230,7 @@ impl Job {
         let passed = ours.group() == ours
             && has_own_group(program)
             && move_terminal(ours, program, || {
-                *self.is_alone.get_or_insert_with(is_alone) || needs_it()
+                is_needed || *self.is_alone.get_or_insert_with(|| is_alone(ours)) || needs_it()
             });
         if passed {
             // Whatever tried to use the terminal before now has been stopped for it.

@@ -239,7 +239,7 @@ static void await(int terminal, const char *text)
 /* Runs a job as a shell would, and types a line, Ctrl-Z, fg, another line and Ctrl-C at it. */
 static void terminal(char **command)
 {
-	int keys, status;
+	int keys, status, gate[2];
 	pid_t job, peer = 0;
 
 	alarm(DEADLINE);
@@ -255,8 +255,10 @@ static void terminal(char **command)
 		expect(wait(&status) > 0 && status == 0);
 		return;
 	}
+	expect(!pipe2(gate, O_CLOEXEC));
 	job = fork();
 	if (!job) {
+		expect(read(gate[0], &status, 1) == 1);
 		signal(SIGTTOU, SIG_IGN);
 		expect(!setpgid(0, 0) && !tcsetpgrp(0, getpid()));
 		signal(SIGTTOU, SIG_DFL);
@@ -270,7 +272,8 @@ static void terminal(char **command)
 		setpgid(0, job);
 		pause();
 	}
-	expect(!peer || (!setpgid(peer, job) && waitpid(peer, &status, WUNTRACED) == peer));
+	expect((!peer || !setpgid(peer, job)) && write(gate[1], "", 1) == 1);
+	expect(!peer || waitpid(peer, &status, WUNTRACED) == peer);
 	expect(waitpid(job, &status, WUNTRACED) == job);
 	signal(SIGTTOU, SIG_IGN);
 	expect(WIFSTOPPED(status) && WSTOPSIG(status) == SIGTSTP && !tcsetpgrp(0, getpgrp()));
