@@ -55,7 +55,7 @@ class Hints(GuestTest):
             await-file w >/dev/null; begin w; make_plan
             echo == report; as_user pagefit apply plan --pid $pid --json
             settle; look applied
-            as_user pagefit attach $pid --undo --stall-limit 250ms >&2
+            as_user pagefit attach $pid --undo --stall-limit 250ms --pause-threads >&2
             settle; look undone
             echo == again; as_user pagefit apply hints --pid $pid --huge-budget 0 --json
         """)
