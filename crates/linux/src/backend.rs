@@ -4,7 +4,7 @@ use crate::maps::Mapping;
 use crate::remote::{Access, Helper, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
 use pagefit_core::policy::{Advice, Reason};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_core::{Bytes, Range};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
@@ -44,12 +44,11 @@ pub(crate) fn reason_for(error: io::Error) -> Reason {
     }
 }
 
-/// Faults one page of another process in for writing, without writing to it: the kernel pins
-/// the destination before it finds that the source cannot be read. A block needs such a page
-/// before it can be collapsed. Returns whether the call is allowed.
-pub(crate) fn prefault(pid: Pid, at: Address) -> bool {
+/// Faults pages of another process in for writing, without writing to them: the kernel pins the
+/// destination before it finds that the source cannot be read. Returns whether the call is allowed.
+pub(crate) fn prefault(pid: Pid, pages: Range) -> bool {
     let source = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 1 };
-    let destination = libc::iovec { iov_base: at.0 as _, iov_len: 1 };
+    let destination = iovec(pages);
     // SAFETY: nothing is mapped at address zero, so no byte is copied.
     let result = check(unsafe { libc::process_vm_writev(pid.0, &source, 1, &destination, 1, 0) });
     result.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
@@ -154,10 +153,13 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Gives an untouched block the one page that it needs to be collapsed.
-    pub fn prefault(&mut self, at: Address) {
-        if self.process.is_current() {
-            prefault(self.backend.helper().and_then(Helper::id).unwrap_or(self.process.pid()), at);
+    /// Makes pages resident, with their content as it is.
+    pub fn prefault(&mut self, pages: Range) {
+        // The kernel pins at least this much before it tries to copy.
+        const PINNED: Bytes = Bytes::mib(2);
+        let task = self.backend.helper().and_then(Helper::id).unwrap_or(self.process.pid());
+        for at in pages.steps(PINNED).take_while(|_| self.process.is_current()) {
+            prefault(task, Range::at(at, PINNED).intersect(pages));
         }
     }
 

@@ -168,7 +168,7 @@ impl Capabilities {
                     .is_ok()
             }),
             sys_nice: crate::mask(&status, "CapEff") >> CAP_SYS_NICE & 1 == 1,
-            prefault: works(|| backend::prefault(Pid::this(), Address(0))),
+            prefault: works(|| backend::prefault(Pid::this(), first_page)),
             pagemap_scan: own
                 .as_ref()
                 .is_some_and(|own| own.resident_runs(first_page, |_, _| {}).is_ok()),

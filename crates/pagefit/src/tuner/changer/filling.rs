@@ -87,52 +87,37 @@ impl Changer {
         if !entries.all(|entry| announce(self.journals.as_ref(), entry, &mut self.outcome)) {
             return false;
         }
-        // A read from outside fails where a userfaultfd would be asked, and the write would ask it.
-        let ahead = &frontier.window[1..];
-        if ahead.first().is_some_and(|&at| !self.process.read(at, &mut [0])) || self.has_opted_out()
-        {
+        // A read from outside fails where a userfaultfd would be asked, and a prefault would ask it.
+        let last = if frontier.descending { low } else { span.end - self.pages.base };
+        if !self.process.read(last, &mut [0]) || self.has_opted_out() {
             return false;
         }
-        // The kernel will not collapse a block in which pages keep arriving. So the empty blocks come
-        // first, nearest first, and the witness when the fill has had time to leave it.
+        let is_checked = self.refresh_checks()
+            && self.space.area_at(witness).is_some_and(|a| !a.lazily_freed && !a.has_userfaultfd);
+        // The empty blocks come first, nearest first, since they save most. Each needs one page. The
+        // kernel will not collapse a block in which pages keep arriving, so the witness gets all.
+        let ahead = frontier.window[1..].iter().map(|&at| (at, self.pages.base));
         let mut batch = self.backend.batch(&self.process);
-        let mut result = Ok(Ok(()));
-        for &at in ahead {
-            batch.prefault(at);
-            match batch.collapse(Range::at(at, size)) {
-                Ok(Ok(())) => {}
-                busy @ Ok(Err(Reason::Busy)) => result = busy,
-                failure => {
-                    result = failure;
-                    break;
-                }
+        let (mut result, mut made) = (Ok(Ok(())), Vec::new());
+        for (at, needed) in ahead.chain(is_checked.then_some((witness, size))) {
+            batch.prefault(Range::at(at, needed));
+            result = batch.collapse(Range::at(at, size));
+            match result {
+                Ok(Ok(())) => made.push(at),
+                Ok(Err(Reason::Busy)) => {}
+                _ => break,
             }
         }
         drop(batch);
-        let mut is_witness_huge = false;
-        if matches!(result, Ok(Ok(()) | Err(Reason::Busy)))
-            && self.refresh_checks()
-            && self.space.area_at(witness).is_some_and(|area| !area.lazily_freed)
-        {
-            let last = self.backend.batch(&self.process).collapse(Range::at(witness, size));
-            is_witness_huge = last == Ok(Ok(()));
-            result = if is_witness_huge { result } else { last };
-        }
-        for &at in &frontier.window {
-            let is_whole = || self.process.fill(at, self.pages).is_ok_and(|now| now.own == size);
-            if if at == witness { is_witness_huge } else { result == Ok(Ok(())) || is_whole() } {
-                let used = if at == witness { fill.own } else { Bytes::ZERO };
-                let added = if self.space.is_vouched_for(at) {
-                    Bytes::ZERO
-                } else {
-                    size.saturating_sub(used)
-                };
-                self.space.promoted(at, used, added, self.now());
-                allowance.added = allowance.added.saturating_sub(added);
-                allowance.huge = allowance.huge.map(|left| left.saturating_sub(size));
-                allowance.slack = allowance.slack.saturating_sub(size);
-                self.outcome.filled_ahead += size;
-            }
+        for at in made {
+            let used = if at == witness { fill.own } else { Bytes::ZERO };
+            let added =
+                if self.space.is_vouched_for(at) { Bytes::ZERO } else { size.saturating_sub(used) };
+            self.space.promoted(at, used, added, self.now());
+            allowance.added = allowance.added.saturating_sub(added);
+            allowance.huge = allowance.huge.map(|left| left.saturating_sub(size));
+            allowance.slack = allowance.slack.saturating_sub(size);
+            self.outcome.filled_ahead += size;
         }
         match result {
             Ok(Ok(()))
