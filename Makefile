@@ -47,7 +47,7 @@ lint-scripts: $(VENV)/installed
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint
-	cargo test --locked -- --skip '[cli]'
+	MAKEFLAGS= cargo test --locked -- --skip '[cli]'
 
 # Downloads overlap with compiling. The command-line tests then have the machine to themselves, since
 # some measure a pace. The rest wait for a state, and each suite keeps about one core busy.

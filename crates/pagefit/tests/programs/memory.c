@@ -263,19 +263,25 @@ static void *use_stack(void *unused)
 	return NULL;
 }
 
+static void add_idle_threads(int count)
+{
+	for (pthread_t thread; count--;)
+		expect(!pthread_create(&thread, NULL, idle, NULL));
+}
+
 static void threads(char **unused)
 {
 	char *stack = reserve(32 * MIB + BLOCK) + BLOCK;
 	pthread_attr_t attributes;
 	pthread_t thread;
 
-	for (int i = 0; i < 2000; i++)
-		expect(!pthread_create(&thread, NULL, idle, NULL));
+	add_idle_threads(1000);
 	pthread_attr_init(&attributes);
 	/* Since Linux 6.7 the kernel itself would refuse huge pages to a stack that libc had made. */
 	expect(!mprotect(stack - PAGE, PAGE, PROT_NONE));
 	pthread_attr_setstack(&attributes, stack, 32 * MIB);
 	expect(!pthread_create(&thread, &attributes, use_stack, NULL));
+	add_idle_threads(1000);
 	pthread_join(thread, NULL);
 }
 
