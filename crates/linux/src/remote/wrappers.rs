@@ -25,9 +25,9 @@ const WRAPPERS: &[&str] = &[
 ];
 
 /// Wrappers are let go once they have made this many stops, and this many more for each second.
-/// At some 15 µs a stop, the first covers a shell script of a few dozen commands in 0.1 s, and the
-/// second costs under 1%.
-const STOPS: (f64, f64) = (8000.0, 500.0);
+/// A stop takes about 40 µs in a VM, so the first costs up to 0.3 s and covers a shell script of about
+/// a hundred commands, and the second costs 1%.
+const STOPS: (f64, f64) = (8000.0, 250.0);
 /// What making a helper counts as, from the time that it takes.
 const STOPS_PER_HELPER: u32 = 50;
 

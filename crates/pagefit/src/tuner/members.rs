@@ -110,8 +110,8 @@ impl Tuner {
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
-                if let (Some(target), Some(false)) = (&member.target, member.is_spared) {
-                    self.churn.observe(may_spare && is_brief(now - member.met, target.peak()));
+                if let (Some(outcome), Some(false)) = (member.outcome(), member.is_spared) {
+                    self.churn.observe(may_spare && is_brief(now - member.met, outcome.resident));
                 }
                 self.retire(&mut member);
                 (member.next_try, ended) = (now + SETTLE, true);
