@@ -121,6 +121,8 @@ impl Changer {
         let demoted = |at| hinter.as_ref().is_some_and(|hinter| demote(hinter, at, pages));
         self.paced(&blocks, throttle, |batch, at| match batch.split(Range::at(at, pages.base)) {
             Err(_) if demoted(at) => Ok(()),
+            // Demotion can fail for the moment.
+            Err(RemoteError::NoHelper) if hinter.is_some() => Err(RemoteError::NotNow),
             result => result.map(drop),
         })?;
         self.scan()?;
