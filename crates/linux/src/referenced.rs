@@ -6,17 +6,43 @@
 
 use crate::file_map::FileMap;
 use crate::page_cache::{PageCache, REQUEST};
-use crate::thp::base_page;
+use crate::thp::{Thp, base_page};
 use pagefit_core::{Bytes, Range};
 use rustix::mm::ProtFlags;
-use std::io;
+use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
+use std::io::{self, PipeReader};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 /// The ranges that are halved at once. Each takes three of the 65,530 mappings that are allowed.
 const BATCH: usize = 8192;
 
+/// The largest pipe that anyone may have, by default.
+const PIPE: Bytes = Bytes::mib(1);
+/// Half of what a user may have by default before the kernel shrinks all their new pipes.
+const MAX_PIPES: usize = 32;
+
 /// It still works in a child that is forked after [`Self::clear`].
-pub struct ReferencedPages(FileMap);
+pub struct ReferencedPages {
+    map: FileMap,
+    _pins: Vec<PipeReader>,
+}
+
+/// Holds one page of each block in a pipe, as far as the pipes go. VMMs advise huge pages, and
+/// khugepaged would then replace the cached pages, flags and all. It skips a block with a page in use.
+fn pin_blocks(cache: &PageCache) -> Vec<PipeReader> {
+    let block = Thp::read(Path::new("/"), base_page()).pages.huge;
+    let offsets = Vec::from_iter((0..cache.size.0).step_by(block.0 as usize));
+    let pin = |offsets: &[u64]| -> io::Result<PipeReader> {
+        let (reader, writer) = io::pipe()?;
+        fcntl_setpipe_size(&writer, offsets.len() * base_page().0 as usize)?;
+        for mut offset in offsets.iter().copied() {
+            splice(&cache.file, Some(&mut offset), &writer, None, 1, SpliceFlags::NONBLOCK)?;
+        }
+        Ok(reader)
+    };
+    offsets.chunks((PIPE / base_page()) as usize).take(MAX_PIPES).flat_map(pin).collect()
+}
 
 impl ReferencedPages {
     /// Reads the whole file into the page cache. What was not there comes in small pages.
@@ -34,7 +60,7 @@ impl ReferencedPages {
         map.advise(first, libc::MADV_POPULATE_WRITE)?;
         map.advise(first, libc::MADV_DONTNEED)?;
         map.advise(map.range(), libc::MADV_POPULATE_READ)?;
-        Ok(Self(map))
+        Ok(Self { map, _pins: pin_blocks(cache) })
     }
 
     pub fn clear(&self) -> io::Result<()> {
@@ -44,12 +70,12 @@ impl ReferencedPages {
 
     /// How much of the file the kernel has reclaimed or moved since it was loaded.
     pub fn lost(&self) -> io::Result<Bytes> {
-        Ok(self.0.range().size().saturating_sub(self.0.mapped()?))
+        Ok(self.map.range().size().saturating_sub(self.map.mapped()?))
     }
 
     /// The numbers of the pages that have the flag, in order.
     pub fn find(&self) -> io::Result<Vec<u64>> {
-        let (map, page) = (&self.0, base_page());
+        let (map, page) = (&self.map, base_page());
         let (mut mixed, mut found) = (vec![map.range()], Vec::new());
         while !mixed.is_empty() {
             // Advice that differs from its neighbours' gives each half an entry of its own.

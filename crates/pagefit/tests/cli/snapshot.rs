@@ -43,6 +43,15 @@ fn the_set_has_what_was_used_and_nothing_that_was_read_ahead() {
 }
 
 #[test]
+fn no_read_is_lost_to_a_collapse_of_the_file() {
+    let stage = stage();
+    let alone = stage.ok("cat memory >/dev/null; vmm collapsing memory").0;
+    require(alone.contains("collapsed"), "this kernel or file system cannot collapse the file");
+    stage.ok(&format!("{RECORD} -- vmm collapsing memory"));
+    assert_eq!(other_runs(&stage), Vec::<Value>::new());
+}
+
+#[test]
 fn a_file_is_found_by_any_name() {
     let stage = stage();
     let name = r"$'a\xff\nb'";
@@ -112,7 +121,7 @@ fn prefetch_reads_the_set_and_no_more() {
     let stage = recorded();
     let answer = stage.json("pagefit snapshot prefetch memory set --json");
     assert_eq!((&answer["runs"], &answer["unused"]), (&json!(202), &Value::Null));
-    // A machine that reclaims ahead of need may take one of the pages away meanwhile.
+    // khugepaged, or a machine that reclaims ahead of need, may change the cache meanwhile.
     let once_in_8 = |script: &str| {
         let each = format!("{EVICT}; pagefit snapshot prefetch memory set {script} && exit");
         stage.ok(&format!("for i in $(seq 8); do {each}; done; false"));

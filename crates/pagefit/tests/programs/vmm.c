@@ -9,6 +9,7 @@
 #include <sys/prctl.h>
 
 #define SIZE (64 * MIB)
+#define COLLAPSE 25
 
 static volatile char *map(const char *name, int kind)
 {
@@ -39,6 +40,15 @@ static void call(volatile char *memory)
 static void recorded(char **file)
 {
 	call(map(*file, MAP_PRIVATE));
+}
+
+/* Does what khugepaged does every ten seconds. Prints whether the kernel agreed. */
+static void collapsing(char **file)
+{
+	volatile char *memory = map(*file, MAP_PRIVATE);
+
+	puts(madvise((void *)memory, BLOCK, COLLAPSE) ? "refused" : "collapsed");
+	call(memory);
 }
 
 /* Only root can see its page tables. */
@@ -115,7 +125,8 @@ int main(int argc, char **argv)
 	static const struct scenario scenarios[] = {
 		{ "recorded", recorded }, { "hasty", hasty }, { "lasting", lasting },
 		{ "hidden", hidden }, { "shared", shared }, { "cached", cached },
-		{ "scattered", sparse }, { "prefetched", prefetched }, { NULL },
+		{ "scattered", sparse }, { "prefetched", prefetched },
+		{ "collapsing", collapsing }, { NULL },
 	};
 
 	return run_scenario(scenarios, argv);
