@@ -15,6 +15,8 @@ pub struct Findings {
     pub peak_resident: Bytes,
     /// Largest first.
     pub outcomes: Vec<Outcome>,
+    /// Whether pagefit started the processes itself.
+    pub(super) is_launched: bool,
     /// The plan that it started from.
     pub(super) plan: Option<Box<Plan>>,
     pub(super) regions: Vec<Region>,

@@ -285,6 +285,17 @@ impl Tuner {
         commons.service.iter().for_each(|service| service.journals.sweep());
         let (elapsed, sites) = (self.start.elapsed(), commons.sites);
         let plan = if let Goal::Fit { plan, .. } = self.goal { plan } else { None };
-        Findings { capabilities, elapsed, peak_resident, outcomes, plan, regions, code, sites }
+        let is_launched = matches!(self.family, Family::Launched(_));
+        Findings {
+            capabilities,
+            elapsed,
+            peak_resident,
+            outcomes,
+            is_launched,
+            plan,
+            regions,
+            code,
+            sites,
+        }
     }
 }

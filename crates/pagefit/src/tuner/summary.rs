@@ -326,7 +326,7 @@ impl Summary {
         } else {
             let no_helper = Some(RemoteError::NoHelper.to_string());
             if processes.iter().any(|p| p.obstacle == no_helper) {
-                let note = match (findings.capabilities.ptrace, status.is_some()) {
+                let note = match (findings.capabilities.ptrace, findings.is_launched) {
                     (false, _) => "ptrace is denied here\n  fix: see pagefit doctor",
                     (true, true) => NOT_STARTED_BY_US,
                     (true, false) => {

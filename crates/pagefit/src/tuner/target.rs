@@ -177,7 +177,7 @@ impl Target {
         if std::mem::take(&mut self.is_new) && self.changer.space.promoted_bytes() > Bytes::ZERO {
             self.effect.is_blind = true;
             self.count();
-            self.changer.take_stock(size);
+            self.changer.take_stock();
             return now;
         }
         // The blocks that it awaits from hints are its own to spend again during this step, less
@@ -219,7 +219,7 @@ impl Target {
             context.allowance.huge.map(|room| room.saturating_sub(self.awaited()));
         if filled || scans || decides {
             self.count();
-            self.changer.take_stock(size);
+            self.changer.take_stock();
         }
         let sampler = self.sampler.as_ref().filter(|_| !gathers);
         let due = sampler.map(Sampler::due).or(self.deadline());

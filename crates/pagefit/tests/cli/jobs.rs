@@ -182,6 +182,13 @@ fn under_a_service_manager_the_program_has_the_started_pid_and_is_tuned() {
 }
 
 #[test]
+fn under_a_service_manager_an_unreached_child_gets_the_advice_for_run() {
+    let stage = Stage::tunable(&["memory"]).by_default();
+    let run = "NOTIFY_SOCKET=@notify pagefit run -- perl -e 'system @ARGV' memory untouched";
+    stage.says(run, "put pagefit run directly before");
+}
+
+#[test]
 fn a_daemon_outlives_the_command_that_forked_it() {
     let stage = Stage::with(&[]).by_default();
     let daemon = "pagefit run -- sh -c 'setsid sleep 60 >&- & echo $!'";

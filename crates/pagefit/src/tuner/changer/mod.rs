@@ -59,6 +59,8 @@ pub struct Changer {
     pub added_to_shared: Bytes,
     /// The same by segment, until the family takes it over.
     pub shared_debts: Vec<(u64, Bytes)>,
+    /// The most memory that a scan has found.
+    largest_scan: Bytes,
     pages: PageSizes,
     start: Instant,
     /// The room under the memory limits, and when to read it again.
@@ -152,6 +154,7 @@ impl Changer {
             inherited: Vec::new(),
             shared_debts: Vec::new(),
             added_to_shared: Bytes::ZERO,
+            largest_scan: Bytes::ZERO,
             pages,
             start,
             headroom: (Bytes::ZERO, Duration::ZERO),
@@ -235,9 +238,12 @@ impl Changer {
         Ok(mappings)
     }
 
-    /// Brings the outcome up to date. What the program sheds as it ends does not count.
-    pub fn take_stock(&mut self, size: Bytes) {
-        if size.share_of(self.outcome.resident) >= 0.9 {
+    /// Brings the outcome up to date. What the program sheds as it ends does not count. That is
+    /// judged by the scan itself, since a size that was read before it may be out of date.
+    pub fn take_stock(&mut self) {
+        let scanned: Bytes = self.space.blocks().iter().map(|block| block.resident).sum();
+        self.largest_scan = self.largest_scan.max(scanned);
+        if scanned.share_of(self.largest_scan) >= 0.9 {
             self.outcome.describe(&self.space, self.added_to_shared);
         }
     }
