@@ -73,26 +73,31 @@ fn madvise(range: Range, advice: i32) -> io::Result<()> {
     check(unsafe { libc::madvise(range.start.0 as _, range.size().0 as usize, advice) }).map(drop)
 }
 
-fn can_trace_a_child() -> bool {
-    // SAFETY: only system calls. The child waits to be killed, by us or by our death.
+/// A child that sleeps until it is killed, by this process or by its death.
+pub(crate) fn sleeping_child() -> io::Result<Pid> {
+    // SAFETY: the child makes only system calls.
     unsafe {
-        // A thread that was stopped in a sleep resumes through this call.
-        libc::syscall(libc::SYS_restart_syscall);
-        let (parent, child) = (libc::getpid(), libc::fork());
+        let (parent, child) = (libc::getpid(), check(libc::fork())?);
         if child == 0 {
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             while libc::getppid() == parent {
-                libc::pause();
+                libc::syscall(libc::SYS_ppoll, 0_u64, 0_u64, 0_u64, 0_u64, 0_u64);
             }
             libc::_exit(0);
         }
-        let traced = child > 0
-            && libc::syscall(libc::SYS_ptrace, libc::PTRACE_SEIZE, child, 0_u64, 0_u64) == 0;
-        child > 0
-            && libc::kill(child, libc::SIGKILL) == 0
-            && libc::waitpid(child, ptr::null_mut(), 0) > 0
-            && traced
+        Ok(Pid(child))
     }
+}
+
+fn can_trace_a_child() -> bool {
+    // SAFETY: it takes no argument. A thread that was stopped in a sleep resumes through this call.
+    unsafe { libc::syscall(libc::SYS_restart_syscall) };
+    let Ok(child) = sleeping_child() else { return false };
+    // SAFETY: this request takes no pointer.
+    let traced =
+        unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_SEIZE, child.0, 0_u64, 0_u64) };
+    signals::send(child, libc::SIGKILL, None);
+    signals::wait(Some(child), libc::WEXITED).is_ok() && traced == 0
 }
 
 /// Makes a huge page with one byte in it, splits it, and sees whether the rest is freed.

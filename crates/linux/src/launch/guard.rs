@@ -1,6 +1,6 @@
 //! Passes on the two signals that the supervisor cannot catch, where the tuner cannot either.
 
-use super::{LOOK, exit_now, fork, has_own_group};
+use super::{LOOK, exit_now, fork, has_own_group, stop_with};
 use crate::process::Folder;
 use crate::{Pid, signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -25,10 +25,7 @@ pub(super) fn start(tuner: Pid, program: Pid) -> io::Result<(Pid, io::PipeWriter
     let mut closing = [PollFd::new(&alive, PollFlags::IN)];
     while !matches!(poll(&mut closing, look.as_ref()), Ok(1..)) {
         if has_left() && tuner.is_stopped() && supervisor.is_stopped() && !program.is_stopped() {
-            signals::send(own_group, libc::SIGSTOP, None);
-            if !supervisor.is_stopped() {
-                signals::send(own_group, libc::SIGCONT, None);
-            }
+            stop_with(&supervisor, own_group);
         }
     }
     let is_for_group = has_left() && {

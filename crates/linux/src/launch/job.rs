@@ -1,6 +1,6 @@
 //! The running command, as the tuner sees it.
 
-use super::{LOOK, Options, has_own_group};
+use super::{LOOK, Options, has_own_group, stop_with};
 use crate::process::{self, Folder};
 use crate::remote::{self, Helper, PEEK, Wrappers};
 use crate::signals::{self, SignalSet, Status};
@@ -204,11 +204,7 @@ impl Job {
                 self.signal_supervisor(libc::SIGSTOP, None);
             }
             (Some('T'), false) if !self.has_stopped_supervisor => {
-                signals::send(self.program.pid, libc::SIGSTOP, None);
-                // The SIGCONT that it passed on may have come before that.
-                if !supervisor.is_stopped() {
-                    signals::send(self.program.pid, libc::SIGCONT, None);
-                }
+                stop_with(supervisor, self.program.pid)
             }
             (Some('S'), false) => _ = self.pass_terminal_on(false),
             _ => {}

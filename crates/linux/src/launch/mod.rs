@@ -18,6 +18,7 @@ mod supervisor;
 
 pub use job::{Job, Wake};
 
+use crate::process::Folder;
 use crate::signals::{self, SignalSet, Status};
 use crate::{Pid, check};
 use rustix::process as proc;
@@ -178,6 +179,15 @@ pub fn in_background(work: impl FnOnce()) {
 /// would be the job's own group if the job had one.
 fn has_own_group(program: Pid) -> bool {
     program.group() == program && program.session() != program
+}
+
+/// Stops `target`, because the supervisor was found stopped.
+fn stop_with(supervisor: &Folder, target: Pid) {
+    signals::send(target, libc::SIGSTOP, None);
+    // The SIGCONT that it passed on may have come before that.
+    if !supervisor.is_stopped() {
+        signals::send(target, libc::SIGCONT, None);
+    }
 }
 
 fn read_pid(mut from: &UnixStream) -> io::Result<Pid> {

@@ -24,6 +24,10 @@ const WRAPPERS: &[&str] = &[
     "c++", "gcc", "g++", "collect2",
 ];
 
+/// The kernel lets a process enter a time namespace only if nothing shares its address space. Other
+/// tools do so in a child that they fork, which has no helper.
+const NEEDS_ITS_OWN_ADDRESS_SPACE: &[&str] = &["nsenter"];
+
 /// Wrappers are let go once they have made this many stops, and this many more for each second.
 /// A stop takes about 40 µs in a VM, so the first costs up to 0.3 s and covers a shell script of about
 /// a hundred commands, and the second costs 1%.
@@ -87,12 +91,12 @@ fn open(pid: Pid) -> io::Result<Process> {
 }
 
 /// The first argument names a script's interpreter, and the applet of a multi-call binary.
-fn is_wrapper(process: &Folder) -> bool {
+fn is_one_of(names: &[&str], process: &Folder) -> bool {
     let arguments = process.text("cmdline").unwrap_or_default();
     let name = arguments.split('\0').next().and_then(|first| first.rsplit('/').next());
     // A user's own `./time` is a program like any other.
     let is_installed = |path: String| ["/bin/", "/gcc/"].iter().any(|folder| path.contains(folder));
-    name.is_some_and(|name| WRAPPERS.contains(&name)) && process.program().is_some_and(is_installed)
+    name.is_some_and(|name| names.contains(&name)) && process.program().is_some_and(is_installed)
 }
 
 impl Wrappers {
@@ -136,7 +140,9 @@ impl Wrappers {
     /// A helper must end before the program's parent learns that the program has, which takes a
     /// parent that is traced.
     fn may_have_a_helper(&mut self, process: &Folder) -> Option<bool> {
-        if process.pid == self.first {
+        if is_one_of(NEEDS_ITS_OWN_ADDRESS_SPACE, process) {
+            return Some(false);
+        } else if process.pid == self.first {
             return Some(true);
         }
         self.sweep();
@@ -183,7 +189,7 @@ impl Wrappers {
             },
             AT_EXEC => open(pid).is_ok_and(|process| {
                 let is_native = super::arch::Registers::get(pid).is_ok();
-                let stays = is_native && is_wrapper(&process.folder);
+                let stays = is_native && is_one_of(WRAPPERS, &process.folder);
                 if !stays && self.may_have_a_helper(&process.folder) == Some(true) {
                     // Without one it runs untuned, and the summary says so.
                     _ = self.add_helper(&process);
@@ -215,20 +221,9 @@ impl Drop for Wrappers {
 /// Makes a helper for a child that never runs a program. A seccomp filter may kill either of them
 /// for it, or this process, so call it in a throw-away one.
 pub fn can_make_a_helper(shared_filters: u64) -> bool {
-    // SAFETY: the child only sleeps, until it is killed by us or by our death.
-    let child = unsafe {
-        // The helper's leader is then ours to reap.
-        libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1);
-        let (parent, child) = (libc::getpid(), libc::fork());
-        if child == 0 {
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-            while libc::getppid() == parent {
-                libc::syscall(libc::SYS_ppoll, 0_u64, 0_u64, 0_u64, 0_u64, 0_u64);
-            }
-            libc::_exit(0);
-        }
-        Pid(child)
-    };
+    // The helper's leader is then ours to reap.
+    _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+    let Ok(child) = crate::capabilities::sleeping_child() else { return false };
     let attempt = || {
         let process = open(child)?;
         let access = Access { stubs: super::stub_area(&process.mappings()?), shared_filters };
@@ -236,10 +231,8 @@ pub fn can_make_a_helper(shared_filters: u64) -> bool {
         paused.divert(access)?;
         Helper::new(&mut paused, &process).map(drop)
     };
-    let works = child.0 > 0 && attempt().is_ok();
-    if child.0 > 0 {
-        crate::signals::send(child, libc::SIGKILL, None);
-    }
+    let works = attempt().is_ok();
+    crate::signals::send(child, libc::SIGKILL, None);
     while crate::signals::wait(None, libc::WEXITED).is_ok() {}
     works
 }
