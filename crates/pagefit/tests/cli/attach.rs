@@ -139,7 +139,7 @@ fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
 
 #[test]
 fn a_quick_attach_first_sees_the_time_before() {
-    let stage = Stage::tunable(&["service"]);
+    let stage = Stage::paced(&["service"]);
     let huge_after = |time: &str| {
         let server = Running::server(&stage, "service private");
         stage.ok(&format!(
@@ -301,7 +301,7 @@ fn ctrl_z_never_leaves_a_thread_paused() {
 
 #[test]
 fn a_thread_that_often_sleeps_is_sampled_seldom_and_still_judged_and_tuned() {
-    let stage = Stage::tunable(&["service"]);
+    let stage = Stage::paced(&["service"]);
     stage.require_perf();
     let server = Running::server(&stage, "service requests hot");
     std::thread::sleep(Duration::from_millis(300));
@@ -366,7 +366,7 @@ fn a_save_copies_no_huge_page_and_those_it_tore_are_mended() {
 
 #[test]
 fn the_stall_limit_sets_the_pace() {
-    let stage = Stage::tunable(&["service"]);
+    let stage = Stage::paced(&["service"]);
     let server = Running::server(&stage, "service private hints");
     stage.ok("pagefit plan hints -o plan");
     let attach = |limit| {
@@ -554,7 +554,7 @@ scenarios! {
 
 #[test]
 fn top_puts_the_process_that_would_gain_first_and_shows_names_as_text() {
-    let stage = Stage::tunable(&["service", "pattern", "memory", "deny"]);
+    let stage = Stage::paced(&["service", "pattern", "memory", "deny"]);
     stage.require_namespaces();
     stage.require_perf();
     let script = r#"

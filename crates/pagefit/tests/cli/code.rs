@@ -120,7 +120,7 @@ fn code_that_is_out_of_step_is_named_with_its_fix() {
 
 #[test]
 fn most_of_many_brief_processes_are_spared_but_a_long_one_is_not() {
-    let stage = Stage::tunable(&["text"]);
+    let stage = Stage::paced(&["text"]);
     let runs = "for i in $(seq 10); do text brief; done; text generated";
     let summary = stage
         .json(&format!("pagefit run --code-threshold 8 --json -- sh -c '{runs}' 2>&1 >/dev/null"));

@@ -6,6 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Stdio};
 
 const MIB: u64 = 1 << 20;
+const APPLY: &str = "pagefit apply --pause-threads --stall-limit 250ms";
 
 /// A process asleep in `read` with 64 MiB, and that range as a hint.
 fn holder(stage: &Stage) -> (Child, String) {
@@ -31,20 +32,14 @@ fn hints_are_applied_within_budget_and_show_sees_them() {
     .unwrap();
     assert_eq!(stage.json(&format!("pagefit show {pid} --json"))["huge"], 0);
 
-    let capped = stage
-        .json(&format!("pagefit apply --pause-threads hints --pid {pid} --huge-budget 16M --json"));
+    let capped = stage.json(&format!("{APPLY} hints --pid {pid} --huge-budget 16M --json"));
     assert_eq!(
         (&capped["huge"], &capped["left_small"]["huge-budget"]),
         (&(16 * MIB).into(), &(48 * MIB).into())
     );
     assert_eq!((&capped["skipped_kernel"], &capped["skipped_unmapped"]), (&1.into(), &1.into()));
 
-    assert!(
-        stage
-            .ok(&format!("pagefit apply --pause-threads hints --pid {pid}"))
-            .0
-            .contains("64 MiB on huge pages")
-    );
+    assert!(stage.ok(&format!("{APPLY} hints --pid {pid}")).0.contains("64 MiB on huge pages"));
     assert_eq!(stage.json(&format!("pagefit show {pid} --json"))["huge"], 64 * MIB);
     assert!(stage.ok(&format!("pagefit show {pid}")).0.contains("100% 2 MiB"));
     assert!(child.wait().unwrap().success());
@@ -55,10 +50,7 @@ fn a_saved_plan_applies_to_another_run() {
     let stage = Stage::tunable(&["memory"]);
     stage.ok("pagefit record -o p -- memory planned 32 hot && pagefit plan p -o plan");
     let (mut child, _) = holder(&stage);
-    assert_eq!(
-        stage.json(&format!("pagefit apply --pause-threads plan --pid {} --json", child.id()))["huge"],
-        64 * MIB
-    );
+    assert_eq!(stage.json(&format!("{APPLY} plan --pid {} --json", child.id()))["huge"], 64 * MIB);
     assert!(child.wait().unwrap().success());
 }
 
@@ -96,7 +88,7 @@ fn doctor_names_the_missing_permission() {
 
 #[test]
 fn bench_interleaves_three_variants_and_sees_bloat() {
-    let stage = Stage::tunable(&["pattern"]);
+    let stage = Stage::paced(&["pattern"]);
     let report = stage.json("pagefit bench --runs 2 --json -- pattern sparse 256 80");
     let peak = |i: usize| report["variants"][i]["peak_resident"]["mean"].as_f64().unwrap();
     assert!(peak(1) > 8.0 * peak(0) && peak(2) < 1.05 * peak(0), "{report}");

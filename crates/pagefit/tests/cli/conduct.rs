@@ -81,6 +81,15 @@ fn a_debugger_can_attach_at_any_moment() {
 }
 
 #[test]
+fn nsenter_can_enter_a_time_namespace() {
+    let stage = Stage::with(&[]).by_default();
+    let enter = |command| format!("unshare -rTf {command} nsenter --time=/proc/self/ns/time true");
+    require(stage.output(&enter("env")).status.success(), "time or user namespaces are off");
+    stage.ok(&enter("pagefit run --"));
+    stage.ok(&enter("pagefit run -- env"));
+}
+
+#[test]
 fn a_setuid_program_keeps_its_privilege_however_it_is_started() {
     let stage = Stage::tunable(&["memory"]).by_default();
     require(is_root(), "only root can make a setuid program");
@@ -189,7 +198,7 @@ fn spin_for(duration: Duration) {
 
 #[test]
 fn the_program_survives_the_tuner_being_killed_or_stopped_at_200_moments() {
-    let stage = Stage::tunable(&["conduct", "deny"]).by_default();
+    let stage = Stage::paced(&["conduct", "deny"]).by_default();
     let expected = stage.ok("conduct churn 4").0;
     let (mut state, mut while_traced, mut once_tuned) = (1_u64, 0, 0);
     for trial in 0..200 {

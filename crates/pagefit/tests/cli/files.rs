@@ -200,7 +200,10 @@ fn a_plan_is_taken_at_its_addresses_only_in_the_process_that_it_was_made_from() 
     plan["regions"].as_array_mut().unwrap().push(twin);
     std::fs::write(stage.path("twin"), plan.to_string()).unwrap();
     let apply = |plan: &str| {
-        stage.json(&format!("pagefit apply --pause-threads {plan} --pid {} --json", child.id()))
+        stage.json(&format!(
+            "pagefit apply --pause-threads --stall-limit 250ms {plan} --pid {} --json",
+            child.id()
+        ))
     };
     // With no instance to go by, it is taken at its addresses, where this process has nothing.
     stage.ok(r#"sed 's/"instance":"[^"]*",//g' twin >nameless"#);

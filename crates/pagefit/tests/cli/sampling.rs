@@ -68,7 +68,7 @@ fn record_changes_nothing_and_tells_a_gain_from_none() {
 
 #[test]
 fn record_counts_the_faults_that_filling_ahead_avoids() {
-    let stage = Stage::tunable(&["memory"]);
+    let stage = Stage::paced(&["memory"]);
     let dense = stage.json("pagefit record --json -o p -- memory fresh-dense");
     assert_eq!(dense["would_help"], true, "{dense}");
     assert!(dense["reason"].as_str().unwrap().contains("page faults"), "{dense}");

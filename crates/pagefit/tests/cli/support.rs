@@ -120,10 +120,18 @@ impl Stage {
         Self::new(1, programs)
     }
 
-    /// A stage with a core for the program and one for its tuner. It skips the test if this machine
-    /// cannot show what tuning does.
+    /// The same, but it skips the test if this machine cannot show what tuning does.
     pub fn tunable(programs: &[&str]) -> Self {
-        let stage = Self::new(2, programs);
+        Self::tunable_on(1, programs)
+    }
+
+    /// The same with a second core, for a test in which the tuner must keep pace with the program.
+    pub fn paced(programs: &[&str]) -> Self {
+        Self::tunable_on(2, programs)
+    }
+
+    fn tunable_on(cores: usize, programs: &[&str]) -> Self {
+        let stage = Self::new(cores, programs);
         let found = stage.capabilities();
         require(found["thp"]["pages"]["base"] == 4096, "it needs 4 KiB pages");
         require(found["thp"]["huge"] != "never", "THP is set to never");

@@ -23,7 +23,6 @@ scenarios! {
     children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
     a_child_of_another_program_is_named_with_its_fix: "deny perf_event_open errno pagefit run -- perl -e 'system @ARGV' memory untouched", "or give --pause-threads";
     pauses_reach_such_a_child: "pagefit run --pause-threads -- perl -e 'exit !!system @ARGV' memory hot", "memory (";
-    a_fill_in_order_is_met_by_huge_pages: "pagefit run -- memory fill", "on huge pages";
     filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";
     sparse_arena_stays_within_budget: "pagefit run -- memory sparse", "would exceed --budget";
     added_memory_is_remembered_across_mremap_fork_and_free: "pagefit run --budget 16M -- memory forgetful", "on huge pages";
@@ -41,6 +40,11 @@ scenarios! {
     without_any_sampler_the_program_still_runs: "deny ptrace,perf_event_open errno pagefit run -- memory untouched", "ptrace is";
     a_debugged_program_is_skipped: "pagefit run --pause-threads -- memory debugged", "a debugger is attached";
     an_undumpable_program_is_skipped: "pagefit run -- memory undumpable", "undumpable";
+}
+
+#[test]
+fn a_fill_in_order_is_met_by_huge_pages() {
+    Stage::paced(&["memory"]).says("pagefit run -- memory fill", "on huge pages");
 }
 
 #[test]
@@ -69,7 +73,7 @@ fn a_plan_from_a_smaller_run_needs_no_samples() {
 
 #[test]
 fn memory_added_on_a_wrong_plans_word_is_given_back() {
-    let stage = Stage::tunable(&["memory"]);
+    let stage = Stage::paced(&["memory"]);
     require(stage.capabilities()["split_frees"] == true, "it needs Linux 6.12");
     stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
     stage.ok("pagefit run --plan plan -- memory misplanned");
