@@ -17,6 +17,8 @@ pub struct Findings {
     pub outcomes: Vec<Outcome>,
     /// Whether pagefit started the processes itself.
     pub(super) is_launched: bool,
+    /// Whether it left a large process alone for being brief.
+    pub(super) has_spared: bool,
     /// The plan that it started from.
     pub(super) plan: Option<Box<Plan>>,
     pub(super) regions: Vec<Region>,

@@ -8,7 +8,6 @@ use super::{
     WORTH_WATCHING, root,
 };
 use pagefit_core::Bytes;
-use pagefit_core::code::Threshold;
 use pagefit_linux::backend::Starter;
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::remote::RemoteError;
@@ -120,7 +119,11 @@ impl Tuner {
             member.denied.iter_mut().for_each(|denied| denied.resident = denied.resident.max(size));
             member.inherited = member.inherited.min(size);
             let grown = size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
-            if member.target.is_some() || !self.churn.is_on() {
+            // Such as a build's compilers. Only their code could gain from being watched while brief.
+            let is_job = may_spare
+                && self.goal.is_only_for_data()
+                && matches!(&self.family, Family::Launched(job) if job.helper(pid).is_none());
+            if member.target.is_some() || !(is_job || self.churn.is_on()) {
                 growth += grown;
             }
             if with_shared {
@@ -129,7 +132,7 @@ impl Tuner {
             if member.target.is_none()
                 && size + member.shared >= WORTH_WATCHING
                 && now >= member.next_try
-                && !(*member.is_spared.get_or_insert_with(|| self.churn.spares_next())
+                && !(*member.is_spared.get_or_insert_with(|| is_job || self.churn.spares_next())
                     && is_brief(now - member.met, size + member.shared))
             {
                 member.next_try = now + Duration::from_secs(1);
@@ -162,12 +165,7 @@ impl Tuner {
     /// Whether anything could come of watching a process that has no helper.
     fn has_use_without_a_helper(&self) -> bool {
         let capabilities = &self.capabilities;
-        let is_only_for_data = match self.goal {
-            Goal::Fit { code_threshold, .. } => code_threshold == Some(Threshold::OFF),
-            Goal::Everywhere => true,
-            Goal::Record(_) => false,
-        };
-        !is_only_for_data
+        !self.goal.is_only_for_data()
             || capabilities.acts_from_outside()
             || capabilities.may_pause
             || capabilities.hints
@@ -213,6 +211,7 @@ impl Tuner {
     }
 
     pub(super) fn retire(&mut self, member: &mut Member) {
+        self.has_spared |= member.is_spared == Some(true);
         self.outcomes.extend(member.denied.take());
         if let Some(target) = member.target.take() {
             self.commons.sharing.release(member.folder.pid);

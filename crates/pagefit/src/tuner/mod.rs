@@ -75,6 +75,16 @@ pub enum Goal {
     Record(Source),
 }
 
+impl Goal {
+    fn is_only_for_data(&self) -> bool {
+        match self {
+            Self::Fit { code_threshold, .. } => *code_threshold == Some(Threshold::OFF),
+            Self::Everywhere => true,
+            Self::Record(_) => false,
+        }
+    }
+}
+
 /// Whom the tuner follows.
 pub enum Family {
     /// What pagefit started.
@@ -123,6 +133,7 @@ pub struct Tuner {
     start: Instant,
     members: BTreeMap<Pid, Member>,
     churn: Churn,
+    has_spared: bool,
     commons: Commons,
     census: Pace,
     weighing: Pace,
@@ -156,6 +167,7 @@ impl Tuner {
             start: Instant::now(),
             members: BTreeMap::new(),
             churn: Churn::default(),
+            has_spared: false,
             commons: Commons::default(),
             census: Pace::default(),
             weighing: Pace::default(),
@@ -292,6 +304,7 @@ impl Tuner {
             peak_resident,
             outcomes,
             is_launched,
+            has_spared: self.has_spared,
             plan,
             regions,
             code,

@@ -319,7 +319,10 @@ impl Summary {
             outcome.obstacle = outcome.obstacle_if_untouched().or(outcome.obstacle.take());
         }
         let (processes, mut notes) = (findings.outcomes, Vec::new());
-        if processes.is_empty() {
+        if processes.is_empty() && findings.has_spared {
+            notes
+                .push("nothing to tune: its processes were too brief and too small to gain".into());
+        } else if processes.is_empty() {
             notes.push(format!("nothing to tune: no process was seen with over {WORTH_WATCHING} of anonymous or shared memory"));
         } else if let Some((cause, fix)) = findings.capabilities.obstacle() {
             notes.push(format!("not tuned: {cause}\n  fix: {fix}"));

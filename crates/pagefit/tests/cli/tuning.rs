@@ -56,6 +56,16 @@ fn static_and_musl_programs_are_tuned() {
 }
 
 #[test]
+fn a_builds_brief_jobs_are_not_watched_but_a_long_one_is() {
+    let stage = Stage::paced(&["text", "memory"]);
+    let build = |last| format!("perl -e 'system qw(text brief) for 1..3; {last}'");
+    stage.says(&format!("pagefit run --pause-threads -- {}", build("")), "too brief");
+    let long = build("exit !!system qw(memory hot)");
+    let summary = stage.json(&format!("pagefit run --pause-threads --json -- {long} 2>&1"));
+    assert_eq!(summary["processes"].as_array().unwrap().len(), 1, "{summary}");
+}
+
+#[test]
 fn a_go_program_is_tuned() {
     require(!thp_is_always(), "under THP always, Go's heap is huge without pagefit");
     let stage = Stage::tunable(&[]);
