@@ -117,6 +117,7 @@ impl<'a> Batch<'a> {
     fn pause(&mut self) -> Result<&mut Paused<'a>, RemoteError> {
         let paused = match self.paused.take() {
             Some(paused) => paused,
+            None if !self.process.is_current() => return Err(RemoteError::NotNow),
             None if !self.backend.may_pause => return Err(RemoteError::NoHelper),
             None => self.backend.threads.borrow_one(self.process, self.backend.access)?,
         };
@@ -132,7 +133,13 @@ impl<'a> Batch<'a> {
         let is_taken = self.paused.is_none() && [COLLAPSE, libc::MADV_COLD].contains(&advice);
         if let Some(pidfd) = self.backend.direct.as_ref().filter(|_| is_taken) {
             match process_madvise(pidfd, &[iovec(range)], advice, 0) {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                // It goes through the main thread, which may have exited before the others.
+                Err(error)
+                    if matches!(
+                        error.raw_os_error(),
+                        Some(libc::EPERM | libc::EACCES | libc::ESRCH)
+                    ) =>
+                {
                     self.backend.direct = None
                 }
                 answer => return Ok(answer),

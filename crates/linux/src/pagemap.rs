@@ -54,8 +54,9 @@ impl Folder {
     /// Whether the address space that it has now holds a private copy of the page at `at`.
     pub(crate) fn has_copied(&self, at: Address) -> bool {
         let (mut entry, offset) = ([0; 8], at.0 / crate::thp::base_page().0 * 8);
-        let read =
-            self.file("pagemap", OFlags::RDONLY).and_then(|f| f.read_exact_at(&mut entry, offset));
+        let read = self
+            .file(&self.live("pagemap"), OFlags::RDONLY)
+            .and_then(|f| f.read_exact_at(&mut entry, offset));
         let entry = u64::from_ne_bytes(entry);
         read.is_ok() && entry & (PRESENT | SWAPPED) != 0 && entry & FILE == 0
     }

@@ -126,8 +126,26 @@ impl Folder {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
+    /// The path of a file that shows the address space, as `maps` does. Once the main thread has
+    /// exited, only the other threads' files do.
+    pub fn live(&self, name: &str) -> String {
+        let lacks_memory = |folder: &str| {
+            let link = rustix::fs::readlinkat_raw(&self.dir, format!("{folder}exe"), &mut [0_u8]);
+            link == Err(rustix::io::Errno::NOENT)
+        };
+        let others = lacks_memory("").then(|| self.threads()).into_iter().flatten();
+        let folder = others.map(|thread| format!("task/{thread}/")).find(|f| !lacks_memory(f));
+        folder.unwrap_or_default() + name
+    }
+
+    /// Its state is `Z` only once all its threads have exited.
     pub fn stat(&self) -> Option<Stat> {
-        Stat::parse(&self.text("stat").ok()?)
+        let stat = Stat::parse(&self.text("stat").ok()?)?;
+        let others = (stat.stack == 0).then(|| self.live("stat")).filter(|path| path != "stat");
+        Some(match others.and_then(|path| Stat::parse(&self.text(&path).ok()?)) {
+            Some(Stat { state, stack, .. }) => Stat { state, stack, ..stat },
+            None => stat,
+        })
     }
 
     /// Whether all its threads have exited.
@@ -171,7 +189,7 @@ impl Folder {
 
     /// The resident anonymous memory. Reading it takes no lock.
     pub fn anonymous(&self) -> io::Result<Bytes> {
-        let text = self.text("statm")?;
+        let text = self.text(&self.live("statm"))?;
         let mut pages = text.split(' ').skip(1).map(|n| n.parse::<u64>().unwrap_or(0));
         let (resident, shared) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
         Ok(crate::thp::base_page() * resident.saturating_sub(shared))
@@ -179,7 +197,7 @@ impl Folder {
 
     /// The shared memory that is resident and in its own page tables.
     pub fn shared(&self) -> Bytes {
-        let status = self.text("status").unwrap_or_default();
+        let status = self.text(&self.live("status")).unwrap_or_default();
         Bytes::kib(crate::number(&status, "RssShmem").unwrap_or(0))
     }
 
@@ -188,8 +206,12 @@ impl Folder {
     pub fn mapped_file(&self, mapping: &Mapping) -> Option<File> {
         let (start, end) = (mapping.range.start.0, mapping.range.end.0);
         let flags = OFlags::RDONLY | OFlags::NONBLOCK;
-        let paths = [format!("map_files/{start:x}-{end:x}"), format!("root{}", mapping.name)];
-        paths.iter().map(String::as_str).chain(["exe"]).find_map(|path| {
+        let paths = [
+            format!("map_files/{start:x}-{end:x}"),
+            self.live("root") + &mapping.name,
+            self.live("exe"),
+        ];
+        paths.iter().find_map(|path| {
             let found = self.file(path, OFlags::PATH).ok()?;
             let is_mapped = |m: std::fs::Metadata| m.is_file() && m.ino() == mapping.inode;
             found.metadata().is_ok_and(is_mapped).then_some(())?;
@@ -205,7 +227,7 @@ impl Folder {
 
     /// The path of its executable.
     pub fn program(&self) -> Option<String> {
-        let link = rustix::fs::readlinkat(&self.dir, "exe", Vec::new()).ok()?;
+        let link = rustix::fs::readlinkat(&self.dir, self.live("exe"), Vec::new()).ok()?;
         Some(link.to_string_lossy().trim_end_matches(" (deleted)").to_owned())
     }
 
@@ -214,7 +236,8 @@ impl Folder {
     pub fn instance(&self) -> Option<String> {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         let namespace =
-            rustix::fs::statat(&self.dir, "ns/pid", rustix::fs::AtFlags::empty()).ok()?;
+            rustix::fs::statat(&self.dir, self.live("ns/pid"), rustix::fs::AtFlags::empty())
+                .ok()?;
         Some(format!("{}/{}/{}", boot.trim(), namespace.st_ino, self.stat()?.started.as_millis()))
     }
 
@@ -327,9 +350,9 @@ pub struct Process {
 
 impl Process {
     pub fn open(folder: Folder) -> io::Result<Self> {
-        let pagemap = folder.file("pagemap", OFlags::RDONLY)?;
+        let pagemap = folder.file(&folder.live("pagemap"), OFlags::RDONLY)?;
         // Under Yama only an ancestor may open this, but anyone with the same uid can `show`.
-        let memory = folder.file("mem", OFlags::RDONLY).ok();
+        let memory = folder.file(&folder.live("mem"), OFlags::RDONLY).ok();
         Ok(Self { folder, pagemap, memory })
     }
 
@@ -365,17 +388,19 @@ impl Process {
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
-        maps::parse(BufReader::new(self.folder.file("maps", OFlags::RDONLY)?))
+        maps::parse(BufReader::new(self.folder.file(&self.folder.live("maps"), OFlags::RDONLY)?))
     }
 
     /// Adds sizes and advice. This walks every page table, so it is never polled.
     pub fn detailed_mappings(&self) -> io::Result<Vec<Mapping>> {
-        maps::parse(BufReader::new(self.folder.file("smaps", OFlags::RDONLY)?))
+        maps::parse(BufReader::new(self.folder.file(&self.folder.live("smaps"), OFlags::RDONLY)?))
     }
 
     /// Whether it turned huge pages off for itself with `prctl`.
     pub fn has_opted_out(&self) -> bool {
-        self.folder.text("status").is_ok_and(|text| crate::number(&text, "THP_enabled") == Some(0))
+        self.folder
+            .text(&self.folder.live("status"))
+            .is_ok_and(|text| crate::number(&text, "THP_enabled") == Some(0))
     }
 }
 

@@ -212,7 +212,7 @@ fn check_filters(status: &str, shared: u64) -> Result<(), RemoteError> {
 
 /// Why no thread of a process could be paused, as far as can be told without trying.
 pub fn foreseen(process: &Process) -> Result<(), RemoteError> {
-    let status = process.folder.text("status")?;
+    let status = process.folder.text(&process.folder.live("status"))?;
     check_filters(&status, 0)?;
     match crate::number(&status, "TracerPid") {
         Some(1..) => Err(RemoteError::Traced),

@@ -33,7 +33,7 @@ fn file_id(file: &std::fs::File) -> Option<(u64, u64)> {
 impl Identity {
     /// None for a kernel thread, or a process that has ended or is closed to the daemon.
     pub fn of(process: &Folder) -> Option<Self> {
-        let file = file_id(&process.file("exe", OFlags::PATH).ok()?)?;
+        let file = file_id(&process.file(&process.live("exe"), OFlags::PATH).ok()?)?;
         Some(Self {
             users: process.users()?,
             cgroup: cgroup::path(&process.cgroups().unwrap_or_default()).into(),
@@ -69,7 +69,8 @@ impl Identity {
 
     /// The name of its plan. Anyone can copy a build ID, so the users and the scope are in it too.
     pub fn plan_name(&self, process: &Folder, pod: Option<&Pod>) -> Option<String> {
-        let (file, mut head) = (process.file("exe", OFlags::RDONLY).ok()?, Vec::new());
+        let (file, mut head) =
+            (process.file(&process.live("exe"), OFlags::RDONLY).ok()?, Vec::new());
         file_id(&file).filter(|&id| id == self.file)?;
         file.take(HEAD).read_to_end(&mut head).ok()?;
         let build = match pagefit_elf::build_id(&head) {

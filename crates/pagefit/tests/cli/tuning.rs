@@ -17,6 +17,7 @@ scenarios! {
     without_samples_a_sparse_arena_stays_within_budget: "deny perf_event_open errno pagefit run -- memory sparse", "would exceed --budget";
     pauses_give_samples_where_perf_is_denied: "deny perf_event_open errno pagefit run --pause-threads --json -- memory hot", "timer (ptrace)";
     it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory planned 64", "on huge pages";
+    a_program_whose_main_thread_has_exited_is_tuned: "pagefit run -- memory main-exits", "of 128 MiB on huge";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
@@ -61,7 +62,8 @@ fn a_builds_brief_jobs_are_not_watched_but_a_long_one_is() {
     let build = |last| format!("perl -e 'system qw(text brief) for 1..3; {last}'");
     stage.says(&format!("pagefit run --pause-threads -- {}", build("")), "too brief");
     let long = build("exit !!system qw(memory hot)");
-    let summary = stage.json(&format!("pagefit run --pause-threads --json -- {long} 2>&1"));
+    let summary =
+        stage.json(&format!("pagefit run --pause-threads --json -- {long} 2>&1 >/dev/null"));
     assert_eq!(summary["processes"].as_array().unwrap().len(), 1, "{summary}");
 }
 

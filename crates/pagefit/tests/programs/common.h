@@ -100,7 +100,7 @@ static inline char *follow_links(char *at, long steps)
 /* Sums a field of smaps over the mappings that overlap a range. "hg" and "nh" count flags. */
 static inline size_t smaps(const void *p, size_t size, const char *field)
 {
-	FILE *file = fopen("/proc/self/smaps", "r");
+	FILE *file = fopen("/proc/thread-self/smaps", "r");
 	unsigned long start, end, sum = 0;
 	char line[512];
 	int inside = 0;

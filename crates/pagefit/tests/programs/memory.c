@@ -60,6 +60,21 @@ static void hot(char **unused)
 	expect(!huge(cold, SIZE));
 }
 
+static void *hot_thread(void *unused)
+{
+	hot(NULL);
+	exit(0);
+}
+
+static void main_exits(char **unused)
+{
+	pthread_t thread;
+
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+	expect(!pthread_create(&thread, NULL, hot_thread, NULL));
+	pthread_exit(NULL);
+}
+
 /* For runs that cannot be tuned, or must not be. */
 static void untouched(char **unused)
 {
@@ -452,7 +467,9 @@ int main(int argc, char **argv)
 		{ "forgetful", forgetful }, { "family", family }, { "lazy", lazy },
 		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
 		{ "faulting", faulting }, { "fresh-dense", fresh_dense },
-		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded }, { NULL },
+		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded },
+		{ "main-exits", main_exits },
+		{ NULL },
 	};
 
 	return run_scenario(scenarios, argv);
