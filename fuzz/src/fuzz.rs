@@ -45,7 +45,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             }
         }
         "kernel" => {
-            maps::tunable(&maps::parse(bytes).unwrap(), Bytes::mib(2));
+            maps::tunable(
+                &maps::parse(bytes).unwrap(),
+                Bytes::mib(2),
+                maps::Mapping::is_stack_above,
+            );
             Stat::parse(&text());
             pmu::deposit(&text(), 0x22, &mut [0; 3]);
         }

@@ -23,6 +23,7 @@ pub mod referenced;
 pub mod remote;
 pub mod ring;
 pub mod signals;
+pub mod stacks;
 pub mod text;
 pub mod thp;
 mod warm;

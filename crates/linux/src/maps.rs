@@ -76,6 +76,11 @@ impl Mapping {
         matches!(&self.permissions, [b'r', b'w', _, b'p'])
     }
 
+    /// Private memory that no file backs, and that is neither code nor closed to reading.
+    pub fn is_anonymous_data(&self) -> bool {
+        self.is_anonymous() && (self.is_private_data() || &self.permissions == b"r--p")
+    }
+
     pub fn is_code(&self) -> bool {
         self.permissions[2] == b'x'
     }
@@ -104,7 +109,7 @@ impl Mapping {
 
     /// Thread libraries put a small guard under each stack. One of glibc's arenas can lie above
     /// another's small unused tail, but those are aligned to 64 MiB.
-    pub(crate) fn is_stack_above(&self, below: &Self) -> bool {
+    pub fn is_stack_above(&self, below: &Self) -> bool {
         below.range.end == self.range.start
             && &below.permissions == b"---p"
             && below.range.size() <= Bytes::kib(64)
@@ -132,14 +137,13 @@ pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
     Ok(mappings)
 }
 
-/// Where a mapping came from, given the one below it. None for a file or a stack.
+/// Where a mapping came from, given the one below it. None for a file or the first stack.
 pub fn origin(mapping: &Mapping, below: &Mapping) -> Option<Origin> {
     let follows_data =
         below.range.end == mapping.range.start && below.inode != 0 && below.is_private_data();
     if let Some(segment) = mapping.segment() {
         Some(Origin::Shared { name: mapping.name.clone(), segment })
-    } else if !mapping.is_private_data() || !mapping.is_anonymous() || mapping.is_stack_above(below)
-    {
+    } else if !mapping.is_anonymous_data() {
         None
     } else if mapping.name == "[heap]" {
         Some(Origin::Heap)
@@ -150,12 +154,18 @@ pub fn origin(mapping: &Mapping, below: &Mapping) -> Option<Origin> {
     }
 }
 
-/// The mappings that pagefit may tune, of those that have room for a huge page.
-pub fn tunable(mappings: &[Mapping], huge: Bytes) -> Vec<(Range, Origin)> {
+/// The mappings that pagefit may tune, of those that have room for a huge page. `is_stack` is asked
+/// about a mapping and the one below it.
+pub fn tunable(
+    mappings: &[Mapping],
+    huge: Bytes,
+    is_stack: impl Fn(&Mapping, &Mapping) -> bool,
+) -> Vec<(Range, Origin)> {
     let nothing = Mapping::default();
     let pairs = std::iter::once(&nothing).chain(mappings).zip(mappings);
     let roomy = pairs.filter(|(_, mapping)| !mapping.range.inner(huge).is_empty());
-    roomy.filter_map(|(below, mapping)| Some((mapping.range, origin(mapping, below)?))).collect()
+    let open = |(below, mapping)| origin(mapping, below).filter(|_| !is_stack(mapping, below));
+    roomy.filter_map(|pair| Some((pair.1.range, open(pair)?))).collect()
 }
 
 #[cfg(test)]
@@ -186,10 +196,11 @@ mod tests {
 7f1000000000-7f1001000000 rw-s 00000000 08:01 9 /var/data
 7ff000000000-7ff001000000 rw-p 00000000 00:00 0 [stack]
 ";
-        let found: Vec<_> = tunable(&parse(text.as_bytes()).unwrap(), HUGE)
-            .into_iter()
-            .map(|(r, o)| (r.start.0, o))
-            .collect();
+        let found: Vec<_> =
+            tunable(&parse(text.as_bytes()).unwrap(), HUGE, Mapping::is_stack_above)
+                .into_iter()
+                .map(|(r, o)| (r.start.0, o))
+                .collect();
         let data = Origin::File { path: "/bin/x".into(), offset: Bytes(0x3000) };
         assert_eq!(
             found,

@@ -57,7 +57,7 @@ impl Reason {
             Self::MemoryLimit => "the cgroup or the machine is near its memory limit",
             Self::Busy => "the pages were pinned or in use by the kernel",
             Self::Refused => "the kernel refused to collapse it",
-            Self::Unsuitable => "a file or a stack",
+            Self::Unsuitable => "a file, a stack or memory without permissions",
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
             Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
             Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",

@@ -78,6 +78,8 @@ pub struct Area {
     pub lazily_freed: bool,
     /// Whether the program handles its faults, so that no page may be added to it.
     pub has_userfaultfd: bool,
+    /// Whether it has become a stack or lost its permissions, and is listed only to be counted.
+    pub is_unsuitable: bool,
     /// The parts that a saved plan calls hot, and whether it says that the mapping fills.
     pub planned: Vec<Range>,
     pub(super) fills: bool,
@@ -102,6 +104,8 @@ impl Area {
     pub fn barred(&self, huge: Bytes) -> Option<Reason> {
         if self.own_choice == Some(Advice::Small) {
             return Some(Reason::OptedOut);
+        } else if self.is_unsuitable {
+            return Some(Reason::Unsuitable);
         }
         self.segment?.barred(huge)
     }
@@ -292,7 +296,7 @@ impl Space {
                 Some(area) if self.areas.last().is_none_or(|last| last.id != area.id) => {
                     // A choice of pages belongs to the exact mapping: any change splits it off.
                     let own_choice = area.own_choice.filter(|_| area.range == range);
-                    Area { range, own_choice, ..area.clone() }
+                    Area { range, own_choice, is_unsuitable: false, ..area.clone() }
                 }
                 _ => self.new_area(range, origin, earlier.and_then(|a| a.advice)),
             };
@@ -323,6 +327,7 @@ impl Space {
             own_choice: None,
             lazily_freed: false,
             has_userfaultfd: false,
+            is_unsuitable: false,
             planned,
             fills: false,
             sized: Vec::new(),

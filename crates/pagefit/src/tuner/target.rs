@@ -310,8 +310,11 @@ impl Target {
             false => commons.sharing.claim(pid, segments, shared),
         });
         if let Ok(mappings) = scanned {
-            self.layout.readable =
-                mappings.iter().filter(|m| m.is_private_data()).map(|m| m.range).collect();
+            self.layout.readable = mappings
+                .iter()
+                .filter(|m| m.is_private_data() || m.is_anonymous_data())
+                .map(|m| m.range)
+                .collect();
             self.layout.tunable =
                 self.changer.space.areas().iter().map(|area| area.range).collect();
             // A process that is ending shows none, and what became of its code is still to be told.

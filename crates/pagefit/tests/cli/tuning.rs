@@ -18,6 +18,9 @@ scenarios! {
     pauses_give_samples_where_perf_is_denied: "deny perf_event_open errno pagefit run --pause-threads --json -- memory hot", "timer (ptrace)";
     it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory planned 64", "on huge pages";
     a_program_whose_main_thread_has_exited_is_tuned: "pagefit run -- memory main-exits", "of 128 MiB on huge";
+    a_buffer_above_a_guard_is_no_stack: "pagefit run -- memory guarded", "on huge pages";
+    a_read_only_table_is_tuned: "pagefit run -- memory read-only", "on huge pages";
+    added_memory_stays_counted_when_its_mapping_is_protected: "pagefit run --budget 8M -- memory sealed", "would exceed --budget";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";

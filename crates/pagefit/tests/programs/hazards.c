@@ -52,16 +52,27 @@ static void lazy(char **unused)
 	}
 }
 
+static void *use_stack(void *stack)
+{
+	touch(stack + PAGE, SIZE - BLOCK);
+	read_until_judged(stack + PAGE, SIZE - BLOCK);
+	expect(!huge(stack, SIZE));
+	return NULL;
+}
+
 /* A thread's stack as glibc 2.42 makes it: one mapping, whose lowest page is a guard marker. */
 static void guarded(char **unused)
 {
 	char *p = reserve(SIZE);
+	pthread_attr_t attributes;
+	pthread_t thread;
 
 	if (madvise(p, PAGE, GUARD_INSTALL))
 		exit(UNSUPPORTED);
-	touch(p + PAGE, SIZE - PAGE);
-	read_until_judged(p + PAGE, SIZE - PAGE);
-	expect(!huge(p, SIZE));
+	pthread_attr_init(&attributes);
+	pthread_attr_setstack(&attributes, p, SIZE);
+	expect(!pthread_create(&thread, &attributes, use_stack, p));
+	pthread_join(thread, NULL);
 }
 
 static void exempt(char **unused)

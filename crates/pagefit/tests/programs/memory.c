@@ -197,6 +197,52 @@ static void forgetful(char **unused)
 	}
 }
 
+/* Puts a guard under a buffer, as under a stack. */
+static char *above_a_guard(size_t size)
+{
+	char *p = reserve(size + 2 * BLOCK) + BLOCK;
+
+	/* glibc's arenas are told by this alignment. */
+	p += (uintptr_t)p % (64 * MIB) ? 0 : BLOCK;
+	expect(!mprotect(p - PAGE, PAGE, PROT_NONE));
+	return p;
+}
+
+static void guarded(char **unused)
+{
+	char *p = link_pages(above_a_guard(SIZE), SIZE);
+
+	read_until_huge(p, SIZE, SIZE);
+}
+
+static void read_only(char **unused)
+{
+	char *p = scattered(SIZE);
+
+	expect(!mprotect(p, SIZE, PROT_READ));
+	read_until_huge(p, SIZE, SIZE);
+}
+
+/* Run with --budget 8M: half-empty tables, each of which loses its permissions after use. */
+static void sealed(char **unused)
+{
+	size_t added = 0;
+	uint64_t x = 1;
+
+	for (int table = 0; table < 3; table++) {
+		char *p = reserve(SIZE / 2);
+
+		for (double start = seconds(); seconds() < start + 1 || (!table && !huge(p, SIZE / 2));) {
+			expect(seconds() < start + DEADLINE);
+			for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
+				p[(x >> 32) % (SIZE / 2) | PAGE] |= 1;
+		}
+		expect(!mprotect(p, SIZE / 2, table % 2 ? PROT_READ : PROT_NONE));
+		added += huge(p, SIZE / 2) / 2;
+	}
+	expect(added <= 8 * MIB);
+}
+
 /* Idle children share the parent's memory, and must not multiply its budget. */
 static void family(char **unused)
 {
@@ -468,7 +514,8 @@ int main(int argc, char **argv)
 		{ "chase", chase }, { "misplanned", misplanned }, { "starved", starved },
 		{ "faulting", faulting }, { "fresh-dense", fresh_dense },
 		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded },
-		{ "main-exits", main_exits },
+		{ "main-exits", main_exits }, { "guarded", guarded }, { "read-only", read_only },
+		{ "sealed", sealed },
 		{ NULL },
 	};
 

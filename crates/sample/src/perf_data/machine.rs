@@ -117,7 +117,8 @@ impl Machine {
     ) -> usize {
         let (cut, mapping) = (space.unmap(mapped.range), mapped.as_mapping());
         let below = space.pieces.get(&mapped.range.start).map(|(piece, _)| piece.as_mapping());
-        let origin = maps::origin(&mapping, &below.unwrap_or_default());
+        let below = below.unwrap_or_default();
+        let origin = maps::origin(&mapping, &below).filter(|_| !mapping.is_stack_above(&below));
         let is_anonymous = origin.as_ref().is_some_and(|origin| origin.segment().is_none());
         let grown = cut.into_iter().filter(|&i| is_anonymous && identities[i].is_anonymous);
         let index = grown.max_by_key(|&i| identities[i].range.size()).unwrap_or_else(|| {

@@ -4,7 +4,7 @@ use super::{Changer, SLOW, announce};
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Frontier, Reason, Step};
 use pagefit_core::{Address, Bytes, Range};
-use pagefit_linux::{Capabilities, maps};
+use pagefit_linux::Capabilities;
 use std::time::Duration;
 
 const MAX_FRONTIERS: usize = 16;
@@ -80,7 +80,8 @@ impl Changer {
         let span = Range::new(low, high + size);
         // The last scan may be stale, and a page must never be faulted into another mapping.
         let mappings = self.process.mappings().unwrap_or_default();
-        if !maps::tunable(&mappings, size).iter().any(|(range, _)| range.intersect(span) == span) {
+        let tunable = self.stacks.tunable(&self.process, &mappings, self.pages);
+        if !tunable.iter().any(|(range, _)| range.intersect(span) == span) {
             return false;
         }
         let mut entries = frontier.window.iter().map(|&at| Entry::Collapsed { at, added: size });

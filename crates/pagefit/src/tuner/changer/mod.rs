@@ -22,12 +22,13 @@ use checking::{Checks, Nodes};
 use demoting::Round;
 use hinting::Hints;
 use pagefit_core::journal::Entry;
-use pagefit_core::policy::{Advice, Allowance, Area, Reason, Segment, Space};
+use pagefit_core::policy::{Advice, Allowance, Area, Origin, Reason, Segment, Space};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::{Backend, Batch, Starter};
 use pagefit_linux::hints::Hinter;
-use pagefit_linux::maps::{self, Mapping};
+use pagefit_linux::maps::Mapping;
 use pagefit_linux::remote::RemoteError;
+use pagefit_linux::stacks::Stacks;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, Process, limits};
 use std::collections::BTreeSet;
@@ -69,6 +70,7 @@ pub struct Changer {
     rest: Pace,
     troubles: u32,
     checks: Checks,
+    stacks: Stacks,
     /// Whether the kernel gives huge pages to every mapping. The pagefit kernel spares small ones.
     is_always: bool,
     hints: Option<Hints>,
@@ -161,6 +163,7 @@ impl Changer {
             rest: Pace::default(),
             troubles: 0,
             checks,
+            stacks: Stacks::default(),
             is_always: capabilities.thp.huge == Some(Mode::Always)
                 && capabilities.coalescing.is_none(),
             hints: None,
@@ -210,14 +213,22 @@ impl Changer {
         keep: impl FnOnce(&[Segment]) -> Vec<u64>,
     ) -> io::Result<Vec<Mapping>> {
         let mappings = self.process.mappings()?;
-        let mut tunable = maps::tunable(&mappings, self.pages.huge);
-        tunable.retain(|(range, _)| !self.process.is_guard(range.start, self.pages.base));
+        let mut tunable = self.stacks.tunable(&self.process, &mappings, self.pages);
         let writes = |range: Range| {
             range.overlapping(&mappings, |m| m.range).iter().all(|m| m.permissions[1] == b'w')
         };
         tunable.retain(|(range, origin)| {
             self.patron.trusts_the_process() || origin.segment().is_none() || writes(*range)
         });
+        // What pagefit changed stays counted, whatever has become of its mapping.
+        let is_changed = |m: &&Mapping| {
+            m.is_anonymous()
+                && self.space.blocks_in(m.range).iter().any(|block| block.ours)
+                && m.range.overlapping(&tunable, |t| t.0).is_empty()
+        };
+        let closed = Vec::from_iter(mappings.iter().filter(is_changed).map(|m| m.range));
+        tunable.extend(closed.iter().map(|&range| (range, Origin::Anonymous)));
+        tunable.sort_by_key(|t| t.0);
         let segments: Vec<Segment> =
             tunable.iter().filter_map(|(_, origin)| origin.segment()).collect();
         let (kept, mut found) = (keep(&segments), Vec::new());
@@ -229,6 +240,12 @@ impl Changer {
         // An exit or an exec during the scan makes everything look empty.
         if self.process.is_current() {
             self.space.observe_mappings(tunable);
+            for range in closed {
+                self.space
+                    .area_at_mut(range.start)
+                    .into_iter()
+                    .for_each(|a| a.is_unsuitable = true);
+            }
             self.space.observe_blocks(&found, self.now());
             let exact = found.iter().all(|block| block.huge.is_some());
             self.space.resume(&std::mem::take(&mut self.inherited), exact);

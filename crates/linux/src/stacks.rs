@@ -1,0 +1,64 @@
+//! Which mappings are threads' stacks, found without stopping a thread.
+//!
+//! The kernel names only the first stack. The others lie above a guard, but so do many buffers, so
+//! a guarded mapping is a stack only if a thread is seen to have one there.
+
+use crate::maps::{self, Mapping};
+use crate::process::Folder;
+use crate::{Pid, Process};
+use pagefit_core::policy::Origin;
+use pagefit_core::{Address, PageSizes, Range};
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+
+/// An address in each thread's stack.
+#[derive(Default)]
+pub struct Stacks(BTreeMap<Pid, Address>);
+
+/// glibc keeps a thread's list of robust futexes at the top of its stack. Unlike the stack pointer,
+/// that can be asked while the thread runs.
+fn robust_list(thread: Pid) -> Option<Address> {
+    let (mut head, mut size) = (0_u64, 0_usize);
+    // SAFETY: the kernel writes one word to each.
+    unsafe { libc::syscall(libc::SYS_get_robust_list, thread.0, &mut head, &mut size) };
+    (head != 0).then_some(Address(head))
+}
+
+/// Only of a thread that is blocked.
+fn stack_pointer(process: &Folder, thread: Pid) -> Option<Address> {
+    let call = process.text(&format!("task/{thread}/syscall")).ok()?;
+    call.split_whitespace().nth_back(1)?.parse().ok()
+}
+
+impl Stacks {
+    /// In address order. None while some thread's stack is unknown.
+    fn locate(&mut self, process: &Folder) -> Option<Vec<Address>> {
+        let (known, threads) = (std::mem::take(&mut self.0), process.threads());
+        for &thread in &threads {
+            let found = known.get(&thread).copied().or_else(|| robust_list(thread));
+            self.0.extend(found.or_else(|| stack_pointer(process, thread)).map(|at| (thread, at)));
+        }
+        let mut all = Vec::from_iter(self.0.values().copied());
+        all.sort_unstable();
+        threads.iter().all(|t| *t == process.pid || self.0.contains_key(t)).then_some(all)
+    }
+
+    /// The mappings that pagefit may tune, of those that have room for a huge page.
+    pub fn tunable(
+        &mut self,
+        process: &Process,
+        mappings: &[Mapping],
+        pages: PageSizes,
+    ) -> Vec<(Range, Origin)> {
+        let stacks = LazyCell::new(|| self.locate(&process.folder));
+        maps::tunable(mappings, pages.huge, |mapping, below| {
+            let range = mapping.range;
+            let has_a_thread = |all: &Vec<Address>| {
+                all.get(all.partition_point(|&at| at < range.start))
+                    .is_some_and(|&at| at < range.end)
+            };
+            (mapping.is_stack_above(below) || process.is_guard(range.start, pages.base))
+                && stacks.as_ref().is_none_or(has_a_thread)
+        })
+    }
+}
