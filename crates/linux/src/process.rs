@@ -4,6 +4,7 @@
 //! the second with its `exec`, so a reused pid or a new program is never taken for the old one.
 
 use crate::maps::{self, Mapping};
+use crate::remote::HELPER;
 use pagefit_core::{Address, Bytes};
 use rustix::fs::{Dir, Mode, OFlags, openat};
 use std::io::{self, BufReader, Read};
@@ -133,7 +134,10 @@ impl Folder {
             let link = rustix::fs::readlinkat_raw(&self.dir, format!("{folder}exe"), &mut [0_u8]);
             link == Err(rustix::io::Errno::NOENT)
         };
-        let others = lacks_memory("").then(|| self.threads()).into_iter().flatten();
+        // A helper's thread would show its program's memory a second time.
+        let is_helper = || self.text("comm").is_ok_and(|name| name.trim_end() == HELPER);
+        let others =
+            (lacks_memory("") && !is_helper()).then(|| self.threads()).into_iter().flatten();
         let folder = others.map(|thread| format!("task/{thread}/")).find(|f| !lacks_memory(f));
         folder.unwrap_or_default() + name
     }

@@ -22,9 +22,9 @@ use std::cell::Cell;
 use std::io;
 use std::time::{Duration, Instant};
 
-/// What `ps` calls it, and then the folder that it moves to, so that it keeps no mount busy.
-const STRINGS: &[u8; 24] = b"pagefit-helper\0\0/\0\0\0\0\0\0\0";
-/// The strings go this far below the stack pointer, clear of what a diversion puts there.
+/// What `ps` calls it.
+pub(crate) const HELPER: &str = "pagefit-helper";
+/// Its name and the folder that it moves to go this far below the stack pointer, clear of what a diversion puts there.
 const STRINGS_BELOW: Bytes = Bytes::kib(8);
 
 /// What a tracer sees `clone` return when a signal is pending.
@@ -100,7 +100,9 @@ impl Helper {
         let owner =
             (process.folder.try_clone()?, process.folder.stat().ok_or(RemoteError::NotNow)?.stack);
         let strings = paused.stack()?.align_down(Bytes(8)) - STRINGS_BELOW;
-        let words = STRINGS.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+        // That folder keeps no mount busy.
+        let text = format!("{HELPER:\0<16}{:\0<8}", "/");
+        let words = text.as_bytes().as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
         poke(process.pid(), strings, &words.collect::<Vec<_>>())?;
         let site = arch::prepare_clones(process.pid(), paused.stubs)?;
 

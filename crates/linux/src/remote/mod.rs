@@ -18,6 +18,7 @@ mod helper;
 mod threads;
 mod wrappers;
 
+pub(crate) use helper::HELPER;
 pub use helper::Helper;
 pub use threads::Threads;
 pub use wrappers::{Wrappers, can_make_a_helper};
