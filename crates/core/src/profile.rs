@@ -179,7 +179,10 @@ pub struct Profile {
     pub seconds: f64,
     /// The CPU time that the recorded processes used meanwhile.
     pub cpu_seconds: f64,
-    /// The part of that which went to small faults on blocks that they filled. An estimate, made
+    /// The part of that which the sampler could not see into.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub unknown_seconds: f64,
+    /// The part that went to small faults on blocks that they filled. An estimate, made
     /// only for a command that pagefit started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault_seconds: Option<f64>,
@@ -195,6 +198,10 @@ pub struct Profile {
     pub code: Vec<CodeMapping>,
 }
 
+fn is_zero(seconds: &f64) -> bool {
+    *seconds == 0.0
+}
+
 impl Profile {
     /// One with nothing in it yet.
     pub fn new(source: &str, pages: PageSizes) -> Self {
@@ -206,6 +213,7 @@ impl Profile {
             pages,
             seconds: 0.0,
             cpu_seconds: 0.0,
+            unknown_seconds: 0.0,
             fault_seconds: None,
             peak_resident: Bytes::ZERO,
             basis: Kind::Miss,

@@ -17,9 +17,22 @@ const WORTHWHILE: f64 = WORTHWHILE_GAIN / REMOVED;
 /// Fewer seconds of CPU time than this tell nothing.
 const IDLE: f64 = 0.05;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Finding {
+    Gain,
+    NoGain,
+    /// There is a gain once the operator has made a change.
+    NeedsFix,
+    Idle,
+    /// Enough of its time is unknown to hide a gain.
+    Unknown,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Verdict {
     pub would_help: bool,
+    pub finding: Finding,
     pub reason: String,
     /// What the operator can change to remove the reason.
     pub fix: Option<&'static str>,
@@ -28,6 +41,8 @@ pub struct Verdict {
     pub misses: usize,
     /// The percentage of CPU time spent waiting for scattered memory in small pages.
     pub stalled: f64,
+    /// The percentage that the sampler could not see into.
+    pub unknown: f64,
     /// The percentage spent in page faults that `run` can avoid.
     pub faulting: f64,
     /// The percentage of CPU time that huge pages should save. An estimate.
@@ -36,6 +51,18 @@ pub struct Verdict {
     /// The memory that a plan would put in huge pages.
     pub hot: Bytes,
     pub tlb_reach: Bytes,
+}
+
+impl Verdict {
+    /// What comes before the reason.
+    pub fn headline(&self) -> &'static str {
+        match self.finding {
+            Finding::Gain => "pagefit would probably help",
+            Finding::NoGain => "pagefit would probably not help",
+            Finding::NeedsFix => "pagefit could help after a fix",
+            Finding::Idle | Finding::Unknown => "pagefit cannot tell whether it would help",
+        }
+    }
 }
 
 pub const ALIGN_SHARED: &str =
@@ -54,8 +81,12 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs()
     };
     let stalled = percent(&|r| 1.0 - r.huge.share_of(r.resident()));
-    let misaligned = percent(&|r| f64::from(u8::from(r.barred == Some(Reason::Misaligned))));
-    let (reach, covered) = (profile.pages.base * entries.into(), stalled * plan.coverage / 100.0);
+    let barred = |reason| percent(&|r| f64::from(u8::from(r.barred == Some(reason))));
+    let (misaligned, in_files) = (barred(Reason::Misaligned), barred(Reason::Unsuitable));
+    let unknown =
+        (100.0 * profile.unknown_seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0);
+    let reach = profile.pages.base * entries.into();
+    let covered = (stalled * plan.coverage / 100.0).min(stalled - misaligned - in_files).max(0.0);
     let fits = plan.coverage >= 50.0 && hot <= reach;
     let is_idle = profile.cpu_seconds < IDLE;
     // Nothing is filled ahead where huge pages are scarce.
@@ -63,18 +94,19 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let faulting = faults.map_or(0.0, |own| (100.0 * own / profile.cpu_seconds).clamp(0.0, 100.0));
     let by_misses = if fits || is_idle { 0.0 } else { covered * REMOVED };
     let gain = by_misses + faulting * FAULTS_REMOVED;
-    let (mut would_help, mut fix) = (false, None);
+    let (mut finding, mut fix) = (Finding::NoGain, None);
     let reason = if profile.regions.is_empty() {
         "too little of its memory can be tuned; files, stacks and opted-out memory cannot".into()
-    } else if profile.basis != Kind::Miss || profile.peak_resident == Bytes::ZERO {
-        would_help = hot > reach;
+    } else if profile.basis != Kind::Miss {
+        finding = if hot > reach { Finding::Gain } else { Finding::NoGain };
         format!(
             "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
         )
     } else if is_idle {
+        finding = Finding::Idle;
         "it was idle, so there is nothing to judge by; try again under load".into()
     } else if by_misses < WORTHWHILE_GAIN && gain >= WORTHWHILE_GAIN {
-        would_help = true;
+        finding = Finding::Gain;
         format!(
             "{faulting:.0}% of its time goes to page faults on {} that it fills, and {stalled:.0}% waits for scattered memory",
             profile.filled_small()
@@ -82,11 +114,20 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     } else if stalled < WORTHWHILE && percent(&|_| 1.0) >= WORTHWHILE {
         "the memory that it waits for is in huge pages already".into()
     } else if covered < WORTHWHILE && misaligned >= (stalled / 2.0).max(1.0) {
-        fix = Some(ALIGN_SHARED);
+        (finding, fix) = (Finding::NeedsFix, Some(ALIGN_SHARED));
         format!(
             "{misaligned:.0}% of its time waits for {}; with the fix it might save {:.0}%",
             Reason::Misaligned.describe(),
             misaligned * REMOVED
+        )
+    } else if covered < WORTHWHILE && in_files >= (stalled / 2.0).max(WORTHWHILE) {
+        format!(
+            "{in_files:.0}% of its time waits for mapped files, whose pages pagefit cannot change"
+        )
+    } else if stalled < WORTHWHILE && unknown >= WORTHWHILE {
+        finding = Finding::Unknown;
+        format!(
+            "{stalled:.0}% of its time waits for scattered memory, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"
         )
     } else if stalled < WORTHWHILE {
         format!("only {stalled:.0}% of its time waits for scattered memory")
@@ -97,19 +138,21 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
             "{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"
         )
     } else {
-        would_help = true;
+        finding = Finding::Gain;
         format!(
             "{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
         )
     };
     Verdict {
-        would_help,
+        would_help: finding == Finding::Gain,
+        finding,
         reason,
         fix,
         source: profile.source.clone(),
         seconds: profile.seconds,
         misses: profile.miss_count(),
         stalled,
+        unknown,
         faulting,
         gain,
         resident: profile.peak_resident,

@@ -51,6 +51,7 @@ pub struct Stat {
     pub cpu_time: Duration,
     pub user_time: Duration,
     pub minor_faults: u64,
+    pub threads: u64,
     /// When it began, from the machine's start.
     pub started: Duration,
     /// Where its first stack lies, which each `exec` changes. Zero to those who may not trace it.
@@ -76,6 +77,7 @@ impl Stat {
             cpu_time: time(number(11)?.saturating_add(number(12)?)),
             user_time: time(number(11)?),
             minor_faults: number(7)?,
+            threads: number(17).unwrap_or(1),
             started: time(number(19).unwrap_or(0)),
             stack: number(25).unwrap_or(0),
             is_kernel_worker: number(6)? & (PF_IO_WORKER | PF_USER_WORKER) != 0,
@@ -203,6 +205,12 @@ impl Folder {
     pub fn shared(&self) -> Bytes {
         let status = self.text(&self.live("status")).unwrap_or_default();
         Bytes::kib(crate::number(&status, "RssShmem").unwrap_or(0))
+    }
+
+    /// All that is resident, with mapped files.
+    pub fn resident(&self) -> Bytes {
+        let status = self.text(&self.live("status")).unwrap_or_default();
+        Bytes::kib(crate::number(&status, "VmRSS").unwrap_or(0))
     }
 
     /// Opens the file that a mapping names, as the process sees it. Only a regular file is opened,

@@ -13,6 +13,8 @@ pub struct Threads {
     all: Vec<Pid>,
     /// Those that were running when last seen.
     busy: Vec<Pid>,
+    /// Those that the last list added, until they are looked at. They may not last for their turn.
+    new: Vec<Pid>,
     cursor: usize,
     /// How often each had blocked when last seen.
     switches: HashMap<Pid, u64>,
@@ -21,7 +23,9 @@ pub struct Threads {
 impl Threads {
     /// Reads the list of threads again.
     pub fn refresh(&mut self, process: &Process) {
-        self.all = process.folder.threads();
+        let all = process.folder.threads();
+        self.new = all.iter().rev().copied().filter(|&t| !self.exists(t)).take(PER_LOOK).collect();
+        self.all = all;
         self.all.sort_unstable();
         self.switches.retain(|thread, _| self.all.binary_search(thread).is_ok());
     }
@@ -36,6 +40,8 @@ impl Threads {
         let mut few: Vec<Pid> =
             (0..count.min(PER_LOOK)).map(|i| self.all[(self.cursor + i) % count]).collect();
         self.cursor = (self.cursor + PER_LOOK) % count.max(1);
+        few.retain(|thread| !self.new.contains(thread));
+        few.splice(..0, self.new.drain(..));
         few.retain(|thread| !self.busy.contains(thread));
         self.busy.iter().copied().take(PER_LOOK).chain(few).collect()
     }

@@ -24,12 +24,9 @@ pub struct Answer<'a> {
 }
 
 /// The verdict in a sentence, with its fix.
-pub fn sentence(Verdict { would_help, reason, fix, .. }: &Verdict) -> String {
-    let fix = fix.map(|fix| format!("  fix: {fix}\n")).unwrap_or_default();
-    format!(
-        "pagefit would probably {}help: {reason}.\n{fix}",
-        if *would_help { "" } else { "not " }
-    )
+pub fn sentence(verdict: &Verdict) -> String {
+    let fix = verdict.fix.map(|fix| format!("  fix: {fix}\n")).unwrap_or_default();
+    format!("{}: {}.\n{fix}", verdict.headline(), verdict.reason)
 }
 
 fn refused((cause, fix): Refusal) -> anyhow::Error {

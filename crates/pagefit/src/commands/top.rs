@@ -4,9 +4,10 @@ use crate::cli;
 use crate::output::{self, VERSION};
 use crate::tuner::{Family, Goal, Outcome, Tuner, WORTH_WATCHING, root};
 use anyhow::Result;
+use pagefit_core::Bytes;
 use pagefit_core::planner::Request;
 use pagefit_core::profile::Profile;
-use pagefit_core::{Bytes, verdict};
+use pagefit_core::verdict::{self, Finding};
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::{Pid, Process, remote};
 use pagefit_sample::sampler::Source;
@@ -65,6 +66,7 @@ fn row(outcome: &Outcome, all: &Profile, request: &Request, refusal: Option<&str
     let own = all.regions.iter().filter(|region| region.pid == outcome.pid.0 as u32);
     let profile = Profile {
         cpu_seconds: outcome.cpu_seconds,
+        unknown_seconds: outcome.unknown_seconds,
         peak_resident: outcome.resident,
         regions: own.cloned().collect(),
         ..Profile::new(&all.source, all.pages)
@@ -80,7 +82,10 @@ fn row(outcome: &Outcome, all: &Profile, request: &Request, refusal: Option<&str
         cpu: 100.0 * outcome.cpu_seconds / all.seconds,
         stalled: verdict.as_ref().map(|verdict| verdict.stalled),
         gain: verdict.as_ref().map(|verdict| verdict.gain),
-        would_help: verdict.as_ref().map(|verdict| verdict.would_help),
+        would_help: verdict
+            .as_ref()
+            .filter(|v| v.finding != Finding::Unknown)
+            .map(|v| v.would_help),
         reason: verdict.map_or(obstacle.unwrap_or_default().into(), |verdict| verdict.reason),
     }
 }

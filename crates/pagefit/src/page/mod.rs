@@ -110,7 +110,7 @@ fn heading(page: &Page) -> Markup {
         }
         @if let Some(verdict) = page.verdict {
             p #verdict.helps[verdict.would_help] {
-                strong { "pagefit would probably " @if !verdict.would_help { "not " } "help: " }
+                strong { (verdict.headline()) ": " }
                 (verdict.reason) "."
                 @if let Some(fix) = verdict.fix { br; "Fix: " (fix) "." }
             }

@@ -33,6 +33,10 @@ impl Findings {
         let mut profile = Profile {
             seconds: self.elapsed.as_secs_f64(),
             cpu_seconds: self.outcomes.iter().fold(0.0, |sum, outcome| sum + outcome.cpu_seconds),
+            unknown_seconds: self
+                .outcomes
+                .iter()
+                .fold(0.0, |sum, outcome| sum + outcome.unknown_seconds),
             peak_resident: self.peak_resident,
             basis: source.basis(),
             regions: self.regions,

@@ -129,8 +129,14 @@ impl Tuner {
             if with_shared {
                 member.shared = member.folder.shared();
             }
+            // A recording must be able to say that the time goes to mapped files.
+            let has_files = || {
+                with_shared
+                    && matches!(self.goal, Goal::Record(_))
+                    && member.folder.resident() >= WORTH_WATCHING * 4
+            };
             if member.target.is_none()
-                && size + member.shared >= WORTH_WATCHING
+                && (size + member.shared >= WORTH_WATCHING || has_files())
                 && now >= member.next_try
                 && !(*member.is_spared.get_or_insert_with(|| is_job || self.churn.spares_next())
                     && is_brief(now - member.met, size + member.shared))

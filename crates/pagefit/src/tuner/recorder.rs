@@ -1,10 +1,10 @@
 //! Gathers the regions of a profile as mappings come and go.
 
-use super::Outcome;
+use super::{Outcome, WORTH_WATCHING};
 use pagefit_core::code::{CodeMapping, Occupancy};
-use pagefit_core::policy::{Advice, Space};
-use pagefit_core::profile::{Region, Sample, file_name};
-use pagefit_core::{Address, Range};
+use pagefit_core::policy::{Advice, Reason, Space};
+use pagefit_core::profile::{Name, Region, Sample, file_name};
+use pagefit_core::{Address, Bytes, Range};
 use pagefit_linux::Process;
 use pagefit_linux::maps::Mapping;
 use pagefit_sample::symbols::{GENERATED, Sites};
@@ -19,6 +19,9 @@ pub type Recorded = (Vec<Region>, Vec<CodeMapping>);
 pub struct Recorder {
     /// By area id.
     regions: BTreeMap<u32, Region>,
+    /// The large mappings of files, with their paths, and by start those that drew samples.
+    files: Vec<(Range, String)>,
+    sampled_files: BTreeMap<(Address, String), Region>,
     /// The executable mappings that drew samples, by start and inode.
     code: BTreeMap<(Address, u64), CodeMapping>,
 }
@@ -35,7 +38,39 @@ pub fn site(code: &Mapping, ip: Address, process: &Process, sites: &mut Sites) -
     }
 }
 
+fn region_of(process: &Outcome, name: Name, range: Range) -> Region {
+    Region {
+        program: process.program.clone(),
+        known_as: (process.full_name() != file_name(&process.program))
+            .then(|| process.name.clone()),
+        pid: process.pid.0 as u32,
+        instance: process.instance.clone(),
+        name,
+        range,
+        blocks: Vec::new(),
+        huge: Bytes::ZERO,
+        barred: None,
+        samples: Vec::new(),
+    }
+}
+
 impl Recorder {
+    /// Returns the files' mappings that are large enough to miss. They cannot be tuned, but a
+    /// verdict must know if the time goes there.
+    pub fn observe_files(
+        &mut self,
+        mappings: &[Mapping],
+        huge: Bytes,
+    ) -> impl Iterator<Item = Range> {
+        let is_data_file = |m: &&Mapping| m.inode != 0 && !m.is_code() && !m.is_shared_memory();
+        let large = mappings
+            .iter()
+            .filter(is_data_file)
+            .filter(|m| m.range.size() >= huge.max(WORTH_WATCHING));
+        self.files = large.map(|m| (m.range, m.name.clone())).collect();
+        self.files.iter().map(|file| file.0)
+    }
+
     /// Keeps all that each mapping ever spanned, with each block at its fullest, unless the
     /// program opted it out.
     pub fn observe(&mut self, space: &Space, process: &Outcome) {
@@ -47,17 +82,10 @@ impl Recorder {
             }
             let blocks = space.blocks_in(area.range);
             let region = Region {
-                program: process.program.clone(),
-                known_as: (process.full_name() != file_name(&process.program))
-                    .then(|| process.name.clone()),
-                pid: process.pid.0 as u32,
-                instance: process.instance.clone(),
-                name: area.name.clone(),
-                range: area.range,
                 blocks: blocks.iter().map(|b| (b.at, b.resident)).collect(),
                 huge: pages.huge * blocks.iter().filter(|b| b.huge).count() as u64,
                 barred: area.barred(pages.huge),
-                samples: Vec::new(),
+                ..region_of(process, area.name.clone(), area.range)
             };
             match self.regions.get_mut(&area.id) {
                 Some(known) => {
@@ -101,11 +129,23 @@ impl Recorder {
         }
     }
 
-    pub fn add(&mut self, space: &Space, samples: &[Sample]) {
+    pub fn add(&mut self, space: &Space, process: &Outcome, samples: &[Sample]) {
         for sample in samples {
             if let Some(region) =
                 space.area_at(sample.address).and_then(|area| self.regions.get_mut(&area.id))
             {
+                region.samples.push(*sample);
+            } else if let [(range, name)] =
+                Range::at(sample.address, Bytes(1)).overlapping(&self.files, |file| file.0)
+            {
+                let region =
+                    self.sampled_files.entry((range.start, name.clone())).or_insert_with(|| {
+                        Region {
+                            barred: Some(Reason::Unsuitable),
+                            ..region_of(process, Name::Other { name: name.clone() }, *range)
+                        }
+                    });
+                region.range.end = region.range.end.max(range.end);
                 region.samples.push(*sample);
             }
         }
@@ -113,6 +153,9 @@ impl Recorder {
 
     pub fn finish(self) -> Recorded {
         let regions = self.regions.into_values().filter(|region| !region.blocks.is_empty());
-        (regions.collect(), self.code.into_values().collect())
+        (
+            regions.chain(self.sampled_files.into_values()).collect(),
+            self.code.into_values().collect(),
+        )
     }
 }

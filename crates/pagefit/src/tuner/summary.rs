@@ -79,6 +79,8 @@ pub struct Outcome {
     /// Whether many samples were lost, or busy threads could not be sampled.
     pub patchy: bool,
     pub cpu_seconds: f64,
+    /// The part of that which the sampler could not see into.
+    pub unknown_seconds: f64,
     #[serde(skip)]
     pub minor_faults: u64,
     /// Under `attach`, the percentage of its CPU time that waited for scattered memory.
@@ -124,6 +126,7 @@ impl Outcome {
             samples: 0,
             patchy: false,
             cpu_seconds: 0.0,
+            unknown_seconds: 0.0,
             minor_faults: 0,
             stalled_before: None,
             stalled_after: None,

@@ -315,8 +315,14 @@ impl Target {
                 .filter(|m| m.is_private_data() || m.is_anonymous_data())
                 .map(|m| m.range)
                 .collect();
-            self.layout.tunable =
+            self.layout.sampled =
                 self.changer.space.areas().iter().map(|area| area.range).collect();
+            if records {
+                self.layout
+                    .sampled
+                    .extend(self.recorder.observe_files(&mappings, capabilities.thp.pages.huge));
+                self.layout.sampled.sort_unstable();
+            }
             // A process that is ending shows none, and what became of its code is still to be told.
             if self.is_current() && !mappings.is_empty() {
                 self.code.observe(mappings, capabilities.thp.pages.huge);
@@ -385,6 +391,7 @@ impl Target {
             }
         });
         (outcome.sampler, outcome.patchy) = (Some(sampler.name()), sampler.is_patchy());
+        outcome.unknown_seconds = sampler.unknown().as_secs_f64();
         outcome.obstacle = sampler.failure().map(|e| e.to_string()).or(outcome.obstacle.take());
     }
 
@@ -396,7 +403,7 @@ impl Target {
             let mapping = mapping_at(&self.code.mappings, at);
             mapping.inspect(|mapping| self.recorder.observe_code(mapping, at, seen));
         }
-        self.recorder.add(space, &self.samples);
+        self.recorder.add(space, outcome, &self.samples);
         let areas = space.areas().len();
         if !self.samples.is_empty() && self.checked_areas != areas && self.changer.learn_choices() {
             self.checked_areas = areas;
@@ -500,7 +507,7 @@ impl Target {
     pub fn finish(mut self, goal: &Goal) -> (Outcome, Recorded) {
         if matches!(goal, Goal::Record(_)) && self.is_current() {
             self.cpu_seconds();
-            self.recorder.add(&self.changer.space, &self.samples);
+            self.recorder.add(&self.changer.space, &self.changer.outcome, &self.samples);
         }
         self.changer.tidy_journal();
         if matches!(goal, Goal::Fit { code_threshold, .. } if *code_threshold != Some(Threshold::OFF))

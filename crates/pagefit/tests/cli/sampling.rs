@@ -66,6 +66,35 @@ fn record_changes_nothing_and_tells_a_gain_from_none() {
     }
 }
 
+/// The verdict on a scenario of `misses`.
+fn verdict_on(scenario: &str) -> serde_json::Value {
+    let stage = Stage::paced(&["misses"]);
+    stage.require_perf();
+    stage.json(&format!("pagefit record --source timer --json -o p -- misses {scenario}"))
+}
+
+#[test]
+fn misses_are_seen_in_brief_threads_in_a_crowd_and_where_a_load_overwrites_its_address() {
+    for scenario in ["requests 30000", "crowd 128", "overwritten"] {
+        let verdict = verdict_on(scenario);
+        let is_seen = verdict["stalled"].as_f64() > Some(40.0);
+        assert!(is_seen && verdict["finding"] == "gain", "{scenario}: {verdict}");
+    }
+}
+
+#[test]
+fn threads_that_are_too_brief_to_sample_are_not_taken_for_no_gain() {
+    let verdict = verdict_on("requests 500");
+    let seen_or_not = verdict["stalled"].as_f64().unwrap() + verdict["unknown"].as_f64().unwrap();
+    assert!(seen_or_not > 15.0 && verdict["finding"] != "no-gain", "{verdict}");
+}
+
+#[test]
+fn misses_in_a_mapped_file_are_named_as_such() {
+    let verdict = verdict_on("file table");
+    assert!(verdict["reason"].as_str().unwrap().contains("mapped files"), "{verdict}");
+}
+
 #[test]
 fn record_counts_the_faults_that_filling_ahead_avoids() {
     let stage = Stage::paced(&["memory"]);

@@ -84,7 +84,7 @@ impl Counters {
                 let running = Sample::new(ip, now.as_micros() as u64, Kind::Instruction);
                 sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..running }, None);
             }
-            if holds(&layout.tunable, address) {
+            if holds(&layout.sampled, address) {
                 let sample = Sample::new(address, now.as_micros() as u64, Kind::Miss);
                 sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..sample }, ip);
             }

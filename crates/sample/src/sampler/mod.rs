@@ -3,7 +3,9 @@
 mod access;
 mod cross_check;
 mod hardware;
+mod interpreter;
 mod probes;
+mod remainder;
 mod ticker;
 mod timer;
 
@@ -75,7 +77,7 @@ impl Source {
 #[derive(Default)]
 pub struct Layout {
     /// Where samples are wanted.
-    pub tunable: Vec<Range>,
+    pub sampled: Vec<Range>,
     /// Where a pointer may be read back without side effects.
     pub readable: Vec<Range>,
 }
@@ -216,6 +218,11 @@ impl Sampler {
             Means::Counters(counters) => counters.is_patchy(),
             Means::Access(_) => false,
         }
+    }
+
+    /// The CPU time of which it cannot say whether it waited for memory.
+    pub fn unknown(&self) -> Duration {
+        if let Means::Timer(timer) = &self.means { timer.unknown() } else { Duration::ZERO }
     }
 
     /// Samples `slowdown` times less often than the full rate.

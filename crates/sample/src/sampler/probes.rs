@@ -35,6 +35,10 @@ impl<T> Probes<T> {
         self.open.is_empty()
     }
 
+    pub fn covers(&self, thread: Pid) -> bool {
+        self.open.contains_key(&thread)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.open.values().map(|(probe, _)| probe)
     }

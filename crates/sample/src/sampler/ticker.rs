@@ -20,7 +20,7 @@ const SHORT_TURN: Duration = Duration::from_micros(500);
 const EVIDENCE: Duration = Duration::from_millis(20);
 /// At the full rate, each cycle has one burst, or one look at the thread's turns.
 const CYCLE: Duration = Duration::from_millis(240);
-const BURST: Duration = Duration::from_millis(2);
+pub const BURST: Duration = Duration::from_millis(2);
 const BURST_PERIOD: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +42,10 @@ pub struct Ticker {
     accounted: Duration,
     /// Whether the last burst gave a sample.
     was_busy: bool,
+}
+
+pub fn burst_period() -> Duration {
+    BURST_PERIOD.max(perf::shortest_period())
 }
 
 /// None if too little ran to tell.
@@ -84,7 +88,7 @@ impl Ticker {
         self.judged = usage;
         if short && self.mode == Mode::Steady {
             self.clock.set_enabled(false);
-            self.clock.set_period(BURST_PERIOD.max(perf::shortest_period()));
+            self.clock.set_period(burst_period());
             // The first burst comes soon, and shows whether this was only a start-up.
             (self.mode, self.accounted, self.was_busy) = (Mode::Resting, usage.user, false);
         } else if !short && self.mode == Mode::Resting {
