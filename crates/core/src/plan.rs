@@ -213,7 +213,7 @@ impl Plan {
 
     /// The percentage of another run's misses that this plan covers, if it has any.
     pub fn coverage_of(&self, other: &Profile) -> Option<f64> {
-        let (index, mut covered) = (RegionIndex::of(self), 0);
+        let (index, weigh, mut covered) = (RegionIndex::of(self), other.weigher(), 0.0);
         for region in &other.regions {
             let Some(planned) = index.find(&region.program, &region.name, region.range.size())
             else {
@@ -222,10 +222,10 @@ impl Plan {
             let hot = planned.hot_in(region.range);
             let is_hot =
                 |at: &Address| !Range::at(*at, Bytes(1)).overlapping(&hot, |r| *r).is_empty();
-            covered += other.misses_in(region).filter(is_hot).count();
+            covered += other.placed_in(region).filter(|(at, _)| is_hot(at)).fold(0.0, |sum, miss| sum + weigh(miss.1));
         }
         let total = other.miss_count();
-        (total > 0).then(|| 100.0 * covered as f64 / total as f64)
+        (total > 0).then(|| (100.0 * covered / total as f64).min(100.0))
     }
 }
 

@@ -1,11 +1,12 @@
 //! Where a program's translation misses fall.
 
 use crate::code::CodeMapping;
-use crate::planner::Histogram;
+use crate::planner::{Histogram, HistogramBuilder};
 use crate::policy::Reason;
 use crate::stored::{self, StoredError, require};
 use crate::{Address, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
+use std::cmp::Reverse;
 
 pub const FORMAT: &str = "pagefit-profile";
 pub const VERSION: u32 = 1;
@@ -147,6 +148,13 @@ impl Region {
     pub fn process_name(&self) -> &str {
         self.known_as.as_deref().unwrap_or(file_name(&self.program))
     }
+
+    /// Puts the blocks in order, with each once and at its fullest.
+    pub fn keep_fullest_blocks(&mut self) {
+        self.blocks.sort_by_key(|&(at, resident)| (at, Reverse(resident)));
+        self.blocks.dedup_by_key(|block| block.0);
+    }
+
     pub fn resident(&self) -> Bytes {
         self.blocks.iter().map(|&(_, bytes)| bytes).sum()
     }
@@ -273,6 +281,54 @@ impl Profile {
 
     pub fn histogram(&self) -> Histogram {
         Histogram::of(self.regions.iter().flat_map(|r| self.misses_in(r)), self.pages.base)
+    }
+
+    /// Gives a miss's weight as a multiple of the mean. One that has none counts as the mean.
+    pub fn weigher(&self) -> impl Fn(&Sample) -> f64 + use<> {
+        let misses = self.regions.iter().flat_map(|r| &r.samples).filter(|s| s.kind == self.basis);
+        let weights = misses.filter_map(|sample| sample.weight_ns.map(u64::from));
+        let (count, sum) = weights.fold((0, 0), |(count, sum), weight| (count + 1, sum + weight));
+        let mean = sum as f64 / f64::from(count);
+        move |sample| sample.weight_ns.filter(|_| sum > 0).map_or(1.0, |w| f64::from(w) / mean)
+    }
+
+    /// As [`Self::histogram`], with the same total shared out by the misses' weights.
+    pub fn weighted_histogram(&self) -> Histogram {
+        let (weigh, mut misses) = (self.weigher(), Vec::new());
+        for region in &self.regions {
+            misses.extend(self.placed_in(region).map(|(at, sample)| (at, weigh(sample))));
+        }
+        // What rounding takes from one miss goes to its neighbour, so every range keeps its share.
+        misses.sort_by_key(|miss| miss.0);
+        let (mut counts, mut carried) = (HistogramBuilder::new(self.pages.base), 0.5);
+        for (at, weight) in misses {
+            carried += weight;
+            counts.add(at, carried as u64);
+            carried = carried.fract();
+        }
+        counts.finish()
+    }
+
+    /// Joins the regions that show the same memory, so that each address has one name: a process's
+    /// mappings that overlap, as those that the kernel has merged do, and the copies of shared
+    /// memory in several processes. The first of them gives its name.
+    pub fn join_overlaps(&mut self) {
+        let owner = |r: &Region| match &r.name {
+            Name::Shared { name } | Name::Other { name } => (0, r.program.clone(), name.clone()),
+            _ => (r.pid, r.program.clone(), String::new()),
+        };
+        self.regions.sort_by_cached_key(|r| (owner(r), r.range.start, Reverse(r.range.end)));
+        self.regions.dedup_by(|next, first| {
+            let overlaps = first.range.overlaps(next.range) && owner(first) == owner(next);
+            if overlaps {
+                first.range.end = first.range.end.max(next.range.end);
+                first.huge = first.huge.max(next.huge);
+                first.blocks.append(&mut next.blocks);
+                first.samples.append(&mut next.samples);
+            }
+            overlaps
+        });
+        self.regions.iter_mut().for_each(Region::keep_fullest_blocks);
     }
 
     pub fn miss_count(&self) -> usize {

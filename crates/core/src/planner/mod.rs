@@ -107,7 +107,10 @@ pub fn plan_profile(profile: &Profile, request: &Request) -> Plan {
 
 /// As [`plan_profile`], where the profile holds only a part of the samples in `counts`.
 pub fn plan_counted(profile: &Profile, counts: &Histogram, request: &Request) -> Plan {
-    let mut plan = plan_by_name(profile, counts, request);
+    // The paper's exact problem counts samples. Of a part, the weights of the rest are unknown.
+    let is_weighted = !request.is_exact() && counts.total() == profile.miss_count() as u64;
+    let weighted = is_weighted.then(|| profile.weighted_histogram());
+    let mut plan = plan_by_name(profile, weighted.as_ref().unwrap_or(counts), request);
     if plan.expected_coverage.is_some() && plan.large().next().is_some() {
         // Another run is matched by name and not by address, so the claim is tested that way.
         let part = |held: bool| {
@@ -119,7 +122,7 @@ pub fn plan_counted(profile: &Profile, counts: &Histogram, request: &Request) ->
             part
         };
         let kept = part(false);
-        let trial = plan_by_name(&kept, &kept.histogram(), request);
+        let trial = plan_by_name(&kept, &kept.weighted_histogram(), request);
         plan.expected_coverage = trial.coverage_of(&part(true));
     }
     let (tlb, huge) = (request.tlb.code, profile.pages.huge);

@@ -49,7 +49,7 @@ pub fn report(options: cli::Report) -> Result<()> {
             100.0 * own as f64 / plan.samples.max(1) as f64
         }
     };
-    let (profile, counts) = samples.into_parts();
+    let (mut profile, counts) = samples.into_parts();
     if options.plan.is_some() && covered == 0.0 && !large.translations.is_empty() {
         output::note("warning: the plan covers none of these samples; is it another program's?");
     }
@@ -58,6 +58,7 @@ pub fn report(options: cli::Report) -> Result<()> {
     }
     // Only pagefit's own recordings know the time and the memory that a verdict needs.
     let verdict = (profile.peak_resident > Bytes::ZERO).then(|| verdict::judge(&profile, &request));
+    profile.join_overlaps();
     let page = Page {
         file: &source.to_string_lossy(),
         profile: &profile,

@@ -95,8 +95,7 @@ impl Recorder {
                     );
                     known.huge = known.huge.max(region.huge);
                     known.blocks.extend(region.blocks);
-                    known.blocks.sort_by_key(|&(at, resident)| (at, std::cmp::Reverse(resident)));
-                    known.blocks.dedup_by_key(|block| block.0);
+                    known.keep_fullest_blocks();
                 }
                 None => _ = self.regions.insert(area.id, region),
             }
