@@ -222,7 +222,10 @@ impl Plan {
             let hot = planned.hot_in(region.range);
             let is_hot =
                 |at: &Address| !Range::at(*at, Bytes(1)).overlapping(&hot, |r| *r).is_empty();
-            covered += other.placed_in(region).filter(|(at, _)| is_hot(at)).fold(0.0, |sum, miss| sum + weigh(miss.1));
+            covered += other
+                .placed_in(region)
+                .filter(|(at, _)| is_hot(at))
+                .fold(0.0, |sum, miss| sum + weigh(miss.1));
         }
         let total = other.miss_count();
         (total > 0).then(|| (100.0 * covered / total as f64).min(100.0))

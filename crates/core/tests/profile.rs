@@ -48,7 +48,11 @@ fn scarce_huge_pages_go_to_the_heavier_misses_except_in_the_exact_problem() {
     request.huge_budget = Some(Budget::Fixed(BLOCK * 4));
     let plan = plan_profile(&profile, &request);
     assert_eq!(Range::merge(plan.large().map(|t| t.range())), [heavy]);
-    assert!((88.0..94.0).contains(&plan.expected_coverage.unwrap()), "{:?}", plan.expected_coverage);
+    assert!(
+        (88.0..94.0).contains(&plan.expected_coverage.unwrap()),
+        "{:?}",
+        plan.expected_coverage
+    );
 
     (request.entries, request.coverage) = (Some(4), Some(Percent::whole(75)));
     assert_eq!(Range::merge(plan_profile(&profile, &request).large().map(|t| t.range())), [light]);
@@ -65,9 +69,10 @@ fn shared_memory_is_listed_once_and_private_memory_for_each_process() {
 }
 
 fn regions() -> impl Strategy<Value = Vec<Region>> {
-    let one = (0..60_u64, 1..12_u64, 1..50_u64, 0..100_000_u32).prop_map(|(from, size, n, weight)| {
-        region(1, Name::Anonymous { order: weight }, from..from + size, n, weight)
-    });
+    let one =
+        (0..60_u64, 1..12_u64, 1..50_u64, 0..100_000_u32).prop_map(|(from, size, n, weight)| {
+            region(1, Name::Anonymous { order: weight }, from..from + size, n, weight)
+        });
     prop::collection::vec(one, 1..9)
 }
 

@@ -6,7 +6,7 @@
 use crate::maps::{self, Mapping};
 use crate::remote::HELPER;
 use pagefit_core::{Address, Bytes};
-use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::fs::{Dir, FlockOperation, Mode, OFlags, flock, openat};
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -199,6 +199,39 @@ impl Folder {
         let mut pages = text.split(' ').skip(1).map(|n| n.parse::<u64>().unwrap_or(0));
         let (resident, shared) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
         Ok(crate::thp::base_page() * resident.saturating_sub(shared))
+    }
+
+    /// The same, with each page divided among the processes that share it. This walks every page
+    /// table, so it is never polled.
+    pub fn proportional(&self) -> Option<Bytes> {
+        crate::number(&self.text(&self.live("smaps_rollup")).ok()?, "Pss_Anon").map(Bytes::kib)
+    }
+
+    /// Whether it runs in its parent's address space, as between `vfork` and `exec`.
+    pub fn borrows_memory(&self) -> bool {
+        const KCMP_VM: u64 = 1;
+        // SAFETY: the call takes and returns plain integers.
+        let compare = |parent: Pid| unsafe {
+            libc::syscall(libc::SYS_kcmp, self.pid.0, parent.0, KCMP_VM, 0_u64, 0_u64)
+        };
+        self.stat().is_some_and(|stat| compare(stat.parent) == 0)
+    }
+
+    /// Keeps any other pagefit off the process while the file is open. Users share no folder, so
+    /// they meet at a file that only those who may tune the process can open. It fails with
+    /// `WouldBlock` while another has it.
+    pub fn claim(&self) -> io::Result<Option<File>> {
+        let Ok(file) = self.file(&self.live("pagemap"), OFlags::RDONLY) else { return Ok(None) };
+        flock(&file, FlockOperation::NonBlockingLockExclusive)?;
+        Ok(Some(file))
+    }
+
+    /// Its parent, that one's parent, and so on.
+    pub fn ancestors(&self) -> impl Iterator<Item = (Pid, Stat)> {
+        let parent = |child: &Stat| Some((child.parent, Self::of(child.parent).ok()?.stat()?));
+        let first = self.stat().as_ref().and_then(parent);
+        // Reused pids could make a circle.
+        std::iter::successors(first, move |(_, child)| parent(child)).take(64)
     }
 
     /// The shared memory that is resident and in its own page tables.

@@ -198,19 +198,13 @@ impl Journals {
         folders_of(owner).iter().any(has_it).then_some(owner)
     }
 
-    /// Users share no folder, so they meet at a file in /proc that only those who may tune the
-    /// process can open.
     fn claim(&self, process: &Folder) -> io::Result<Option<Rc<File>>> {
-        let Ok(file) = process.file("pagemap", OFlags::RDONLY) else { return Ok(None) };
         let mut claims = self.claims.borrow_mut();
-        let claim = claims.entry(file.metadata()?.ino()).or_default();
+        let claim = claims.entry(process.file(".", OFlags::PATH)?.metadata()?.ino()).or_default();
         if let Some(held) = claim.upgrade() {
             return Ok(Some(held));
         }
-        flock(&file, FlockOperation::NonBlockingLockExclusive)?;
-        let held = Rc::new(file);
-        *claim = Rc::downgrade(&held);
-        Ok(Some(held))
+        Ok(process.claim()?.map(Rc::new).inspect(|held| *claim = Rc::downgrade(held)))
     }
 
     /// Fails with `WouldBlock` while another pagefit has it.

@@ -1,6 +1,6 @@
 //! The running command, as the tuner sees it.
 
-use super::{LOOK, Options, has_own_group, stop_with};
+use super::{LOOK, Options, TUNER, has_own_group, stop_with};
 use crate::process::{self, Folder};
 use crate::remote::{self, Helper, PEEK, Wrappers};
 use crate::signals::{self, SignalSet, Status};
@@ -59,7 +59,7 @@ fn follow(program: Pid) -> Option<Wrappers> {
 impl Job {
     /// The program has not called `exec` yet.
     pub(super) fn new(program: Pid, supervisor: Option<Pid>, options: Options) -> io::Result<Self> {
-        _ = rustix::thread::set_name(c"pagefit-tuner");
+        rustix::thread::set_name(&std::ffi::CString::new(TUNER)?).ok();
         Ok(Self {
             program: Folder::of(program)?,
             supervisor: supervisor.map(Folder::of).transpose()?,

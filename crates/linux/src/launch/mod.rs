@@ -28,6 +28,9 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::{ffi::OsStrExt, net::UnixStream};
 use std::{fs::File, path::Path, time::Duration};
 
+/// What `ps` calls the tuner.
+pub const TUNER: &str = "pagefit-tuner";
+
 /// The supervisor cannot catch SIGSTOP, so it is looked at this often.
 const LOOK: Duration = Duration::from_millis(20);
 

@@ -7,7 +7,8 @@ use super::{Daemon, pods::Pod};
 use crate::output::note;
 use crate::tuner::{MAX_MEMBERS, Service, Throttle, Tuner, WORTH_WATCHING, root};
 use pagefit_core::Bytes;
-use pagefit_linux::process::{Folder, Stat};
+use pagefit_linux::launch::TUNER;
+use pagefit_linux::process::Folder;
 use pagefit_linux::{Pid, cgroup};
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -36,9 +37,8 @@ fn eldest(who: &Identity, process: &Folder) -> Option<Folder> {
 
 /// Whether `run`, `record` or `bench` started it. They have their own budgets and baselines.
 fn is_under_pagefit(process: &Folder) -> bool {
-    let parent = |child: &Stat| Folder::open(root(), child.parent).ok()?.stat();
-    let mut line = std::iter::successors(process.stat(), parent).take(64);
-    line.any(|stat| stat.name == "pagefit" || stat.name == "pagefit-tuner")
+    let mut line = process.stat().into_iter().chain(process.ancestors().map(|(_, stat)| stat));
+    line.any(|stat| stat.name == "pagefit" || stat.name == TUNER)
 }
 
 impl Daemon {

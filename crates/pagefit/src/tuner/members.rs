@@ -9,9 +9,11 @@ use super::{
 };
 use pagefit_core::Bytes;
 use pagefit_linux::backend::Starter;
+use pagefit_linux::launch::TUNER;
 use pagefit_linux::process::{self, Folder};
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Pid, Process};
+use std::fs::File;
 use std::io::ErrorKind;
 use std::time::Duration;
 
@@ -24,7 +26,7 @@ pub struct Member {
     pub folder: Folder,
     pub anonymous: Bytes,
     pub shared: Bytes,
-    /// Its least size since it was first seen. A forked child shares that much with its parent.
+    /// What it may share with its parent: at most its least size since it was first seen.
     pub inherited: Bytes,
     /// When to try next to make it a target.
     next_try: Duration,
@@ -33,6 +35,8 @@ pub struct Member {
     is_spared: Option<bool>,
     pub target: Option<Target>,
     denied: Option<Outcome>,
+    /// Under `run`. A service's journal holds its claim.
+    claim: Option<File>,
 }
 
 impl Member {
@@ -47,6 +51,7 @@ impl Member {
             is_spared: None,
             target: None,
             denied: None,
+            claim: None,
         }
     }
 
@@ -106,6 +111,7 @@ impl Tuner {
         // A cap on huge pages must count every process.
         let may_spare =
             matches!(self.goal, Goal::Fit { plan: None, huge_budget: None, .. }) && !is_service;
+        let are_old_forks = is_service && self.weighed.is_zero() && self.members.len() > 1;
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
@@ -117,6 +123,11 @@ impl Tuner {
             }
             let Ok(size) = size else { continue };
             member.denied.iter_mut().for_each(|denied| denied.resident = denied.resident.max(size));
+            // Workers that were forked before the tuner came have had time to fill memory of their own.
+            if are_old_forks && size >= WORTH_WATCHING {
+                member.inherited =
+                    size.saturating_sub(member.folder.proportional().unwrap_or_default());
+            }
             member.inherited = member.inherited.min(size);
             let grown = size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
             // Such as a build's compilers. Only their code could gain from being watched while brief.
@@ -145,7 +156,7 @@ impl Tuner {
                 if member.is_spared == Some(true) {
                     self.churn.observe(false);
                 }
-                match self.target(&member.folder) {
+                match self.claim(&mut member).and_then(|()| self.target(&member.folder)) {
                     Ok(target) => (member.target, member.denied) = (Some(target), None),
                     Err(Some(why)) => {
                         member.denied = Some(Outcome::skipped(&member.folder, size, &why))
@@ -166,6 +177,24 @@ impl Tuner {
             self.weighing.done(chore, SERVICE_SLEEP / 4, 200);
         }
         growth
+    }
+
+    /// One tuner has each address space, or each would spend the whole budget. Of nested runs,
+    /// that is the innermost.
+    fn claim(&self, member: &mut Member) -> Result<(), Option<String>> {
+        let is_run =
+            matches!(self.family, Family::Launched(_)) && !matches!(self.goal, Goal::Record(_));
+        if member.folder.borrows_memory() {
+            return Err(None);
+        } else if is_run && member.claim.is_none() {
+            let taken = || Some(crate::journal::ATTACHED.to_owned());
+            let nearest = member.folder.ancestors().find(|(_, stat)| stat.name == TUNER);
+            if nearest.is_some_and(|(tuner, _)| tuner != Pid::this()) {
+                return Err(taken());
+            }
+            member.claim = member.folder.claim().map_err(|_| taken())?;
+        }
+        Ok(())
     }
 
     /// Whether anything could come of watching a process that has no helper.

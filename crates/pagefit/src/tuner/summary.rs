@@ -55,9 +55,11 @@ pub struct Outcome {
     pub program: String,
     /// As `ps` shows it, which differs where the program is a script or was reached by a link.
     pub name: String,
-    /// The peak of its anonymous memory, with any shared memory that it keeps. The next four are from near that peak.
+    /// The peak of its anonymous memory, with any shared memory that it keeps. The next five are from near that peak.
     pub resident: Bytes,
     pub huge: Bytes,
+    /// The part of that which the program or the kernel made huge, without pagefit.
+    pub huge_already: Bytes,
     pub added: Bytes,
     pub left_small: BTreeMap<Reason, Bytes>,
     pub mappings: Vec<MappingOutcome>,
@@ -110,6 +112,7 @@ impl Outcome {
             program: folder.program().or_else(|| Some(folder.stat()?.name)).unwrap_or_default(),
             resident: Bytes::ZERO,
             huge: Bytes::ZERO,
+            huge_already: Bytes::ZERO,
             added: Bytes::ZERO,
             left_small: BTreeMap::new(),
             mappings: Vec::new(),
@@ -184,6 +187,9 @@ impl Outcome {
             self.mappings.push(MappingOutcome { name, range, resident, huge, left_small });
         }
         self.huge = self.mappings.iter().map(|mapping| mapping.huge).sum();
+        let unadvised = space.areas().iter().filter(|area| area.advice != Some(Advice::Large));
+        let blocks = unadvised.flat_map(|area| space.blocks_in(area.range));
+        self.huge_already = blocks.filter(|b| b.huge && !b.ours).map(|b| b.resident).sum();
         // The kernel's count of resident memory lags behind the page tables.
         self.resident = self.resident.max(self.huge);
         self.added = space.debt() + added_to_shared;
@@ -245,6 +251,14 @@ impl Display for Outcome {
             "{} of {} on huge pages ({share:.0}%), at most {} added",
             self.huge, self.resident, self.added
         )?;
+        if self.huge_already > Bytes::ZERO {
+            let own = self.huge.saturating_sub(self.huge_already);
+            write!(
+                f,
+                "\n  pagefit made {own} of them; {} would be huge without it",
+                self.huge_already
+            )?;
+        }
         for (reason, size) in
             self.left_small.iter().filter(|(_, size)| size.share_of(self.resident) >= 0.02)
         {

@@ -75,6 +75,14 @@ fn a_process_whose_main_thread_has_exited_is_shown_recorded_and_attached_to() {
 }
 
 #[test]
+fn forked_workers_count_with_what_they_filled_before_pagefit_came() {
+    let start = "memory workers >out & until [ $(wc -l <out) = 4 ]; do sleep 0.1; done";
+    let record = "pagefit record -o p --json --for 300ms --pid $!";
+    let answer = Stage::tunable(&["memory"]).json(&format!(": >out; {start}; {record}; kill $!"));
+    assert!((78..84).contains(&(answer["resident"].as_u64().unwrap() / MIB)), "{answer}");
+}
+
+#[test]
 fn a_missing_process_is_an_error() {
     let stage = Stage::with(&[]);
     for command in ["show 99999999", "record -o p --pid 99999999", "apply h --pid 99999999"] {

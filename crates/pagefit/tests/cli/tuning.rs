@@ -24,6 +24,7 @@ scenarios! {
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
+    the_summary_takes_no_credit_for_the_programs_own_huge_pages: "pagefit run --huge-budget 48M -- memory crowded", "32 MiB would be huge without it";
     children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
     a_child_of_another_program_is_named_with_its_fix: "deny perf_event_open errno pagefit run -- perl -e 'system @ARGV' memory untouched", "or give --pause-threads";
     pauses_reach_such_a_child: "pagefit run --pause-threads -- perl -e 'exit !!system @ARGV' memory hot", "memory (";
@@ -68,6 +69,21 @@ fn a_builds_brief_jobs_are_not_watched_but_a_long_one_is() {
     let summary =
         stage.json(&format!("pagefit run --pause-threads --json -- {long} 2>&1 >/dev/null"));
     assert_eq!(summary["processes"].as_array().unwrap().len(), 1, "{summary}");
+}
+
+#[test]
+fn an_address_space_that_a_child_borrows_counts_once() {
+    let summary = Stage::tunable(&["memory"]).json("pagefit run --json -- memory vforks 2>&1");
+    assert_eq!(summary["processes"].as_array().unwrap().len(), 1, "{summary}");
+}
+
+#[test]
+fn only_one_pagefit_tunes_a_process() {
+    let (stage, run) =
+        (Stage::tunable(&["memory"]), "pagefit run --huge-budget 16M -- memory capped");
+    stage.says(&format!("pagefit run --pause-threads -- {run}"), "another pagefit is attached");
+    let attach = "read pid; pagefit attach --pause-threads $pid --stall-limit 250ms; true";
+    stage.says(&format!("set -o pipefail; {run} | {{ {attach}; }}"), "another pagefit is attached");
 }
 
 #[test]

@@ -263,6 +263,44 @@ static void family(char **unused)
 	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 + 2 * MIB);
 }
 
+/* Four workers share 16 MiB with their parent, and each then fills 16 MiB of its own. */
+static void workers(char **unused)
+{
+	scattered(SIZE / 4);
+	for (int i = 0; i < 4; i++) {
+		if (!fork()) {
+			prctl(PR_SET_PDEATHSIG, SIGKILL);
+			scattered(SIZE / 4);
+			expect(write(1, "filled\n", 7) == 7);
+			break;
+		}
+	}
+	sleep(DEADLINE);
+}
+
+/* A child borrows its address space for a while. */
+static void vforks(char **unused)
+{
+	char *p = scattered(SIZE);
+
+	if (!vfork())
+		_exit(usleep(400000));
+	read_until_huge(p, SIZE, SIZE);
+}
+
+/* Run with --huge-budget 16M. It goes on reading after it has said that it is tuned. */
+static void capped(char **unused)
+{
+	char *p = scattered(SIZE);
+
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+	read_until_huge(p, SIZE, SIZE / 4);
+	printf("%d\n", getpid());
+	fflush(stdout);
+	read_for(p, SIZE, 1.5);
+	expect(huge(p, SIZE) == SIZE / 4);
+}
+
 static void lazy(char **unused)
 {
 	char *p = scattered(SIZE);
@@ -515,7 +553,7 @@ int main(int argc, char **argv)
 		{ "faulting", faulting }, { "fresh-dense", fresh_dense },
 		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded },
 		{ "main-exits", main_exits }, { "guarded", guarded }, { "read-only", read_only },
-		{ "sealed", sealed },
+		{ "sealed", sealed }, { "workers", workers }, { "vforks", vforks }, { "capped", capped },
 		{ NULL },
 	};
 
