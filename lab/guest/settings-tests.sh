@@ -49,6 +49,7 @@ fi
 check 'doctor names the perf setting' 'perf_event_paranoid is 3' 'pagefit doctor'
 check 'a fill is met by huge pages, under Yama' 'on huge' 'pagefit run -- sh -c "memory fill; exit"'
 check 'dense memory needs no samples' '"sampler": *null' 'pagefit run --json -- memory chase'
+check 'memory that was not written since a fork is collapsed' 'on huge' 'pagefit run -- memory after-fork'
 check 'ptrace samples find the hot memory' 'timer (ptrace)' \
 	'pagefit run --pause-threads --json -- memory chase'
 if [ -d /sys/devices/system/node/node1 ]; then

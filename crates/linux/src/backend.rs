@@ -170,10 +170,11 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Splits the huge page that holds `page`, which is one base page. Advice on part of a huge
-    /// page splits it, and since Linux 6.12 that frees the parts that hold only zeros.
-    pub fn split(&mut self, page: Range) -> Result<bool, RemoteError> {
-        Ok(self.madvise(page, libc::MADV_COLD)?.is_ok())
+    /// Splits a huge page, given one base page of it, or its whole block if it is only partly
+    /// mapped. Advice on part of a huge page splits it. That frees the parts that are not mapped,
+    /// and since Linux 6.12 those that hold only zeros.
+    pub fn split(&mut self, part: Range) -> Result<bool, RemoteError> {
+        Ok(self.madvise(part, libc::MADV_COLD)?.is_ok())
     }
 
     /// Gives sticky advice to a whole mapping. Advice on a part would split it, which can bring the

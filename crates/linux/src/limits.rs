@@ -1,7 +1,7 @@
 //! How much more memory a process can take before its cgroup or the machine runs out.
 
 use crate::{cgroup, number};
-use pagefit_core::Bytes;
+use pagefit_core::{Bytes, PageSizes};
 use std::{fs, path::Path};
 
 struct Layout {
@@ -54,6 +54,15 @@ pub fn headroom(root: &Path, cgroups: &str) -> Bytes {
         least = dirs.filter_map(|dir| cgroup_room(&dir, layout)).fold(least, Bytes::min);
     }
     least
+}
+
+/// The memory in free blocks of a huge page or more. The DMA zone's is kept from programs.
+pub fn free_huge_pages(root: &Path, pages: PageSizes) -> Bytes {
+    let text = fs::read_to_string(root.join("proc/buddyinfo")).unwrap_or_default();
+    let zones = text.lines().filter(|line| line.split_whitespace().nth(3) != Some("DMA"));
+    let counts = zones.flat_map(|line| line.split_whitespace().skip(4).zip(0..32));
+    let free = counts.map(|(count, order)| (pages.base * (1 << order), count.parse().unwrap_or(0)));
+    free.filter(|&(size, _)| size >= pages.huge).map(|(size, count)| size * count).sum()
 }
 
 #[cfg(test)]

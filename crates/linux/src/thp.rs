@@ -36,6 +36,8 @@ pub struct Thp {
     pub huge: Option<Mode>,
     /// The smaller (mTHP) sizes that are not on `never`, ascending.
     pub smaller: Vec<(Bytes, Mode)>,
+    /// Whether `defrag` lets a program that asks for a huge page wait while memory is compacted.
+    pub may_compact: bool,
 }
 
 pub fn base_page() -> Bytes {
@@ -56,8 +58,10 @@ impl Thp {
         let smaller = sizes
             .filter(|&size| setting(size).exists())
             .filter_map(|size| Some((size, mode(size)?)));
+        let defrag = fs::read_to_string(dir.join("defrag")).unwrap_or_default();
         Self {
             pages,
+            may_compact: !matches!(crate::chosen(&defrag), Some("never" | "defer")),
             huge: mode(pages.huge),
             smaller: smaller.filter(|s| s.1 != Mode::Never).collect(),
         }

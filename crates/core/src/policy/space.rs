@@ -135,6 +135,9 @@ pub struct Block {
     /// Whether pagefit's huge page came apart with nothing freed, as writes after a fork make it.
     /// The kernel then keeps all of that page beside the copies, until it is short of memory.
     pub(super) torn: bool,
+    /// Whether the program has freed part of pagefit's huge page. The kernel keeps all of it
+    /// allocated until something splits it.
+    pub is_partly_mapped: bool,
     /// Its rank among the hints, once it has been found to repay a huge page.
     pub(super) wanted: Option<u16>,
     /// Since when scans have not found it.
@@ -411,6 +414,7 @@ impl Space {
                 block.set_back(now);
                 block.torn = std::mem::take(&mut block.ours);
             }
+            block.is_partly_mapped = !huge && (block.is_partly_mapped || block.torn && !whole);
             block.torn &= whole && !huge;
             (block.resident, block.huge) = (seen.resident, huge);
             self.note_hinted(&mut block, now);
@@ -493,6 +497,11 @@ impl Space {
         let may_pass = matches!(reason, Reason::Fragmented | Reason::Slow | Reason::Busy);
         block.wanted = block.wanted.filter(|_| may_pass);
         block.set_back(now);
+    }
+
+    /// Records that the kernel has been asked to split what is left of a huge page.
+    pub fn split_remains(&mut self, at: Address) {
+        self.block_mut(at).is_partly_mapped = false;
     }
 
     /// Tries at once the blocks that a fork held up, since a process of the family has ended.

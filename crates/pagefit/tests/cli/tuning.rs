@@ -147,6 +147,35 @@ fn thp_on_never_is_respected() {
 }
 
 #[test]
+fn where_defrag_forbids_compaction_only_free_huge_pages_are_taken() {
+    for (free, scenario, says) in [(0, "untouched", "fragmented"), (40, "hot", "64 MiB of")] {
+        let setup = format!(
+            "echo \"always [defer] never\" >defrag
+            echo Node 0, zone DMA 0 0 0 0 0 0 0 0 0 1 3 >free
+            echo Node 0, zone Normal 99 99 99 99 99 99 99 99 99 {free} 0 >>free
+            mount --bind defrag /sys/kernel/mm/transparent_hugepage/defrag
+            mount --bind free /proc/buddyinfo"
+        );
+        in_container(&setup, &format!("pagefit run -- memory {scenario}"), says);
+    }
+}
+
+#[test]
+fn a_huge_page_that_is_partly_freed_is_split_at_once_or_by_undo() {
+    require(is_root(), "only root can see which pages are part of a huge one");
+    let stage = Stage::tunable(&["memory"]);
+    let attach = "pagefit attach --stall-limit 250ms $p";
+    let later = format!(
+        "set -e; mkfifo in out; memory pieces <in >out & p=$!; exec 3>in 4<out
+        {attach} & read <&4; kill $!; wait $!; echo >&3; read <&4; {attach} --undo; wait $p"
+    );
+    for script in ["pagefit run -- memory pieces", &later] {
+        let done = stage.command_as_caller(script).output().unwrap();
+        assert!(done.status.success(), "{script}: {done:?}");
+    }
+}
+
+#[test]
 fn nothing_is_added_near_a_cgroup_limit() {
     let setup = "d=/sys/fs/cgroup; mount -t tmpfs none $d; mkdir $d/memory
         echo 1000000000 | tee $d/memory.max $d/memory/memory.limit_in_bytes

@@ -1,5 +1,7 @@
 /* Programs that check what became of their memory under pagefit. */
 #include "common.h"
+#include <fcntl.h>
+#include <linux/kernel-page-flags.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
@@ -169,6 +171,38 @@ static void freed(char **unused)
 		for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
 			p[(x >> 32) % SIZE | PAGE]++;
 	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 * 1.02 && !smaps(p, SIZE, " hg"));
+}
+
+/* Only root may ask. */
+static int is_in_a_huge_page(const char *p)
+{
+	int map = open("/proc/self/pagemap", O_RDONLY), frames = open("/proc/kpageflags", O_RDONLY);
+	uint64_t entry, flags = 1UL << KPF_THP;
+
+	expect(pread(map, &entry, 8, (uintptr_t)p / PAGE * 8) == 8);
+	/* It is absent for a moment while it is being split. */
+	expect(!(entry >> 63) || pread(frames, &flags, 8, (entry & ((1UL << 55) - 1)) * 8) == 8);
+	close(map);
+	close(frames);
+	return flags >> KPF_THP & 1;
+}
+
+/* Once it is huge and has read a line, it frees 15 of each 16 pages. The kernel must get them. */
+static void pieces(char **unused)
+{
+	char *p = scattered(SIZE);
+	double end;
+
+	read_until_huge(p, SIZE, SIZE);
+	expect(is_in_a_huge_page(p) && write(1, "huge\n", 5) == 5);
+	getchar();
+	for (size_t at = 0; at < SIZE; at += 16 * PAGE)
+		madvise(p + at, 15 * PAGE, MADV_DONTNEED);
+	expect(write(1, "freed\n", 6) == 6);
+	end = seconds() + DEADLINE;
+	for (size_t at = 15 * PAGE; at < SIZE; at += BLOCK)
+		while (is_in_a_huge_page(p + at))
+			expect(seconds() < end && !usleep(10000));
 }
 
 /* Run with --budget 16M: no event may let the tuner forget what it has added, and add more. */
@@ -342,6 +376,21 @@ static void shared(char **unused)
 	expect(!huge(p, SIZE));
 	kill(child, SIGKILL);
 	wait(NULL);
+	read_until_huge(p, SIZE, SIZE);
+}
+
+/* It has not written its table since a fork, whose child has ended. */
+static void after_fork(char **unused)
+{
+	char *p;
+
+	/* Nothing can be collapsed until then. */
+	expect(!prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
+	p = scattered(SIZE);
+	if (!fork())
+		_exit(0);
+	wait(NULL);
+	expect(!prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0));
 	read_until_huge(p, SIZE, SIZE);
 }
 
@@ -554,6 +603,7 @@ int main(int argc, char **argv)
 		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded },
 		{ "main-exits", main_exits }, { "guarded", guarded }, { "read-only", read_only },
 		{ "sealed", sealed }, { "workers", workers }, { "vforks", vforks }, { "capped", capped },
+		{ "pieces", pieces }, { "after-fork", after_fork },
 		{ NULL },
 	};
 

@@ -108,7 +108,17 @@ impl Changer {
             .map(|&at| (at, Reason::Sparse))
             .chain(evicted.iter().map(|&at| (at, Reason::Cold)));
         let (began, before) = (self.now(), self.outcome.split);
+        let partly_mapped =
+            self.space.blocks().iter().filter(|b| b.is_partly_mapped && capabilities.advise);
+        let partly_mapped = Vec::from_iter(partly_mapped.map(|block| block.at));
         let mut batch = self.backend.batch(&self.process);
+        for &at in partly_mapped.iter().take_while(|_| self.start.elapsed() < began + self.batch) {
+            if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.huge)).is_err() {
+                break;
+            }
+            self.space.split_remains(at);
+            self.outcome.split += self.pages.huge;
+        }
         for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + self.batch) {
             match self.rest.is_due(began).then(|| split(&mut batch, &self.process, self.pages, at))
             {

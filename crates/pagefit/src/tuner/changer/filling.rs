@@ -66,7 +66,8 @@ impl Changer {
         if !self.rest.is_due(began) {
             return true;
         }
-        let (witness, mut room) = (frontier.witness, self.headroom().scale(0.5));
+        let (witness, mut room) =
+            (frontier.witness, self.headroom().scale(0.5).min(self.free_huge_pages()));
         // Under a cap, only what a plan calls hot is filled.
         if let Some(left) = allowance.huge {
             room = room.min(left).min(self.space.planned_ahead(frontier));

@@ -73,6 +73,7 @@ pub struct Changer {
     stacks: Stacks,
     /// Whether the kernel gives huge pages to every mapping. The pagefit kernel spares small ones.
     is_always: bool,
+    may_compact: bool,
     hints: Option<Hints>,
     round: Round,
 }
@@ -166,6 +167,7 @@ impl Changer {
             stacks: Stacks::default(),
             is_always: capabilities.thp.huge == Some(Mode::Always)
                 && capabilities.coalescing.is_none(),
+            may_compact: capabilities.thp.may_compact,
             hints: None,
             round: Round::default(),
         }
@@ -276,6 +278,12 @@ impl Changer {
         self.headroom.0
     }
 
+    /// What may be collapsed. A collapse compacts memory whatever `defrag` says, so where that
+    /// forbids it, only the huge pages that are free already count.
+    fn free_huge_pages(&self) -> Bytes {
+        if self.may_compact { Bytes::MAX } else { limits::free_huge_pages(root(), self.pages) }
+    }
+
     /// Rests for longer after each trouble in a row.
     fn back_off(&mut self, began: Duration) {
         self.rest.done(
@@ -347,7 +355,7 @@ impl Changer {
             return 0;
         }
         let (began, size) = (self.now(), self.pages.huge);
-        let mut room = self.headroom();
+        let (mut room, mut free) = (self.headroom(), self.free_huge_pages());
         let (mut handled, mut failure) = (0, Ok(None));
         let mut batch = self.backend.batch(&self.process);
         // The time at which the last block was begun tells how long the next will take.
@@ -388,6 +396,8 @@ impl Changer {
                 Err(Reason::Cold)
             } else if room < size * 2 {
                 Err(Reason::MemoryLimit)
+            } else if free < size {
+                Err(Reason::Fragmented)
             } else {
                 after.spend(size, added)
             };
@@ -396,10 +406,22 @@ impl Changer {
             {
                 break;
             }
-            match verdict.map_or_else(
+            let may_write = segment.is_none() && !area_is(|area| area.has_userfaultfd);
+            let block = Range::at(at, size);
+            let mut result = verdict.map_or_else(
                 |reason| Ok(Err(reason)),
-                |()| collapse(&mut batch, &mut self.space, Range::at(at, size)),
-            ) {
+                |()| collapse(&mut batch, &mut self.space, block),
+            );
+            // Before Linux 6.18 a collapse needs one writable page, and a fork leaves none.
+            if result == Ok(Err(Reason::Refused))
+                && may_write
+                && let Some(&page) =
+                    self.process.present(block, self.pages.base).unwrap_or_default().first()
+            {
+                batch.prefault(Range::at(page, self.pages.base));
+                result = collapse(&mut batch, &mut self.space, block);
+            }
+            match result {
                 Ok(Ok(())) => {
                     if let Some(segment) = segment {
                         let (id, offset) = (segment.id, segment.offset_of(at));
@@ -414,6 +436,7 @@ impl Changer {
                     (*allowance, room) =
                         (after, room.saturating_sub(size.saturating_sub(fill.own)));
                     self.outcome.collapsed += size;
+                    free = free.saturating_sub(size);
                     (self.troubles, self.outcome.obstacle) = (0, None);
                 }
                 Ok(Err(reason @ (Reason::Refused | Reason::Fragmented | Reason::MemoryLimit))) => {

@@ -107,6 +107,14 @@ impl Changer {
         let total = |mappings: &[Mapping]| mappings.iter().map(|m| m.huge).sum::<Bytes>();
         self.space.expect(entries);
         self.scan()?;
+        // The kernel keeps all of a huge page that a free or a fork has left partly mapped.
+        let is_left = |at: &Address| self.space.block(*at).is_some() && !may_be_huge(self, *at);
+        let remains = Vec::from_iter(blocks.iter().copied().filter(is_left));
+        self.paced(&remains, throttle, |batch, at| match batch.split(Range::at(at, pages.huge)) {
+            // The pagefit kernel's own demotion leaves no remains.
+            Err(RemoteError::NoHelper) if capabilities.hints => Ok(()),
+            result => result.map(drop),
+        })?;
         blocks.retain(|&at| may_be_huge(self, at));
         undone.gone += size(all - blocks.len());
 
