@@ -51,6 +51,17 @@ fn promote(space: &mut Space, numbers: ops::Range<u64>) {
     numbers.for_each(|n| space.promoted(block(n), BLOCK, Bytes::ZERO, START));
 }
 
+#[test]
+fn a_block_keeps_the_reason_of_its_refusal_while_it_waits_for_another_try() {
+    let mut space = space(&[(0..1, BLOCK)]);
+    miss(&mut space, 0..1, 100);
+    space.declined(block(0), Reason::LazilyFreed, START);
+    let (budget, none) = (BLOCK, Bytes::ZERO);
+    let allowance = Allowance { budget, added: budget, excess: none, slack: none, huge: None };
+    assert_eq!(space.choose(allowance, LATER), blocks([0]));
+    assert_eq!(space.blocks()[0].reason, Some(Reason::LazilyFreed));
+}
+
 mod bidding {
     use super::*;
 

@@ -154,7 +154,10 @@ impl Space {
             } else {
                 allowance.spend(size, added)
             };
-            block.reason = fits.err();
+            // Why the last try failed stands until the next, which may have to wait.
+            let is_a_choice =
+                |r: &Reason| matches!(r, Reason::Cold | Reason::Sparse | Reason::HugeBudget);
+            block.reason = fits.err().or(block.reason.filter(|reason| !is_a_choice(reason)));
             block.wanted = block.wanted.or(fits.ok().map(|()| rank_for(rate)));
             chosen.extend(fits.ok().map(|()| block.at));
         }

@@ -1,12 +1,12 @@
 /* Programs that check what became of their memory under pagefit. */
 #include "common.h"
 #include <fcntl.h>
-#include <linux/kernel-page-flags.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 
 #define SIZE (64 * MIB)
+#define KPF_THP 22
 
 static size_t peak(void)
 {
