@@ -4,7 +4,7 @@ use crate::maps::Mapping;
 use crate::remote::{Access, Helper, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
 use pagefit_core::policy::{Advice, Reason};
-use pagefit_core::{Bytes, Range};
+use pagefit_core::{Address, Bytes, PageSizes, Range};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::Rc;
@@ -170,11 +170,27 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Splits a huge page, given one base page of it, or its whole block if it is only partly
-    /// mapped. Advice on part of a huge page splits it. That frees the parts that are not mapped,
-    /// and since Linux 6.12 those that hold only zeros.
-    pub fn split(&mut self, part: Range) -> Result<bool, RemoteError> {
-        Ok(self.madvise(part, libc::MADV_COLD)?.is_ok())
+    /// Splits the huge page that holds `page`, which is one base page. Advice on part of a huge
+    /// page splits it, and since Linux 6.12 that frees the parts that hold only zeros.
+    pub fn split(&mut self, page: Range) -> Result<bool, RemoteError> {
+        Ok(self.madvise(page, libc::MADV_COLD)?.is_ok())
+    }
+
+    /// Splits a huge page that is only partly mapped in this block, which frees the rest of it.
+    /// Returns whether the kernel took any advice.
+    pub fn split_remains(&mut self, block: Address, pages: PageSizes) -> Result<bool, RemoteError> {
+        // Some pages there may be newer than the huge one. Advice on all would make them all cold.
+        const TRIED: usize = 7;
+        let block = Range::at(block, pages.huge);
+        let present = self.process.present(block, pages.base).unwrap_or_default();
+        // A whole huge page may have come to lie there since. Before Linux 6.7 any full block may be one.
+        let mut is_huge = false;
+        let can_tell = self.process.resident_runs(block, |_, huge| is_huge |= huge).is_ok();
+        if is_huge || !can_tell && pages.base * present.len() as u64 == pages.huge {
+            return Ok(false);
+        }
+        let mut tried = present.iter().step_by(present.len().div_ceil(TRIED).max(1));
+        tried.try_fold(false, |any, &page| Ok(self.split(Range::at(page, pages.base))? || any))
     }
 
     /// Gives sticky advice to a whole mapping. Advice on a part would split it, which can bring the

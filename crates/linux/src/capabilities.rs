@@ -39,6 +39,9 @@ pub struct Capabilities {
     pub sys_nice: bool,
     /// Whether a page can be faulted in from outside, which filling ahead needs.
     pub prefault: bool,
+    /// Whether `kcmp` and `get_robust_list` may be called, though they may fail.
+    #[serde(skip)]
+    pub inspect: bool,
     /// `PAGEMAP_SCAN`, from Linux 6.7.
     pub pagemap_scan: bool,
     /// Whether splitting a huge page frees its unused parts, from Linux 6.12.
@@ -159,6 +162,11 @@ impl Capabilities {
                 && works(|| crate::hints::are_known(thp.pages)),
             collapse,
             advise,
+            inspect: works(|| {
+                _ = crate::process::share_memory(Pid::this(), Pid::this());
+                _ = crate::stacks::robust_list(Pid::this());
+                true
+            }),
             perf: works(|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),
             hardware: Hardware::find(root).map(|found| Hardware {
                 permitted: works(|| found.events.iter().all(|e| e.open_event(Pid(0), 1).is_ok())),

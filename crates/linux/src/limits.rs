@@ -2,6 +2,7 @@
 
 use crate::{cgroup, number};
 use pagefit_core::{Bytes, PageSizes};
+use std::collections::BTreeMap;
 use std::{fs, path::Path};
 
 struct Layout {
@@ -56,13 +57,20 @@ pub fn headroom(root: &Path, cgroups: &str) -> Bytes {
     least
 }
 
-/// The memory in free blocks of a huge page or more. The DMA zone's is kept from programs.
+/// The memory in free blocks of a huge page or more, on the NUMA node that has least. A collapse
+/// takes its page from one node. The DMA zone's memory is kept from programs.
 pub fn free_huge_pages(root: &Path, pages: PageSizes) -> Bytes {
     let text = fs::read_to_string(root.join("proc/buddyinfo")).unwrap_or_default();
-    let zones = text.lines().filter(|line| line.split_whitespace().nth(3) != Some("DMA"));
-    let counts = zones.flat_map(|line| line.split_whitespace().skip(4).zip(0..32));
-    let free = counts.map(|(count, order)| (pages.base * (1 << order), count.parse().unwrap_or(0)));
-    free.filter(|&(size, _)| size >= pages.huge).map(|(size, count)| size * count).sum()
+    let mut nodes: BTreeMap<&str, Bytes> = BTreeMap::new();
+    for line in text.lines() {
+        let words = Vec::from_iter(line.split_whitespace());
+        let [_, node, _, zone, counts @ ..] = &words[..] else { continue };
+        let free = counts.iter().zip(0..32).map(|(n, order)| (pages.base * (1 << order), n));
+        let huge = free.filter(|&(size, _)| size >= pages.huge && *zone != "DMA");
+        *nodes.entry(node).or_default() +=
+            huge.map(|(size, n)| size * n.parse().unwrap_or(0)).sum();
+    }
+    nodes.into_values().min().unwrap_or_default()
 }
 
 #[cfg(test)]

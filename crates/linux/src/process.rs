@@ -147,7 +147,9 @@ impl Folder {
     /// Its state is `Z` only once all its threads have exited.
     pub fn stat(&self) -> Option<Stat> {
         let stat = Stat::parse(&self.text("stat").ok()?)?;
-        let others = (stat.stack == 0).then(|| self.live("stat")).filter(|path| path != "stat");
+        let others = (stat.stack == 0 && stat.threads > 1)
+            .then(|| self.live("stat"))
+            .filter(|path| path != "stat");
         Some(match others.and_then(|path| Stat::parse(&self.text(&path).ok()?)) {
             Some(Stat { state, stack, .. }) => Stat { state, stack, ..stat },
             None => stat,
@@ -195,7 +197,10 @@ impl Folder {
 
     /// The resident anonymous memory. Reading it takes no lock.
     pub fn anonymous(&self) -> io::Result<Bytes> {
-        let text = self.text(&self.live("statm"))?;
+        let mut text = self.text("statm")?;
+        if text.starts_with("0 ") {
+            text = self.text(&self.live("statm")).unwrap_or(text);
+        }
         let mut pages = text.split(' ').skip(1).map(|n| n.parse::<u64>().unwrap_or(0));
         let (resident, shared) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
         Ok(crate::thp::base_page() * resident.saturating_sub(shared))
@@ -209,12 +214,7 @@ impl Folder {
 
     /// Whether it runs in its parent's address space, as between `vfork` and `exec`.
     pub fn borrows_memory(&self) -> bool {
-        const KCMP_VM: u64 = 1;
-        // SAFETY: the call takes and returns plain integers.
-        let compare = |parent: Pid| unsafe {
-            libc::syscall(libc::SYS_kcmp, self.pid.0, parent.0, KCMP_VM, 0_u64, 0_u64)
-        };
-        self.stat().is_some_and(|stat| compare(stat.parent) == 0)
+        self.stat().is_some_and(|stat| share_memory(self.pid, stat.parent))
     }
 
     /// Keeps any other pagefit off the process while the file is open. Users share no folder, so
@@ -294,6 +294,12 @@ impl Folder {
         let pids = lists.iter().flat_map(|list| list.split(' ')).filter_map(|pid| pid.parse().ok());
         (!lists.is_empty()).then(|| pids.map(Pid).collect())
     }
+}
+
+pub(crate) fn share_memory(one: Pid, other: Pid) -> bool {
+    const KCMP_VM: u64 = 1;
+    // SAFETY: the call takes and returns plain integers.
+    unsafe { libc::syscall(libc::SYS_kcmp, one.0, other.0, KCMP_VM, 0_u64, 0_u64) == 0 }
 }
 
 /// Every process that /proc shows, in ascending order.

@@ -5,19 +5,21 @@
 
 use crate::maps::{self, Mapping};
 use crate::process::Folder;
-use crate::{Pid, Process};
+use crate::{Capabilities, Pid, Process};
 use pagefit_core::policy::Origin;
 use pagefit_core::{Address, PageSizes, Range};
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-/// An address in each thread's stack.
-#[derive(Default)]
-pub struct Stacks(BTreeMap<Pid, Address>);
+pub struct Stacks {
+    /// An address in each thread's stack.
+    known: BTreeMap<Pid, Address>,
+    may_inspect: bool,
+}
 
 /// glibc keeps a thread's list of robust futexes at the top of its stack. Unlike the stack pointer,
 /// that can be asked while the thread runs.
-fn robust_list(thread: Pid) -> Option<Address> {
+pub(crate) fn robust_list(thread: Pid) -> Option<Address> {
     let (mut head, mut size) = (0_u64, 0_usize);
     // SAFETY: the kernel writes one word to each.
     unsafe { libc::syscall(libc::SYS_get_robust_list, thread.0, &mut head, &mut size) };
@@ -31,16 +33,24 @@ fn stack_pointer(process: &Folder, thread: Pid) -> Option<Address> {
 }
 
 impl Stacks {
+    pub fn new(capabilities: &Capabilities) -> Self {
+        Self { known: BTreeMap::new(), may_inspect: capabilities.inspect }
+    }
+
     /// In address order. None while some thread's stack is unknown.
     fn locate(&mut self, process: &Folder) -> Option<Vec<Address>> {
-        let (known, threads) = (std::mem::take(&mut self.0), process.threads());
+        let (known, threads) = (std::mem::take(&mut self.known), process.threads());
         for &thread in &threads {
-            let found = known.get(&thread).copied().or_else(|| robust_list(thread));
-            self.0.extend(found.or_else(|| stack_pointer(process, thread)).map(|at| (thread, at)));
+            let found = known
+                .get(&thread)
+                .copied()
+                .or_else(|| self.may_inspect.then(|| robust_list(thread))?);
+            self.known
+                .extend(found.or_else(|| stack_pointer(process, thread)).map(|at| (thread, at)));
         }
-        let mut all = Vec::from_iter(self.0.values().copied());
+        let mut all = Vec::from_iter(self.known.values().copied());
         all.sort_unstable();
-        threads.iter().all(|t| *t == process.pid || self.0.contains_key(t)).then_some(all)
+        threads.iter().all(|t| *t == process.pid || self.known.contains_key(t)).then_some(all)
     }
 
     /// The mappings that pagefit may tune, of those that have room for a huge page.

@@ -6,7 +6,7 @@ use crate::hints::Hint;
 use crate::plan::{Plan, PlannedRegion, RegionIndex, Translation};
 use crate::profile::{Kind, Name, ProcessId, Sample};
 use crate::{Address, Bytes, PageSizes, Range};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// Samples lose half their weight in this time, so that a new phase takes over.
@@ -135,9 +135,6 @@ pub struct Block {
     /// Whether pagefit's huge page came apart with nothing freed, as writes after a fork make it.
     /// The kernel then keeps all of that page beside the copies, until it is short of memory.
     pub(super) torn: bool,
-    /// Whether the program has freed part of pagefit's huge page. The kernel keeps all of it
-    /// allocated until something splits it.
-    pub is_partly_mapped: bool,
     /// Its rank among the hints, once it has been found to repay a huge page.
     pub(super) wanted: Option<u16>,
     /// Since when scans have not found it.
@@ -177,7 +174,7 @@ pub struct Space {
     pub head_start: Duration,
     /// Whether its cap on huge pages is a share of a machine's, which is often more than it needs.
     pub is_rationed: bool,
-    /// Whether nothing samples it. Dense memory then counts as hot, since it adds nothing.
+    /// Whether nothing samples most of its time. Dense memory then counts as hot, since it adds nothing.
     pub is_unsampled: bool,
     /// When it last passed a quarter more than its size the time before, and that size.
     grown: (Duration, Bytes),
@@ -189,6 +186,9 @@ pub struct Space {
     pub(super) plan_was_wrong: bool,
     cooled: Option<Duration>,
     pub(super) strays: Vec<Address>,
+    /// The blocks where part of pagefit's huge page has been freed, unmapped or protected. The
+    /// kernel keeps all of that page allocated until something splits it.
+    pub partly_mapped: BTreeSet<Address>,
     /// Whether the kernel takes hints. The next three are empty otherwise.
     pub(super) hinting: bool,
     /// The hints that an earlier pagefit left.
@@ -220,6 +220,7 @@ impl Space {
             plan_was_wrong: false,
             cooled: None,
             strays,
+            partly_mapped: BTreeSet::new(),
             hinting: false,
             bequeathed: Vec::new(),
             awaited: Vec::new(),
@@ -393,6 +394,8 @@ impl Space {
         let moved = self.blocks.iter().filter(is_gone).any(|b| b.ours);
         let lost: Bytes = self.blocks.iter().filter(is_gone).map(|b| b.debt).sum();
         self.stray_debt += lost;
+        self.partly_mapped
+            .extend(self.blocks.iter().filter(is_gone).filter(|b| b.ours).map(|b| b.at));
         let mut old = std::mem::take(&mut self.blocks).into_iter().peekable();
         for seen in scan {
             while old.next_if(|b| b.at < seen.at).is_some() {}
@@ -414,7 +417,11 @@ impl Space {
                 block.set_back(now);
                 block.torn = std::mem::take(&mut block.ours);
             }
-            block.is_partly_mapped = !huge && (block.is_partly_mapped || block.torn && !whole);
+            if huge {
+                self.partly_mapped.remove(&block.at);
+            } else if block.torn && !whole {
+                self.partly_mapped.insert(block.at);
+            }
             block.torn &= whole && !huge;
             (block.resident, block.huge) = (seen.resident, huge);
             self.note_hinted(&mut block, now);
@@ -481,6 +488,7 @@ impl Space {
     /// charged with `added`, and a plan vouches for the rest.
     pub fn promoted(&mut self, at: Address, used: Bytes, added: Bytes, now: Duration) {
         let size = self.pages.huge;
+        self.partly_mapped.remove(&at);
         _ = self.awaited.binary_search(&at).map(|i| self.awaited.remove(i));
         let block = self.block_mut(at);
         (block.huge, block.ours, block.resident, block.reason) = (true, true, size, None);
@@ -497,11 +505,6 @@ impl Space {
         let may_pass = matches!(reason, Reason::Fragmented | Reason::Slow | Reason::Busy);
         block.wanted = block.wanted.filter(|_| may_pass);
         block.set_back(now);
-    }
-
-    /// Records that the kernel has been asked to split what is left of a huge page.
-    pub fn split_remains(&mut self, at: Address) {
-        self.block_mut(at).is_partly_mapped = false;
     }
 
     /// Tries at once the blocks that a fork held up, since a process of the family has ended.

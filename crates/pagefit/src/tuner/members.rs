@@ -102,16 +102,28 @@ impl Tuner {
         self.census.done(watch.stop(self.start.elapsed()), least, ratio);
     }
 
+    /// Workers that were forked before the tuner came have had time to fill memory of their own.
+    fn divide_inherited(&mut self) {
+        let are_several = self.members.len() > 1;
+        for Member { folder, inherited, .. } in self.members.values_mut().filter(|_| are_several) {
+            if let Some(size) = folder.anonymous().ok().filter(|&size| size >= WORTH_WATCHING) {
+                *inherited = size.saturating_sub(folder.proportional().unwrap_or_default());
+            }
+        }
+    }
+
     /// Reads each member's size, and starts or ends its target. Returns how much they grew.
     pub(super) fn weigh_members(&mut self, now: Duration) -> Bytes {
         let (mut growth, mut ended) = (Bytes::ZERO, false);
         let is_service = self.family.is_service();
-        let watch = Stopwatch::start(now, is_service);
+        if is_service && self.weighed.is_zero() && !matches!(self.family, Family::Only(_)) {
+            self.divide_inherited();
+        }
+        let watch = Stopwatch::start(self.start.elapsed(), is_service);
         let with_shared = self.weighing_shared.is_due(now);
         // A cap on huge pages must count every process.
         let may_spare =
             matches!(self.goal, Goal::Fit { plan: None, huge_budget: None, .. }) && !is_service;
-        let are_old_forks = is_service && self.weighed.is_zero() && self.members.len() > 1;
         for (pid, mut member) in std::mem::take(&mut self.members) {
             let size = member.folder.anonymous();
             if size.is_err() || member.target.as_ref().is_some_and(|t| !t.is_current()) {
@@ -123,11 +135,6 @@ impl Tuner {
             }
             let Ok(size) = size else { continue };
             member.denied.iter_mut().for_each(|denied| denied.resident = denied.resident.max(size));
-            // Workers that were forked before the tuner came have had time to fill memory of their own.
-            if are_old_forks && size >= WORTH_WATCHING {
-                member.inherited =
-                    size.saturating_sub(member.folder.proportional().unwrap_or_default());
-            }
             member.inherited = member.inherited.min(size);
             let grown = size.saturating_sub(std::mem::replace(&mut member.anonymous, size));
             // Such as a build's compilers. Only their code could gain from being watched while brief.
@@ -184,7 +191,7 @@ impl Tuner {
     fn claim(&self, member: &mut Member) -> Result<(), Option<String>> {
         let is_run =
             matches!(self.family, Family::Launched(_)) && !matches!(self.goal, Goal::Record(_));
-        if member.folder.borrows_memory() {
+        if self.capabilities.inspect && member.folder.borrows_memory() {
             return Err(None);
         } else if is_run && member.claim.is_none() {
             let taken = || Some(crate::journal::ATTACHED.to_owned());

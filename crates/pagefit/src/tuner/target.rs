@@ -368,7 +368,9 @@ impl Target {
         }
         let Changer { process, backend, space, outcome, .. } = &mut self.changer;
         // The daemon changes nothing without evidence of a gain.
-        space.is_unsampled = self.sampler.is_none() && commons.patron == Patron::User;
+        let is_mostly_unknown = outcome.unknown_seconds * 2.0 > outcome.cpu_seconds.max(1.0);
+        space.is_unsampled =
+            (self.sampler.is_none() || is_mostly_unknown) && commons.patron == Patron::User;
         let Some(sampler) = self
             .sampler
             .as_mut()

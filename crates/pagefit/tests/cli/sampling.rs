@@ -74,12 +74,22 @@ fn verdict_on(scenario: &str) -> serde_json::Value {
 }
 
 #[test]
-fn misses_are_seen_in_brief_threads_in_a_crowd_and_where_a_load_overwrites_its_address() {
-    for scenario in ["requests 30000", "crowd 128", "overwritten"] {
+fn misses_are_seen_in_brief_threads_and_in_a_crowd() {
+    for scenario in ["requests 30000", "crowd 128"] {
         let verdict = verdict_on(scenario);
         let is_seen = verdict["stalled"].as_f64() > Some(40.0);
         assert!(is_seen && verdict["finding"] == "gain", "{scenario}: {verdict}");
     }
+}
+
+#[test]
+fn a_load_whose_address_is_lost_gives_no_verdict_and_is_tuned_all_the_same() {
+    let verdict = verdict_on("overwritten");
+    assert!(
+        verdict["unknown"].as_f64() > Some(40.0) && verdict["finding"] != "no-gain",
+        "{verdict}"
+    );
+    Stage::tunable(&["misses"]).ok("pagefit run -- misses overwritten waits");
 }
 
 #[test]

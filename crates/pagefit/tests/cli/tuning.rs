@@ -19,8 +19,8 @@ scenarios! {
     it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory planned 64", "on huge pages";
     a_program_whose_main_thread_has_exited_is_tuned: "pagefit run -- memory main-exits", "of 128 MiB on huge";
     a_buffer_above_a_guard_is_no_stack: "pagefit run -- memory guarded", "on huge pages";
-    a_read_only_table_is_tuned: "pagefit run -- memory read-only", "on huge pages";
     added_memory_stays_counted_when_its_mapping_is_protected: "pagefit run --budget 8M -- memory sealed", "would exceed --budget";
+    it_tunes_where_looking_into_processes_is_punished: "deny kcmp,get_robust_list,process_vm_writev kill pagefit run -- memory guarded", "on huge pages";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
@@ -82,8 +82,19 @@ fn only_one_pagefit_tunes_a_process() {
     let (stage, run) =
         (Stage::tunable(&["memory"]), "pagefit run --huge-budget 16M -- memory capped");
     stage.says(&format!("pagefit run --pause-threads -- {run}"), "another pagefit is attached");
-    let attach = "read pid; pagefit attach --pause-threads $pid --stall-limit 250ms; true";
-    stage.says(&format!("set -o pipefail; {run} | {{ {attach}; }}"), "another pagefit is attached");
+    let attach =
+        "exec 3>in; read pid; pagefit attach --pause-threads $pid --stall-limit 250ms; true";
+    stage.says(
+        &format!("set -o pipefail; mkfifo in; {run} <in | {{ {attach}; }}"),
+        "another pagefit is attached",
+    );
+}
+
+#[test]
+fn a_read_only_table_is_tuned() {
+    let done = Stage::tunable(&["memory"]).output("pagefit run -- memory read-only");
+    require(done.status.code() != Some(77), "it needs Linux 6.18");
+    assert!(done.status.success(), "{done:?}");
 }
 
 #[test]
@@ -169,7 +180,7 @@ fn a_huge_page_that_is_partly_freed_is_split_at_once_or_by_undo() {
         "set -e; mkfifo in out; memory pieces <in >out & p=$!; exec 3>in 4<out
         {attach} & read <&4; kill $!; wait $!; echo >&3; read <&4; {attach} --undo; wait $p"
     );
-    for script in ["pagefit run -- memory pieces", &later] {
+    for script in ["pagefit run -- memory pieces", "pagefit run -- memory pieces unmaps", &later] {
         let done = stage.command_as_caller(script).output().unwrap();
         assert!(done.status.success(), "{script}: {done:?}");
     }

@@ -18,6 +18,9 @@
 #define PAGE 4096UL
 /* Only a failing test waits this long. */
 #define DEADLINE 40
+/* The status for a kernel that lacks what a scenario needs. */
+#define UNSUPPORTED 77
+#define COLLAPSE 25
 
 #define expect(condition) ((condition) ? (void)0 : fail(#condition, __LINE__))
 

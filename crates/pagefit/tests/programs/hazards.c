@@ -11,8 +11,6 @@
 #define SIZE (32 * MIB)
 #define GUARD_INSTALL 102
 #define EXCEPT_ADVISED 2
-/* The status for a kernel that lacks what a scenario needs. */
-#define UNSUPPORTED 77
 
 /* In no order that pagefit could follow. */
 static void touch(char *p, size_t size)

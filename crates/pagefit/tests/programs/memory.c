@@ -187,8 +187,8 @@ static int is_in_a_huge_page(const char *p)
 	return flags >> KPF_THP & 1;
 }
 
-/* Once it is huge and has read a line, it frees 15 of each 16 pages. The kernel must get them. */
-static void pieces(char **unused)
+/* Once it is huge and has read a line, it frees or unmaps 15 of each 16 pages. The kernel must get them. */
+static void pieces(char **unmaps)
 {
 	char *p = scattered(SIZE);
 	double end;
@@ -197,7 +197,7 @@ static void pieces(char **unused)
 	expect(is_in_a_huge_page(p) && write(1, "huge\n", 5) == 5);
 	getchar();
 	for (size_t at = 0; at < SIZE; at += 16 * PAGE)
-		madvise(p + at, 15 * PAGE, MADV_DONTNEED);
+		expect(unmaps[0] ? !munmap(p + at, 15 * PAGE) : !madvise(p + at, 15 * PAGE, MADV_DONTNEED));
 	expect(write(1, "freed\n", 6) == 6);
 	end = seconds() + DEADLINE;
 	for (size_t at = 15 * PAGE; at < SIZE; at += BLOCK)
@@ -251,9 +251,11 @@ static void guarded(char **unused)
 
 static void read_only(char **unused)
 {
-	char *p = scattered(SIZE);
+	char *p = scattered(SIZE), *probe = scattered(BLOCK);
 
-	expect(!mprotect(p, SIZE, PROT_READ));
+	expect(!mprotect(p, SIZE, PROT_READ) && !mprotect(probe, BLOCK, PROT_READ));
+	if (madvise(probe, BLOCK, COLLAPSE))
+		exit(UNSUPPORTED);
 	read_until_huge(p, SIZE, SIZE);
 }
 
@@ -322,7 +324,7 @@ static void vforks(char **unused)
 	read_until_huge(p, SIZE, SIZE);
 }
 
-/* Run with --huge-budget 16M. It goes on reading after it has said that it is tuned. */
+/* Run with --huge-budget 16M. It says when it is tuned, and reads on once its input has ended. */
 static void capped(char **unused)
 {
 	char *p = scattered(SIZE);
@@ -331,6 +333,7 @@ static void capped(char **unused)
 	read_until_huge(p, SIZE, SIZE / 4);
 	printf("%d\n", getpid());
 	fflush(stdout);
+	getchar();
 	read_for(p, SIZE, 1.5);
 	expect(huge(p, SIZE) == SIZE / 4);
 }

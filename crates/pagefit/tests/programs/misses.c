@@ -47,19 +47,20 @@ static void crowd(char **threads)
 	pthread_join(thread, NULL);
 }
 
-/* The load overwrites its own address, which was computed before a jump. */
-static void overwritten(char **unused)
+/* The load overwrites its own address, which was computed before a jump. An argument says to wait for huge pages. */
+static void overwritten(char **waits)
 {
 	uint64_t x = 1, value;
 	char *base = scattered(SIZE);
 
-	for (end = seconds() + 2; seconds() < end;) {
+	for (end = seconds() + (waits[0] ? DEADLINE : 2); waits[0] ? huge(base, SIZE) < SIZE : seconds() < end;) {
+		expect(!waits[0] || seconds() < end);
 		for (int i = 0; i < 100000; i++) {
-			value = (uintptr_t)base + (x >> 32) % SIZE / 8 * 8;
+			value = (uintptr_t)base + (x >> 32 & (SIZE - 8));
 #ifdef __x86_64__
-			__asm__ volatile("jmp 1f; 1: mov (%0), %0" : "+r"(value) : "r"(base));
+			__asm__ volatile("jmp 1f; 1: mov (%0), %0" : "+r"(value));
 #else
-			__asm__ volatile("b 1f; 1: ldr %0, [%0]" : "+r"(value) : "r"(base));
+			__asm__ volatile("b 1f; 1: ldr %0, [%0]" : "+r"(value));
 #endif
 			x = x * 6364136223846793005 + 1 + value;
 		}

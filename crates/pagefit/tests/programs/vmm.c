@@ -9,7 +9,6 @@
 #include <sys/prctl.h>
 
 #define SIZE (64 * MIB)
-#define COLLAPSE 25
 
 static volatile char *map(const char *name, int kind)
 {

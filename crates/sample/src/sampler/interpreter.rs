@@ -3,19 +3,17 @@
 use super::{Layout, holds};
 use crate::decode::{self, Expr, Site, Value};
 use pagefit_core::profile::Kind;
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_core::{Address, Bytes};
 use pagefit_linux::Process;
 use pagefit_linux::remote::Snapshot;
 use std::collections::HashMap;
 
 /// Nothing is mapped below this, so a smaller part of an address is an offset and no base.
 const LOWEST_MAPPING: u64 = 1 << 16;
-/// A load that takes one sample in this many is stalled. One that hits takes its loop's share.
-const STALLED: u32 = 8;
 
 pub enum Finding {
     Nothing,
-    /// A load whose address is lost.
+    /// A load whose address is lost. In a tight loop, one that hits takes as many samples as a miss.
     Unknown,
     Access {
         address: Address,
@@ -64,9 +62,6 @@ pub struct Interpreter {
     /// How often a miss lay directly before the sampled instruction, and how often at it.
     votes: (u64, u64),
     turn: usize,
-    /// All the samples, and by instruction those whose address was lost.
-    samples: u32,
-    lost: HashMap<Address, u32>,
 }
 
 fn read_site(process: &Process, ip: Address) -> Site {
@@ -85,19 +80,11 @@ fn read_site(process: &Process, ip: Address) -> Site {
     site(before.unwrap_or(&[]), after.unwrap_or(&[]), ip.0)
 }
 
-/// The lowest register that points into the largest of the mappings that any does.
-fn likeliest_array(snapshot: &Snapshot, layout: &Layout) -> Option<Address> {
-    let pointers = snapshot.general.iter().filter_map(|&value| {
-        let at = Address(value).untagged();
-        Some((at, Range::at(at, Bytes(1)).overlapping(&layout.sampled, |r| *r).first()?.size()))
-    });
-    pointers.min_by_key(|&(at, size)| (std::cmp::Reverse(size), at)).map(|(at, _)| at)
-}
-
 impl Interpreter {
     /// For when the code may have changed.
     pub fn forget_sites(&mut self) {
-        *self = Self { votes: self.votes, ..Self::default() };
+        self.sites.clear();
+        self.trails.clear();
     }
 
     pub fn interpret(
@@ -109,7 +96,6 @@ impl Interpreter {
         if snapshot.faulted {
             return Finding::Nothing;
         }
-        self.samples += 1;
         let ip = snapshot.ip;
         let site = &*self.sites.entry(ip).or_insert_with(|| read_site(process, ip));
         let load = |at: u64| {
@@ -151,16 +137,7 @@ impl Interpreter {
                 .next()
                 .is_some_and(|address| !address.exact && address.known < LOWEST_MAPPING)
             && values.all(|loaded| !holds(&layout.readable, Address(loaded.known).untagged()));
-        if !is_lost {
-            return Finding::Nothing;
-        }
-        let count = self.lost.entry(ip).or_default();
-        *count += 1;
-        let is_stalled = *count > STALLED && *count * STALLED > self.samples;
-        match likeliest_array(snapshot, layout).filter(|_| is_stalled) {
-            Some(address) => Finding::Access { address, kind: Kind::Miss, inexact: true },
-            None => Finding::Unknown,
-        }
+        if is_lost { Finding::Unknown } else { Finding::Nothing }
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Remainder {
     window: Duration,
     counted: Duration,
     sampled: Duration,
+    /// What the clocks may have run without reporting it yet.
+    pub pending: Duration,
     /// What earlier windows left.
     unseen: Duration,
 }
@@ -42,7 +44,7 @@ impl Remainder {
     }
 
     fn behind(&self) -> Duration {
-        self.counted.saturating_sub(self.sampled)
+        self.counted.saturating_sub(self.sampled + self.pending)
     }
 
     /// The user time for which no sample stands.
@@ -67,6 +69,8 @@ impl Remainder {
             let mut seen = Vec::new();
             clocks.iter_mut().for_each(|clock| _ = clock.drain(|snapshot| seen.push(*snapshot)));
             let share = self.behind().min(self.last_step * TRIES) / seen.len().max(1) as u32;
+            // A sample or two must not stand for all the other threads.
+            let share = share.min(self.last_step / 8);
             seen.iter().for_each(|snapshot| take(snapshot, share));
             self.sampled += share * seen.len() as u32;
         }
@@ -79,7 +83,8 @@ impl Remainder {
         self.counted += self.last_step;
         if now > self.window + WINDOW {
             (self.unseen, self.window) = (self.unseen(), now);
-            (self.counted, self.sampled) = Default::default();
+            let owed = self.counted.saturating_sub(self.sampled).min(self.pending);
+            (self.counted, self.sampled) = (owed, Duration::ZERO);
         }
         if self.behind() > DRAIN * slowdown && stat.threads > 1 {
             threads.refresh(process);

@@ -37,6 +37,8 @@ pub struct Ticker {
     slowdown: u32,
     /// When the last cycle began.
     began: Duration,
+    /// When it last had a sample to pass on.
+    reported: Duration,
     judged: Usage,
     /// The thread's user time that samples have stood for.
     accounted: Duration,
@@ -63,6 +65,7 @@ impl Ticker {
             mode: Mode::Steady,
             slowdown,
             began: now,
+            reported: now,
             judged: Usage::default(),
             accounted: Duration::ZERO,
             was_busy: false,
@@ -81,6 +84,15 @@ impl Ticker {
     /// When a burst that is under way must be ended, by [`Self::poll`].
     pub fn deadline(&self) -> Option<Duration> {
         if let Mode::Bursting { until } = self.mode { Some(until) } else { None }
+    }
+
+    /// The longest that its thread may have run without a sample to stand for that yet.
+    pub fn lag(&self, now: Duration) -> Duration {
+        if self.mode == Mode::Steady {
+            Duration::ZERO
+        } else {
+            (now - self.reported).min(CYCLE * self.slowdown)
+        }
     }
 
     fn judge(&mut self, usage: Usage) {
@@ -114,6 +126,7 @@ impl Ticker {
         match self.mode {
             Mode::Steady => {
                 let haul = self.clock.drain(|seen| take(seen, PERIOD * self.slowdown));
+                self.reported = now;
                 if is_due {
                     self.began = now;
                     process.thread_usage(self.thread).into_iter().for_each(|u| self.judge(u));
@@ -124,7 +137,10 @@ impl Ticker {
                 (self.mode, self.began) = (Mode::Bursting { until: now + BURST }, now);
                 self.clock.set_enabled(true);
             }
-            Mode::Bursting { until } if now >= until => self.end_burst(process, take),
+            Mode::Bursting { until } if now >= until => {
+                self.end_burst(process, take);
+                self.reported = if self.was_busy { now } else { self.reported };
+            }
             _ => {}
         }
         Haul { any: self.was_busy, lost: false }

@@ -138,6 +138,7 @@ impl Timer {
         // Out of locked memory or descriptors, or denied for this process alone.
         let open = |thread| Ticker::open(&process.folder, thread, self.slowdown, now);
         let failed = self.clocks.cover(&running, now, open);
+        self.remainder.pending = self.clocks.iter().map(|clock| clock.lag(now)).sum();
         let has_clock = |thread| self.clocks.covers(thread);
         self.remainder.poll((process, &mut backend.threads), has_clock, (now, self.slowdown), take);
         let stat = failed.and_then(|thread| process.folder.thread_stat(thread));

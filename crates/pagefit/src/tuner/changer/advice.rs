@@ -1,6 +1,6 @@
 //! Gives sticky advice, and takes huge pages back.
 
-use super::{BATCH, Changer, announce, split};
+use super::{BATCH, Changer, announce, is_forked, split};
 use pagefit_core::journal::Entry;
 use pagefit_core::policy::{Advice, Allowance, Reason, Space};
 use pagefit_core::{Bytes, Range};
@@ -108,16 +108,19 @@ impl Changer {
             .map(|&at| (at, Reason::Sparse))
             .chain(evicted.iter().map(|&at| (at, Reason::Cold)));
         let (began, before) = (self.now(), self.outcome.split);
-        let partly_mapped =
-            self.space.blocks().iter().filter(|b| b.is_partly_mapped && capabilities.advise);
-        let partly_mapped = Vec::from_iter(partly_mapped.map(|block| block.at));
+        let partly_mapped = Vec::from_iter(self.space.partly_mapped.iter().copied());
         let mut batch = self.backend.batch(&self.process);
-        for &at in partly_mapped.iter().take_while(|_| self.start.elapsed() < began + self.batch) {
-            if !self.rest.is_due(began) || batch.split(Range::at(at, self.pages.huge)).is_err() {
-                break;
+        let may_split = capabilities.advise && self.rest.is_due(began);
+        for at in partly_mapped
+            .into_iter()
+            .take_while(|_| may_split && self.start.elapsed() < began + self.batch)
+        {
+            // The kernel splits no page that a forked child shares.
+            if !is_forked(&self.process, self.pages, at) {
+                let Ok(any) = batch.split_remains(at, self.pages) else { break };
+                self.space.partly_mapped.remove(&at);
+                self.outcome.split += self.pages.huge * u64::from(any);
             }
-            self.space.split_remains(at);
-            self.outcome.split += self.pages.huge;
         }
         for (at, reason) in reasons.take_while(|_| self.start.elapsed() < began + self.batch) {
             match self.rest.is_due(began).then(|| split(&mut batch, &self.process, self.pages, at))

@@ -41,7 +41,8 @@ impl Changer {
     pub fn collapse_cached(&mut self, mapping: &Mapping, at: Address) -> Result<(), Hindrance> {
         if self.has_opted_out() {
             return Err(Hindrance::OptedOut);
-        } else if self.headroom() < self.pages.huge * 2 {
+        } else if self.headroom() < self.pages.huge * 2 || self.free_huge_pages() < self.pages.huge
+        {
             return Err(Hindrance::NoMemory);
         }
         let offset = mapping.offset + at.since(mapping.range.start);
@@ -57,6 +58,8 @@ impl Changer {
         // A library may have been unloaded since, and data must not be collapsed unchecked.
         if !self.process.mappings().is_ok_and(|now| now.contains(mapping)) {
             return Err(Hindrance::Busy);
+        } else if self.free_huge_pages() < self.pages.huge {
+            return Err(Hindrance::NoMemory);
         }
         match self.backend.batch(&self.process).collapse(Range::at(at, self.pages.huge)) {
             Ok(result) => result.map_err(hindrance),

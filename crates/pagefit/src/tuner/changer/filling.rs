@@ -81,7 +81,9 @@ impl Changer {
         let span = Range::new(low, high + size);
         // The last scan may be stale, and a page must never be faulted into another mapping.
         let mappings = self.process.mappings().unwrap_or_default();
-        let tunable = self.stacks.tunable(&self.process, &mappings, self.pages);
+        let end = mappings.partition_point(|mapping| mapping.range.start <= low);
+        let near = &mappings[end.saturating_sub(2)..end];
+        let tunable = self.stacks.tunable(&self.process, near, self.pages);
         if !tunable.iter().any(|(range, _)| range.intersect(span) == span) {
             return false;
         }

@@ -74,6 +74,7 @@ pub struct Changer {
     /// Whether the kernel gives huge pages to every mapping. The pagefit kernel spares small ones.
     is_always: bool,
     may_compact: bool,
+    may_prefault: bool,
     hints: Option<Hints>,
     round: Round,
 }
@@ -164,10 +165,11 @@ impl Changer {
             rest: Pace::default(),
             troubles: 0,
             checks,
-            stacks: Stacks::default(),
+            stacks: Stacks::new(capabilities),
             is_always: capabilities.thp.huge == Some(Mode::Always)
                 && capabilities.coalescing.is_none(),
             may_compact: capabilities.thp.may_compact,
+            may_prefault: capabilities.prefault,
             hints: None,
             round: Round::default(),
         }
@@ -406,7 +408,8 @@ impl Changer {
             {
                 break;
             }
-            let may_write = segment.is_none() && !area_is(|area| area.has_userfaultfd);
+            let may_write =
+                self.may_prefault && segment.is_none() && !area_is(|area| area.has_userfaultfd);
             let block = Range::at(at, size);
             let mut result = verdict.map_or_else(
                 |reason| Ok(Err(reason)),

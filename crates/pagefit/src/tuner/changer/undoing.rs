@@ -108,9 +108,8 @@ impl Changer {
         self.space.expect(entries);
         self.scan()?;
         // The kernel keeps all of a huge page that a free or a fork has left partly mapped.
-        let is_left = |at: &Address| self.space.block(*at).is_some() && !may_be_huge(self, *at);
-        let remains = Vec::from_iter(blocks.iter().copied().filter(is_left));
-        self.paced(&remains, throttle, |batch, at| match batch.split(Range::at(at, pages.huge)) {
+        let remains = Vec::from_iter(blocks.iter().copied().filter(|&at| !may_be_huge(self, at)));
+        self.paced(&remains, throttle, |batch, at| match batch.split_remains(at, pages) {
             // The pagefit kernel's own demotion leaves no remains.
             Err(RemoteError::NoHelper) if capabilities.hints => Ok(()),
             result => result.map(drop),
