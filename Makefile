@@ -2,8 +2,9 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so own_time.so)
-SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) packaging/deb/postinst
-PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/build
+SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) \
+	$(addprefix packaging/,build static deb/build deb/postinst)
+PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/image
 VENV := build/venv
 ROUNDS ?= 5
 
@@ -42,8 +43,8 @@ lint-scripts: $(VENV)/installed
 	shellcheck $(SCRIPTS)
 	$(VENV)/bin/ruff check --quiet $(PYTHON)
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
-	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench
-	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines packages experiments run guest/*.py
+	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench packaging/image
+	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines experiments run guest/*.py
 	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
 
 check: lint

@@ -20,18 +20,9 @@ BORROWED = [
 
 @cache
 def pagefit(arch: Arch) -> Path:
-    target = f"{arch.cpu}-unknown-linux-gnu"
     with locked("cargo"):
         install(*arch.packages)
-        if not Path(run("rustc", "--print=target-libdir", f"--target={target}").strip()).exists():
-            run("rustup", "target", "add", target)
-        run(
-            *("cargo", "build", "--release", "--locked", "--target", target),
-            *("--target-dir", ROOT / "target"),
-            cwd=ROOT,
-            env={"RUSTFLAGS": f"-C target-feature=+crt-static -C linker={arch.prefix}gcc"},
-        )
-    return ROOT / "target" / target / "release/pagefit"
+        return Path(run(ROOT / "packaging/static", arch.cpu).splitlines()[-1])
 
 
 def programs(arch: Arch) -> Path:

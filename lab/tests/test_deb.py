@@ -7,17 +7,17 @@ import unittest
 from pathlib import Path
 
 from host.arch import ARM64, X86_64
-from host.cache import install, run
+from host.cache import ROOT, install, run
 from host.guest import Machine, boot
-from packages import build_all, deb
 
 from .support import GuestTest, only_in_full
 
+VERSION = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
 SYSTEMD = ("systemd", "dbus", "init-system-helpers", "perl-base", "procps", "findutils", "gzip")
 
 
 class MaintainerScripts(unittest.TestCase):
-    """dpkg works in a scratch root, on packages that hold a stand-in for the binary."""
+    """dpkg works in a scratch root, on packages that hold only the scripts and the settings."""
 
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
@@ -31,14 +31,21 @@ class MaintainerScripts(unittest.TestCase):
 
     def install(self, version, as_first_release=False):
         tree = Path(tempfile.mkdtemp(dir=self.folder))
-        deb.lay_out(tree, Path("/bin/true"))
+        place = "etc/pagefit" if as_first_release else "usr/share/pagefit"
+        for folder in ("DEBIAN", place):
+            (tree / folder).mkdir(parents=True)
+        shutil.copy(ROOT / "crates/pagefit/src/daemon/defaults.toml", tree / place / "daemon.toml")
+        fields = f"Package: pagefit\nVersion: {version}\nArchitecture: all\n"
+        (tree / "DEBIAN/control").write_text(fields + "Maintainer: none\nDescription: none\n")
         if as_first_release:
             # It shipped the defaults as a conffile, and its scripts left that to dpkg.
-            shutil.move(tree / "usr/share/pagefit/daemon.toml", tree / "etc/pagefit")
             (tree / "DEBIAN/conffiles").write_text("/etc/pagefit/daemon.toml\n")
-            for script in deb.SCRIPTS:
-                (tree / script).unlink()
-        return self.dpkg("--install", deb.pack(tree, "all", version, self.folder))
+        else:
+            for script in ("postinst", "prerm", "postrm"):
+                shutil.copy(ROOT / "packaging/deb" / script, tree / "DEBIAN")
+        run("chmod", "-R", "u=rwX,go=rX", tree)
+        run("dpkg-deb", "--build", tree, self.folder / "pagefit.deb")
+        return self.dpkg("--install", self.folder / "pagefit.deb")
 
     def values(self):
         return tomllib.loads(self.settings.read_text())
@@ -50,7 +57,7 @@ class MaintainerScripts(unittest.TestCase):
     def test_a_first_installation_observes_until_the_documented_line_is_run(self):
         self.assertIn("only observes", self.install("2"))
         self.assertEqual(self.values(), {"observe_only": True})
-        lines = (deb.ROOT / "docs/daemon.md").read_text().splitlines()
+        lines = (ROOT / "docs/daemon.md").read_text().splitlines()
         (line,) = (line for line in lines if line.startswith("sudo sed"))
         edit = line.removeprefix("sudo ").split("&&")[0].replace("/etc/", "etc/")
         run("sh", "-c", edit, cwd=self.root)
@@ -90,17 +97,19 @@ class Packages(GuestTest):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def test_the_deb_under_systemd(self):
-        old, new = (deb.build(ARM64, self.folder, deb.VERSION + end) for end in ("", "+1"))
+        for version in (VERSION, f"{VERSION}+1"):
+            run(ROOT / "packaging/deb/build", ARM64.cpu, self.folder, f"--deb-version={version}")
+        old, new = (self.folder / f"pagefit_{VERSION}{end}_arm64.deb" for end in ("", "+1"))
         machine = Machine(kernel="debian-6.1", packages=SYSTEMD, systemd=True, timeout=900)
         print(self.succeeded(boot(machine, ["package-tests", old.name, new.name], [old, new])))
 
     def test_the_binaries_are_static_and_the_image_holds_them(self):
         install("skopeo")
-        build_all(self.folder)
+        run(ROOT / "packaging/build", self.folder)
         for arch in (ARM64, X86_64):
             binary, copy = self.folder / f"pagefit-{arch.cpu}", self.folder / arch.debian
             self.assertNotIn("INTERP", run("readelf", "--segments", binary))
-            package = self.folder / f"pagefit_{deb.VERSION}_{arch.debian}.deb"
+            package = self.folder / f"pagefit_{VERSION}_{arch.debian}.deb"
             self.assertIn("pagefit-run.1.gz", run("dpkg-deb", "--contents", package))
             image = f"oci-archive:{self.folder}/pagefit-image.tar"
             run("skopeo", f"--override-arch={arch.debian}", "copy", image, f"dir:{copy}")

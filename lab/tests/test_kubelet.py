@@ -1,6 +1,7 @@
 """The DaemonSet and its image, under a real kubelet and containerd in a guest."""
 
 import json
+import re
 import tempfile
 import unittest
 from contextlib import ExitStack
@@ -11,10 +12,10 @@ from host.cache import ROOT, run
 from host.cluster import BIN, FROM_GUEST, MISSING, PORT, cluster
 from host.guest import Machine, boot
 from host.payload import pagefit
-from packages import deb, image
 
 from .support import GuestTest, only_in_full
 
+MANIFEST = ROOT / "packaging/kubernetes.yaml"
 NODE = ("containerd", "containernetworking-plugins", "iproute2", "procps", "socat")
 NETWORK = ("-netdev", "user,id=net", "-device", "virtio-net-pci,netdev=net,romfile=")
 # Each pod's annotations, and its memory limit. Its program holds 128 MiB.
@@ -41,10 +42,10 @@ class Kubelet(GuestTest):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         source = ROOT / "crates/pagefit/tests/programs/service.c"
         run(f"{X86_64.prefix}gcc", "-O2", "-static", "-pthread", "-o", folder / "service", source)
-        images = [
-            image.build({"amd64": pagefit(X86_64)}, f"pagefit:{deb.VERSION}", folder / "own.tar"),
-            image.build({"amd64": folder / "service"}, "service:1", folder / "other.tar", "sparse"),
-        ]
+        (tag,) = re.findall(r"localhost/(pagefit:\S+)", MANIFEST.read_text())
+        images = [folder / "own.tar", folder / "other.tar"]
+        run(ROOT / "packaging/image", images[0], tag, "daemon", f"amd64={pagefit(X86_64)}")
+        run(ROOT / "packaging/image", images[1], "service:1", "sparse", f"amd64={folder}/service")
         own = self.enterContext(cluster(folder))
         own.start_controllers(self.enterContext(ExitStack()))
         (folder / "pods").write_text("".join(json.dumps(pod(n, *v)) for n, v in PODS.items()))
