@@ -96,7 +96,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let gain = by_misses + faulting * FAULTS_REMOVED;
     let (mut finding, mut fix) = (Finding::NoGain, None);
     let reason = if profile.regions.is_empty() {
-        "too little of its memory can be tuned; files, stacks and opted-out memory cannot".into()
+        "too little of its memory can be tuned: it is small, or holds only files, stacks and opted-out memory".into()
     } else if profile.basis != Kind::Miss {
         finding = if hot > reach { Finding::Gain } else { Finding::NoGain };
         format!(

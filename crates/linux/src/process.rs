@@ -144,6 +144,10 @@ impl Folder {
         folder.unwrap_or_default() + name
     }
 
+    pub fn has_lost_its_main_thread(&self) -> bool {
+        !self.live("").is_empty()
+    }
+
     /// Its state is `Z` only once all its threads have exited.
     pub fn stat(&self) -> Option<Stat> {
         let stat = Stat::parse(&self.text("stat").ok()?)?;

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
 pub const ATTACHED: &str = "another pagefit is attached to it";
-pub const END_THE_OTHER: &str = "end that one first, with Ctrl-C or kill; if it is the daemon, give it a rule with mode = \"ignore\"";
+pub const END_THE_OTHER: &str = "end the other attach first; if it is pagefit run, give that the budgets, or kill only its pagefit-tuner; if it is the daemon, give it a rule with mode = \"ignore\"";
 
 /// The folders that hold this user's journals.
 pub struct Journals {

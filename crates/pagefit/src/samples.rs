@@ -5,6 +5,7 @@ use crate::output::{self, failure};
 use anyhow::Result;
 use pagefit_core::plan::Plan;
 use pagefit_core::planner::{self, GRAIN, Histogram, MAX_PAGES, Request};
+use pagefit_core::policy::Reason;
 use pagefit_core::profile::{Kind, Profile};
 use pagefit_linux::Pid;
 use pagefit_sample::perf_data::{Recording, Tally};
@@ -130,6 +131,15 @@ impl Samples {
                 &Request { are_ranks: self.are_ranks, ..request.clone() },
             ),
         }
+    }
+
+    /// Why most of them can have no huge page, if so.
+    pub fn mostly_barred(&self) -> Option<Reason> {
+        let profile = self.profile.as_ref()?;
+        let barred = profile.regions.iter().filter(|region| region.barred.is_some());
+        let counts = Vec::from_iter(barred.map(|r| (profile.misses_in(r).count(), r.barred)));
+        let are_most = 2 * counts.iter().map(|c| c.0).sum::<usize>() > profile.miss_count();
+        counts.into_iter().max().filter(|_| are_most)?.1
     }
 
     /// The percentage of them that a plan covers: by name where both have names, else by address.

@@ -20,7 +20,11 @@ const TELL: Duration = Duration::from_secs(5);
 
 /// Fails if it can be told at once that nothing could be changed.
 pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()> {
-    if capabilities.acts_from_outside() {
+    if process.folder.has_lost_its_main_thread() && !capabilities.may_pause {
+        let cause = "its main thread has exited, and the kernel takes changes from outside only through that one";
+        let fix = "give --pause-threads, with which a system call can be cut short, or start it with pagefit run";
+        return Err(failure(format!("cannot change process {}: {cause}", process.pid()), fix));
+    } else if capabilities.acts_from_outside() {
         return Ok(());
     }
     let foreseen =
@@ -130,12 +134,15 @@ pub fn attach(options: cli::Attach) -> Result<()> {
         }
     });
 
+    let any_stay = tuner.standing().0 > Bytes::ZERO;
     let summary = Summary::new(tuner.finish(), None, false);
     destination.map_or(Ok(()), |destination| destination.save_json(&summary))?;
+    let any_stay =
+        any_stay || summary.processes.iter().any(|p| !p.hinted.is_empty() || !p.sticky.is_empty());
     let changed = summary.processes.iter().any(|outcome| !outcome.is_untouched());
     if options.output.json {
         output::print(&output::json(&summary)?)?;
-    } else if changed && process.is_current() {
+    } else if changed && any_stay && process.is_current() {
         let flag = if options.pauses.pause_threads { " --pause-threads" } else { "" };
         output::print(&format!(
             "{summary}\nThe huge pages stay. To take them back: pagefit attach {pid} --undo{flag}\n"

@@ -65,7 +65,9 @@ fn goal(Budgets { budget, huge_budget }: Budgets, code: Code, plan: Option<Plan>
     Goal::Fit {
         code_threshold: code
             .code_threshold
-            .or(plan.as_ref().and_then(|p| Some(p.code.as_ref()?.threshold)))
+            .or(plan.as_ref().and_then(|p| {
+                Some(p.code.as_ref().filter(|code| !code.regions.is_empty())?.threshold)
+            }))
             .or(Some(Threshold::OFF)),
         budget: budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT),
         huge_budget: huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget)),

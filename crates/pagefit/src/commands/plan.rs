@@ -148,6 +148,7 @@ pub fn plan(options: cli::Plan) -> Result<()> {
         options.path.as_deref().map(|path| Destination::new(path)?.spares(inputs)).transpose()?;
     let samples = Samples::load(&options.input.profile, options.input.pid)?;
     let (plan, skipped, are_ranks) = (samples.plan(&request), samples.skipped, samples.are_ranks);
+    let barred = samples.mostly_barred();
     drop(samples);
     if request.code_threshold.is_some_and(|threshold| threshold != Threshold::OFF)
         && plan.code.iter().all(|code| code.regions.is_empty())
@@ -157,6 +158,11 @@ pub fn plan(options: cli::Plan) -> Result<()> {
     let covered: u64 = plan.translations.iter().map(|t| t.samples).sum();
     if plan.samples == 0 {
         output::note(&format!("warning: {name} holds no misses, so no data gets large pages"));
+    } else if let Some(reason) = barred.filter(|_| plan.large().next().is_none()) {
+        output::note(&format!(
+            "warning: most misses fall where no large page can go: {}",
+            reason.describe()
+        ));
     } else if plan.translations.is_empty() && plan.code.iter().all(|c| c.regions.is_empty()) {
         output::note(
             "warning: no range is worth a translation within the budgets, so the plan is empty",

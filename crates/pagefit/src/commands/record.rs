@@ -126,6 +126,10 @@ pub fn record(options: cli::Record) -> Result<()> {
             Some(pid) => format!("{} tunes it", super::attach::command(pid, &capabilities)),
             None => "pagefit bench -- CMD measures the gain".into(),
         };
+        let has_children = profile.regions.windows(2).any(|pair| pair[0].pid != pair[1].pid);
+        if has_children && options.pid.is_none() && !capabilities.acts_from_outside() {
+            report += "To reach the processes that a program starts, pagefit run needs sudo or --pause-threads.\n";
+        }
         report += &format!("next: pagefit report PROFILE -o FILE.html shows them; {then}\n");
     }
     output::print(&report)

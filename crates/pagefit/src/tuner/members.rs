@@ -19,6 +19,7 @@ use std::time::Duration;
 
 /// Shared memory is weighed this often, since that costs more.
 const WEIGH_SHARED: Duration = Duration::from_millis(500);
+const NESTED: &str = "it is left to the inner pagefit that started it";
 /// The summary keeps the largest this many processes.
 const MAX_OUTCOMES: usize = 256;
 
@@ -194,12 +195,12 @@ impl Tuner {
         if self.capabilities.inspect && member.folder.borrows_memory() {
             return Err(None);
         } else if is_run && member.claim.is_none() {
-            let taken = || Some(crate::journal::ATTACHED.to_owned());
             let nearest = member.folder.ancestors().find(|(_, stat)| stat.name == TUNER);
             if nearest.is_some_and(|(tuner, _)| tuner != Pid::this()) {
-                return Err(taken());
+                return Err(Some(NESTED.into()));
             }
-            member.claim = member.folder.claim().map_err(|_| taken())?;
+            member.claim =
+                member.folder.claim().map_err(|_| Some(crate::journal::ATTACHED.to_owned()))?;
         }
         Ok(())
     }

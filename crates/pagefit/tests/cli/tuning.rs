@@ -81,7 +81,7 @@ fn an_address_space_that_a_child_borrows_counts_once() {
 fn only_one_pagefit_tunes_a_process() {
     let (stage, run) =
         (Stage::tunable(&["memory"]), "pagefit run --huge-budget 16M -- memory capped");
-    stage.says(&format!("pagefit run --pause-threads -- {run}"), "another pagefit is attached");
+    stage.says(&format!("pagefit run --pause-threads -- {run}"), "left to the inner pagefit");
     let attach =
         "exec 3>in; read pid; pagefit attach --pause-threads $pid --stall-limit 250ms; true";
     stage.says(
@@ -109,7 +109,8 @@ fn a_go_program_is_tuned() {
 fn a_plan_from_a_smaller_run_needs_no_samples() {
     let stage = Stage::tunable(&["memory"]);
     stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
-    stage.says("pagefit run --plan plan -- memory planned 192", "192 MiB of");
+    let summary = stage.ok("pagefit run --plan plan -- memory planned 192").1;
+    assert!(summary.contains("192 MiB of") && !summary.contains("code:"), "{summary}");
     stage.says("cp memory other; pagefit run --plan plan -- other hot", "matched no mapping");
 }
 

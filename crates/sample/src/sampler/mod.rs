@@ -99,7 +99,7 @@ pub struct Subject<'a> {
 pub type Sink<'a> = &'a mut dyn FnMut(Sample, Option<Address>);
 
 enum Means {
-    Timer(Timer),
+    Timer(Box<Timer>),
     Counters(Counters),
     Access(AccessBits),
 }
@@ -176,7 +176,7 @@ impl Sampler {
     pub fn new(source: Source, capabilities: &Capabilities, now: Duration) -> Option<Self> {
         let stops = capabilities.may_pause;
         let method = capabilities.perf.then_some(Method::Perf).or(stops.then_some(Method::Ptrace));
-        let timer = method.map(|method| Timer::new(method, stops, now));
+        let timer = method.map(|method| Box::new(Timer::new(method, stops, now)));
         let counters = |found: &Hardware| Means::Counters(Counters::new(found.clone(), now));
         let counters = capabilities.hardware.as_ref().filter(|found| found.permitted).map(counters);
         let (means, standby) = match source {
