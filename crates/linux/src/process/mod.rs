@@ -3,9 +3,16 @@
 //! A [`Process`] holds its /proc folder and its memory open. The first dies with the process and
 //! the second with its `exec`, so a reused pid or a new program is never taken for the old one.
 
+mod memory;
+mod tree;
+
+pub(crate) use memory::share_memory;
+pub use memory::{lazy_frees, machine_memory};
+pub use tree::{all_pids, descendants, everyone, newest_pid};
+
 use crate::maps::{self, Mapping};
 use crate::remote::HELPER;
-use pagefit_core::{Address, Bytes};
+use pagefit_core::Address;
 use rustix::fs::{Dir, FlockOperation, Mode, OFlags, flock, openat};
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
@@ -199,28 +206,6 @@ impl Folder {
         names.filter_map(|entry| entry.file_name().to_str().ok()?.parse().ok().map(Pid)).collect()
     }
 
-    /// The resident anonymous memory. Reading it takes no lock.
-    pub fn anonymous(&self) -> io::Result<Bytes> {
-        let mut text = self.text("statm")?;
-        if text.starts_with("0 ") {
-            text = self.text(&self.live("statm")).unwrap_or(text);
-        }
-        let mut pages = text.split(' ').skip(1).map(|n| n.parse::<u64>().unwrap_or(0));
-        let (resident, shared) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
-        Ok(crate::thp::base_page() * resident.saturating_sub(shared))
-    }
-
-    /// The same, with each page divided among the processes that share it. This walks every page
-    /// table, so it is never polled.
-    pub fn proportional(&self) -> Option<Bytes> {
-        crate::number(&self.text(&self.live("smaps_rollup")).ok()?, "Pss_Anon").map(Bytes::kib)
-    }
-
-    /// Whether it runs in its parent's address space, as between `vfork` and `exec`.
-    pub fn borrows_memory(&self) -> bool {
-        self.stat().is_some_and(|stat| share_memory(self.pid, stat.parent))
-    }
-
     /// Keeps any other pagefit off the process while the file is open. Users share no folder, so
     /// they meet at a file that only those who may tune the process can open. It fails with
     /// `WouldBlock` while another has it.
@@ -228,26 +213,6 @@ impl Folder {
         let Ok(file) = self.file(&self.live("pagemap"), OFlags::RDONLY) else { return Ok(None) };
         flock(&file, FlockOperation::NonBlockingLockExclusive)?;
         Ok(Some(file))
-    }
-
-    /// Its parent, that one's parent, and so on.
-    pub fn ancestors(&self) -> impl Iterator<Item = (Pid, Stat)> {
-        let parent = |child: &Stat| Some((child.parent, Self::of(child.parent).ok()?.stat()?));
-        let first = self.stat().as_ref().and_then(parent);
-        // Reused pids could make a circle.
-        std::iter::successors(first, move |(_, child)| parent(child)).take(64)
-    }
-
-    /// The shared memory that is resident and in its own page tables.
-    pub fn shared(&self) -> Bytes {
-        let status = self.text(&self.live("status")).unwrap_or_default();
-        Bytes::kib(crate::number(&status, "RssShmem").unwrap_or(0))
-    }
-
-    /// All that is resident, with mapped files.
-    pub fn resident(&self) -> Bytes {
-        let status = self.text(&self.live("status")).unwrap_or_default();
-        Bytes::kib(crate::number(&status, "VmRSS").unwrap_or(0))
     }
 
     /// Opens the file that a mapping names, as the process sees it. Only a regular file is opened,
@@ -269,11 +234,6 @@ impl Folder {
         })
     }
 
-    /// The most memory that it has had resident.
-    pub fn peak_resident(&self) -> Option<Bytes> {
-        crate::number(&self.text("status").ok()?, "VmHWM").map(Bytes::kib)
-    }
-
     /// The path of its executable.
     pub fn program(&self) -> Option<String> {
         let link = rustix::fs::readlinkat(&self.dir, self.live("exe"), Vec::new()).ok()?;
@@ -289,31 +249,6 @@ impl Folder {
                 .ok()?;
         Some(format!("{}/{}/{}", boot.trim(), namespace.st_ino, self.stat()?.started.as_millis()))
     }
-
-    /// Its children, unless the kernel was built not to list them.
-    fn children(&self) -> Option<Vec<Pid>> {
-        let threads = self.threads();
-        let lists: Vec<String> =
-            threads.iter().filter_map(|t| self.text(&format!("task/{t}/children")).ok()).collect();
-        let pids = lists.iter().flat_map(|list| list.split(' ')).filter_map(|pid| pid.parse().ok());
-        (!lists.is_empty()).then(|| pids.map(Pid).collect())
-    }
-}
-
-pub(crate) fn share_memory(one: Pid, other: Pid) -> bool {
-    const KCMP_VM: u64 = 1;
-    // SAFETY: the call takes and returns plain integers.
-    unsafe { libc::syscall(libc::SYS_kcmp, one.0, other.0, KCMP_VM, 0_u64, 0_u64) == 0 }
-}
-
-/// Every process that /proc shows, in ascending order.
-pub fn all_pids(root: &Path) -> impl Iterator<Item = Pid> + use<> {
-    let entries = std::fs::read_dir(root.join("proc")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid))
-}
-
-pub fn everyone(root: &Path) -> impl Iterator<Item = Folder> {
-    all_pids(root).filter_map(move |pid| Folder::open(root, pid).ok())
 }
 
 /// What all of a process's threads have used. This opens no file, so it suits thousands of
@@ -324,44 +259,6 @@ pub fn cpu_time(pid: Pid) -> Option<Duration> {
     // SAFETY: the time is ours to write.
     crate::check(unsafe { libc::clock_gettime(clock, &mut time) }).ok()?;
     Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
-}
-
-/// All the memory that the machine has.
-pub fn machine_memory(root: &Path) -> Option<Bytes> {
-    let text = std::fs::read_to_string(root.join("proc/meminfo")).ok()?;
-    crate::number(&text, "MemTotal").map(Bytes::kib)
-}
-
-/// Every process below `ancestor`.
-pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
-    let Ok(top) = Folder::open(root, ancestor) else { return Vec::new() };
-    let parents: Option<Vec<(Pid, Pid)>> = top.children().is_none().then(|| {
-        everyone(root).filter_map(|folder| Some((folder.stat()?.parent, folder.pid))).collect()
-    });
-    let (mut found, mut next) = (vec![top], 0);
-    while let Some(parent) = found.get(next) {
-        let parent_pid = parent.pid;
-        let children = match &parents {
-            Some(all) => all.iter().filter(|p| p.0 == parent_pid).map(|p| p.1).collect(),
-            None => parent.children().unwrap_or_default(),
-        };
-        // Asking the opened folder for its parent rules out a pid that was reused meanwhile.
-        let opened = children.into_iter().filter_map(|pid| Folder::open(root, pid).ok());
-        found.extend(opened.filter(|child| child.stat().is_some_and(|s| s.parent == parent_pid)));
-        next += 1;
-    }
-    found.split_off(1)
-}
-
-/// Changes whenever a process or a thread starts, which makes it a cheap cue to look for them.
-pub fn newest_pid(root: &Path) -> Option<Pid> {
-    let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
-    text.split_whitespace().last()?.parse().ok().map(Pid)
-}
-
-/// Changes whenever any process calls `MADV_FREE`: a cheap cue to find out whether ours did.
-pub fn lazy_frees(root: &Path) -> Option<u64> {
-    crate::number(&std::fs::read_to_string(root.join("proc/vmstat")).ok()?, "pglazyfree")
 }
 
 /// Fails unless /proc numbers processes as system calls do. Where it belongs to another pid
@@ -456,30 +353,5 @@ impl Process {
         self.folder
             .text(&self.folder.live("status"))
             .is_ok_and(|text| crate::number(&text, "THP_enabled") == Some(0))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn add(root: &Path, pid: i32, parent: i32, name: &str) {
-        let dir = root.join(format!("proc/{pid}"));
-        std::fs::create_dir_all(dir.join(format!("task/{pid}"))).unwrap();
-        let stat = format!("{pid} ({name}) S {parent} 1 1 0 -1 0 0 0 0 0 30 20 0 0\n");
-        std::fs::write(dir.join("stat"), stat).unwrap();
-    }
-
-    #[test]
-    fn descendants_are_found_without_children_files_and_despite_odd_names() {
-        let root = tempfile::tempdir().unwrap();
-        for (pid, parent, name) in
-            [(5, 1, "a"), (6, 5, "x) R 1 (\n"), (7, 6, ""), (8, 1, "b) S 5 ")]
-        {
-            add(root.path(), pid, parent, name);
-        }
-        let found = descendants(root.path(), Pid(5));
-        assert_eq!(found.iter().map(|f| f.pid.0).collect::<Vec<_>>(), [6, 7]);
-        assert_eq!(found[0].stat().unwrap().name, "x) R 1 (\n");
     }
 }

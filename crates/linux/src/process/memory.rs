@@ -1,0 +1,63 @@
+//! How much memory a process and the machine have.
+
+use super::{Folder, Pid};
+use pagefit_core::Bytes;
+use std::{io, path::Path};
+
+impl Folder {
+    /// The resident anonymous memory. Reading it takes no lock.
+    pub fn anonymous(&self) -> io::Result<Bytes> {
+        let mut text = self.text("statm")?;
+        if text.starts_with("0 ") {
+            text = self.text(&self.live("statm")).unwrap_or(text);
+        }
+        let mut pages = text.split(' ').skip(1).map(|n| n.parse::<u64>().unwrap_or(0));
+        let (resident, shared) = (pages.next().unwrap_or(0), pages.next().unwrap_or(0));
+        Ok(crate::thp::base_page() * resident.saturating_sub(shared))
+    }
+
+    /// The same, with each page divided among the processes that share it. This walks every page
+    /// table, so it is never polled.
+    pub fn proportional(&self) -> Option<Bytes> {
+        crate::number(&self.text(&self.live("smaps_rollup")).ok()?, "Pss_Anon").map(Bytes::kib)
+    }
+
+    /// The shared memory that is resident and in its own page tables.
+    pub fn shared(&self) -> Bytes {
+        let status = self.text(&self.live("status")).unwrap_or_default();
+        Bytes::kib(crate::number(&status, "RssShmem").unwrap_or(0))
+    }
+
+    /// All that is resident, with mapped files.
+    pub fn resident(&self) -> Bytes {
+        let status = self.text(&self.live("status")).unwrap_or_default();
+        Bytes::kib(crate::number(&status, "VmRSS").unwrap_or(0))
+    }
+
+    /// The most memory that it has had resident.
+    pub fn peak_resident(&self) -> Option<Bytes> {
+        crate::number(&self.text("status").ok()?, "VmHWM").map(Bytes::kib)
+    }
+
+    /// Whether it runs in its parent's address space, as between `vfork` and `exec`.
+    pub fn borrows_memory(&self) -> bool {
+        self.stat().is_some_and(|stat| share_memory(self.pid, stat.parent))
+    }
+}
+
+pub(crate) fn share_memory(one: Pid, other: Pid) -> bool {
+    const KCMP_VM: u64 = 1;
+    // SAFETY: the call takes and returns plain integers.
+    unsafe { libc::syscall(libc::SYS_kcmp, one.0, other.0, KCMP_VM, 0_u64, 0_u64) == 0 }
+}
+
+/// All the memory that the machine has.
+pub fn machine_memory(root: &Path) -> Option<Bytes> {
+    let text = std::fs::read_to_string(root.join("proc/meminfo")).ok()?;
+    crate::number(&text, "MemTotal").map(Bytes::kib)
+}
+
+/// Changes whenever any process calls `MADV_FREE`: a cheap cue to find out whether ours did.
+pub fn lazy_frees(root: &Path) -> Option<u64> {
+    crate::number(&std::fs::read_to_string(root.join("proc/vmstat")).ok()?, "pglazyfree")
+}

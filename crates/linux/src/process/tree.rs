@@ -1,0 +1,85 @@
+//! Which processes there are, and how they are related.
+
+use super::{Folder, Pid, Stat};
+use std::path::Path;
+
+impl Folder {
+    /// Its parent, that one's parent, and so on.
+    pub fn ancestors(&self) -> impl Iterator<Item = (Pid, Stat)> {
+        let parent = |child: &Stat| Some((child.parent, Self::of(child.parent).ok()?.stat()?));
+        let first = self.stat().as_ref().and_then(parent);
+        // Reused pids could make a circle.
+        std::iter::successors(first, move |(_, child)| parent(child)).take(64)
+    }
+
+    /// Its children, unless the kernel was built not to list them.
+    fn children(&self) -> Option<Vec<Pid>> {
+        let threads = self.threads();
+        let lists: Vec<String> =
+            threads.iter().filter_map(|t| self.text(&format!("task/{t}/children")).ok()).collect();
+        let pids = lists.iter().flat_map(|list| list.split(' ')).filter_map(|pid| pid.parse().ok());
+        (!lists.is_empty()).then(|| pids.map(Pid).collect())
+    }
+}
+
+/// Every process that /proc shows, in ascending order.
+pub fn all_pids(root: &Path) -> impl Iterator<Item = Pid> + use<> {
+    let entries = std::fs::read_dir(root.join("proc")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid))
+}
+
+pub fn everyone(root: &Path) -> impl Iterator<Item = Folder> {
+    all_pids(root).filter_map(move |pid| Folder::open(root, pid).ok())
+}
+
+/// Every process below `ancestor`.
+pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
+    let Ok(top) = Folder::open(root, ancestor) else { return Vec::new() };
+    let parents: Option<Vec<(Pid, Pid)>> = top.children().is_none().then(|| {
+        everyone(root).filter_map(|folder| Some((folder.stat()?.parent, folder.pid))).collect()
+    });
+    let (mut found, mut next) = (vec![top], 0);
+    while let Some(parent) = found.get(next) {
+        let parent_pid = parent.pid;
+        let children = match &parents {
+            Some(all) => all.iter().filter(|p| p.0 == parent_pid).map(|p| p.1).collect(),
+            None => parent.children().unwrap_or_default(),
+        };
+        // Asking the opened folder for its parent rules out a pid that was reused meanwhile.
+        let opened = children.into_iter().filter_map(|pid| Folder::open(root, pid).ok());
+        found.extend(opened.filter(|child| child.stat().is_some_and(|s| s.parent == parent_pid)));
+        next += 1;
+    }
+    found.split_off(1)
+}
+
+/// Changes whenever a process or a thread starts, which makes it a cheap cue to look for them.
+pub fn newest_pid(root: &Path) -> Option<Pid> {
+    let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
+    text.split_whitespace().last()?.parse().ok().map(Pid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn add(root: &Path, pid: i32, parent: i32, name: &str) {
+        let dir = root.join(format!("proc/{pid}"));
+        std::fs::create_dir_all(dir.join(format!("task/{pid}"))).unwrap();
+        let stat = format!("{pid} ({name}) S {parent} 1 1 0 -1 0 0 0 0 0 30 20 0 0\n");
+        std::fs::write(dir.join("stat"), stat).unwrap();
+    }
+
+    #[test]
+    fn descendants_are_found_without_children_files_and_despite_odd_names() {
+        let root = tempfile::tempdir().unwrap();
+        for (pid, parent, name) in
+            [(5, 1, "a"), (6, 5, "x) R 1 (\n"), (7, 6, ""), (8, 1, "b) S 5 ")]
+        {
+            add(root.path(), pid, parent, name);
+        }
+        let found = descendants(root.path(), Pid(5));
+        assert_eq!(found.iter().map(|f| f.pid.0).collect::<Vec<_>>(), [6, 7]);
+        assert_eq!(found[0].stat().unwrap().name, "x) R 1 (\n");
+    }
+}
