@@ -5,10 +5,13 @@
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 echo 3 >/proc/sys/kernel/perf_event_paranoid
 thp=/sys/kernel/mm/transparent_hugepage coalesce=/sys/kernel/mm/coalesce failed=
+# A program that moves between nodes spreads its blocks over them, and those are left alone.
+near=
+[ ! -d /sys/devices/system/node/node1 ] || near='numactl --preferred=0'
 
 # check NAME WORDS SCRIPT: as an ordinary user, SCRIPT must succeed and say WORDS.
 check() {
-	if ${under-} busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
+	if ${under-} $near busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
 		echo "ok      $(uname -mr): $1"
 	else
 		echo "FAILED  $(uname -mr): $1"
@@ -62,12 +65,14 @@ if [ -d /sys/devices/system/node/node1 ]; then
 			$1 hazards nodes $2 0 >alone && $1 pagefit run -- hazards nodes $2 $4 >tuned &&
 			echo \$(cat alone tuned)"
 	}
+	preferred=$near near=
 	nodes env 32768 50 100
 	nodes env 3072 51 65
 	nodes 'numactl --interleave=all' 32768 50 0
 	nodes 'numactl --membind=1' 32768 0 100
 	nodes 'deny move_pages errno numactl --interleave=all' 32768 50 0
 	nodes 'deny move_pages errno numactl --membind=1' 32768 0 100
+	near=$preferred
 fi
 echo 2 >/proc/sys/kernel/perf_event_paranoid
 check 'perf samples find the hot memory' '"timer"' 'pagefit run --json -- memory chase'

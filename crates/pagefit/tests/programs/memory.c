@@ -536,7 +536,7 @@ static void bloat(char **kept)
 	fill_slowly(dense, SIZE);
 	for (size_t at = 0; at < 8 * SIZE; at += 64 * PAGE) {
 		p[at] = 1;
-		compute(0.002);
+		compute(getenv("SLOW") ? 0.005 : 0.002);
 	}
 	expect(peak() < 4 * SIZE && huge(dense, SIZE) == SIZE);
 	if (kept[0])
