@@ -11,6 +11,7 @@ near=
 
 # check NAME WORDS SCRIPT: as an ordinary user, SCRIPT must succeed and say WORDS.
 check() {
+	# shellcheck disable=SC2086 # a command and its option
 	if ${under-} $near busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
 		echo "ok      $(uname -mr): $1"
 	else
