@@ -135,12 +135,13 @@ impl Timer {
                 take(snapshot, weight);
             })
         });
-        // Out of locked memory or descriptors, or denied for this process alone.
-        let open = |thread| Ticker::open(&process.folder, thread, self.slowdown, now);
-        let failed = self.clocks.cover(&running, now, open);
+        // This comes first, or a brief thread would get a clock that it does not live to use.
         self.remainder.pending = self.clocks.iter().map(|clock| clock.lag(now)).sum();
         let has_clock = |thread| self.clocks.covers(thread);
         self.remainder.poll((process, &mut backend.threads), has_clock, (now, self.slowdown), take);
+        // Out of locked memory or descriptors, or denied for this process alone.
+        let open = |thread| Ticker::open(&process.folder, thread, self.slowdown, now);
+        let failed = self.clocks.cover(&running, now, open);
         let stat = failed.and_then(|thread| process.folder.thread_stat(thread));
         if self.may_stop && self.clocks.is_empty() && stat.is_some_and(|stat| stat.state == 'R') {
             self.method = Method::Ptrace;
