@@ -102,7 +102,7 @@ bench: build $(PROGRAMS) build/python/duckdb
 	rm -f build/trials.jsonl
 	python3 bench/run.py build/trials.jsonl --rounds $(ROUNDS)
 	python3 bench/report.py build/trials.jsonl
-	python3 bench/verdicts.py build/trials.jsonl
+	python3 bench/estimates.py --rounds $(ROUNDS)
 
 bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql

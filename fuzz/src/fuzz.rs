@@ -4,8 +4,9 @@
 use pagefit_core::plan::Plan;
 use pagefit_core::planner::{self, Request};
 use pagefit_core::profile::Profile;
-use pagefit_core::{Bytes, PageSizes, Tlb, journal, verdict};
+use pagefit_core::{Bytes, PageSizes, Tlb, journal};
 use pagefit_elf::{Aligned, Elf, Padding};
+use pagefit_engine::verdict;
 use pagefit_linux::{maps, pmu, process::Stat};
 use pagefit_sample::{decode, perf_data, spe, text};
 use std::io::Cursor;

@@ -34,7 +34,7 @@ class MaintainerScripts(unittest.TestCase):
         place = "etc/pagefit" if as_first_release else "usr/share/pagefit"
         for folder in ("DEBIAN", place):
             (tree / folder).mkdir(parents=True)
-        shutil.copy(ROOT / "crates/pagefit/src/daemon/defaults.toml", tree / place / "daemon.toml")
+        shutil.copy(ROOT / "crates/daemon/src/defaults.toml", tree / place / "daemon.toml")
         fields = f"Package: pagefit\nVersion: {version}\nArchitecture: all\n"
         (tree / "DEBIAN/control").write_text(fields + "Maintainer: none\nDescription: none\n")
         if as_first_release:

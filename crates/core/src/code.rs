@@ -53,7 +53,7 @@ impl std::fmt::Display for Threshold {
 /// Why code stayed in small pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Hindrance {
+pub enum CodeSkipReason {
     Partial,
     Misaligned,
     Protected,
@@ -68,7 +68,7 @@ pub enum Hindrance {
     Busy,
 }
 
-impl Hindrance {
+impl CodeSkipReason {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Partial => "it fills no whole huge page",
@@ -104,14 +104,14 @@ pub fn region_of(
     range: Range,
     offset: Option<Bytes>,
     huge: Bytes,
-) -> Result<Address, Hindrance> {
+) -> Result<Address, CodeSkipReason> {
     let is_in_step = |offset: Bytes| range.start.0.wrapping_sub(offset.0).is_multiple_of(huge.0);
     if range.size() >= huge && !offset.is_none_or(is_in_step) {
-        Err(Hindrance::Misaligned)
+        Err(CodeSkipReason::Misaligned)
     } else if range.inner(huge).contains(at) {
         Ok(at.align_down(huge))
     } else {
-        Err(Hindrance::Partial)
+        Err(CodeSkipReason::Partial)
     }
 }
 

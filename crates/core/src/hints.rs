@@ -1,6 +1,7 @@
 //! Size hints, in the form that the pagefit kernel takes: aligned, apart, and not too many.
 
 use crate::{Address, Bytes, PageSizes, Range};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// The kernel's limit is 4096. The rest is room for the splits that unmapping makes.
@@ -9,7 +10,7 @@ pub const MAX_HINTS: usize = 3584;
 pub const LAST_RANK: u16 = 63;
 
 /// A range that should have translations of one size. The lowest rank is served first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Hint {
     pub rank: u16,
     pub size: Bytes,

@@ -1,21 +1,22 @@
 //! The lines of a journal: the changes that pagefit made to one process.
 
 use crate::hints::Hint;
-use crate::policy::Advice;
+use crate::memory::Advice;
 use crate::{Address, Bytes, Range};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::fmt;
 
 const HEADER: &str = "pagefit-journal 1";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Entry {
     /// A block of its own memory that was made huge, or was about to be.
     Collapsed {
         at: Address,
         added: Bytes,
     },
-    /// A block of shared memory that was made huge through any process of its family.
+    /// A block of shared memory that was made huge through any process of its tree.
     Shared {
         segment: u64,
         offset: Bytes,

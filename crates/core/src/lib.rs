@@ -1,23 +1,22 @@
-//! The decisions of pagefit, as pure functions: no system calls and no `unsafe`.
+//! pagefit's units, stored formats and planners: no system calls and no `unsafe`.
 #![forbid(unsafe_code)]
 
 pub mod code;
-pub mod division;
 pub mod hints;
 pub mod journal;
+pub mod memory;
 pub mod plan;
 pub mod planner;
-pub mod policy;
 pub mod profile;
 mod stored;
 pub mod text;
 pub mod tlb;
 mod units;
-pub mod verdict;
 pub mod working_set;
 
 pub use stored::StoredError;
 pub use tlb::Tlb;
 pub use units::{
     Address, Budget, Bytes, GROUP, PageSizes, Percent, Range, UnitError, parse_duration,
+    parse_stall_limit,
 };

@@ -4,7 +4,7 @@ use crate::code::CodePlan;
 use crate::hints::{Hint, LAST_RANK, rank_of};
 use crate::profile::{Name, ProcessId, Profile, file_name};
 use crate::stored::{self, StoredError, require};
-use crate::{Address, Budget, Bytes, PageSizes, Range, Tlb};
+use crate::{Address, Budget, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
 
@@ -95,7 +95,7 @@ pub struct Plan {
 impl Plan {
     /// For huge pages that were chosen online. They cover the samples that are counted here.
     pub fn of_tuning(
-        tlb: Tlb,
+        (tlb, entries): (String, u32),
         pages: PageSizes,
         regions: Vec<PlannedRegion>,
         mut translations: Vec<Translation>,
@@ -104,8 +104,8 @@ impl Plan {
         Self {
             format: FORMAT.into(),
             version: VERSION,
-            tlb: tlb.name.into(),
-            entries: tlb.entries,
+            tlb,
+            entries,
             sizes: vec![pages.base, pages.huge],
             samples: translations.iter().map(|translation| translation.samples).sum(),
             coverage: 100.0,

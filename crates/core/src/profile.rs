@@ -1,8 +1,8 @@
 //! Where a program's translation misses fall.
 
 use crate::code::CodeMapping;
+use crate::memory::SkipReason;
 use crate::planner::{Histogram, HistogramBuilder};
-use crate::policy::Reason;
 use crate::stored::{self, StoredError, require};
 use crate::{Address, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
@@ -140,7 +140,7 @@ pub struct Region {
     pub huge: Bytes,
     /// Why it can have no large pages, if so.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub barred: Option<Reason>,
+    pub barred: Option<SkipReason>,
     pub samples: Vec<Sample>,
 }
 
@@ -176,6 +176,37 @@ impl Region {
     }
 }
 
+/// What huge pages save and cost on one machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Calibration {
+    /// For random reads over so much memory, the share of their time that huge pages remove. The
+    /// sizes ascend.
+    pub removed: Vec<(Bytes, f64)>,
+    /// The seconds that it takes to collapse a GiB.
+    pub collapse: f64,
+}
+
+/// For a machine that has not been calibrated: what random reads over 1 GiB showed on a Zen 3.
+impl Default for Calibration {
+    fn default() -> Self {
+        Self { removed: vec![(Bytes::mib(1024), 1.0 / 3.0)], collapse: 0.75 }
+    }
+}
+
+impl Calibration {
+    /// The share for this much memory, between the two nearest sizes by their logarithms.
+    pub fn removed(&self, size: Bytes) -> f64 {
+        let above = self.removed.partition_point(|point| point.0 < size);
+        let share = match (self.removed[..above].last(), self.removed.get(above)) {
+            (Some(low), Some(high)) => {
+                low.1 + (high.1 - low.1) * size.share_of(low.0).ln() / high.0.share_of(low.0).ln()
+            }
+            (low, high) => low.or(high).map_or(0.0, |point| point.1),
+        };
+        if share.is_nan() { 0.0 } else { share.clamp(0.0, 1.0) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     pub format: String,
@@ -194,6 +225,9 @@ pub struct Profile {
     /// only for a command that pagefit started.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault_seconds: Option<f64>,
+    /// Of the machine that it was recorded on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Calibration>,
     /// The most anonymous and shared memory that they held at once. Zero if unknown.
     pub peak_resident: Bytes,
     /// The kind of sample that stands for misses: accesses do, if the sampler cannot tell.
@@ -223,6 +257,7 @@ impl Profile {
             cpu_seconds: 0.0,
             unknown_seconds: 0.0,
             fault_seconds: None,
+            calibration: None,
             peak_resident: Bytes::ZERO,
             basis: Kind::Miss,
             regions: Vec::new(),

@@ -1,10 +1,10 @@
 //! TLB geometries.
 
 use crate::Bytes;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// What the planner needs to know of a core's instruction TLB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CodeTlb {
     /// The first level's entries for huge pages, if they are apart from those for base pages.
     pub huge_entries: Option<u32>,

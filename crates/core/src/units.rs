@@ -137,6 +137,12 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
     parse().ok_or_else(|| UnitError::new(text, "a duration above zero, such as 500ms, 30s or 5m"))
 }
 
+/// The limit is for each quarter of a second.
+pub fn parse_stall_limit(text: &str) -> Result<Duration, &'static str> {
+    let limit = parse_duration(text).ok().filter(|limit| limit.as_millis() <= 250);
+    limit.ok_or("give a duration of up to 250ms, such as 5ms")
+}
+
 /// A percentage, kept in millionths of a percent so that 99.9% of 1000 is exactly 999.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Percent(u64);

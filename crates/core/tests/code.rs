@@ -1,4 +1,4 @@
-use pagefit_core::code::{self, CodeMapping, Hindrance, Occupancy, Threshold};
+use pagefit_core::code::{self, CodeMapping, CodeSkipReason, Occupancy, Threshold};
 use pagefit_core::profile::{Kind, Sample};
 use pagefit_core::{Address, Bytes, Range, Tlb};
 use proptest::prelude::*;
@@ -77,7 +77,7 @@ proptest! {
                 prop_assert!(whole.contains(at) && whole.intersect(range) == whole);
                 prop_assert_eq!((offset + region.since(range.start)).0 % HUGE.0, 0);
             }
-            Err(Hindrance::Misaligned) => prop_assert_ne!(range.start.0 % HUGE.0, offset.0 % HUGE.0),
+            Err(CodeSkipReason::Misaligned) => prop_assert_ne!(range.start.0 % HUGE.0, offset.0 % HUGE.0),
             Err(_) => prop_assert!(!range.inner(HUGE).contains(at)),
         }
     }

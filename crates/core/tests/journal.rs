@@ -1,9 +1,8 @@
 use pagefit_core::hints::Hint;
 use pagefit_core::journal::{BadLine, Entry, parse, write};
-use pagefit_core::policy::{Advice, Origin, Residency, Space};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_core::memory::Advice;
+use pagefit_core::{Address, Bytes, Range};
 use proptest::prelude::*;
-use std::time::Duration;
 
 #[test]
 fn a_version_1_journal_opens_whole_and_a_foreign_one_is_refused() {
@@ -16,21 +15,6 @@ fn a_version_1_journal_opens_whole_and_a_foreign_one_is_refused() {
     assert_eq!(parse(text), Ok(entries.into()));
     assert_eq!(parse(&text.replace(" 1", " 2")), Err(BadLine(1)));
     assert_eq!(parse(&text.replace("0x9 ", "")), Err(BadLine(3)));
-}
-
-#[test]
-fn a_later_pagefit_takes_over_only_the_blocks_that_are_still_huge() {
-    let pages = PageSizes { base: Bytes::kib(4), huge: Bytes::mib(2) };
-    let (mut space, at) = (Space::new(pages, Duration::ZERO), |i: u64| Address(i << 21));
-    let mapping = Range::new(at(1), at(9));
-    space.observe_mappings(vec![(mapping, Origin::Anonymous)]);
-    let seen = |(i, huge)| Residency { at: at(i), resident: pages.huge, huge: Some(huge) };
-    space.observe_blocks(&[(1, true), (2, false), (4, true)].map(seen), Duration::ZERO);
-    let collapsed = [1, 2, 3].map(|i| Entry::Collapsed { at: at(i), added: Bytes::kib(8) });
-    space.resume(&[&collapsed[..], &[Entry::Advised(mapping, Advice::Small)]].concat(), true);
-    assert_eq!((space.debt(), space.promoted_bytes()), (Bytes::kib(8), pages.huge));
-    assert_eq!(space.areas()[0].advice, Some(Advice::Small));
-    assert_eq!(collapsed.map(|entry| space.bears_out(&entry)), [true, false, false]);
 }
 
 proptest! {

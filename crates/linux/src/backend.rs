@@ -3,7 +3,7 @@
 use crate::maps::Mapping;
 use crate::remote::{Access, Helper, Paused, RemoteError, Threads};
 use crate::{Capabilities, Pid, Process, check};
-use pagefit_core::policy::{Advice, Reason};
+use pagefit_core::memory::{Advice, SkipReason};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -35,12 +35,12 @@ pub(crate) fn process_madvise(
 }
 
 /// Why a collapse failed, by madvise_collapse_errno in mm/khugepaged.c.
-pub(crate) fn reason_for(error: io::Error) -> Reason {
+pub(crate) fn reason_for(error: io::Error) -> SkipReason {
     match error.raw_os_error() {
-        Some(libc::ENOMEM) => Reason::Fragmented,
-        Some(libc::EBUSY) => Reason::MemoryLimit,
-        Some(libc::EAGAIN) => Reason::Busy,
-        _ => Reason::Refused,
+        Some(libc::ENOMEM) => SkipReason::Fragmented,
+        Some(libc::EBUSY) => SkipReason::MemoryLimit,
+        Some(libc::EAGAIN) => SkipReason::Busy,
+        _ => SkipReason::Refused,
     }
 }
 
@@ -149,7 +149,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Makes whole blocks huge. It leaves no mark on the mapping, so nothing outlives the pages.
-    pub fn collapse(&mut self, range: Range) -> Result<Result<(), Reason>, RemoteError> {
+    pub fn collapse(&mut self, range: Range) -> Result<Result<(), SkipReason>, RemoteError> {
         Ok(self.madvise(range, COLLAPSE)?.map_err(reason_for))
     }
 
@@ -168,6 +168,10 @@ impl<'a> Batch<'a> {
         for at in pages.steps(PINNED).take_while(|_| self.process.is_current()) {
             prefault(task, Range::at(at, PINNED).intersect(pages));
         }
+    }
+
+    pub fn backend(&self) -> &Backend {
+        self.backend
     }
 
     /// Splits the huge page that holds `page`, which is one base page. Advice on part of a huge

@@ -3,7 +3,7 @@
 
 use crate::coalesce::{Coalescing, Switch};
 use crate::pmu::Hardware;
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::signals::{self, Status};
 use crate::thp::{self, Mode, Thp};
 use crate::{Pid, Process, backend, check};
@@ -137,9 +137,8 @@ impl Capabilities {
                 .parse()
                 .ok()
         };
-        let own = Folder::open(root, Pid::this()).and_then(Process::open).ok();
-        let status =
-            own.as_ref().and_then(|own| own.folder.text("status").ok()).unwrap_or_default();
+        let own = ProcDir::open(root, Pid::this()).and_then(Process::open).ok();
+        let status = own.as_ref().and_then(|own| own.dir.text("status").ok()).unwrap_or_default();
         // An empty range tests only whether the advice is known and allowed.
         let known = |advice: i32| madvise(Range::default(), advice).is_ok();
         let collapse = works(|| known(backend::COLLAPSE));

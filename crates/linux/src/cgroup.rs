@@ -1,7 +1,7 @@
 //! Which cgroups a process is in, as the machine names them.
 
 use crate::Pid;
-use crate::process::Folder;
+use crate::process::ProcDir;
 use std::path::{Path, PathBuf};
 use std::{fs, sync::LazyLock};
 
@@ -38,7 +38,7 @@ fn from_home(home: &Path, path: &str) -> Option<String> {
     whole.into_os_string().into_string().ok()
 }
 
-impl Folder {
+impl ProcDir {
     /// Its `cgroup` file, with the version 2 path made to fit the mount where that is possible.
     pub fn cgroups(&self) -> Option<String> {
         let text = self.text("cgroup").ok()?;

@@ -10,6 +10,7 @@ pub mod faults;
 mod file_map;
 pub mod hints;
 pub mod idle;
+pub mod latency;
 pub mod launch;
 pub mod limits;
 pub mod maps;
@@ -30,6 +31,11 @@ mod warm;
 
 pub use capabilities::Capabilities;
 pub use process::{Pid, Process};
+
+/// Where /proc and /sys are. Tests of the readers give them another folder.
+pub fn root() -> &'static std::path::Path {
+    std::path::Path::new("/")
+}
 
 /// Turns the -1 of a failed C call into its `errno`.
 pub(crate) fn check<T: From<i8> + PartialEq>(result: T) -> std::io::Result<T> {

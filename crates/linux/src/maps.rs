@@ -3,7 +3,7 @@
 //! These are parsed here, as bytes, because a file's name need not be UTF-8 and the `procfs`
 //! crate gives up on the whole list when one is not.
 
-use pagefit_core::policy::{Advice, Origin, Segment};
+use pagefit_core::memory::{Advice, Origin, Segment};
 use pagefit_core::{Address, Bytes, Range};
 use siphasher::sip::SipHasher13;
 use std::io::{self, BufRead};
@@ -90,6 +90,11 @@ impl Mapping {
         let kinds = ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:", "/dev/shm/"];
         matches!(&self.permissions, [b'r', _, b'-', b's'])
             && kinds.iter().any(|kind| self.name.starts_with(kind))
+    }
+
+    /// Whether its pages count against a file system's size. A full one gives the program SIGBUS.
+    pub fn has_quota(&self) -> bool {
+        self.name.starts_with("/dev/shm/")
     }
 
     /// Journals hold the id, so the hash and the bytes that go into it must never change.

@@ -52,7 +52,7 @@ impl Process {
             let name = word.strip_prefix('N').and_then(|rest| rest.split_once('='));
             name.is_some_and(|(node, _)| node.parse::<u32>().is_ok())
         };
-        let text = self.folder.text(&self.folder.live("numa_maps")).unwrap_or_default();
+        let text = self.dir.text(&self.dir.live("numa_maps")).unwrap_or_default();
         let whole = text.lines().filter(|line| line.split(' ').filter(is_node).count() == 1);
         whole.filter_map(|line| line.split(' ').next()?.parse().ok()).collect()
     }

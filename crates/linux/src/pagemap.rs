@@ -4,9 +4,9 @@
 
 use crate::Process;
 use crate::idle::Frame;
-use crate::process::Folder;
+use crate::process::ProcDir;
 use pagefit_core::code::{CLUSTERS, Occupancy};
-use pagefit_core::policy::{Fill, Residency};
+use pagefit_core::memory::{Fill, Residency};
 use pagefit_core::{Address, Bytes, PageSizes, Range};
 use rustix::fs::OFlags;
 use std::io;
@@ -50,7 +50,7 @@ fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().fold(0, |any, byte| any | byte) == 0
 }
 
-impl Folder {
+impl ProcDir {
     /// Whether the address space that it has now holds a private copy of the page at `at`.
     pub(crate) fn has_copied(&self, at: Address) -> bool {
         let (mut entry, offset) = ([0; 8], at.0 / crate::thp::base_page().0 * 8);
@@ -111,7 +111,7 @@ impl Process {
         &self,
         range: Range,
         pages: PageSizes,
-        leads: &dyn Fn() -> Vec<Range>,
+        leads: &[Range],
         found: &mut Vec<Residency>,
     ) -> io::Result<()> {
         let range = range.inner(pages.huge);
@@ -128,7 +128,7 @@ impl Process {
         });
         match scanned {
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOTTY | libc::EINVAL)) => {
-                let parts = if range.size() > VAST { leads() } else { vec![range] };
+                let parts = if range.size() > VAST { leads } else { &[range] };
                 parts
                     .iter()
                     .try_for_each(|part| self.scan_entries(part.intersect(range), pages, found))
@@ -215,15 +215,15 @@ impl Process {
     }
 
     /// Whether the page at `at` holds only zeros.
-    pub fn is_blank(&self, at: Address, page: Bytes) -> bool {
-        let mut content = vec![0; page.0 as usize];
-        self.read(at, &mut content) && is_zero(&content)
+    fn is_blank(&self, at: Address, page: Bytes) -> bool {
+        // Most pages of data show that in their first bytes.
+        let is_zeros = |content: &mut [u8]| self.read(at, content) && is_zero(content);
+        is_zeros(&mut [0; 64]) && is_zeros(&mut vec![0; page.0 as usize])
     }
 
     /// How much of a block's own memory holds only zeros. Absent pages are not read, since that
     /// would fault them in. None if it is gone, or some of it is shared, swapped or unreadable.
-    pub fn waste(&self, at: Address, pages: PageSizes) -> Option<Bytes> {
-        let fill = self.fill(at, pages).ok()?;
+    pub fn zeros(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Bytes> {
         if fill.own == Bytes::ZERO
             || fill.swapped > Bytes::ZERO
             || self.is_shared(at, fill, pages)

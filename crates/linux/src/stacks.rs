@@ -4,9 +4,9 @@
 //! a guarded mapping is a stack only if a thread is seen to have one there.
 
 use crate::maps::{self, Mapping};
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::{Capabilities, Pid, Process};
-use pagefit_core::policy::Origin;
+use pagefit_core::memory::Origin;
 use pagefit_core::{Address, PageSizes, Range};
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
@@ -27,7 +27,7 @@ pub(crate) fn robust_list(thread: Pid) -> Option<Address> {
 }
 
 /// Only of a thread that is blocked.
-fn stack_pointer(process: &Folder, thread: Pid) -> Option<Address> {
+fn stack_pointer(process: &ProcDir, thread: Pid) -> Option<Address> {
     let call = process.text(&format!("task/{thread}/syscall")).ok()?;
     call.split_whitespace().nth_back(1)?.parse().ok()
 }
@@ -38,7 +38,7 @@ impl Stacks {
     }
 
     /// In address order. None while some thread's stack is unknown.
-    fn locate(&mut self, process: &Folder) -> Option<Vec<Address>> {
+    fn locate(&mut self, process: &ProcDir) -> Option<Vec<Address>> {
         let (known, threads) = (std::mem::take(&mut self.known), process.threads());
         for &thread in &threads {
             let found = known
@@ -60,7 +60,7 @@ impl Stacks {
         mappings: &[Mapping],
         pages: PageSizes,
     ) -> Vec<(Range, Origin)> {
-        let stacks = LazyCell::new(|| self.locate(&process.folder));
+        let stacks = LazyCell::new(|| self.locate(&process.dir));
         maps::tunable(mappings, pages.huge, |mapping, below| {
             let range = mapping.range;
             let has_a_thread = |all: &Vec<Address>| {

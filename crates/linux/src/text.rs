@@ -2,7 +2,7 @@
 
 use crate::backend::{COLLAPSE, reason_for};
 use pagefit_core::Bytes;
-use pagefit_core::policy::Reason;
+use pagefit_core::memory::SkipReason;
 use rustix::fs::StatVfsMountFlags;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use std::fs::File;
@@ -10,7 +10,7 @@ use std::io;
 
 /// Must come before a collapse: some kernels drop a file's whole cache, dirty pages too, when it
 /// has a huge page and is opened for writing.
-pub fn write_out(file: &File) -> Result<(), Reason> {
+pub fn write_out(file: &File) -> Result<(), SkipReason> {
     // `sync_file_range` would not do: on overlayfs it succeeds, and writes nothing.
     match file.sync_data() {
         // A file system that cannot be written may not have the call.
@@ -27,12 +27,12 @@ fn is_read_only(file: &File) -> bool {
 ///
 /// The kernel then drops the small mappings of each process that has it aligned, and their next
 /// fault maps the huge page. So no thread is paused while the file is read and copied.
-pub fn collapse_file(file: &File, offset: Bytes, huge: Bytes) -> Result<(), Reason> {
+pub fn collapse_file(file: &File, offset: Bytes, huge: Bytes) -> Result<(), SkipReason> {
     let size = huge.0 as usize;
     let (none, private) = (ProtFlags::empty(), MapFlags::PRIVATE);
     // SAFETY: this maps fresh addresses, and nothing else uses them until they are unmapped below.
     let room = unsafe { mmap_anonymous(std::ptr::null_mut(), 2 * size, none, private) };
-    let room = room.map_err(|_| Reason::MemoryLimit)?;
+    let room = room.map_err(|_| SkipReason::MemoryLimit)?;
     let at = room.map_addr(|address| address.next_multiple_of(size));
     // Before Linux 6.8, only an executable mapping can be collapsed.
     let code = ProtFlags::READ | ProtFlags::EXEC;

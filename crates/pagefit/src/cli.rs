@@ -1,9 +1,9 @@
 //! The command line.
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
 use pagefit_core::code::Threshold;
 use pagefit_core::planner::MAX_SIZES;
-use pagefit_core::{Address, Budget, Bytes, Percent, Tlb, parse_duration, tlb};
+use pagefit_core::{Address, Budget, Bytes, Percent, Tlb, parse_duration, parse_stall_limit, tlb};
 use pagefit_linux::Pid;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
@@ -19,6 +19,9 @@ const SNAPSHOT_RECORD_USAGE: &str =
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Log each decision to standard error; given twice, also the gain of each chosen block
+    #[arg(long, short, global = true, action = ArgAction::Count, display_order = 100)]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -44,6 +47,8 @@ pub enum Command {
     Export(Export),
     /// Carry out a plan or a hints file on a running process
     Apply(Apply),
+    /// Make the decisions in a trace again, and check that they are the same
+    Replay(Replay),
     /// List a process's translation sizes and contiguity, by mapping
     Show(Show),
     /// Model TLBs, page walks and SpOT on an address trace
@@ -152,6 +157,22 @@ pub struct Pauses {
 }
 
 #[derive(Args)]
+pub struct Tracing {
+    /// Save all that the decisions are made from, for `pagefit replay`; it holds none of the program's data
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Replay {
+    /// What --trace saved
+    pub trace: PathBuf,
+    /// Also print each action, as a line of JSON with its time
+    #[arg(long)]
+    pub actions: bool,
+}
+
+#[derive(Args)]
 pub struct Run {
     /// Start from a plan saved by `pagefit plan -o`
     #[arg(long, value_name = "FILE")]
@@ -165,6 +186,8 @@ pub struct Run {
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
+    #[command(flatten)]
+    pub tracing: Tracing,
     /// Print no summary
     #[arg(long, short)]
     pub quiet: bool,
@@ -192,16 +215,18 @@ pub struct Attach {
     #[command(flatten)]
     pub code: Code,
     /// The most time that changes may take in each quarter of a second
-    #[arg(long, value_name = "DURATION", value_parser = stall_limit, default_value = "5ms")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     /// Start from a plan saved by `pagefit plan -o`
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
+    #[command(flatten)]
+    pub tracing: Tracing,
     /// Only sample it, and say whether tuning would help
-    #[arg(long, conflicts_with_all = ["plan", "summary"])]
+    #[arg(long, conflicts_with_all = ["plan", "summary", "trace"])]
     pub dry_run: bool,
     /// Take back what attach and apply did to it
-    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "duration", "budget", "huge_budget", "code_threshold"])]
+    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "trace", "duration", "budget", "huge_budget", "code_threshold"])]
     pub undo: bool,
     #[command(flatten)]
     pub pauses: Pauses,
@@ -242,8 +267,10 @@ pub struct Daemon {
     #[arg(long, value_name = "FOLDER", requires = "node")]
     #[arg(default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
     pub service_account: PathBuf,
+    #[command(flatten)]
+    pub tracing: Tracing,
     /// Check the settings, and end
-    #[arg(long)]
+    #[arg(long, conflicts_with = "trace")]
     pub check: bool,
     /// Print the result of --check as one JSON object
     #[arg(long, requires = "check")]
@@ -407,7 +434,7 @@ pub struct Apply {
     #[arg(long, value_name = "FOLDER")]
     pub bpf: Option<PathBuf>,
     /// The most time that changes may take in each quarter of a second
-    #[arg(long, value_name = "DURATION", value_parser = stall_limit, default_value = "5ms")]
+    #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     #[command(flatten)]
     pub pauses: Pauses,
@@ -535,11 +562,6 @@ fn coverage(text: &str) -> Result<Percent, String> {
         .ok()
         .filter(valid)
         .ok_or_else(|| "give a percentage above 0 and up to 100, such as 99.9".into())
-}
-
-pub fn stall_limit(text: &str) -> Result<Duration, String> {
-    let limit = parse_duration(text).ok().filter(|limit| limit.as_millis() <= 250);
-    limit.ok_or_else(|| "give a duration of up to 250ms, such as 5ms".into())
 }
 
 pub fn preset(text: &str) -> Result<Tlb, String> {

@@ -6,16 +6,15 @@
 
 mod cli;
 mod commands;
-mod daemon;
 mod files;
 mod interrupts;
-mod journal;
+mod log;
 mod output;
 mod page;
 mod page_maps;
 mod samples;
 mod statistics;
-mod tuner;
+mod summary;
 
 use clap::Parser;
 use cli::{Cli, Command, Snapshot};
@@ -37,13 +36,14 @@ unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
 }
 
 fn dispatch(arguments: Vec<OsString>) -> i32 {
-    let command = match Cli::try_parse_from(arguments) {
-        Ok(cli) => cli.command,
+    let Cli { command, verbose } = match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli,
         Err(error) => {
             _ = error.print();
             return error.exit_code();
         }
     };
+    let is_logging = log::start(verbose);
     let failed = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
     let result = match command {
         Command::Doctor(options) => match &options.program {
@@ -51,7 +51,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
             None => commands::doctor::doctor(options.output),
         },
         Command::Align(options) => commands::align::align(options),
-        Command::Run(options) => commands::run::run(options),
+        Command::Run(options) => commands::run::run(options, is_logging),
         Command::Record(options) => commands::record::record(options),
         Command::Plan(options) => commands::plan::plan(options),
         Command::Apply(options) => commands::apply::apply(options),
@@ -61,6 +61,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Export(options) => commands::export::export(options),
         Command::Top(options) => commands::top::top(options),
         Command::Daemon(options) => commands::daemon::daemon(options),
+        Command::Replay(options) => commands::replay::replay(options),
         Command::Show(options) => commands::show::show(options),
         Command::Sim(options) => commands::sim::sim(options),
         Command::Snapshot(Snapshot::Record(options)) => commands::snapshot::record(options),

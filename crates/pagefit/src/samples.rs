@@ -3,9 +3,9 @@
 use crate::files::{self, Input};
 use crate::output::{self, failure};
 use anyhow::Result;
+use pagefit_core::memory::SkipReason;
 use pagefit_core::plan::Plan;
 use pagefit_core::planner::{self, GRAIN, Histogram, MAX_PAGES, Request};
-use pagefit_core::policy::Reason;
 use pagefit_core::profile::{Kind, Profile};
 use pagefit_linux::Pid;
 use pagefit_sample::perf_data::{Recording, Tally};
@@ -134,7 +134,7 @@ impl Samples {
     }
 
     /// Why most of them can have no huge page, if so.
-    pub fn mostly_barred(&self) -> Option<Reason> {
+    pub fn mostly_barred(&self) -> Option<SkipReason> {
         let profile = self.profile.as_ref()?;
         let barred = profile.regions.iter().filter(|region| region.barred.is_some());
         let counts = Vec::from_iter(barred.map(|r| (profile.misses_in(r).count(), r.barred)));

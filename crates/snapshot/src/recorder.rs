@@ -6,7 +6,7 @@ use crate::{MemoryFile, SnapshotError};
 use pagefit_core::working_set::{WorkingSet, group};
 use pagefit_core::{Address, Bytes};
 use pagefit_linux::maps::Mapping;
-use pagefit_linux::process::Folder;
+use pagefit_linux::process::ProcDir;
 use pagefit_linux::thp::base_page;
 use pagefit_linux::{Pid, Process};
 use std::time::{Duration, Instant};
@@ -67,7 +67,7 @@ impl<'a> Recorder<'a> {
 
     /// Does what is due, and returns how long to sleep. A VMM is one of the `candidates` that maps
     /// the file.
-    pub fn step<All: IntoIterator<Item = Folder>>(
+    pub fn step<All: IntoIterator<Item = ProcDir>>(
         &mut self,
         candidates: impl FnOnce() -> All,
     ) -> Duration {
@@ -88,7 +88,7 @@ impl<'a> Recorder<'a> {
         all
     }
 
-    fn search(&mut self, candidates: impl IntoIterator<Item = Folder>) {
+    fn search(&mut self, candidates: impl IntoIterator<Item = ProcDir>) {
         for folder in candidates.into_iter().filter(|folder| folder.pid != Pid::this()) {
             if !self.vmms.iter().any(|vmm| vmm.pid() == folder.pid && vmm.is_current()) {
                 let vmm = Process::open(folder).ok().filter(|p| !self.mappings_in(p).is_empty());

@@ -1,7 +1,7 @@
 //! Passes on the two signals that the supervisor cannot catch, where the tuner cannot either.
 
 use super::{LOOK, exit_now, fork, has_own_group, stop_with};
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::{Pid, signals};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::io;
@@ -11,7 +11,7 @@ use std::io;
 pub(super) fn start(tuner: Pid, program: Pid) -> io::Result<(Pid, io::PipeWriter)> {
     let (alive, holder) = io::pipe()?;
     let (supervisor, tuner, program) =
-        (Folder::of(Pid::this())?, Folder::of(tuner)?, Folder::of(program)?);
+        (ProcDir::of(Pid::this())?, ProcDir::of(tuner)?, ProcDir::of(program)?);
     let leads = supervisor.pid.group() == supervisor.pid;
     if let Some(guard) = fork()? {
         return Ok((guard, holder));

@@ -1,7 +1,7 @@
 //! The running command, as the tuner sees it.
 
 use super::{LOOK, Options, TUNER, has_own_group, stop_with};
-use crate::process::{self, Folder};
+use crate::process::{self, ProcDir};
 use crate::remote::{self, Helper, PEEK, Wrappers};
 use crate::signals::{self, SignalSet, Status};
 use crate::{Pid, capabilities};
@@ -22,8 +22,8 @@ pub enum Wake {
 }
 
 pub struct Job {
-    program: Folder,
-    supervisor: Option<Folder>,
+    program: ProcDir,
+    supervisor: Option<ProcDir>,
     wrappers: Option<Wrappers>,
     /// Whether the tuner has stopped the supervisor, because the program stopped.
     has_stopped_supervisor: bool,
@@ -36,13 +36,13 @@ pub struct Job {
 
 /// Whether the process group that the supervisor leads holds only pagefit's processes.
 fn is_alone(supervisor: Pid) -> bool {
-    let parent = |pid: Pid| Some(Folder::of(pid).ok()?.stat()?.parent);
+    let parent = |pid: Pid| Some(ProcDir::of(pid).ok()?.stat()?.parent);
     let mut group = process::all_pids(Path::new("/")).filter(|pid| pid.group() == supervisor);
     group.all(|pid| pid == supervisor || parent(pid) == Some(supervisor))
 }
 
 /// Whether it is stopped for using the terminal. The last field of `stat` then holds the signal.
-fn waits_for_terminal(process: &Folder) -> bool {
+fn waits_for_terminal(process: &ProcDir) -> bool {
     let stat = process.text("stat").unwrap_or_default();
     let signal = stat.split_whitespace().last().and_then(|field| field.parse().ok());
     process.is_stopped() && matches!(signal, Some(libc::SIGTTIN | libc::SIGTTOU))
@@ -50,7 +50,7 @@ fn waits_for_terminal(process: &Folder) -> bool {
 
 /// None where ptrace is denied, or where a seccomp filter would punish the program for it.
 fn follow(program: Pid) -> Option<Wrappers> {
-    let status = Folder::of(Pid::this()).ok()?.text("status").ok()?;
+    let status = ProcDir::of(Pid::this()).ok()?.text("status").ok()?;
     let filters = crate::number(&status, "Seccomp_filters").unwrap_or(0);
     let is_safe = filters == 0 || capabilities::works(|| remote::can_make_a_helper(filters));
     is_safe.then(|| Wrappers::follow(program, filters).ok())?
@@ -61,8 +61,8 @@ impl Job {
     pub(super) fn new(program: Pid, supervisor: Option<Pid>, options: Options) -> io::Result<Self> {
         rustix::thread::set_name(&std::ffi::CString::new(TUNER)?).ok();
         Ok(Self {
-            program: Folder::of(program)?,
-            supervisor: supervisor.map(Folder::of).transpose()?,
+            program: ProcDir::of(program)?,
+            supervisor: supervisor.map(ProcDir::of).transpose()?,
             wrappers: options.helpers.then(|| follow(program)).flatten(),
             has_stopped_supervisor: false,
             was_stopped_alone: false,
@@ -89,12 +89,12 @@ impl Job {
     }
 
     /// The program, and all that it has started.
-    pub fn processes(&self) -> Vec<Folder> {
+    pub fn processes(&self) -> Vec<ProcDir> {
         if self.supervisor.is_some() {
             return process::descendants(Path::new("/"), Pid::this());
         }
         // A detached tuner adopts no orphans, and knows only those that have a helper.
-        let known = self.wrappers.iter().flat_map(Wrappers::programs).flat_map(Folder::of);
+        let known = self.wrappers.iter().flat_map(Wrappers::programs).flat_map(ProcDir::of);
         let below = process::descendants(Path::new("/"), self.program.pid);
         below.into_iter().chain(self.program.try_clone()).chain(known).collect()
     }

@@ -18,7 +18,7 @@ mod supervisor;
 
 pub use job::{Job, Wake};
 
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::signals::{self, SignalSet, Status};
 use crate::{Pid, check};
 use rustix::process as proc;
@@ -185,7 +185,7 @@ fn has_own_group(program: Pid) -> bool {
 }
 
 /// Stops `target`, because the supervisor was found stopped.
-fn stop_with(supervisor: &Folder, target: Pid) {
+fn stop_with(supervisor: &ProcDir, target: Pid) {
     signals::send(target, libc::SIGSTOP, None);
     // The SIGCONT that it passed on may have come before that.
     if !supervisor.is_stopped() {

@@ -2,7 +2,7 @@
 
 use super::{Verdict, exit_now, guard, has_own_group};
 use crate::Pid;
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::signals::{self, Signal, SignalSet, Status};
 use rustix::process::{self as proc, DumpableBehavior};
 use std::io::{self, Read, Write};
@@ -105,7 +105,7 @@ impl Supervisor {
     /// one that came earlier has woken the program, and one that comes later cancels the stop.
     fn stop(&self, number: i32) {
         let is_stopped =
-            || Folder::of(self.program).ok()?.stat().filter(|s| "Tt".contains(s.state));
+            || ProcDir::of(self.program).ok()?.stat().filter(|s| "Tt".contains(s.state));
         let set = SignalSet::of(&[number]);
         signals::set_ignored(number, false);
         if number == libc::SIGSTOP && is_stopped().is_none() {

@@ -1,10 +1,10 @@
 //! How much memory a process and the machine have.
 
-use super::{Folder, Pid};
+use super::{Pid, ProcDir};
 use pagefit_core::Bytes;
 use std::{io, path::Path};
 
-impl Folder {
+impl ProcDir {
     /// The resident anonymous memory. Reading it takes no lock.
     pub fn anonymous(&self) -> io::Result<Bytes> {
         let mut text = self.text("statm")?;

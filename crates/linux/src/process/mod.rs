@@ -107,12 +107,12 @@ pub struct Usage {
 }
 
 /// A process's folder in /proc. Unlike [`Process`] it needs no permission, and outlives `exec`.
-pub struct Folder {
+pub struct ProcDir {
     pub pid: Pid,
     dir: File,
 }
 
-impl Folder {
+impl ProcDir {
     pub fn open(root: &Path, pid: Pid) -> io::Result<Self> {
         Ok(Self { pid, dir: File::open(root.join("proc").join(pid.to_string()))? })
     }
@@ -295,21 +295,21 @@ pub fn raise_descriptor_limit() {
 
 /// One program's address space.
 pub struct Process {
-    pub folder: Folder,
+    pub dir: ProcDir,
     pub(crate) pagemap: File,
     memory: Option<File>,
 }
 
 impl Process {
-    pub fn open(folder: Folder) -> io::Result<Self> {
-        let pagemap = folder.file(&folder.live("pagemap"), OFlags::RDONLY)?;
+    pub fn open(dir: ProcDir) -> io::Result<Self> {
+        let pagemap = dir.file(&dir.live("pagemap"), OFlags::RDONLY)?;
         // Under Yama only an ancestor may open this, but anyone with the same uid can `show`.
-        let memory = folder.file(&folder.live("mem"), OFlags::RDONLY).ok();
-        Ok(Self { folder, pagemap, memory })
+        let memory = dir.file(&dir.live("mem"), OFlags::RDONLY).ok();
+        Ok(Self { dir, pagemap, memory })
     }
 
     pub fn pid(&self) -> Pid {
-        self.folder.pid
+        self.dir.pid
     }
 
     /// Whether the address space that was opened is still in use.
@@ -340,18 +340,18 @@ impl Process {
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
-        maps::parse(BufReader::new(self.folder.file(&self.folder.live("maps"), OFlags::RDONLY)?))
+        maps::parse(BufReader::new(self.dir.file(&self.dir.live("maps"), OFlags::RDONLY)?))
     }
 
     /// Adds sizes and advice. This walks every page table, so it is never polled.
     pub fn detailed_mappings(&self) -> io::Result<Vec<Mapping>> {
-        maps::parse(BufReader::new(self.folder.file(&self.folder.live("smaps"), OFlags::RDONLY)?))
+        maps::parse(BufReader::new(self.dir.file(&self.dir.live("smaps"), OFlags::RDONLY)?))
     }
 
     /// Whether it turned huge pages off for itself with `prctl`.
     pub fn has_opted_out(&self) -> bool {
-        self.folder
-            .text(&self.folder.live("status"))
+        self.dir
+            .text(&self.dir.live("status"))
             .is_ok_and(|text| crate::number(&text, "THP_enabled") == Some(0))
     }
 }

@@ -1,9 +1,9 @@
 //! Which processes there are, and how they are related.
 
-use super::{Folder, Pid, Stat};
+use super::{Pid, ProcDir, Stat};
 use std::path::Path;
 
-impl Folder {
+impl ProcDir {
     /// Its parent, that one's parent, and so on.
     pub fn ancestors(&self) -> impl Iterator<Item = (Pid, Stat)> {
         let parent = |child: &Stat| Some((child.parent, Self::of(child.parent).ok()?.stat()?));
@@ -28,13 +28,13 @@ pub fn all_pids(root: &Path) -> impl Iterator<Item = Pid> + use<> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid))
 }
 
-pub fn everyone(root: &Path) -> impl Iterator<Item = Folder> {
-    all_pids(root).filter_map(move |pid| Folder::open(root, pid).ok())
+pub fn everyone(root: &Path) -> impl Iterator<Item = ProcDir> {
+    all_pids(root).filter_map(move |pid| ProcDir::open(root, pid).ok())
 }
 
 /// Every process below `ancestor`.
-pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
-    let Ok(top) = Folder::open(root, ancestor) else { return Vec::new() };
+pub fn descendants(root: &Path, ancestor: Pid) -> Vec<ProcDir> {
+    let Ok(top) = ProcDir::open(root, ancestor) else { return Vec::new() };
     let parents: Option<Vec<(Pid, Pid)>> = top.children().is_none().then(|| {
         everyone(root).filter_map(|folder| Some((folder.stat()?.parent, folder.pid))).collect()
     });
@@ -46,7 +46,7 @@ pub fn descendants(root: &Path, ancestor: Pid) -> Vec<Folder> {
             None => parent.children().unwrap_or_default(),
         };
         // Asking the opened folder for its parent rules out a pid that was reused meanwhile.
-        let opened = children.into_iter().filter_map(|pid| Folder::open(root, pid).ok());
+        let opened = children.into_iter().filter_map(|pid| ProcDir::open(root, pid).ok());
         found.extend(opened.filter(|child| child.stat().is_some_and(|s| s.parent == parent_pid)));
         next += 1;
     }

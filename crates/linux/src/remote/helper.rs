@@ -14,7 +14,7 @@
 //! pagefit. It has no descriptors, and is in a session of its own.
 
 use super::{AT_SYSCALL, Paused, RemoteError, SyscallStop, arch, next_stop, poke, request};
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::signals::{self, Status};
 use crate::{Pid, Process};
 use pagefit_core::{Address, Bytes, Range};
@@ -90,7 +90,7 @@ impl Task {
 pub struct Helper {
     task: Task,
     /// The program, and where its stack began. That changes when it calls `exec` or exits.
-    owner: (Folder, u64),
+    owner: (ProcDir, u64),
     has_ended: Cell<bool>,
 }
 
@@ -98,7 +98,7 @@ impl Helper {
     /// Makes one for a process whose only thread is paused, with all its registers still zero.
     pub(super) fn new(paused: &mut Paused, process: &Process) -> Result<Self, RemoteError> {
         let owner =
-            (process.folder.try_clone()?, process.folder.stat().ok_or(RemoteError::NotNow)?.stack);
+            (process.dir.try_clone()?, process.dir.stat().ok_or(RemoteError::NotNow)?.stack);
         let strings = paused.stack()?.align_down(Bytes(8)) - STRINGS_BELOW;
         // That folder keeps no mount busy.
         let text = format!("{HELPER:\0<16}{:\0<8}", "/");
@@ -128,7 +128,7 @@ impl Helper {
         let options = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL) as u64;
         request(libc::PTRACE_SETOPTIONS as _, helper.task.id, 0, options)?;
         // Until it has exited, `pgrep -f` would find itself a second time. No wait reports that.
-        let (leader, began) = (Folder::of(leader.id)?, Instant::now());
+        let (leader, began) = (ProcDir::of(leader.id)?, Instant::now());
         while leader.stat().is_some_and(|stat| stat.stack != 0) && began.elapsed() < super::DEADLINE
         {
             std::thread::sleep(Duration::from_micros(10));

@@ -213,7 +213,7 @@ fn check_filters(status: &str, shared: u64) -> Result<(), RemoteError> {
 
 /// Why no thread of a process could be paused, as far as can be told without trying.
 pub fn foreseen(process: &Process) -> Result<(), RemoteError> {
-    let status = process.folder.text(&process.folder.live("status"))?;
+    let status = process.dir.text(&process.dir.live("status"))?;
     check_filters(&status, 0)?;
     match crate::number(&status, "TracerPid") {
         Some(1..) => Err(RemoteError::Traced),
@@ -243,7 +243,7 @@ pub struct Paused<'a> {
 impl<'a> Paused<'a> {
     fn unstopped(process: &'a Process, thread: Pid, access: Access) -> Result<Self, RemoteError> {
         let stubs = access.stubs.ok_or(RemoteError::Unsupported)?;
-        let status = process.folder.text(&format!("task/{thread}/status"))?;
+        let status = process.dir.text(&format!("task/{thread}/status"))?;
         check_filters(&status, access.shared_filters)?;
         let _job_control = SignalSet::of(&[libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU]).defer();
         let (stop, saved, diverted, _watchdog) = (None, None, None, Watchdog::new());
@@ -272,9 +272,9 @@ impl<'a> Paused<'a> {
 
     /// Pauses a running thread. SIGCHLD must be blocked and not ignored: see [`prepare`].
     pub fn new(process: &'a Process, thread: Pid, access: Access) -> Result<Self, RemoteError> {
-        let status = || process.folder.text(&format!("task/{thread}/status"));
+        let status = || process.dir.text(&format!("task/{thread}/status"));
         let options = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXIT;
-        let is_worker = process.folder.thread_stat(thread).is_none_or(|stat| stat.is_kernel_worker);
+        let is_worker = process.dir.thread_stat(thread).is_none_or(|stat| stat.is_kernel_worker);
         if !process.is_current() || is_worker || is_stray(thread) {
             return Err(RemoteError::NotNow);
         }
@@ -292,7 +292,7 @@ impl<'a> Paused<'a> {
         request(libc::PTRACE_INTERRUPT as _, thread, 0, 0)?;
         paused.wait(INTERRUPTED)?;
         if !process.is_current()
-            || process.folder.file(&format!("task/{thread}"), rustix::fs::OFlags::PATH).is_err()
+            || process.dir.file(&format!("task/{thread}"), rustix::fs::OFlags::PATH).is_err()
         {
             return Err(RemoteError::NotNow);
         }
@@ -339,7 +339,7 @@ impl<'a> Paused<'a> {
     }
 
     fn is_lost(&self) -> bool {
-        let status = self.process.folder.text(&format!("task/{}/status", self.thread));
+        let status = self.process.dir.text(&format!("task/{}/status", self.thread));
         status.is_ok_and(|s| {
             crate::number(&s, "TracerPid") == Some(0)
                 || crate::field(&s, "State").is_some_and(|state| state.starts_with('Z'))
@@ -374,7 +374,7 @@ impl<'a> Paused<'a> {
         let Some((thread, stub)) = arch::Diversion::user(self.process, self.stubs) else {
             return false;
         };
-        let Ok(call) = self.process.folder.text(&format!("task/{thread}/syscall")) else {
+        let Ok(call) = self.process.dir.text(&format!("task/{thread}/syscall")) else {
             return false;
         };
         // The last word is where a thread waits. One that runs must be paused to tell.
@@ -391,13 +391,13 @@ impl<'a> Paused<'a> {
     /// Readies the thread for calls.
     pub fn divert(&mut self, access: Access) -> Result<(), RemoteError> {
         let saved = self.saved.as_ref().ok_or(RemoteError::NotNow)?;
-        let status = self.process.folder.text(&format!("task/{}/status", self.thread))?;
+        let status = self.process.dir.text(&format!("task/{}/status", self.thread))?;
         check_filters(&status, access.shared_filters)?;
         let dispatched = query::<4>(PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG, self.thread)
             .is_ok_and(|c| c[0] != 0);
         if dispatched {
             return Err(RemoteError::Filtered);
-        } else if self.process.folder.is_frozen()
+        } else if self.process.dir.is_frozen()
             || self.is_in_critical_section(saved.ip())
             || self.is_stub_in_use(saved.ip(), access)
         {

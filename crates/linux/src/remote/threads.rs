@@ -23,7 +23,7 @@ pub struct Threads {
 impl Threads {
     /// Reads the list of threads again.
     pub fn refresh(&mut self, process: &Process) {
-        let all = process.folder.threads();
+        let all = process.dir.threads();
         self.new = all.iter().rev().copied().filter(|&t| !self.exists(t)).take(PER_LOOK).collect();
         self.all = all;
         self.all.sort_unstable();
@@ -49,7 +49,7 @@ impl Threads {
     /// Threads that are on a CPU or waiting for one.
     pub fn running(&mut self, process: &Process) -> Vec<Pid> {
         let mut few = self.next_few();
-        few.retain(|&thread| process.folder.thread_stat(thread).is_some_and(|s| s.state == 'R'));
+        few.retain(|&thread| process.dir.thread_stat(thread).is_some_and(|s| s.state == 'R'));
         self.busy.clone_from(&few);
         few
     }
@@ -66,7 +66,7 @@ impl Threads {
         if arch::MENDS_CALLS {
             return true;
         }
-        let status = process.folder.text(&format!("task/{thread}/status")).unwrap_or_default();
+        let status = process.dir.text(&format!("task/{thread}/status")).unwrap_or_default();
         let Some(now) = crate::number(&status, "voluntary_ctxt_switches") else { return false };
         self.switches.insert(thread, now) == Some(now)
     }
@@ -84,7 +84,7 @@ impl Threads {
     fn callers(&mut self, process: &Process) -> Vec<Pid> {
         let mut ranked = Vec::new();
         for thread in self.next_few() {
-            let call = process.folder.text(&format!("task/{thread}/syscall")).unwrap_or_default();
+            let call = process.dir.text(&format!("task/{thread}/syscall")).unwrap_or_default();
             let mut words = call.split_whitespace();
             let call = words.next().unwrap_or("");
             let arguments: Vec<u64> =
@@ -101,7 +101,7 @@ impl Threads {
         ranked.sort_unstable();
         let awake = |&thread: &Pid| {
             process
-                .folder
+                .dir
                 .thread_stat(thread)
                 .is_some_and(|s| "RS".contains(s.state) && !s.is_kernel_worker)
         };

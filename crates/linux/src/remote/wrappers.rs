@@ -6,7 +6,7 @@
 //! is complete. It is let go there, so no program runs an instruction while it is traced.
 
 use super::{AT_SYSCALL, Access, Helper, Paused, RemoteError, SyscallStop, request};
-use crate::process::Folder;
+use crate::process::ProcDir;
 use crate::{Pid, Process};
 use pagefit_core::Address;
 use rustix::fs::OFlags;
@@ -56,7 +56,7 @@ pub struct Wrappers {
 
 /// Whether running this file gives a process what it has when it is not traced. A setuid file, one
 /// with capabilities, and whatever an unknown interpreter runs may not.
-fn is_unprivileged(process: &Folder, path: &str, interpreters: u32) -> bool {
+fn is_unprivileged(process: &ProcDir, path: &str, interpreters: u32) -> bool {
     let base = if path.starts_with('/') { "root" } else { "cwd/" };
     // These name other files for pagefit than for the process.
     if path.starts_with("/proc/") || path.starts_with("/dev/") {
@@ -83,15 +83,15 @@ fn may_exec(pid: Pid, at: Address) -> Option<bool> {
     let process = open(pid).ok()?;
     let path = process.read_string(at)?;
     // The kernel follows four `#!` lines.
-    Some(is_unprivileged(&process.folder, &path, 4))
+    Some(is_unprivileged(&process.dir, &path, 4))
 }
 
 fn open(pid: Pid) -> io::Result<Process> {
-    Folder::of(pid).and_then(Process::open)
+    ProcDir::of(pid).and_then(Process::open)
 }
 
 /// The first argument names a script's interpreter, and the applet of a multi-call binary.
-fn is_one_of(names: &[&str], process: &Folder) -> bool {
+fn is_one_of(names: &[&str], process: &ProcDir) -> bool {
     let arguments = process.text("cmdline").unwrap_or_default();
     let name = arguments.split('\0').next().and_then(|first| first.rsplit('/').next());
     // A user's own `./time` is a program like any other.
@@ -139,14 +139,14 @@ impl Wrappers {
 
     /// A helper must end before the program's parent learns that the program has, which takes a
     /// parent that is traced.
-    fn may_have_a_helper(&mut self, process: &Folder) -> Option<bool> {
+    fn may_have_a_helper(&mut self, process: &ProcDir) -> Option<bool> {
         if is_one_of(NEEDS_ITS_OWN_ADDRESS_SPACE, process) {
             return Some(false);
         } else if process.pid == self.first {
             return Some(true);
         }
         self.sweep();
-        let parent = Folder::of(process.stat()?.parent).ok()?;
+        let parent = ProcDir::of(process.stat()?.parent).ok()?;
         let tracer = crate::number(&parent.text("status").ok()?, "TracerPid")?;
         let most = HELPERS_PER_CORE * std::thread::available_parallelism().ok()?.get();
         let is_ours = [parent.pid, Pid(tracer as i32)].contains(&Pid::this());
@@ -189,8 +189,8 @@ impl Wrappers {
             },
             AT_EXEC => open(pid).is_ok_and(|process| {
                 let is_native = super::arch::Registers::get(pid).is_ok();
-                let stays = is_native && is_one_of(WRAPPERS, &process.folder);
-                if !stays && self.may_have_a_helper(&process.folder) == Some(true) {
+                let stays = is_native && is_one_of(WRAPPERS, &process.dir);
+                if !stays && self.may_have_a_helper(&process.dir) == Some(true) {
                     // Without one it runs untuned, and the summary says so.
                     _ = self.add_helper(&process);
                 }

@@ -156,7 +156,7 @@ impl Registers {
     fn whole_transfer(&self, process: &Process) -> Option<(usize, usize)> {
         let file = || {
             rustix::fs::fstat(
-                process.folder.file(&format!("fd/{}", self.0[RDI] as i32), OFlags::PATH).ok()?,
+                process.dir.file(&format!("fd/{}", self.0[RDI] as i32), OFlags::PATH).ok()?,
             )
             .ok()
         };
@@ -224,7 +224,7 @@ fn words_of(bytes: &[u8]) -> Vec<u64> {
 
 /// Whether a handler is about to run, and so would have cut the call short anyway.
 fn has_signal_to_handle(process: &Process, thread: Pid) -> bool {
-    let status = process.folder.text(&format!("task/{thread}/status")).unwrap_or_default();
+    let status = process.dir.text(&format!("task/{thread}/status")).unwrap_or_default();
     let set = |key: &str| crate::mask(&status, key);
     (set("SigPnd") | set("ShdPnd")) & set("SigCgt") & !set("SigBlk") != 0
 }

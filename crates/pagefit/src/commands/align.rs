@@ -3,11 +3,11 @@
 use crate::cli;
 use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
-use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::{Bytes, PageSizes};
 use pagefit_elf::{Aligned, Elf, ElfError, Obstacle, Padding, Text};
 use pagefit_linux::coalesce;
+use pagefit_linux::root;
 use pagefit_linux::thp::{Thp, base_page};
 use serde::Serialize;
 use std::fs::{self, File};

@@ -3,24 +3,28 @@
 use super::record::{self, Answer};
 use crate::cli;
 use crate::files::{self, Destination};
-use crate::journal::{ATTACHED, END_THE_OTHER, Journals};
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Family, Service, Summary, Throttle, Tuner};
+use crate::summary::Summary;
 use anyhow::Result;
-use pagefit_core::{Bytes, verdict};
+use pagefit_core::Bytes;
+use pagefit_engine::{Goal, Start, Status, verdict};
 use pagefit_linux::remote::{self, RemoteError};
-use pagefit_linux::{Capabilities, Pid, Process};
+use pagefit_linux::{Capabilities, Pid, Process, root};
+use pagefit_runtime::journal::{ATTACHED, END_THE_OTHER, Journals};
+use pagefit_runtime::{Journaling, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::Source;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const DRY_RUN: Duration = Duration::from_secs(10);
+/// The longest that hot blocks stay small, so that the gain of the others can be measured.
+const HOLD_BACK: Duration = Duration::from_secs(10);
 /// Progress is told no more often than this.
 const TELL: Duration = Duration::from_secs(5);
 
 /// Fails if it can be told at once that nothing could be changed.
 pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()> {
-    if process.folder.has_lost_its_main_thread() && !capabilities.may_pause {
+    if process.dir.has_lost_its_main_thread() && !capabilities.may_pause {
         let cause = "its main thread has exited, and the kernel takes changes from outside only through that one";
         let fix = "give --pause-threads, with which a system call can be cut short, or start it with pagefit run";
         return Err(failure(format!("cannot change process {}: {cause}", process.pid()), fix));
@@ -65,8 +69,7 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
     output::note(&format!("sampling process {pid} for {duration:?}; nothing will be changed"));
     let profile = record::watch(pid, Source::Auto, Some(duration), options.pauses)?;
     let verdict = verdict::judge(&profile, &super::plan::request(None, options.budgets));
-    let capabilities =
-        Capabilities::probe(crate::tuner::root()).with_pauses(options.pauses.pause_threads);
+    let capabilities = Capabilities::probe(root()).with_pauses(options.pauses.pause_threads);
     if let Some((cause, fix)) = capabilities.obstacle() {
         output::note(&format!("warning: attach could not tune it: {cause}\n  fix: {fix}"));
     } else if let Some(error) =
@@ -102,21 +105,22 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     let (pid, plan) = (options.pid, options.plan.as_deref().map(files::load_plan).transpose()?);
     let saving = |path| Destination::new(path)?.spares(options.plan.as_deref());
     let destination = options.summary.as_deref().map(saving).transpose()?;
+    let trace = options.tracing.trace.as_deref();
+    super::check_trace(
+        trace,
+        options.plan.as_deref().into_iter().chain(options.summary.as_deref()),
+    )?;
     remote::prepare();
     let (process, journals) = (super::open(pid)?, Journals::open()?);
-    let top = Rc::new(journals.take_or_explain(&process.folder)?);
-    if let Some(user) = journals.other_keeper(&process.folder) {
+    let top = Rc::new(journals.take_or_explain(&process.dir)?);
+    if let Some(user) = journals.other_user(&process.dir) {
         output::note(&format!(
             "warning: user {user} has tuned it before; your budgets and --undo leave that out"
         ));
     }
-    let (throttle, journals) = (Throttle::new(options.stall_limit), Rc::new(journals));
-    let service = Service { throttle, journals, top };
-    let family = Family::Of(process.folder.try_clone()?);
-    let mut tuner = Tuner::new(super::goal(options.budgets, options.code, plan), family)
-        .with_service(service)
-        .with_pauses(options.pauses.pause_threads);
-    let capabilities = tuner.capabilities();
+    let mut runtime =
+        Runtime::new(calibration::cached().unwrap_or_default(), options.pauses.pause_threads);
+    let capabilities = runtime.capabilities();
     if let Some((cause, fix)) = capabilities.obstacle() {
         return Err(failure(format!("cannot tune process {pid}: {cause}"), fix));
     }
@@ -125,17 +129,27 @@ pub fn attach(options: cli::Attach) -> Result<()> {
         output::note(&format!("tuning process {pid} until it ends; Ctrl-C detaches"));
     }
 
-    let (start, mut told) = (Instant::now(), (Duration::ZERO, Bytes::ZERO));
-    tuner.watch(options.duration, |tuner| {
-        let ((huge, all), now) = (tuner.standing(), start.elapsed());
-        if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(all) >= 0.05 {
-            output::note(&format!("{:>4} s: {huge} of {all} on huge pages", now.as_secs()));
+    runtime.trace(super::open_trace(trace)?);
+    let mut settings =
+        super::settings(Goal::Tune, Start::Running, options.budgets, options.code, plan.clone());
+    settings.limits.stall_limit = Some(options.stall_limit);
+    settings.hold_back = Some(options.duration.map_or(HOLD_BACK, |all| HOLD_BACK.min(all / 4)));
+    let journaling = Journaling { journals: Rc::new(journals), top };
+    let id = runtime.add(
+        Service::new(Tree::Below(process.dir.try_clone()?), Some(Source::Auto), Some(journaling)),
+        settings,
+    );
+    let mut told = (Duration::ZERO, Bytes::ZERO);
+    runtime.watch(id, options.duration, |runtime| {
+        let (Status { huge, resident, .. }, now) = (runtime.status(id), runtime.now());
+        if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(resident) >= 0.05 {
+            output::note(&format!("{:>4} s: {huge} of {resident} on huge pages", now.as_secs()));
             told = (now, huge);
         }
     });
 
-    let any_stay = tuner.standing().0 > Bytes::ZERO;
-    let summary = Summary::new(tuner.finish(), None, false);
+    let any_stay = runtime.status(id).huge > Bytes::ZERO;
+    let summary = Summary::new(runtime.finish(id), plan.as_ref(), None, false);
     destination.map_or(Ok(()), |destination| destination.save_json(&summary))?;
     let any_stay =
         any_stay || summary.processes.iter().any(|p| !p.hinted.is_empty() || !p.sticky.is_empty());

@@ -1,14 +1,14 @@
 //! `pagefit daemon`
 
 use crate::cli;
-use crate::daemon::config::{Config, DEFAULT_PATH};
-use crate::daemon::{Daemon, PRESSURE, pods::Pods};
 use crate::output::{self, VERSION, failure, note};
-use crate::tuner::root;
 use anyhow::Result;
 use pagefit_core::Budget;
+use pagefit_daemon::config::{Config, DEFAULT_PATH};
+use pagefit_daemon::{Daemon, PRESSURE, pods::Pods};
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, cgroup, remote};
+use pagefit_runtime::Runtime;
 use sd_notify::NotifyState;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -17,8 +17,7 @@ use std::time::{Duration, Instant};
 const ASSURE: Duration = Duration::from_secs(10);
 
 /// One unit and one DaemonSet must run on every kind of machine, so these are no failures.
-fn warn_of_limits() {
-    let able = Capabilities::probe(root());
+fn warn_of_limits(able: &Capabilities) {
     let warn = |cause: &str, fix: &str| note(&format!("warning: {}", failure(cause, fix)));
     if let Some((cause, fix)) = able.obstacle() {
         warn(&format!("nothing can be tuned: {cause}"), fix);
@@ -66,6 +65,7 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
         let valid = format!("valid: {}\n", output::text(&summary));
         return output::print(&if options.json { output::json(&answer)? } else { valid });
     }
+    super::check_trace(options.tracing.trace.as_deref(), file.as_deref().map(Path::new))?;
     note(&summary);
     super::check_proc()?;
     // The threads inherit these.
@@ -76,9 +76,12 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
     for signal in [libc::SIGPIPE, libc::SIGXFSZ] {
         signals::set_ignored(signal, true);
     }
-    warn_of_limits();
+    // The daemon measures the gain in each service, and so needs no calibration.
+    let mut runtime = Runtime::new(Default::default(), false);
+    warn_of_limits(runtime.capabilities());
+    runtime.trace(super::open_trace(options.tracing.trace.as_deref())?);
     let pods = options.node.as_deref().map(|node| Pods::follow(node, &options.service_account));
-    let mut daemon = Daemon::new(config, &options.state, pods.transpose()?)?;
+    let mut daemon = Daemon::new(config, &options.state, pods.transpose()?, runtime)?;
     _ = sd_notify::notify(&[NotifyState::Ready]);
     let mut assured = Instant::now();
     loop {
@@ -86,7 +89,10 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
             Some(libc::SIGHUP) => {
                 daemon.reload(Config::load_again(options.config.as_deref()).map(with_flags));
             }
-            Some(_) => return Ok(()),
+            Some(_) => {
+                daemon.stop();
+                return Ok(());
+            }
             None if assured.elapsed() >= ASSURE => {
                 _ = sd_notify::notify(&[NotifyState::Watchdog]);
                 assured = Instant::now();

@@ -2,10 +2,10 @@
 
 use crate::cli;
 use crate::output::{self, VERSION};
-use crate::tuner::root;
 use anyhow::Result;
 use pagefit_linux::coalesce::{self, Coalescing, Switch};
 use pagefit_linux::idle::IdlePages;
+use pagefit_linux::root;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, remote};
 use serde::Serialize;

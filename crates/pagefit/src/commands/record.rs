@@ -3,15 +3,17 @@
 use crate::cli;
 use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Family, Findings, Goal, Outcome, Tuner, root};
+use crate::summary;
 use anyhow::Result;
 use pagefit_core::planner::Request;
 use pagefit_core::profile::Profile;
-use pagefit_core::verdict::{self, Verdict};
+use pagefit_engine::verdict::{self, Verdict};
+use pagefit_engine::{Goal, Limits, ServiceId, Settings, Start};
 use pagefit_linux::launch::{self, Options};
 use pagefit_linux::pmu::Unit;
 use pagefit_linux::signals::{self, Status};
-use pagefit_linux::{Capabilities, Pid, faults, remote};
+use pagefit_linux::{Capabilities, Pid, faults, remote, root};
+use pagefit_runtime::{Findings, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::{Refusal, Source};
 use serde::Serialize;
 use std::time::Duration;
@@ -36,13 +38,35 @@ fn refused((cause, fix): Refusal) -> anyhow::Error {
 /// The profile, unless nothing could be sampled.
 fn profile(findings: Findings, source: Source) -> Result<Profile> {
     source.check(&findings.capabilities).map_err(refused)?;
-    if let Some(warning) = findings.outcomes.iter().find_map(Outcome::warning) {
+    if let Some(warning) = findings.report.processes.iter().find_map(summary::warning) {
         output::note(&format!("warning: {warning}"));
     }
-    let unsampled = findings.outcomes.iter().all(|outcome| outcome.samples == 0);
-    match findings.outcomes.iter().find_map(|outcome| outcome.obstacle.clone()) {
+    let unsampled = findings.report.processes.iter().all(|outcome| outcome.samples == 0);
+    match findings.report.processes.iter().find_map(|outcome| outcome.obstacle.clone()) {
         Some(cause) if unsampled => Err(refused((cause, "see pagefit doctor, or use sudo"))),
-        _ => Ok(findings.into_profile(source)),
+        _ => Ok(calibrated(findings, source)),
+    }
+}
+
+/// Sets the engine to record these processes.
+pub fn begin(tree: Tree, source: Source, may_pause: bool) -> (Runtime, ServiceId) {
+    let start = if matches!(tree, Tree::Launched(_)) { Start::Launched } else { Start::Running };
+    let mut runtime = Runtime::new(Default::default(), may_pause);
+    let id = runtime.add(
+        Service::new(tree, Some(source), None),
+        Settings::new(Goal::Record, start, Limits::default()),
+    );
+    (runtime, id)
+}
+
+/// The machine is calibrated afterwards, so that this takes no memory or time from the program.
+pub fn calibrated(findings: Findings, source: Source) -> Profile {
+    let has_samples = findings.report.processes.iter().any(|process| process.samples > 0);
+    let capabilities = findings.capabilities.clone();
+    let profile = findings.into_profile(source);
+    Profile {
+        calibration: has_samples.then(|| calibration::cached_or_measured(&capabilities)).flatten(),
+        ..profile
     }
 }
 
@@ -54,14 +78,13 @@ pub fn watch(
     pauses: cli::Pauses,
 ) -> Result<Profile> {
     remote::prepare();
-    let mut tuner = Tuner::new(Goal::Record(source), Family::Of(super::open(pid)?.folder))
-        .with_pauses(pauses.pause_threads);
-    source.check(tuner.capabilities()).map_err(refused)?;
+    let (mut runtime, id) = begin(Tree::Below(super::open(pid)?.dir), source, pauses.pause_threads);
+    source.check(runtime.capabilities()).map_err(refused)?;
     if duration.is_none() {
         output::note(&format!("recording process {pid} until it ends; Ctrl-C stops and saves"));
     }
-    tuner.watch(duration, |_| {});
-    profile(tuner.finish(), source)
+    runtime.watch(id, duration, |_| {});
+    profile(runtime.finish(id), source)
 }
 
 pub fn record(options: cli::Record) -> Result<()> {
@@ -92,11 +115,10 @@ pub fn record(options: cli::Record) -> Result<()> {
     } else {
         let launching = Options { diverts_output: options.output.json, ..Options::WATCHED };
         let job = launch::start(&options.command, launching)?;
-        let mut tuner =
-            Tuner::new(Goal::Record(source), Family::Launched(job.into())).with_pauses(pauses);
-        let failed = tuner.follow().map(Status::code).filter(|&code| code != 0);
-        let findings = tuner.finish();
-        let taken: u64 = findings.outcomes.iter().map(|outcome| outcome.minor_faults).sum();
+        let (mut runtime, id) = begin(Tree::Launched(job.into()), source, pauses);
+        let failed = runtime.follow(id).map(Status::code).filter(|&code| code != 0);
+        let findings = runtime.finish(id);
+        let taken: u64 = findings.report.processes.iter().map(|outcome| outcome.minor_faults).sum();
         let mut profile = profile(findings, source)?;
         if let Some(code) = failed {
             let ended = format!("the program ended with status {code}");

@@ -7,7 +7,8 @@ use crate::page::{self, Page, Tuned};
 use crate::samples::Samples;
 use anyhow::Result;
 use pagefit_core::plan::Plan;
-use pagefit_core::{Bytes, StoredError, text, verdict};
+use pagefit_core::{Bytes, StoredError, text};
+use pagefit_engine::verdict;
 use serde::Deserialize;
 use std::path::Path;
 

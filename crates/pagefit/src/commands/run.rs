@@ -1,41 +1,66 @@
 //! `pagefit run`
 
 use crate::files::{self, Destination};
-use crate::tuner::{Family, Goal, Summary, Tuner, root};
+use crate::summary::Summary;
 use crate::{cli, output};
 use anyhow::Result;
-use pagefit_core::code::Threshold;
+use pagefit_core::{Budget, Bytes};
+use pagefit_engine::{Goal, Limits, Settings, Start};
 use pagefit_linux::coalesce::{self, Coalescing};
 use pagefit_linux::launch::{self, Options, Verdict};
+use pagefit_linux::root;
+use pagefit_runtime::{Runtime, Service, Tree, calibration};
+use pagefit_sample::sampler::Source;
 use std::path::Path;
 
-pub fn run(options: cli::Run) -> Result<()> {
+pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let plan = options.plan.as_deref().map(files::load_plan).transpose()?;
     let inputs = options.command.iter().map(Path::new).chain(options.plan.as_deref());
+    super::check_trace(
+        options.tracing.trace.as_deref(),
+        inputs.clone().chain(options.summary.as_deref()),
+    )?;
     let destination = options
         .summary
         .as_deref()
         .map(|path| Destination::new(path)?.spares(inputs))
         .transpose()?;
-    let goal = if options.everywhere {
-        Goal::Everywhere
+    let (settings, source) = if options.everywhere {
+        let limits = Limits { budget: Budget::Fixed(Bytes::MAX), ..Limits::default() };
+        (Settings::new(Goal::Everywhere, Start::Launched, limits), None)
     } else {
-        super::goal(options.budgets, options.code, plan)
+        (
+            super::settings(
+                Goal::Tune,
+                Start::Launched,
+                options.budgets,
+                options.code,
+                plan.clone(),
+            ),
+            Some(Source::Auto),
+        )
     };
 
     let coalescing =
         !options.everywhere && Coalescing::read(root()).is_some_and(Coalescing::request);
-    if matches!(goal, Goal::Fit { code_threshold, .. } if code_threshold != Some(Threshold::OFF)) {
+    if settings.code.is_some() {
         coalesce::request_alignment(root());
     }
-    let keep: &[i32] = if options.quiet { &[] } else { &[2] };
+    let keep: &[i32] = if options.quiet && !is_logging { &[] } else { &[2] };
     let launching = Options { verdict: Verdict::Program, keep, helpers: true, ..Options::WATCHED };
     let job =
         launch::start(&options.command, launching).unwrap_or_else(|error| super::exit_for(&error));
-    let mut tuner =
-        Tuner::new(goal, Family::Launched(job.into())).with_pauses(options.pauses.pause_threads);
-    let status = tuner.follow();
-    let summary = Summary::new(tuner.finish(), status, coalescing);
+    // The program is running by now, so nothing may keep the tuner from following it.
+    let trace = super::open_trace(options.tracing.trace.as_deref())
+        .inspect_err(|error| tracing::warn!("{error}"));
+    let calibration = calibration::cached().unwrap_or_default();
+    let mut runtime = Runtime::new(calibration, options.pauses.pause_threads);
+    runtime.trace(trace.ok().flatten());
+    // A planned program is known to be large, and the probes are quickest before it is busy.
+    plan.as_ref().inspect(|_| _ = runtime.capabilities());
+    let id = runtime.add(Service::new(Tree::Launched(job.into()), source, None), settings);
+    let status = runtime.follow(id);
+    let summary = Summary::new(runtime.finish(id), plan.as_ref(), status, coalescing);
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {

@@ -4,11 +4,11 @@ use crate::cli;
 use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
 use crate::page_maps;
-use crate::tuner::root;
 use anyhow::Result;
-use pagefit_core::policy::Advice;
+use pagefit_core::memory::Advice;
 use pagefit_core::{Address, Bytes, GROUP, PageSizes, Range};
 use pagefit_linux::maps::Mapping;
+use pagefit_linux::root;
 use pagefit_linux::thp::{self, Thp};
 use pagefit_linux::{Pid, Process};
 use pagefit_sim::Contiguity;
@@ -159,7 +159,7 @@ pub fn show(options: cli::Show) -> Result<()> {
     let mut report = Report {
         version: VERSION,
         pid: options.pid,
-        program: process.folder.program().unwrap_or_default(),
+        program: process.dir.program().unwrap_or_default(),
         resident: mappings.iter().map(|m| m.resident + m.hugetlb).sum(),
         huge: mappings.iter().map(|m| m.huge + m.hugetlb).sum(),
         contiguity: None,

@@ -2,14 +2,15 @@
 
 use crate::cli;
 use crate::output::{self, VERSION};
-use crate::tuner::{Family, Goal, Outcome, Tuner, WORTH_WATCHING, root};
 use anyhow::Result;
 use pagefit_core::Bytes;
 use pagefit_core::planner::Request;
 use pagefit_core::profile::Profile;
-use pagefit_core::verdict::{self, Finding};
-use pagefit_linux::process::{self, Folder};
-use pagefit_linux::{Pid, Process, remote};
+use pagefit_engine::verdict::{self, Finding};
+use pagefit_engine::{ProcessReport, WORTH_WATCHING};
+use pagefit_linux::process::{self, ProcDir};
+use pagefit_linux::{Pid, Process, remote, root};
+use pagefit_runtime::Tree;
 use pagefit_sample::sampler::Source;
 use serde::Serialize;
 use std::time::{Duration, Instant};
@@ -44,30 +45,31 @@ struct Report {
 }
 
 /// The large processes, those with the most memory and CPU time first, and how many are closed.
-fn candidates() -> (Vec<Folder>, usize) {
+fn candidates() -> (Vec<ProcDir>, usize) {
     let (mut open, mut closed) = (Vec::new(), 0);
-    for folder in process::everyone(root()).filter(|folder| folder.pid != Pid::this()) {
-        let size = folder.anonymous().unwrap_or_default() + folder.shared();
-        let Some(stat) = folder.stat().filter(|_| size >= WORTH_WATCHING) else { continue };
-        match folder.try_clone().and_then(Process::open) {
-            Ok(_) => open.push((size, stat.cpu_time, folder)),
+    for dir in process::everyone(root()).filter(|dir| dir.pid != Pid::this()) {
+        let size = dir.anonymous().unwrap_or_default() + dir.shared();
+        let Some(stat) = dir.stat().filter(|_| size >= WORTH_WATCHING) else { continue };
+        match dir.try_clone().and_then(Process::open) {
+            Ok(_) => open.push((size, stat.cpu_time, dir)),
             Err(_) => closed += 1,
         }
     }
     std::thread::sleep(GLANCE);
-    open.sort_by_cached_key(|(size, before, folder)| {
-        let used = folder.stat().map_or(Duration::ZERO, |now| now.cpu_time.saturating_sub(*before));
+    open.sort_by_cached_key(|(size, before, dir)| {
+        let used = dir.stat().map_or(Duration::ZERO, |now| now.cpu_time.saturating_sub(*before));
         std::cmp::Reverse((used.as_millis() + 1) * u128::from(size.0))
     });
-    (open.into_iter().map(|(_, _, folder)| folder).collect(), closed)
+    (open.into_iter().map(|(_, _, dir)| dir).collect(), closed)
 }
 
-fn row(outcome: &Outcome, all: &Profile, request: &Request, refusal: Option<&str>) -> Row {
-    let own = all.regions.iter().filter(|region| region.pid == outcome.pid.0 as u32);
+fn row(outcome: &ProcessReport, all: &Profile, request: &Request, refusal: Option<&str>) -> Row {
+    let own = all.regions.iter().filter(|region| region.pid == outcome.pid as u32);
     let profile = Profile {
         cpu_seconds: outcome.cpu_seconds,
         unknown_seconds: outcome.unknown_seconds,
         peak_resident: outcome.resident,
+        calibration: all.calibration.clone(),
         regions: own.cloned().collect(),
         ..Profile::new(&all.source, all.pages)
     };
@@ -75,7 +77,7 @@ fn row(outcome: &Outcome, all: &Profile, request: &Request, refusal: Option<&str
     let obstacle = refusal.or(outcome.obstacle.as_deref()).or(lost);
     let verdict = obstacle.is_none().then(|| verdict::judge(&profile, request));
     Row {
-        pid: outcome.pid,
+        pid: Pid(outcome.pid),
         name: outcome.full_name().into(),
         resident: outcome.resident,
         huge: outcome.huge,
@@ -125,21 +127,22 @@ pub fn top(options: cli::Top) -> Result<()> {
     super::check_proc()?;
     remote::prepare();
     process::raise_descriptor_limit();
-    let (start, (mut folders, closed)) = (Instant::now(), candidates());
-    let omitted = folders.len().saturating_sub(options.limit as usize);
-    folders.truncate(options.limit as usize);
-    let mut tuner = Tuner::new(Goal::Record(Source::Auto), Family::Only(folders));
-    let refusal = Source::Auto.check(tuner.capabilities()).err();
+    let (start, (mut dirs, closed)) = (Instant::now(), candidates());
+    let omitted = dirs.len().saturating_sub(options.limit as usize);
+    dirs.truncate(options.limit as usize);
+    let (mut runtime, id) = super::record::begin(Tree::Only(dirs), Source::Auto, false);
+    let refusal = Source::Auto.check(runtime.capabilities()).err();
     if let Some((cause, fix)) = &refusal {
         output::note(&format!(
             "warning: {cause}, so the order is only by CPU time and memory in small pages\n  fix: {fix}"
         ));
     }
-    tuner.watch(Some(options.duration), |_| {});
-    let findings = tuner.finish();
+    runtime.watch(id, Some(options.duration), |_| {});
+    let findings = runtime.finish(id);
     let (outcomes, request) =
-        (findings.outcomes.clone(), Request::for_tlb(findings.capabilities.tlb));
-    let (profile, refusal) = (findings.into_profile(Source::Auto), refusal.map(|r| r.0));
+        (findings.report.processes.clone(), Request::for_tlb(findings.capabilities.tlb));
+    let (profile, refusal) =
+        (super::record::calibrated(findings, Source::Auto), refusal.map(|r| r.0));
     let mut processes: Vec<Row> = outcomes
         .iter()
         .map(|outcome| row(outcome, &profile, &request, refusal.as_deref()))

@@ -1,16 +1,14 @@
 //! `pagefit attach --undo`
 
 use crate::cli;
-use crate::journal::Journals;
 use crate::output::{self, VERSION, failure};
-use crate::tuner::{Changer, Throttle, Undone, root};
 use anyhow::Result;
 use pagefit_core::Bytes;
-use pagefit_linux::backend::Starter;
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process, process, remote};
+use pagefit_linux::{Capabilities, Process, process, remote, root};
+use pagefit_runtime::journal::Journals;
+use pagefit_runtime::undo::{Undo, Undone};
 use serde::Serialize;
-use std::time::Instant;
 
 #[derive(Serialize)]
 struct Report {
@@ -53,20 +51,20 @@ fn describe(report: &Undone, capabilities: &Capabilities) -> String {
 
 pub fn undo(options: cli::Attach) -> Result<()> {
     remote::prepare();
-    let (pid, start) = (options.pid, Instant::now());
+    let pid = options.pid;
     let (top, journals) = (super::open(pid)?, Journals::open()?);
     let capabilities = Capabilities::probe(root()).with_pauses(options.pauses.pause_threads);
-    let (mut report, mut found, mut other) = (Undone::default(), false, None);
-    let mut throttle = Throttle::new(options.stall_limit);
+    let (mut undo, mut found, mut other) =
+        (Undo::new(&capabilities, options.stall_limit), false, None);
     // The named process stays locked, so that no attach begins meanwhile.
-    let lock = journals.take_or_explain(&top.folder)?;
+    let lock = journals.take_or_explain(&top.dir)?;
     let below = process::descendants(root(), pid).into_iter().flat_map(Process::open);
-    for process in std::iter::once(top).chain(below) {
+    for mut process in std::iter::once(top).chain(below) {
         let member = process.pid();
-        other = other.or_else(|| journals.other_keeper(&process.folder));
+        other = other.or_else(|| journals.other_user(&process.dir));
         let has_own =
-            member != pid && journals.path(&process.folder).is_some_and(|path| path.exists());
-        let own = has_own.then(|| journals.take_or_explain(&process.folder)).transpose()?;
+            member != pid && journals.path(&process.dir).is_some_and(|path| path.exists());
+        let own = has_own.then(|| journals.take_or_explain(&process.dir)).transpose()?;
         let Some(journal) =
             own.as_ref().or((member == pid).then_some(&lock)).filter(|j| !j.entries().is_empty())
         else {
@@ -78,12 +76,9 @@ pub fn undo(options: cli::Attach) -> Result<()> {
             ));
         }
         super::attach::check_access(&process, &capabilities)?;
-        let (folder, mut changer) = (
-            process.folder.try_clone()?,
-            Changer::new(process, &capabilities, Starter::Other, start),
-        );
-        let failed = changer.take_back(journal, &capabilities, &mut throttle, &mut report).err();
-        if let Some(error) = failed.filter(|_| folder.stat().is_some_and(|stat| stat.state != 'Z'))
+        let failed = undo.take_back(&mut process, journal).err();
+        if let Some(error) =
+            failed.filter(|_| process.dir.stat().is_some_and(|stat| stat.state != 'Z'))
         {
             let fix = match error {
                 RemoteError::NoHelper => "undo again with --pause-threads; your journal is kept",
@@ -92,6 +87,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
             return Err(failure(format!("cannot change process {member}: {error}"), fix));
         }
     }
+    let report = undo.undone;
     if options.output.json {
         output::print(&output::json(&Report { version: VERSION, undone: report })?)?;
     } else if found {

@@ -8,13 +8,13 @@ pub mod schemes;
 mod tables;
 
 use crate::output::text;
-use crate::tuner::MappingOutcome;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use pagefit_core::Bytes;
 use pagefit_core::plan::Plan;
 use pagefit_core::planner::Histogram;
 use pagefit_core::profile::{Profile, Region, file_name};
-use pagefit_core::verdict::Verdict;
+use pagefit_engine::MappingReport;
+use pagefit_engine::verdict::Verdict;
 use serde::Deserialize;
 
 /// The parts of a saved summary that the page shows.
@@ -42,7 +42,7 @@ struct TunedProcess {
     program: String,
     obstacle: Option<String>,
     #[serde(default)]
-    mappings: Vec<MappingOutcome>,
+    mappings: Vec<MappingReport>,
 }
 
 pub struct Page<'a> {

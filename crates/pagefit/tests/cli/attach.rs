@@ -3,7 +3,7 @@
 
 use crate::support::{Stage, is_full, is_root, require};
 use pagefit_core::profile::Profile;
-use pagefit_linux::process::{Folder, descendants};
+use pagefit_linux::process::{ProcDir, descendants};
 use pagefit_linux::{Pid, signals};
 use serde_json::Value;
 use std::io::{BufRead, BufReader};
@@ -44,14 +44,14 @@ impl Running {
         Pid(self.0.id() as i32)
     }
 
-    fn folder(&self) -> Folder {
-        Folder::open(Path::new("/"), self.pid()).unwrap()
+    fn folder(&self) -> ProcDir {
+        ProcDir::open(Path::new("/"), self.pid()).unwrap()
     }
 
     /// The huge memory of it and of each descendant, by the kernel's own count.
     fn huge(&self) -> Vec<u64> {
         let top = self.folder();
-        let huge = |folder: Folder| {
+        let huge = |folder: ProcDir| {
             let text = folder.text("smaps_rollup").unwrap_or_default();
             let lines =
                 text.lines().filter(|l| l.starts_with("AnonHuge") || l.starts_with("ShmemPmd"));

@@ -2,7 +2,7 @@
 
 use crate::jobs::eventually;
 use crate::support::{Stage, is_full, is_root, require, text};
-use pagefit_linux::process::{Folder, descendants};
+use pagefit_linux::process::{ProcDir, descendants};
 use pagefit_linux::{Pid, signals};
 use std::path::Path;
 use std::process::Stdio;
@@ -186,7 +186,7 @@ fn exec_from_a_thread_in_the_middle_of_tuning_is_harmless() {
     stage.ok(&format!("{run} --pause-threads -- conduct execs 20"));
 }
 
-fn named(name: &str, below: Pid) -> Option<Folder> {
+fn named(name: &str, below: Pid) -> Option<ProcDir> {
     let mut all = descendants(Path::new("/"), below).into_iter();
     all.find(|process| process.stat().is_some_and(|stat| stat.name == name))
 }
@@ -244,7 +244,7 @@ fn the_program_survives_the_tuner_being_killed_or_stopped_at_200_moments() {
 fn with_pauses_a_service_runs_on_when_attach_is_stopped_or_killed() {
     let stage = Stage::tunable(&["conduct", "deny"]).by_default();
     let mut service = stage.command("exec conduct open").spawn().unwrap();
-    let folder = Folder::open(Path::new("/"), Pid(service.id() as i32)).unwrap();
+    let folder = ProcDir::open(Path::new("/"), Pid(service.id() as i32)).unwrap();
     let is_held = || folder.stat().unwrap().state == 't';
     let record = "exec deny perf_event_open errno pagefit record --pause-threads -o p --pid";
     let mut caught = 0;

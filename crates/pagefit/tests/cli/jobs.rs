@@ -1,7 +1,7 @@
 //! The pid that the caller started stands for the program: signals, the terminal, service managers.
 
 use crate::support::{Stage, text};
-use pagefit_linux::process::{Folder, descendants};
+use pagefit_linux::process::{ProcDir, descendants};
 use pagefit_linux::{Pid, signals};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -18,12 +18,12 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 /// Starts a job that leads a process group, and that prints a pid first.
-fn start(stage: &Stage, command: &str) -> (Child, Folder) {
+fn start(stage: &Stage, command: &str) -> (Child, ProcDir) {
     let mut command = stage.command(&format!("exec {command}"));
     command.process_group(0).stdout(Stdio::piped()).stderr(Stdio::null());
     let (mut child, mut line) = (command.spawn().unwrap(), String::new());
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-    let program = Folder::open(Path::new("/"), Pid(line.trim().parse().unwrap())).unwrap();
+    let program = ProcDir::open(Path::new("/"), Pid(line.trim().parse().unwrap())).unwrap();
     (child, program)
 }
 
@@ -59,7 +59,7 @@ fn stop_continue_and_kill_act_on_the_program() {
     let stage = Stage::with(&[]).by_default();
     for command in ["run --", "run -q --", "record -o profile --pause-threads --"] {
         let (mut child, program) = start(&stage, &format!("pagefit {command} {SLEEPER}"));
-        let started = Folder::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
+        let started = ProcDir::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
         let are = |state| [&program, &started].iter().all(|p| p.stat().unwrap().state == state);
         // The short stops end just as pagefit notices them.
         for pause in (0..40).step_by(2) {
@@ -73,7 +73,7 @@ fn stop_continue_and_kill_act_on_the_program() {
         }
         let all = descendants(Path::new("/"), started.pid);
         child.kill().unwrap();
-        eventually("all have ended", || all.iter().all(Folder::has_ended) && program.has_ended());
+        eventually("all have ended", || all.iter().all(ProcDir::has_ended) && program.has_ended());
         assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL));
     }
 }
@@ -99,10 +99,10 @@ fn a_stop_of_the_program_shows_in_the_started_pid() {
     let stage = Stage::with(&[]).by_default();
     let job = "sh -c 'trap \"kill -STOP $$\" CONT; echo $$; while :; do :; done'";
     let (mut child, program) = start(&stage, &format!("pagefit run -- {job}"));
-    let started = Folder::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
+    let started = ProcDir::open(Path::new("/"), Pid(child.id() as i32)).unwrap();
     for signal in [libc::SIGSTOP, libc::SIGCONT, libc::SIGCONT] {
         signals::send(started.pid, signal, None);
-        let is_stopped = |process: &&Folder| process.stat().unwrap().state == 'T';
+        let is_stopped = |process: &&ProcDir| process.stat().unwrap().state == 'T';
         eventually("both are stopped", || [&program, &started].iter().all(is_stopped));
     }
     child.kill().unwrap();

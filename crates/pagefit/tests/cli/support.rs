@@ -1,3 +1,4 @@
+use pagefit_core::profile::Calibration;
 use pagefit_linux::thp::{Thp, base_page};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -44,6 +45,9 @@ static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 pub fn make_folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    // The verdicts that the tests expect must not depend on what a miss costs on this machine.
+    let calibration = serde_json::to_string(&Calibration::default()).unwrap();
+    fs::write(folder.path().join("calibration"), calibration).unwrap();
     FOLDER.set(folder.path().into()).unwrap();
     folder
 }
@@ -198,6 +202,7 @@ impl Stage {
             .env_clear()
             .env("PATH", path)
             .env("PAGEFIT_JOURNALS", self.path("journals"))
+            .env("PAGEFIT_CALIBRATION", FOLDER.wait().join("calibration"))
             .envs(thp_is_always().then_some(("SMALL_PAGES", "1")))
             .envs(std::env::var_os("SLOW").map(|slow| ("SLOW", slow)))
             .stdin(Stdio::null());

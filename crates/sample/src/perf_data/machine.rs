@@ -1,7 +1,7 @@
 //! The address spaces of a recording's processes, as its changes are played back.
 
 use crate::unnamed::{self, PAGES};
-use pagefit_core::policy::{Origin, Reason};
+use pagefit_core::memory::{Origin, SkipReason};
 use pagefit_core::profile::{Name, Region, Sample};
 use pagefit_core::{Address, Bytes, Range};
 use pagefit_linux::maps::{self, Mapping};
@@ -45,7 +45,7 @@ pub enum Change {
 struct Identity {
     name: Name,
     range: Range,
-    barred: Option<Reason>,
+    barred: Option<SkipReason>,
     is_anonymous: bool,
 }
 
@@ -131,7 +131,7 @@ impl Machine {
         *range = Range::new(range.start.min(mapped.range.start), range.end.max(mapped.range.end));
         let is_new = matches!(name, Name::Other { .. });
         match origin {
-            None => *barred = Some(Reason::Unsuitable),
+            None => *barred = Some(SkipReason::Unsuitable),
             Some(Origin::Heap) => *name = Name::Heap,
             Some(Origin::Shared { name: path, segment }) => {
                 (*name, *barred) = (Name::Shared { name: path }, segment.barred(PAGES.huge))

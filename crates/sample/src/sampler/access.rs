@@ -34,8 +34,8 @@ impl AccessBits {
         self.last + INTERVAL
     }
 
-    pub fn poll(&mut self, Subject { process, space, now, .. }: Subject, sink: Sink) {
-        let (pages, blocks) = (space.pages(), space.blocks());
+    pub fn poll(&mut self, Subject { process, layout, pages, now, .. }: Subject, sink: Sink) {
+        let blocks = &layout.blocks;
         for (at, frame, tracked) in self.watched.drain(..) {
             // A page that was freed or moved meanwhile would read as touched.
             if self.idle.was_touched(tracked) && process.frame(at, pages.base) == Some(frame) {

@@ -12,9 +12,9 @@ mod timer;
 use access::AccessBits;
 use cross_check::{CrossCheck, Miss};
 use hardware::Counters;
-use pagefit_core::policy::Space;
+use pagefit_core::memory::Residency;
 use pagefit_core::profile::{Kind, Sample};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::backend::Backend;
 use pagefit_linux::idle::IdlePages;
 use pagefit_linux::pmu::{Hardware, Unit};
@@ -80,6 +80,8 @@ pub struct Layout {
     pub sampled: Vec<Range>,
     /// Where a pointer may be read back without side effects.
     pub readable: Vec<Range>,
+    /// The blocks that hold memory.
+    pub blocks: Vec<Residency>,
 }
 
 fn holds(ranges: &[Range], at: Address) -> bool {
@@ -91,7 +93,7 @@ pub struct Subject<'a> {
     pub process: &'a Process,
     pub backend: &'a mut Backend,
     pub layout: &'a Layout,
-    pub space: &'a Space,
+    pub pages: PageSizes,
     pub now: Duration,
 }
 
@@ -157,10 +159,12 @@ impl Means {
 
 /// A sample as the cross-check compares it. Huge pages are left out: there the timer still finds
 /// stalls, which are no TLB misses.
-fn comparable(sample: Sample, space: &Space) -> Option<Miss> {
+fn comparable(sample: Sample, layout: &Layout, huge: Bytes) -> Option<Miss> {
     let (at, exact) = (sample.address, Range::at(sample.address, Bytes(1)));
-    let within = if sample.inexact { Range::new(at, space.area_at(at)?.range.end) } else { exact };
-    let is_huge = space.block(at.align_down(space.pages().huge)).is_some_and(|block| block.huge);
+    let mapping = || exact.overlapping(&layout.sampled, |range| *range).first();
+    let within = if sample.inexact { Range::new(at, mapping()?.end) } else { exact };
+    let block = exact.overlapping(&layout.blocks, |block| Range::at(block.at, huge));
+    let is_huge = block.iter().any(|block| block.huge == Some(true));
     (sample.kind == Kind::Miss && !is_huge).then(|| Miss { within, seconds: sample.seconds() })
 }
 
@@ -253,14 +257,16 @@ impl Sampler {
         let Some((standby, check)) = &mut self.standby else {
             return self.means.poll(subject, sink);
         };
-        let Subject { process, backend, layout, space, now } = subject;
+        let Subject { process, backend, layout, pages, now } = subject;
         let count = 1 + usize::from(check.is_under_way());
         for (means, is_used) in
             [(&mut self.means, true), (&mut *standby, false)].into_iter().take(count)
         {
             let is_hardware = means.is_hardware();
-            means.poll(Subject { process, backend, layout, space, now }, &mut |sample, ip| {
-                comparable(sample, space).into_iter().for_each(|miss| check.add(is_hardware, miss));
+            means.poll(Subject { process, backend, layout, pages, now }, &mut |sample, ip| {
+                comparable(sample, layout, pages.huge)
+                    .into_iter()
+                    .for_each(|miss| check.add(is_hardware, miss));
                 if is_used {
                     sink(sample, ip);
                 }

@@ -89,12 +89,12 @@ impl<T> Probes<T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use pagefit_linux::{Process, process::Folder};
+    use pagefit_linux::{Process, process::ProcDir};
     use std::path::Path;
 
     #[test]
     fn an_idle_thread_keeps_its_probe_while_there_is_room() {
-        let own = Folder::open(Path::new("/"), Pid::this()).and_then(Process::open).unwrap();
+        let own = ProcDir::open(Path::new("/"), Pid::this()).and_then(Process::open).unwrap();
         let (mut probes, mut threads) = (Probes::new(), Threads::default());
         threads.refresh(&own);
         probes.cover(&[Pid::this()], Duration::ZERO, |_| Ok(()));

@@ -77,7 +77,7 @@ impl Remainder {
         if self.user.is_some() && now < self.tried + DRAIN * POLLS * slowdown {
             return;
         }
-        let Some(stat) = process.folder.stat() else { return };
+        let Some(stat) = process.dir.stat() else { return };
         let earlier = self.user.replace(stat.user_time).unwrap_or(stat.user_time);
         (self.tried, self.last_step) = (now, stat.user_time.saturating_sub(earlier));
         self.counted += self.last_step;

@@ -7,7 +7,7 @@
 
 use pagefit_linux::Pid;
 use pagefit_linux::perf::{self, Clock};
-use pagefit_linux::process::{Folder, Usage};
+use pagefit_linux::process::{ProcDir, Usage};
 use pagefit_linux::remote::Snapshot;
 use pagefit_linux::ring::Haul;
 use std::io;
@@ -58,7 +58,7 @@ fn has_short_turns(earlier: Usage, usage: Usage) -> Option<bool> {
 }
 
 impl Ticker {
-    pub fn open(process: &Folder, thread: Pid, slowdown: u32, now: Duration) -> io::Result<Self> {
+    pub fn open(process: &ProcDir, thread: Pid, slowdown: u32, now: Duration) -> io::Result<Self> {
         let mut ticker = Self {
             clock: Clock::open(thread, PERIOD * slowdown)?,
             thread,
@@ -113,7 +113,7 @@ impl Ticker {
     /// Passes on each new sample, with the time that it stands for.
     pub fn poll(
         &mut self,
-        process: &Folder,
+        process: &ProcDir,
         running: &[Pid],
         now: Duration,
         mut take: impl FnMut(&Snapshot, Duration),
@@ -148,7 +148,7 @@ impl Ticker {
 
     /// A burst slows the thread, so its samples share out the user time that the kernel counted.
     /// One that is lost only leaves more to the others.
-    fn end_burst(&mut self, process: &Folder, mut take: impl FnMut(&Snapshot, Duration)) {
+    fn end_burst(&mut self, process: &ProcDir, mut take: impl FnMut(&Snapshot, Duration)) {
         self.clock.set_enabled(false);
         let mut seen = Vec::new();
         (self.mode, self.was_busy) = (Mode::Resting, self.clock.drain(|s| seen.push(*s)).any);

@@ -130,7 +130,7 @@ impl Timer {
             return;
         }
         self.clocks.drain(&backend.threads, now, |clock| {
-            clock.poll(&process.folder, &running, now, |snapshot, weight| {
+            clock.poll(&process.dir, &running, now, |snapshot, weight| {
                 self.remainder.account(weight);
                 take(snapshot, weight);
             })
@@ -140,9 +140,9 @@ impl Timer {
         let has_clock = |thread| self.clocks.covers(thread);
         self.remainder.poll((process, &mut backend.threads), has_clock, (now, self.slowdown), take);
         // Out of locked memory or descriptors, or denied for this process alone.
-        let open = |thread| Ticker::open(&process.folder, thread, self.slowdown, now);
+        let open = |thread| Ticker::open(&process.dir, thread, self.slowdown, now);
         let failed = self.clocks.cover(&running, now, open);
-        let stat = failed.and_then(|thread| process.folder.thread_stat(thread));
+        let stat = failed.and_then(|thread| process.dir.thread_stat(thread));
         if self.may_stop && self.clocks.is_empty() && stat.is_some_and(|stat| stat.state == 'R') {
             self.method = Method::Ptrace;
         }

@@ -1,0 +1,124 @@
+//! What can be seen of a process's memory, and why some of it stays in small pages.
+
+use crate::{Address, Bytes};
+use serde::{Deserialize, Serialize};
+
+/// A piece of shared memory, as one process maps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    /// The same in every process that maps it.
+    pub id: u64,
+    /// Where its first byte is, or would be if it were mapped whole.
+    pub base: Address,
+}
+
+impl Segment {
+    pub fn offset_of(self, at: Address) -> Bytes {
+        Bytes(at.0.wrapping_sub(self.base.0))
+    }
+
+    pub fn address_of(self, offset: Bytes) -> Address {
+        Address(self.base.0.wrapping_add(offset.0))
+    }
+
+    /// A huge page of it can be mapped only where its offset and its address agree.
+    pub fn barred(self, huge: Bytes) -> Option<SkipReason> {
+        (self.base.align_down(huge) != self.base).then_some(SkipReason::Misaligned)
+    }
+}
+
+/// Where a mapping came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Origin {
+    Heap,
+    File { path: String, offset: Bytes },
+    Anonymous,
+    Shared { name: String, segment: Segment },
+}
+
+impl Origin {
+    pub fn segment(&self) -> Option<Segment> {
+        match self {
+            Self::Shared { segment, .. } => Some(*segment),
+            _ => None,
+        }
+    }
+}
+
+/// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`, which last as long as their mapping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Advice {
+    Large,
+    Small,
+}
+
+/// What a scan found in one block, which is an aligned range of the huge page's size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Residency {
+    pub at: Address,
+    pub resident: Bytes,
+    /// None on kernels that do not tell.
+    pub huge: Option<bool>,
+}
+
+/// The pages of one block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fill {
+    /// Resident, and in no other process.
+    pub own: Bytes,
+    /// Resident but not the process's alone: shared after a fork, or the kernel's zero page.
+    pub borrowed: Bytes,
+    pub swapped: Bytes,
+    /// The unbroken runs of own pages at its two ends.
+    pub low: Bytes,
+    pub high: Bytes,
+}
+
+/// Why memory stayed in small pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SkipReason {
+    Cold,
+    Sparse,
+    HugeBudget,
+    Shared,
+    OptedOut,
+    LazilyFreed,
+    Fragmented,
+    Slow,
+    MemoryLimit,
+    Busy,
+    Refused,
+    Unsuitable,
+    Misaligned,
+    Waiting,
+    Quota,
+    Hinted,
+    Numa,
+    Userfaultfd,
+}
+
+impl SkipReason {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Cold => "too few misses to repay a huge page",
+            Self::Sparse => "sparse, so huge pages would exceed --budget",
+            Self::HugeBudget => "--huge-budget is used up",
+            Self::Shared => "shared with a forked process",
+            Self::OptedOut => "the program opted out of huge pages",
+            Self::LazilyFreed => "the mapping holds memory that was given up with MADV_FREE",
+            Self::Fragmented => "no huge page was free; memory is fragmented",
+            Self::Slow => "huge pages were slow to make; memory may be fragmented",
+            Self::MemoryLimit => "the cgroup or the machine is near its memory limit",
+            Self::Busy => "the pages were pinned or in use by the kernel",
+            Self::Refused => "the kernel refused to collapse it",
+            Self::Unsuitable => "a file, a stack or memory without permissions",
+            Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
+            Self::Waiting => "hot, and still to be converted; --stall-limit sets the pace",
+            Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",
+            Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
+            Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",
+            Self::Hinted => "hinted, so the kernel will promote it when it can",
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What makes processes one service. See the trust model in docs/daemon.md.
+
+use crate::pods::Pod;
+use pagefit_core::profile::file_name;
+use pagefit_core::working_set::digest;
+use pagefit_linux::cgroup;
+use pagefit_linux::process::ProcDir;
+use rustix::fs::{AtFlags, OFlags, StatxFlags, makedev, statx};
+use std::io::Read;
+
+/// So much of a program is read for its build ID, whatever its headers claim.
+const HEAD: u64 = 64 << 10;
+const MAX_LABEL: usize = 80;
+
+/// The kernel vouches for all of it but the program's path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Identity {
+    /// The real one and the effective one.
+    pub users: (u32, u32),
+    pub cgroup: String,
+    pub program: String,
+    /// The program's device and inode.
+    pub file: (u64, u64),
+}
+
+/// It does not ask the file's server, which may never answer.
+fn file_id(file: &std::fs::File) -> Option<(u64, u64)> {
+    let found =
+        statx(file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
+    Some((makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))
+}
+
+impl Identity {
+    /// None for a kernel thread, or a process that has ended or is closed to the daemon.
+    pub fn of(process: &ProcDir) -> Option<Self> {
+        let file = file_id(&process.file(&process.live("exe"), OFlags::PATH).ok()?)?;
+        Some(Self {
+            users: process.users()?,
+            cgroup: cgroup::path(&process.cgroups().unwrap_or_default()).into(),
+            program: process.program()?,
+            file,
+        })
+    }
+
+    /// A program's file may be renamed while it runs.
+    pub fn is_of(&self, process: &ProcDir) -> bool {
+        Self::of(process).is_some_and(|now| {
+            (now.users, now.file) == (self.users, self.file) && now.cgroup == self.cgroup
+        })
+    }
+
+    pub fn program_name(&self) -> &str {
+        file_name(&self.program)
+    }
+
+    /// What stays the same over restarts, and tells the services of one interpreter apart.
+    fn scope<'a>(&'a self, pod: Option<&'a Pod>) -> Option<&'a str> {
+        let unit = || cgroup::unit(&self.cgroup).filter(|unit| unit.ends_with(".service"));
+        pod.map(|pod| &*pod.workload).or_else(unit)
+    }
+
+    /// For logs and metrics. It is short, and has no character that means anything in either.
+    pub fn label(&self, pod: Option<&Pod>) -> String {
+        let name = self.scope(pod).into_iter().chain([self.program_name()]);
+        let safe =
+            |c: char| if c.is_ascii_alphanumeric() || "._-+@/".contains(c) { c } else { '_' };
+        name.collect::<Vec<_>>().join("/").chars().take(MAX_LABEL).map(safe).collect()
+    }
+
+    /// The name of its plan. Anyone can copy a build ID, so the users and the scope are in it too.
+    pub fn plan_name(&self, process: &ProcDir, pod: Option<&Pod>) -> Option<String> {
+        let (file, mut head) =
+            (process.file(&process.live("exe"), OFlags::RDONLY).ok()?, Vec::new());
+        file_id(&file).filter(|&id| id == self.file)?;
+        file.take(HEAD).read_to_end(&mut head).ok()?;
+        let build = match pagefit_elf::build_id(&head) {
+            Some(id) => id.iter().take(32).map(|byte| format!("{byte:02x}")).collect(),
+            None => digest(head),
+        };
+        // A digest that resists forgery, since a pod's owner chooses its name.
+        let scope =
+            ring::digest::digest(&ring::digest::SHA256, self.scope(pod).unwrap_or("").as_bytes());
+        let scope: String = scope.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        Some(format!("{}-{}-{build}-{scope}.plan", self.users.0, self.users.1))
+    }
+}

@@ -1,0 +1,75 @@
+//! The daemon's figures, in Prometheus's text format.
+
+use crate::config::Mode;
+use crate::{Daemon, Service};
+use pagefit_engine::{Memory, Status};
+use pagefit_linux::process;
+use prometheus_client::metrics::{family::Family, gauge::Gauge};
+use prometheus_client::registry::Registry;
+use std::sync::atomic::AtomicU64;
+
+type Gauges = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
+type Figure = fn(&Service, &Status) -> f64;
+
+#[derive(Default)]
+pub struct Troubles {
+    pub is_pressed: bool,
+    pub is_config_refused: bool,
+    pub is_save_failing: bool,
+}
+
+const OF_SERVICES: [(&str, &str, Figure); 8] = [
+    ("processes", "Its processes that are followed", |_, s| s.processes as f64),
+    ("resident_bytes", "Its anonymous and shared memory", |_, s| s.resident.0 as f64),
+    ("huge_bytes", "Its memory that pagefit put in huge pages", |_, s| s.held.huge.0 as f64),
+    ("added_bytes", "The resident memory that this added", |_, s| s.held.added.0 as f64),
+    ("gain_cores", "An estimate of the CPU that this saves", |_, s| s.gain),
+    ("unmet_gain_cores", "An estimate of what more huge pages would save", |_, s| s.unmet_gain),
+    ("pressed", "Above 0 while it is short of memory", |own, _| own.limits.is_pressed.into()),
+    ("obstructed", "Above 0 if it cannot be tuned; the log says why", |_, s| {
+        s.obstacle.is_some().into()
+    }),
+];
+
+impl Daemon {
+    pub(crate) fn metrics(&mut self) -> String {
+        let (now, used) = (self.runtime.now(), process::own_cpu_time());
+        let (then, before) = std::mem::replace(&mut self.spent, (now, used));
+        let cpu = (used - before).div_duration_f64((now - then).max(self.config.interval));
+        let mut registry = Registry::with_prefix("pagefit");
+        let services =
+            Vec::from_iter(self.services.iter().map(|(&id, own)| (own, self.runtime.status(id))));
+        let (budgets, held) = (self.budgets(), services.iter().map(|s| s.1.held).sum::<Memory>());
+        let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;
+        let is_cut_off = self.pods.as_ref().is_some_and(|pods| !pods.is_current());
+        for (name, help, value) in [
+            ("added_budget_bytes", "The memory that pagefit may add", budgets.added.0 as f64),
+            ("huge_budget_bytes", "The memory that it may make huge", budgets.huge.0 as f64),
+            ("added_bytes", "The memory that it has added", held.added.0 as f64),
+            ("huge_bytes", "The memory that it has made huge", held.huge.0 as f64),
+            ("processes", "The processes on the machine", self.discovery.count() as f64),
+            ("cpu_cores", "The daemon's own CPU in the last interval", cpu),
+            ("plans", "The plans that it remembers", self.plans.count() as f64),
+            ("pressed", "1 while the machine is short of memory", is_pressed.into()),
+            ("config_refused", "1 if the last reload was refused", is_config_refused.into()),
+            ("save_failing", "1 if the last plan could not be saved", is_save_failing.into()),
+            ("kubernetes_failing", "1 while the pods cannot be read", is_cut_off.into()),
+        ] {
+            let gauge = Gauge::<f64, AtomicU64>::default();
+            gauge.set(value);
+            registry.register(name, help, gauge);
+        }
+        for (name, help, figure) in OF_SERVICES.into_iter().filter(|_| !services.is_empty()) {
+            let family = Gauges::default();
+            for (service, status) in &services {
+                let mode = if service.mode == Mode::Tune { "tune" } else { "observe" };
+                let labels = vec![("name", service.label.clone()), ("mode", mode.into())];
+                family.get_or_create(&labels).inc_by(figure(service, status));
+            }
+            registry.register(format!("service_{name}"), help, family);
+        }
+        let mut text = String::new();
+        _ = prometheus_client::encoding::text::encode(&mut text, &registry);
+        text
+    }
+}

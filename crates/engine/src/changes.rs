@@ -1,0 +1,227 @@
+//! Hands the queued changes to the host in batches, and books what became of them.
+
+use crate::constants::*;
+use crate::process::{Process, Task};
+use crate::service::{Context, Service};
+use crate::space::Block;
+use crate::{Abilities, Change, Failure, Memory, Outcome, Pid, Reply};
+use pagefit_core::Bytes;
+use pagefit_core::memory::SkipReason;
+use std::time::Duration;
+
+impl Block {
+    /// Whether pagefit could split it, and knows what that would free. What is added to a block often
+    /// comes into use, which only an inspection shows.
+    pub fn may_be_split(&self, abilities: &Abilities) -> bool {
+        abilities.split
+            && !self.is_shared
+            && (self.inspections > 0 || !self.is_worth_inspecting(abilities.pages))
+    }
+}
+
+impl Process {
+    pub fn cost_of(&self, change: Change) -> Memory {
+        match change {
+            Change::Collapse { at, most, .. } if self.hints.awaits(at) => {
+                Memory { added: most, huge: Bytes::ZERO }
+            }
+            Change::Collapse { most, .. }
+            | Change::Prefault { most, .. }
+            | Change::CollapseFile { most, .. } => {
+                Memory { added: most, huge: self.space.pages.huge }
+            }
+            _ => Memory::NONE,
+        }
+    }
+
+    /// The next changes that fit in `room`. One that does not is dropped, and the next plan reconsiders it.
+    pub fn take_batch(&mut self, mut room: Memory, holds_back: bool) -> Option<Vec<Change>> {
+        let (mut batch, mut until_control) = (Vec::new(), self.trial.until_control());
+        while batch.len() < MAX_BATCH
+            && let Some(&change) = self.queue.front()
+        {
+            let (cost, block) = (self.cost_of(change), self.space.block(change.address()));
+            let is_collapse = matches!(change, Change::Collapse { .. });
+            let is_subject = is_collapse
+                && holds_back
+                && self.is_sampled
+                && block.is_some_and(|b| self.trial.takes(b));
+            if is_subject && until_control == 0 && !batch.is_empty() {
+                break;
+            }
+            self.queue.pop_front();
+            if cost.count_in(room) == 0 || is_collapse && block.is_none_or(|block| block.huge) {
+                continue;
+            } else if is_subject && until_control == 0 {
+                self.space.update(change.address(), |block| self.trial.hold_back(block));
+                until_control = self.trial.until_control();
+            } else {
+                (room, until_control) = (room - cost, until_control - u32::from(is_subject));
+                batch.push(change);
+            }
+        }
+        (!batch.is_empty()).then_some(batch)
+    }
+
+    fn book_split(&mut self, change: Change, outcome: Outcome, now: Duration) {
+        let (size, is_whole) = (self.space.pages.huge, !matches!(change, Change::SplitPartial(_)));
+        self.space.update(change.address(), |block| {
+            if let Ok(resident) = outcome {
+                block.added = block.added.saturating_sub(block.resident.saturating_sub(resident));
+                block.skipped =
+                    Some(if resident < size { SkipReason::Sparse } else { SkipReason::Cold });
+                // A block that has no memory left is dropped by the next scan.
+                block.resident = resident.max(Bytes(1));
+                (block.huge, block.ours, block.hint_rank, block.arm) = Default::default();
+            }
+            if is_whole {
+                block.back_off(now);
+            }
+        });
+        // The kernel splits no page that a forked child shares.
+        self.partly_mapped
+            .extend((!is_whole && outcome == Err(SkipReason::Shared)).then_some(change.address()));
+        let total = if matches!(change, Change::Demote(_)) {
+            &mut self.report.demoted
+        } else {
+            &mut self.report.split
+        };
+        *total += size * outcome.is_ok().into();
+        self.want(Task::SaveJournal, now);
+    }
+
+    fn book(&mut self, change: Change, outcome: Outcome, holds_back: bool, now: Duration) {
+        let (at, size) = (change.address(), self.space.pages.huge);
+        tracing::debug!(pid = self.report.pid, ?outcome, "{change}");
+        match (change, outcome) {
+            (Change::Collapse { .. } | Change::Prefault { .. }, Ok(added)) => {
+                let is_shared = self.space.block(at).is_some_and(|block| block.is_shared);
+                if holds_back && self.is_sampled && matches!(change, Change::Collapse { .. }) {
+                    self.space.update(at, |block| self.trial.enrol(block, now));
+                }
+                self.space.made_huge(at, if is_shared { Bytes::ZERO } else { added }, now);
+                self.hints.arrived(at, size);
+                self.report.added_to_shared += added * is_shared.into();
+                let is_ahead = matches!(change, Change::Prefault { .. });
+                *if is_ahead {
+                    &mut self.report.filled_ahead
+                } else {
+                    &mut self.report.collapsed
+                } += size;
+            }
+            (Change::Collapse { .. }, Err(reason)) => {
+                _ = self.space.update(at, |block| {
+                    // The pagefit kernel can make room in the background, where a collapse could not.
+                    let may_pass = matches!(
+                        reason,
+                        SkipReason::Fragmented | SkipReason::Busy | SkipReason::Hinted
+                    );
+                    (block.skipped, block.hint_rank) =
+                        (Some(reason), block.hint_rank.filter(|_| may_pass));
+                    block.back_off(now);
+                })
+            }
+            // The fill itself can be in the way of one block, which does not affect the next.
+            (Change::Prefault { .. }, Err(SkipReason::Busy)) => {}
+            (Change::Prefault { .. }, Err(_)) => {
+                self.fills.retain(|fill| !fill.window.contains(&at))
+            }
+            (Change::CollapseFile { .. } | Change::Remap(_), _) => {
+                self.code.book(change, outcome, now);
+                self.want(Task::InspectCode, self.code.next_inspection());
+            }
+            (
+                Change::Split(_) | Change::Trim(_) | Change::SplitPartial(_) | Change::Demote(_),
+                _,
+            ) => self.book_split(change, outcome, now),
+            (Change::Advise { range, to, .. }, Ok(_)) => {
+                self.space.vma_mut(at).into_iter().for_each(|vma| vma.history.advice = Some(to));
+                self.report.note_advice(range, to);
+            }
+            (Change::Advise { .. }, Err(_)) => {}
+        }
+    }
+
+    /// Waits longer after each batch in a row that failed for a reason that is not one block's own.
+    fn back_off(&mut self, took: Duration, now: Duration) {
+        let least = back_off(RETRY_PROCESS.least, self.failures.min(8));
+        (self.retry, self.failures) =
+            (now + Rest { least, ..RETRY_PROCESS }.after(took), self.failures + 1);
+    }
+}
+
+impl Service {
+    pub(crate) fn observe_changes(
+        &mut self,
+        pid: Pid,
+        changes: Vec<Change>,
+        reply: Reply,
+        (began, limit): (Duration, Duration),
+        Context { now, costs, .. }: &mut Context,
+    ) -> Option<()> {
+        let (outcomes, stall, checks, failure) = match reply {
+            Reply::Changed { outcomes, stall, checks, failure } => {
+                (outcomes, stall, checks, failure)
+            }
+            _ => (
+                Vec::new(),
+                Duration::ZERO,
+                Duration::ZERO,
+                Some(Failure { cause: String::new(), is_transient: true }),
+            ),
+        };
+        let (now, holds_back, stall_limit) =
+            (*now, self.settings.hold_back.is_some(), self.stall_limit());
+        let process = self.members.get_mut(&pid)?.process.as_mut()?;
+        let (mut collapses, mut trouble, mut remaps) = (0, None, Vec::new());
+        for (&change, &outcome) in changes.iter().zip(&outcomes) {
+            process.book(change, outcome, holds_back, now);
+            let is_for_data = matches!(change, Change::Collapse { .. } | Change::Prefault { .. });
+            trouble = trouble.or(outcome.err().filter(|r| {
+                is_for_data && matches!(r, SkipReason::Fragmented | SkipReason::MemoryLimit)
+            }));
+            if let (Change::Collapse { at, .. }, Ok(added)) = (change, outcome) {
+                collapses += 1;
+                let others = self.shared.book(pid, &process.space, at, added);
+                remaps.extend(others.into_iter().filter(|_| !process.abilities.remaps));
+            }
+        }
+        let is_window = matches!(changes.first(), Some(Change::Prefault { .. }));
+        let rest = changes.iter().skip(outcomes.len()).filter(|_| !is_window);
+        rest.rev().for_each(|&change| process.queue.push_front(change));
+        if collapses > 0 && collapses == outcomes.len() {
+            costs.time_collapses(collapses, process.space.pages.huge, stall);
+        }
+        let any_made = outcomes.iter().any(Result::is_ok);
+        match (trouble.or((stall > limit + SLOW).then_some(SkipReason::Slow)), failure) {
+            (_, Some(Failure { cause, is_transient: true })) => {
+                process.report.note_transient(cause);
+                process.retry = now + CHECK.least;
+            }
+            (_, Some(Failure { cause, .. })) => {
+                process.report.obstacle = Some(cause);
+                process.back_off(Duration::ZERO, now);
+            }
+            (Some(reason), None) => {
+                process.report.held_up = Some(reason);
+                process.back_off(stall, now);
+            }
+            (None, None) if any_made => (process.failures, process.report.obstacle) = (0, None),
+            (None, None) => {}
+        }
+        self.throttle.last = if any_made { now } else { self.throttle.last };
+        if is_window {
+            // A fill does not wait, so it is given up to only where the checks are slow.
+            process.rest(Task::Prefault, now + checks.saturating_sub(CHECK.least) * CHECK.ratio);
+        } else {
+            self.throttle.next = now + CHECK.after(checks);
+        }
+        stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, stall, limit));
+        for (other, at) in remaps {
+            self.process_mut(other)
+                .into_iter()
+                .for_each(|process| process.queue.push_back(Change::Remap(at)));
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,176 @@
+//! Every tuning constant of the engine, with its unit and its reason.
+
+use pagefit_core::Bytes;
+use std::time::Duration;
+
+const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// The due time of what is not due.
+pub const NEVER: Duration = Duration::MAX;
+
+// Which processes are watched.
+
+/// The TLB reaches about this far with base pages, so a smaller process has nothing to gain.
+pub const WORTH_WATCHING: Bytes = Bytes::mib(8);
+/// A new process is left alone this long, since it may be between `vfork` and `exec`.
+pub const SETTLE: Duration = ms(10);
+/// Watching a process that ends before it reaches either of these costs more than it could gain.
+pub const BRIEF: (Duration, Bytes) = (ms(1000), Bytes::mib(64));
+/// A report lists the largest this many processes, and this many mappings of each.
+pub const MAX_REPORTS: usize = 256;
+pub const MAX_REPORTED_MAPPINGS: usize = 32;
+
+// How often.
+
+/// The wait after a task: `least`, or `ratio` times the CPU time that it took.
+#[derive(Clone, Copy)]
+pub struct Rest {
+    pub least: Duration,
+    pub ratio: u32,
+}
+
+impl Rest {
+    const fn new(least: u64, ratio: u32) -> Self {
+        Self { least: ms(least), ratio }
+    }
+
+    pub fn after(self, cost: Duration) -> Duration {
+        self.least.max(cost.saturating_mul(self.ratio))
+    }
+}
+
+pub struct Pace {
+    pub discover: Rest,
+    /// A scan after a change of size, and one without.
+    pub scan: Rest,
+    pub routine_scan: Rest,
+    pub inspect: Rest,
+    pub hint: Rest,
+    /// The most that sampling slows down.
+    pub slowest: u32,
+}
+
+/// A starting program faults memory in at gigabytes a second, so delay costs more than work.
+pub const STARTING: Pace = Pace {
+    discover: Rest::new(10, 50),
+    scan: Rest::new(1, 8),
+    routine_scan: Rest::new(400, 200),
+    inspect: Rest::new(2, 20),
+    hint: Rest::new(10, 20),
+    slowest: 16,
+};
+/// Each of these takes 1% of a core at most while a service changes, and a tenth of that at rest.
+pub const RUNNING: Pace = Pace {
+    discover: Rest::new(320, 1000),
+    scan: Rest::new(100, 100),
+    routine_scan: Rest::new(400, 2000),
+    inspect: Rest::new(160, 100),
+    hint: Rest::new(250, 200),
+    slowest: 256,
+};
+/// These read each process's `status`, `maps` and `smaps`. The last holds its mmap lock.
+pub const READ_SHARED: Rest = Rest::new(500, 200);
+pub const LIST_SEGMENTS: Rest = Rest::new(5000, 2000);
+pub const READ_FLAGS: Rest = Rest::new(20, 100);
+/// The checks before a batch of changes read `maps`, and may need `smaps` too.
+pub const CHECK: Rest = Rest::new(2, 10);
+
+/// A starting program is polled each time that it should have grown by this much, within these times.
+pub const GROWTH_PER_POLL: Bytes = Bytes::kib(256);
+pub const POLL_STARTING: (Duration, Duration) = (Duration::from_micros(200), ms(25));
+/// The same while it has only brief jobs, and the bounds for a running service.
+pub const POLL_JOBS: Duration = ms(100);
+pub const POLL_RUNNING: (Duration, Duration) = (ms(160), ms(2560));
+/// At the full rate, samples are taken this often. The samplers' rings hold twice as much.
+pub const SAMPLE_PERIOD: Duration = ms(40);
+/// Sampling slows down by one for each such time in which nothing changed. So a change is noticed
+/// within an eighth of the calm before it.
+pub const CALM: Duration = ms(320);
+/// With less memory than this to decide on, fewer samples will do.
+pub const FULL_RATE: Bytes = Bytes::mib(256);
+/// The wait between plans, for each block and each step of slowdown. Planning takes about 20 ns.
+pub const PLAN_REST_PER_BLOCK: Duration = Duration::from_micros(100);
+
+// Evidence.
+
+/// Samples lose half their weight in this time, so that a new phase takes over.
+pub const HALF_LIFE: Duration = ms(4000);
+/// The same where services compete, so that none loses its pages in a lull.
+pub const SHARED_HALF_LIFE: Duration = ms(16_000);
+/// Samples are too few to judge a block alone, so this many neighbours share theirs.
+pub const POOL: usize = 32;
+/// So many samples in one place may be chance, or misread addresses.
+pub const CHANCE: f64 = 2.0;
+/// Without samples, a block that is this full is collapsed. The budget pays for the rest of it.
+pub const DENSE: f64 = 7.0 / 8.0;
+/// A process is expected to run for the first time yet, plus the second figure times its age.
+pub const HORIZON: (Duration, f64) = (ms(2000), 6.0);
+/// The time that it ran before it was watched counts up to this.
+pub const MAX_PRIOR_AGE: Duration = ms(600_000);
+/// A huge page that exists counts this much more, so that near equals do not take turns.
+pub const INCUMBENCY: f64 = 2.0;
+
+// Changes.
+
+/// The stall limit is for each period of this length.
+pub const STALL_PERIOD: Duration = ms(250);
+/// Without a stall limit, a batch ends after this long, so that other work gets its turn.
+pub const BATCH: Duration = ms(8);
+/// No batch holds more changes. It is what the largest stall limit allows on a fast machine.
+pub const MAX_BATCH: usize = 256;
+/// A change that takes this long has waited for compaction.
+pub const SLOW: Duration = ms(100);
+/// The first wait after a failure of a block and of a process. Each further one doubles it.
+pub const RETRY_BLOCK: Duration = ms(250);
+pub const RETRY_PROCESS: Rest = Rest::new(100, 20);
+/// The most memory that is prefaulted at once, and the most fills that are followed.
+pub const MAX_WINDOW: Bytes = Bytes::mib(64);
+pub const MAX_FILLS: usize = 16;
+/// A window that takes longer than this to fill is large enough.
+pub const WINDOW_TIME: Duration = ms(100);
+/// `apply` gives up after this long without progress.
+pub const PATIENCE: Duration = ms(2000);
+
+// Measuring the gain.
+
+/// One hot block in this many is held back, and a comparison needs the second number of them.
+pub const HOLD_BACK: (u32, usize) = (8, 4);
+/// How far a program's gain may be from the calibration's, as a share of the stall.
+pub const PRIOR_ERROR: f64 = 0.15;
+/// Huge pages that remove less than this share of a stall are no help.
+pub const NO_HELP: f64 = 0.05;
+
+// Services that share budgets.
+
+/// A restart is over once the service has not grown for the first time, or after the second.
+pub const RESTART: (Duration, Duration) = (ms(10_000), ms(600_000));
+/// The stall limit until then, while it has few requests to be late for.
+pub const RESTART_STALL: Duration = ms(100);
+/// A service is judged once it has not grown for this many intervals.
+pub const PROBATION: u32 = 6;
+/// Its gain is remembered for about so many, and it has so many to give its pages back.
+pub const MEMORY: u32 = 60;
+/// Less than this share of a core to gain is not worth the sampling.
+pub const LEAST_GAIN: f64 = 0.002;
+
+// The pagefit kernel.
+
+/// A block that the kernel is copying looks empty, so it is gone only after this long.
+pub const IN_TRANSIT: Duration = ms(250);
+/// A block counts as full from this share, since pages that are being moved do not show.
+pub const FULL: f64 = 15.0 / 16.0;
+/// The time between clearing access bits and reading them.
+pub const ROUND: Duration = ms(1000);
+/// A group is demoted below the first average use, and may be promoted again above the second.
+pub const COLD_AND_WARM: (f64, f64) = (0.1, 0.7);
+/// The most groups to probe, and to demote, in one round.
+pub const PER_ROUND: (usize, usize) = (64, 2);
+/// Huge pages that a demotion left, as pinned ones, wait this long for the next.
+pub const RETRY_DEMOTION: Duration = ms(20_000);
+
+/// `first`, doubled for each failure, up to about a thousand times.
+pub fn back_off(first: Duration, failures: u32) -> Duration {
+    first * (1 << failures.min(10))
+}

@@ -1,0 +1,66 @@
+//! The one cost model: what a huge page saves, and what it costs to make, both in seconds.
+
+use crate::constants::{CHANCE, HORIZON};
+use pagefit_core::Bytes;
+use pagefit_core::profile::Calibration;
+use std::time::Duration;
+
+/// The samples that fell in some memory. Both figures decay.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Heat {
+    pub count: f64,
+    /// The seconds of waiting that they stand for.
+    pub stall: f64,
+}
+
+impl Heat {
+    pub fn plus(self, other: Self) -> Self {
+        Self { count: self.count + other.count, stall: self.stall + other.stall }
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        // Arithmetic is slow on numbers that have decayed to almost nothing.
+        let factor = if self.count < 1e-6 { 0.0 } else { factor };
+        Self { count: self.count * factor, stall: self.stall * factor }
+    }
+
+    /// As much of it as could be chance. One hot block then cannot make its neighbours look hot.
+    pub fn capped(self) -> Self {
+        if self.count > CHANCE { self.times(CHANCE / self.count) } else { self }
+    }
+
+    /// The stall that is beyond chance.
+    pub fn at_least(self) -> f64 {
+        self.stall - self.capped().stall
+    }
+
+    /// The most stall that so few samples could hide, if each stands for `weight` seconds. It is
+    /// about the upper 98% bound of a Poisson count.
+    pub fn at_most(self, weight: f64) -> f64 {
+        self.stall + weight * (2.0 * self.count.sqrt() + 4.0)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CostModel {
+    pub calibration: Calibration,
+    /// The seconds that a collapse takes for each byte, from the last few dozen.
+    collapse: f64,
+}
+
+impl CostModel {
+    pub fn new(calibration: Calibration) -> Self {
+        Self { collapse: calibration.collapse / Bytes::mib(1024).0 as f64, calibration }
+    }
+
+    /// Takes the time of a batch that collapsed `count` blocks of `size`.
+    pub fn time_collapses(&mut self, count: usize, size: Bytes, took: Duration) {
+        let each = took.as_secs_f64() / (size * count as u64).0 as f64;
+        self.collapse += (each - self.collapse) * count as f64 / (count + 32) as f64;
+    }
+
+    /// The gain, in seconds a second, at which collapsing `size` repays itself in a process of this age.
+    pub fn break_even(&self, size: Bytes, age: Duration) -> f64 {
+        self.collapse * size.0 as f64 / (HORIZON.0.as_secs_f64() + HORIZON.1 * age.as_secs_f64())
+    }
+}

@@ -1,0 +1,273 @@
+//! Why a block becomes huge, or stops being so. All of that reasoning is in this file.
+//!
+//! 1. Samples give each block a stall, in seconds a second. A block with few samples takes its
+//!    neighbours' mean.
+//! 2. The cost model says what share of that a huge page removes. That is the block's gain.
+//! 3. A small block makes a claim if its gain repays the collapse while the process is likely to run.
+//!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, or
+//!    it is dense and nothing can sample the process.
+//! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining.
+//! 5. The allocator ranks the claims by gain for each byte. Small blocks that win are collapsed, and
+//!    huge ones that lose are split.
+//!
+//! The one other way to a huge page is `prefault.rs`, for blocks that are still empty.
+
+use crate::allocator::{Claim, allocate};
+use crate::constants::{DENSE, INCUMBENCY, POOL};
+use crate::cost::{CostModel, Heat};
+use crate::hints::rank_for;
+use crate::process::Process;
+use crate::service::Service;
+use crate::space::{Block, Vma};
+use crate::{Change, Goal, Memory, Pid};
+use pagefit_core::Bytes;
+use pagefit_core::memory::{Advice, SkipReason};
+use std::time::Duration;
+
+/// The claims of a service, each with the change that it leads to if it wins or loses.
+#[derive(Default)]
+pub struct Claims {
+    pub claims: Vec<Claim>,
+    changes: Vec<(Pid, Change)>,
+    /// The CPU seconds in a second that pagefit's pages save, and that more of them would.
+    pub gain: f64,
+    pub unmet_gain: f64,
+}
+
+impl Claims {
+    pub fn push(&mut self, gain: f64, cost: Memory, pid: Pid, change: Change) {
+        self.claims.push(Claim { gain, cost, count: 1, owner: 0 });
+        self.changes.push((pid, change));
+    }
+
+    /// What the huge pages among them hold.
+    pub fn held(&self) -> Memory {
+        let all = self.claims.iter().zip(&self.changes);
+        all.filter(|(_, (_, change))| matches!(change, Change::Split(_)))
+            .map(|(claim, _)| claim.cost)
+            .sum()
+    }
+}
+
+/// What the blocks of one process are judged by.
+struct Terms {
+    now: Duration,
+    /// The share of a stall that a huge page removes.
+    removed: f64,
+    /// The gain that repays a collapse.
+    break_even: f64,
+    /// The seconds over which the samples were gathered, and those that one stands for.
+    watched: f64,
+    weight: f64,
+    /// Blocks this full need no samples.
+    dense: Bytes,
+    /// Memory that has had no sample since then is cold.
+    cold: Duration,
+}
+
+/// What neighbouring blocks have in common. The stalls are for one block.
+struct Pool {
+    least: f64,
+    most: f64,
+    is_cold: bool,
+}
+
+impl Pool {
+    fn of(blocks: &[Block], vma: &Vma, terms: &Terms) -> Self {
+        let (mut all, mut capped, mut sampled) =
+            (Heat::default(), Heat::default(), vma.history.sampled);
+        for block in blocks {
+            (all, capped) = (all.plus(block.heat), capped.plus(block.heat.capped()));
+            sampled = sampled.max(block.sampled);
+        }
+        let count = blocks.len() as f64;
+        let most = all.at_most(terms.weight) / count;
+        Self { least: capped.at_least() / count, most, is_cold: sampled < terms.cold }
+    }
+}
+
+impl Terms {
+    /// The gain that a block is credited with, whatever its samples say.
+    fn presumed(&self, block: &Block) -> f64 {
+        match block.planned {
+            Some(rank) => self.break_even * (1.0 + 1.0 / (1.0 + f64::from(rank))),
+            None if block.was_copied || block.resident >= self.dense => self.break_even,
+            None => 0.0,
+        }
+    }
+
+    /// The gain of a block that is huge already, from the stall that is left in it.
+    fn realised(&self, stall: f64) -> f64 {
+        stall / self.watched * self.removed / (1.0 - self.removed)
+    }
+}
+
+impl Process {
+    fn claim_blocks(&mut self, terms: &Terms, claims: &mut Claims) {
+        let (size, pid) = (self.space.pages.huge, self.report.pid);
+        for i in 0..self.space.vmas.len() {
+            let span = self.space.span(self.space.vmas[i].range);
+            let (vma, blocks) = (&self.space.vmas[i], &mut self.space.blocks[span]);
+            // Some samples tell only which mapping they fell in.
+            let resident: Bytes = blocks.iter().map(|block| block.resident).sum();
+            let (spread, is_barred) =
+                (vma.history.heat.at_least() / resident.0 as f64, vma.barred(size).is_some());
+            let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
+            for blocks in blocks.chunks_mut(POOL) {
+                let pool = Pool::of(blocks, vma, terms);
+                for block in blocks {
+                    let (at, spread) = (block.at, spread * block.resident.0 as f64);
+                    if block.ours {
+                        claims.gain += terms.realised(block.heat.stall + spread);
+                    }
+                    if block.retry > terms.now || block.is_held_back() {
+                        continue;
+                    } else if block.ours && block.may_be_split(&self.abilities) {
+                        // Its neighbours' mean, unless its own samples rule that out.
+                        let stall =
+                            pool.most.clamp(block.heat.stall, block.heat.at_most(terms.weight));
+                        let gain = match self.is_sampled {
+                            true => {
+                                INCUMBENCY
+                                    * (terms.realised(stall + spread) + terms.presumed(block))
+                            }
+                            // Nothing could show that another block is better.
+                            false => 1.0,
+                        };
+                        let added =
+                            if self.abilities.split_frees { block.added } else { Bytes::ZERO };
+                        match pool.is_cold {
+                            true => self.queue.push_back(Change::Split(at)),
+                            false => claims.push(
+                                gain,
+                                Memory { added, huge: size },
+                                pid,
+                                Change::Split(at),
+                            ),
+                        }
+                    } else if !block.huge && !is_barred {
+                        let stall = block.heat.at_least().max(pool.least) + spread;
+                        let sampled =
+                            if pool.is_cold { 0.0 } else { terms.removed * stall / terms.watched };
+                        let (gain, most) =
+                            (sampled + terms.presumed(block), size.saturating_sub(block.resident));
+                        if gain < terms.break_even || self.demotion.is_demoted(at) {
+                            block.skipped = Some(if self.is_sampled {
+                                SkipReason::Cold
+                            } else {
+                                SkipReason::Sparse
+                            });
+                        } else if block.growth > Bytes::ZERO
+                            && most * 16 > size
+                            && terms.dense > Bytes::ZERO
+                        {
+                            // It is still filling, and each page that is touched makes it cheaper.
+                            block.skipped = Some(SkipReason::Sparse);
+                        } else {
+                            let huge = if self.hints.awaits(at) { Bytes::ZERO } else { size };
+                            claims.unmet_gain += sampled;
+                            claims.push(
+                                gain,
+                                Memory { added: most, huge },
+                                pid,
+                                Change::Collapse { at, most, lift },
+                            );
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Queues the change that follows from the allocator's answer, and notes why a block stays small.
+    fn settle(&mut self, change: Change, claim: &Claim, skipped: Option<SkipReason>) {
+        match change {
+            Change::Collapse { at, .. } => {
+                _ = self.space.update(at, |block| {
+                    // Why the last try failed stands until the next.
+                    let is_a_choice = |r: &SkipReason| {
+                        matches!(r, SkipReason::Cold | SkipReason::Sparse | SkipReason::HugeBudget)
+                    };
+                    block.skipped = skipped.or(block.skipped.filter(|reason| !is_a_choice(reason)));
+                    block.hint_rank =
+                        block.hint_rank.or(skipped.is_none().then(|| rank_for(claim.gain)));
+                })
+            }
+            _ => self.code.skip(change.address(), skipped),
+        }
+        let is_split = matches!(change, Change::Split(_));
+        if is_split == skipped.is_some() && (is_split || self.abilities.collapse) {
+            tracing::trace!(pid = self.report.pid, gain = claim.gain, adds = %claim.cost.added, "chose to {change}");
+            // A split comes first, since it makes the room for a collapse.
+            if is_split { self.queue.push_front(change) } else { self.queue.push_back(change) }
+        }
+    }
+}
+
+impl Service {
+    /// Replaces the queued collapses and splits. Returns the claims, for the scheduler.
+    pub(crate) fn plan(&mut self, costs: &CostModel, now: Duration) -> Claims {
+        let (ledger, mut claims) = (self.ledger(), Claims::default());
+        let (goal, limits) = (self.settings.goal, self.settings.limits);
+        // Where services compete, none takes memory without evidence of a gain.
+        let trusts_density = goal == Goal::Tune && !self.shares_budgets;
+        for process in self.processes_mut() {
+            let size = process.space.pages.huge;
+            let terms = Terms {
+                now,
+                removed: process.removed(costs),
+                break_even: costs.break_even(size, process.age(now)),
+                // The first few samples would otherwise look like a high rate.
+                watched: process.watched.max(0.25),
+                weight: process.sample_weight(),
+                dense: match goal {
+                    Goal::Everywhere => Bytes::ZERO,
+                    _ if trusts_density && !process.is_sampled => size.scale(DENSE),
+                    _ => Bytes::MAX,
+                },
+                cold: limits.cold_after.map_or(Duration::ZERO, |after| now.saturating_sub(after)),
+            };
+            process.queue.retain(|c| {
+                !matches!(
+                    c,
+                    Change::Collapse { .. } | Change::CollapseFile { .. } | Change::Split(_)
+                )
+            });
+            process.claim_code(&mut claims);
+            process.claim_blocks(&terms, &mut claims);
+        }
+        if goal == Goal::Observe {
+            return claims;
+        }
+        // What cannot be given back is spent already.
+        let total = self.limit(&ledger) - (ledger.held - claims.held());
+        let (mut left, may_take) = (total, !limits.is_pressed);
+        for (i, count) in allocate(&claims.claims, &[Memory::ALL], total) {
+            let ((pid, change), claim) = (claims.changes[i], &claims.claims[i]);
+            left = left - claim.cost.times(count);
+            let skipped = match count {
+                _ if !may_take && !matches!(change, Change::Split(_)) => {
+                    Some(SkipReason::MemoryLimit)
+                }
+                0 if claim.cost.added > left.added => Some(SkipReason::Sparse),
+                0 => Some(SkipReason::HugeBudget),
+                _ => None,
+            };
+            // `apply` only adds to what is there.
+            let stays = goal == Goal::Apply && matches!(change, Change::Split(_));
+            self.process_mut(pid)
+                .filter(|_| !stays)
+                .into_iter()
+                .for_each(|p| p.settle(change, claim, skipped));
+        }
+        let queued: usize = self.processes().map(|process| process.queue.len()).sum();
+        if queued > 0 {
+            let (held, cap) = (ledger.held, self.limit(&ledger));
+            tracing::debug!(
+                service = self.id.0, queued, claims = claims.claims.len(), unmet_gain = claims.unmet_gain,
+                added = %held.added, budget = %cap.added, huge = %held.huge, "planned"
+            );
+        }
+        claims
+    }
+}

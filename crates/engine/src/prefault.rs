@@ -1,0 +1,162 @@
+//! Huge pages ahead of a program that fills memory in order.
+//!
+//! One huge page costs a tenth of the 512 small faults that it replaces, but only before the first
+//! touch. So a window of blocks ahead of the fill is made huge, and all of it is charged to the
+//! budget. The block after it, the sentinel, stays small. When the fill arrives there, the window is
+//! inspected, and what the program has written is no longer charged. So the budget holds whatever
+//! the program does, and however late pagefit is.
+
+use crate::constants::{MAX_FILLS, MAX_WINDOW, SLOW, WINDOW_TIME};
+use crate::process::{Process, Task};
+use crate::space::{AddressSpace, Vma};
+use crate::{Change, Memory, Request};
+use pagefit_core::memory::{self, Advice};
+use pagefit_core::{Address, Bytes, Range};
+use std::time::Duration;
+
+/// A fill in progress.
+pub struct Fill {
+    sentinel: Address,
+    descending: bool,
+    /// The blocks that were made huge and are not yet inspected, and how many there were.
+    pub window: Vec<Address>,
+    pub size: u64,
+    /// What the sentinel held when the fill was seen there.
+    arrived: Option<Bytes>,
+    pub moved: Duration,
+}
+
+impl Fill {
+    /// The block `n` places beyond the sentinel, in the direction of the fill.
+    fn beyond(&self, n: i64, size: Bytes) -> Address {
+        let step = if self.descending { -n } else { n };
+        Address(self.sentinel.0.wrapping_add_signed(step * size.0 as i64))
+    }
+
+    /// Chooses the next window, which doubles while it fills quickly. The mapping's last block, and
+    /// the last of what a plan calls hot if `only_planned`, stays a sentinel.
+    fn advance(
+        &mut self,
+        space: &AddressSpace,
+        room: Memory,
+        only_planned: bool,
+        now: Duration,
+    ) -> Vec<Change> {
+        let (size, used) = (space.pages.huge, self.arrived.take().unwrap_or_default());
+        let Some(vma) = space.vma(self.sentinel) else { return Vec::new() };
+        let is_free = |at: Address| vma.range.inner(size).contains(at) && space.block(at).is_none();
+        let is_wanted = |at: Address| {
+            !only_planned || !Range::at(at, size).overlapping(&vma.planned, |r| *r).is_empty()
+        };
+        let wanted = (self.size * if now < self.moved + WINDOW_TIME { 2 } else { 1 }).max(1);
+        let most = wanted.min((room.added + used).min(room.huge).min(MAX_WINDOW) / size) as i64;
+        let count = (0..most)
+            .take_while(|&n| is_wanted(self.beyond(n, size)) && is_free(self.beyond(n + 1, size)))
+            .count();
+        if count == 0 {
+            return Vec::new();
+        }
+        self.window = (0..count as i64).map(|n| self.beyond(n, size)).collect();
+        // The empty blocks come first, since they save most.
+        let ahead = self.window[1..].iter().map(|&at| Change::Prefault { at, most: size });
+        let changes = ahead
+            .chain([Change::Prefault { at: self.sentinel, most: size.saturating_sub(used) }])
+            .collect();
+        (self.sentinel, self.size, self.moved) =
+            (self.beyond(count as i64, size), count as u64, now);
+        changes
+    }
+}
+
+impl Process {
+    /// Adds the fills that the last scan shows: a full block, a growing one, and an empty one. Where
+    /// only mTHP sizes are to be had, their mapping is advised, since no call makes those afterwards.
+    pub fn find_fills(&mut self, now: Duration) {
+        let (space, size) = (&self.space, self.space.pages.huge);
+        let resident = |at: Address| space.block(at).map_or(Bytes::ZERO, |block| block.resident);
+        self.fills.retain(|fill| now < fill.moved + 300 * WINDOW_TIME);
+        let growing = space.blocks.iter().filter(|block| block.growth > Bytes::ZERO && !block.huge);
+        for (block, descending) in growing.flat_map(|block| [(block, false), (block, true)]) {
+            // Hints from a plan give the faults themselves the right size.
+            let is_open =
+                |vma: &&Vma| vma.is_open() && vma.sized.is_empty() && vma.history.advice.is_none();
+            let Some(vma) = space.vma(block.at).filter(is_open) else { continue };
+            let mut fill = Fill {
+                sentinel: block.at,
+                descending,
+                window: Vec::new(),
+                size: 0,
+                arrived: None,
+                moved: now,
+            };
+            fill.sentinel = fill.beyond((block.resident == size).into(), size);
+            let [behind, here, ahead] = [-1, 0, 1].map(|n| fill.beyond(n, size));
+            let is_fill =
+                resident(behind) == size && resident(here) < size && resident(ahead) == Bytes::ZERO;
+            let advice = Change::Advise { range: vma.range, from: None, to: Advice::Large };
+            if !is_fill || !vma.range.inner(size).contains(ahead) {
+                continue;
+            } else if self.abilities.needs_advice
+                && self.abilities.advise
+                && !self.queue.contains(&advice)
+            {
+                self.queue.push_front(advice);
+            } else if self.abilities.prefault
+                && self.fills.len() < MAX_FILLS
+                && self.fills.iter().all(|f| f.sentinel != here)
+            {
+                self.fills.push(fill);
+            }
+        }
+    }
+
+    /// Takes the page tables of each sentinel.
+    pub fn observe_sentinels(&mut self, seen: &[(memory::Fill, Option<Bytes>)], now: Duration) {
+        let (space, mut seen, mut any_moved) = (&self.space, seen.iter(), false);
+        let (size, page) = (space.pages.huge, space.pages.base);
+        self.fills.retain_mut(|fill| {
+            let Some((pages, _)) = seen.next() else { return true };
+            let run = if fill.descending { pages.high } else { pages.low };
+            if pages.own == size {
+                fill.sentinel = fill.beyond(1, size);
+            } else if run >= page * 4 {
+                fill.arrived = Some(pages.own);
+            }
+            any_moved |= pages.own == size || fill.arrived.is_some();
+            let is_in_order =
+                pages.own.saturating_sub(run) <= page * 16 && pages.swapped == Bytes::ZERO;
+            is_in_order
+                && space
+                    .vma(fill.sentinel)
+                    .is_some_and(|vma| vma.range.inner(size).contains(fill.sentinel))
+        });
+        if any_moved {
+            self.want(Task::Prefault, now);
+        }
+    }
+
+    /// The next step: read the sentinels, inspect a window that was passed, or make the next one.
+    pub fn follow_fills(
+        &mut self,
+        room: Memory,
+        only_planned: bool,
+        now: Duration,
+    ) -> Option<Request> {
+        let Some(fill) = self.fills.iter_mut().find(|fill| fill.arrived.is_some()) else {
+            let blocks = Vec::from_iter(self.fills.iter().map(|fill| fill.sentinel));
+            return (!blocks.is_empty() && now >= self.retry)
+                .then_some(Request::Inspect { blocks, zeros: false });
+        };
+        let request = match std::mem::take(&mut fill.window) {
+            blocks if blocks.is_empty() => {
+                let changes = fill.advance(&self.space, room, only_planned, now);
+                (!changes.is_empty()).then_some(Request::Change { changes, limit: SLOW })
+            }
+            blocks => Some(Request::Inspect { blocks, zeros: true }),
+        };
+        if self.fills.iter().any(|fill| fill.arrived.is_some()) {
+            self.want(Task::Prefault, now);
+        }
+        request
+    }
+}

@@ -1,0 +1,346 @@
+//! One watched process: its tasks, and what the replies to them mean.
+
+use crate::code::Code;
+use crate::constants::{HALF_LIFE, MAX_PRIOR_AGE, NEVER, POOL, SAMPLE_PERIOD};
+use crate::cost::{CostModel, Heat};
+use crate::demotion::Demotion;
+use crate::hints::Hints;
+use crate::prefault::Fill;
+use crate::recorder::Recorder;
+use crate::space::{AddressSpace, Block};
+use crate::trial::Trial;
+use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
+use pagefit_core::journal::Entry;
+use pagefit_core::memory::SkipReason;
+use pagefit_core::profile::Sample;
+use pagefit_core::{Address, Bytes, Range};
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// What can be due for a process. Of two that are due at the same time, the first comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Task {
+    Prefault,
+    Scan,
+    Flags,
+    Sample,
+    Inspect,
+    InspectCode,
+    Change,
+    Hint,
+    Probe,
+    SaveJournal,
+}
+
+impl Task {
+    pub const ALL: [Self; 10] = {
+        use Task::*;
+        [Prefault, Scan, Flags, Sample, Inspect, InspectCode, Change, Hint, Probe, SaveJournal]
+    };
+}
+
+pub struct Process {
+    pub report: ProcessReport,
+    pub abilities: Abilities,
+    pub space: AddressSpace,
+    /// For each task, when it is wanted, and when it has rested enough to run.
+    wanted: [Duration; Task::ALL.len()],
+    rested: [Duration; Task::ALL.len()],
+    /// Those that are left before it is let go.
+    pub last_tasks: Vec<Task>,
+    /// When it was first watched, and how long it had run by then.
+    since: Duration,
+    prior_age: Duration,
+    /// Its size at the last scan, and the most that a scan has found.
+    pub scanned_size: Option<Bytes>,
+    largest_scan: Bytes,
+    /// What an earlier pagefit did, until a scan has checked it.
+    pub inherited: Vec<Entry>,
+    /// Blocks that drew samples although no scan had found them.
+    pub leads: Vec<Address>,
+    /// Whether samples stand for most of its time.
+    pub is_sampled: bool,
+    /// When samples were last taken, and when the sampler needs its next call.
+    pub last_sampled: Option<Duration>,
+    pub sampler_due: Duration,
+    pub is_bursting: bool,
+    /// The seconds over which the samples were gathered, the CPU time in those, and all its misses.
+    pub watched: f64,
+    pub cpu: f64,
+    pub misses: Heat,
+    /// What is left of those and of each block's heat, when they next decay.
+    kept: f64,
+    pub queue: VecDeque<Change>,
+    /// Where a partly mapped huge page is to be split after the next scan.
+    pub partly_mapped: Vec<Address>,
+    /// The batches in a row that failed for a reason that is not one block's own.
+    pub failures: u32,
+    pub retry: Duration,
+    pub fills: Vec<Fill>,
+    pub trial: Trial,
+    pub code: Code,
+    pub hints: Hints,
+    pub demotion: Demotion,
+    pub recorder: Recorder,
+}
+
+impl Process {
+    pub fn new(
+        report: ProcessReport,
+        abilities: Abilities,
+        age: Duration,
+        inherited: Vec<Entry>,
+        now: Duration,
+    ) -> Self {
+        Self {
+            report,
+            space: AddressSpace::new(abilities.pages),
+            wanted: [NEVER; Task::ALL.len()],
+            rested: [Duration::ZERO; Task::ALL.len()],
+            last_tasks: Vec::new(),
+            since: now,
+            prior_age: age.min(MAX_PRIOR_AGE),
+            scanned_size: None,
+            largest_scan: Bytes::ZERO,
+            leads: inherited.iter().filter_map(Entry::block).collect(),
+            is_sampled: true,
+            last_sampled: None,
+            sampler_due: NEVER,
+            is_bursting: false,
+            watched: 0.0,
+            cpu: 0.0,
+            misses: Heat::default(),
+            kept: 1.0,
+            queue: VecDeque::new(),
+            partly_mapped: Vec::new(),
+            failures: 0,
+            retry: Duration::ZERO,
+            fills: Vec::new(),
+            trial: Trial::default(),
+            code: Code::default(),
+            hints: Hints::new(&inherited),
+            demotion: Demotion::new(abilities.pages),
+            recorder: Recorder::default(),
+            inherited,
+            abilities,
+        }
+    }
+
+    pub fn due(&self, task: Task) -> Duration {
+        self.wanted[task as usize].max(self.rested[task as usize])
+    }
+
+    /// Has a task run by `at`, or as soon after as it has rested.
+    pub fn want(&mut self, task: Task, at: Duration) {
+        self.wanted[task as usize] = self.wanted[task as usize].min(at);
+    }
+
+    pub fn cancel(&mut self, task: Task) {
+        self.wanted[task as usize] = NEVER;
+    }
+
+    pub fn rest(&mut self, task: Task, until: Duration) {
+        self.rested[task as usize] = until;
+    }
+
+    pub fn age(&self, now: Duration) -> Duration {
+        now - self.since + self.prior_age
+    }
+
+    /// What counts against the budgets, shared memory aside.
+    pub fn held(&self) -> Memory {
+        let (totals, size) = (self.space.totals, self.space.pages.huge);
+        let data = Memory { added: totals.added + self.space.moved, huge: totals.ours };
+        let inherited = self.inherited.iter().map(|entry| match *entry {
+            Entry::Collapsed { added, .. } => Memory { added, huge: size },
+            _ => Memory::NONE,
+        });
+        data + inherited.sum() + self.code.held(size) + self.hints.reserved
+    }
+
+    /// The share of a stall that a huge page removes: by the calibration, corrected by the trial.
+    pub fn removed(&self, costs: &CostModel) -> f64 {
+        self.trial.correct(costs.calibration.removed(self.space.totals.resident))
+    }
+
+    /// The seconds that one sample stands for.
+    pub fn sample_weight(&self) -> f64 {
+        (self.misses.stall + 1e-3) / (self.misses.count + 1.0)
+    }
+
+    /// The blocks worth reading where a mapping is too vast to read whole.
+    pub fn scan_leads(&self) -> Vec<Range> {
+        let (size, mut runs) = (self.space.pages.huge, Vec::<Range>::new());
+        for at in self.space.blocks.iter().map(|block| block.at).chain(self.leads.iter().copied()) {
+            let around = Range::at(at - size, size * 3);
+            match runs.last_mut().filter(|last| last.contains(around.start)) {
+                Some(last) => last.end = last.end.max(around.end),
+                None => runs.push(around),
+            }
+        }
+        Range::merge(runs)
+    }
+
+    /// Takes over the changes of an earlier pagefit that the first scan bears out.
+    fn resume(&mut self, scan: &Scan, now: Duration) {
+        let size = self.space.pages.huge;
+        for entry in std::mem::take(&mut self.inherited) {
+            match entry {
+                Entry::Collapsed { at, added } => {
+                    let seen = scan
+                        .blocks
+                        .binary_search_by_key(&at, |seen| seen.at)
+                        .map(|i| scan.blocks[i]);
+                    if seen.is_ok_and(|seen| seen.huge.unwrap_or(seen.resident == size)) {
+                        self.space.made_huge(at, Bytes::ZERO, now);
+                    } else if !self.hints.expect(at) {
+                        self.partly_mapped.push(at);
+                    }
+                    // Memory that was added stays so when its huge page is split.
+                    self.space.update(at, |block| {
+                        block.added = block.added.max(added).min(block.resident)
+                    });
+                    self.want(Task::SaveJournal, now);
+                }
+                Entry::Advised(range, advice) => {
+                    let advised =
+                        self.space.vmas.iter_mut().filter(|vma| vma.range.overlaps(range));
+                    advised.for_each(|vma| vma.history.advice = Some(advice));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn observe_scan(&mut self, mut scan: Scan, settings: &Settings, now: Duration) {
+        self.keep_blocks_in_transit(&mut scan, now);
+        // What a program sheds as it ends does not count, so its report is from near its peak.
+        let resident: Bytes = scan.blocks.iter().map(|seen| seen.resident).sum();
+        if resident.share_of(self.largest_scan) < 0.9 {
+            self.describe();
+        }
+        self.largest_scan = self.largest_scan.max(resident);
+        let found = self.space.observe(&mut scan, now);
+        self.leads.clear();
+        self.resume(&scan, now);
+        self.note_promotions(now);
+        let partly_mapped = self.partly_mapped.drain(..).chain(found.partly_mapped);
+        self.queue.extend(partly_mapped.filter(|_| self.abilities.split).map(Change::SplitPartial));
+        for (task, is_needed) in
+            [(Task::SaveJournal, found.any_lost), (Task::Flags, found.advice_is_stale)]
+        {
+            self.want(task, if is_needed { now } else { NEVER });
+        }
+        self.hints.is_near_limit = scan.is_near_limit;
+        self.code.observe(scan.code, self.space.pages.huge);
+        self.follow(settings, now);
+        if settings.goal == Goal::Record {
+            self.recorder.observe(&self.space, scan.files, &self.report);
+        }
+    }
+
+    /// Begins what a scan has given cause for.
+    pub fn after_scan(&mut self, settings: &Settings, shares_budgets: bool, now: Duration) {
+        self.want(Task::InspectCode, self.code.next_inspection());
+        match settings.goal {
+            Goal::Everywhere => self.advise_everywhere(),
+            Goal::Tune if settings.start != Start::Running => {
+                // Scarce huge pages are for memory that is known to be hot.
+                let is_scarce = settings.limits.huge_budget.is_some() || shares_budgets;
+                if !is_scarce || settings.plan.is_some() {
+                    self.find_fills(now);
+                }
+                // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
+                self.want(Task::Inspect, if self.abilities.is_always { now } else { NEVER });
+            }
+            _ => {}
+        }
+    }
+
+    pub fn is_near_peak(&self) -> bool {
+        self.space.totals.resident.share_of(self.largest_scan) >= 0.9
+    }
+
+    /// Takes all of a reply but its samples. Returns when the earlier ones were taken.
+    pub fn observe_sampler(
+        &mut self,
+        sampled: &Sampled,
+        half_life: Option<Duration>,
+        now: Duration,
+    ) -> Duration {
+        let before = self.last_sampled.replace(now).unwrap_or(now);
+        // However slowly it is sampled, a half-life holds about forty samples for each pool.
+        let periods = (self.space.blocks.len() / POOL).max(6) as f64;
+        let elapsed = (now - before).div_duration_f64(half_life.unwrap_or(HALF_LIFE));
+        self.kept *= 0.5_f64
+            .powf(elapsed.min(((now - before).div_duration_f64(SAMPLE_PERIOD)).min(1.0) / periods));
+        self.watched += (now - before).as_secs_f64();
+        let report = &mut self.report;
+        self.cpu += (sampled.cpu.as_secs_f64() - report.cpu_seconds).max(0.0);
+        (report.cpu_seconds, report.unknown_seconds) =
+            (sampled.cpu.as_secs_f64(), sampled.unknown.as_secs_f64());
+        (report.sampler, report.patchy) = (sampled.sampler.clone(), sampled.is_patchy);
+        report.minor_faults = sampled.minor_faults;
+        report.obstacle = sampled.failure.clone().or(report.obstacle.take());
+        self.is_sampled =
+            report.sampler.is_some() && report.unknown_seconds * 2.0 <= report.cpu_seconds.max(1.0);
+        (self.sampler_due, self.is_bursting) = (sampled.due.unwrap_or(NEVER), sampled.is_bursting);
+        before
+    }
+
+    /// Takes a miss in its memory that came after `since`.
+    pub fn add_miss(&mut self, sample: &Sample, since: Duration, now: Duration) {
+        let (heat, at) = (
+            Heat { count: 1.0, stall: sample.seconds() },
+            sample.address.align_down(self.space.pages.huge),
+        );
+        if sample.inexact {
+            let Some(vma) = self.space.vma_mut(sample.address) else { return };
+            (vma.history.heat, vma.history.sampled) = (vma.history.heat.plus(heat), now);
+            return;
+        }
+        match self.space.blocks.binary_search_by_key(&at, |block| block.at) {
+            // It may be of a first touch, which will not come again.
+            Ok(i) if self.space.blocks[i].filled > since => {}
+            Ok(i) => {
+                let block = &mut self.space.blocks[i];
+                (block.heat, block.sampled) = (block.heat.plus(heat), now);
+                self.trial.add(block, heat.stall);
+                if self.abilities.hints {
+                    self.demotion.note_use(at);
+                }
+            }
+            Err(_) => self.leads.extend((self.leads.len() < 4096).then_some(at)),
+        }
+    }
+
+    pub fn decay(&mut self) {
+        let kept = std::mem::replace(&mut self.kept, 1.0);
+        (self.watched, self.cpu, self.misses) =
+            (self.watched * kept, self.cpu * kept, self.misses.times(kept));
+        self.space.blocks.iter_mut().for_each(|block| block.heat = block.heat.times(kept));
+        self.space.vmas.iter_mut().for_each(|vma| vma.history.heat = vma.history.heat.times(kept));
+    }
+
+    /// Tries at once the blocks that a fork held up, since a process of the service has ended.
+    pub fn reconsider(&mut self, now: Duration) {
+        let is_held_up = |b: &&mut Block| b.skipped == Some(SkipReason::Shared) || b.was_copied;
+        self.space
+            .blocks
+            .iter_mut()
+            .filter(is_held_up)
+            .for_each(|b| (b.retry, b.failures) = (Duration::ZERO, 0));
+        self.want(Task::Scan, now);
+    }
+
+    /// What `--undo` and a later pagefit must know of its private memory.
+    pub fn journal(&self) -> Vec<(Address, Bytes)> {
+        let is_changed = |b: &&Block| !b.is_shared && (b.ours || b.was_copied);
+        let changed =
+            self.space.blocks.iter().filter(is_changed).map(|block| (block.at, block.added));
+        let queued =
+            self.queue.iter().filter(|c| matches!(c, Change::SplitPartial(_))).map(|c| c.address());
+        let others = queued.chain(self.partly_mapped.iter().copied()).chain(self.hints.promised());
+        changed.chain(others.map(|at| (at, Bytes::ZERO))).collect()
+    }
+}

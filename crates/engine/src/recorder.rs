@@ -1,0 +1,134 @@
+//! Gathers the regions of a profile as mappings come and go.
+
+use crate::code::Code;
+use crate::space::AddressSpace;
+use crate::{CodeVma, ProcessReport, Report};
+use pagefit_core::code::{CodeMapping, Occupancy};
+use pagefit_core::memory::SkipReason;
+use pagefit_core::profile::{Kind, Name, Region, Sample, file_name};
+use pagefit_core::{Address, Bytes, Range};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Beyond this many, regions that are gone and drew no sample are forgotten.
+const MAX_REGIONS: usize = 2048;
+
+#[derive(Default)]
+pub struct Recorder {
+    /// By the id of their mapping.
+    regions: BTreeMap<u32, Region>,
+    /// The large mappings of files. They cannot be tuned, but a verdict must know if the time goes there.
+    files: Vec<(Range, String)>,
+    sampled_files: BTreeMap<(Address, String), Region>,
+    /// The executable mappings that drew samples, by start and inode.
+    code: BTreeMap<(Address, u64), CodeMapping>,
+    /// How many mappings there were when their flags were last asked for.
+    checked: usize,
+}
+
+fn region_of(process: &ProcessReport, name: Name, range: Range) -> Region {
+    Region {
+        program: process.program.clone(),
+        known_as: (process.full_name() != file_name(&process.program))
+            .then(|| process.name.clone()),
+        pid: process.pid as u32,
+        instance: process.instance.clone(),
+        name,
+        range,
+        blocks: Vec::new(),
+        huge: Bytes::ZERO,
+        barred: None,
+        samples: Vec::new(),
+    }
+}
+
+impl Recorder {
+    /// Whether there are new mappings, which the program may have opted out.
+    pub fn needs_flags(&mut self, space: &AddressSpace) -> bool {
+        std::mem::replace(&mut self.checked, space.vmas.len()) != space.vmas.len()
+    }
+
+    /// Keeps all that each mapping ever spanned, with each block at its fullest, unless the
+    /// program opted it out.
+    pub fn observe(
+        &mut self,
+        space: &AddressSpace,
+        files: Vec<(Range, String)>,
+        process: &ProcessReport,
+    ) {
+        self.files = files;
+        for vma in &space.vmas {
+            let (blocks, barred) = (space.blocks_in(vma.range), vma.barred(space.pages.huge));
+            if barred == Some(SkipReason::OptedOut) {
+                self.regions.remove(&vma.id);
+                continue;
+            }
+            let new = || Region { barred, ..region_of(process, vma.name.clone(), vma.range) };
+            let region = self.regions.entry(vma.id).or_insert_with(new);
+            region.range = Range::new(
+                region.range.start.min(vma.range.start),
+                region.range.end.max(vma.range.end),
+            );
+            region.huge =
+                region.huge.max(blocks.iter().filter(|b| b.huge).map(|b| b.resident).sum());
+            region.blocks.extend(blocks.iter().map(|block| (block.at, block.resident)));
+            region.keep_fullest_blocks();
+        }
+        if self.regions.len() > MAX_REGIONS + space.vmas.len() {
+            let live = BTreeSet::from_iter(space.vmas.iter().map(|vma| vma.id));
+            self.regions.retain(|id, region| !region.samples.is_empty() || live.contains(id));
+        }
+    }
+
+    /// Keeps each region of code at its fullest.
+    pub fn observe_code(&mut self, vma: &CodeVma, at: Address, seen: Occupancy) {
+        if let Some(known) = self.code.get_mut(&(vma.range.start, vma.inode)) {
+            let kept = known.regions.entry(at).or_default();
+            *kept = std::cmp::max_by_key(*kept, seen, |region| region.resident);
+        }
+    }
+
+    pub fn add(
+        &mut self,
+        sample: &Sample,
+        space: &AddressSpace,
+        code: &Code,
+        process: &ProcessReport,
+    ) {
+        if sample.kind == Kind::Instruction {
+            let Some(&CodeVma { range, offset, inode, ref name, .. }) = code.vma(sample.address)
+            else {
+                return;
+            };
+            let known = self.code.entry((range.start, inode)).or_insert_with(|| CodeMapping {
+                pid: process.pid as u32,
+                path: (inode != 0).then(|| name.clone()),
+                range,
+                offset,
+                regions: BTreeMap::new(),
+                samples: Vec::new(),
+            });
+            known.range.end = known.range.end.max(range.end);
+            known.samples.push(*sample);
+        } else if let Some(region) =
+            space.vma(sample.address).and_then(|vma| self.regions.get_mut(&vma.id))
+        {
+            region.samples.push(*sample);
+        } else if let [(range, name)] =
+            Range::at(sample.address, Bytes(1)).overlapping(&self.files, |file| file.0)
+        {
+            let new = || Region {
+                barred: Some(SkipReason::Unsuitable),
+                ..region_of(process, Name::Other { name: name.clone() }, *range)
+            };
+            let region = self.sampled_files.entry((range.start, name.clone())).or_insert_with(new);
+            region.range.end = region.range.end.max(range.end);
+            region.samples.push(*sample);
+        }
+    }
+
+    pub fn finish(self, report: &mut Report) {
+        let regions = self.regions.into_values().filter(|region| !region.blocks.is_empty());
+        report.regions.extend(regions.chain(self.sampled_files.into_values()));
+        report.code.extend(self.code.into_values());
+    }
+}

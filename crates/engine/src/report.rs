@@ -1,0 +1,281 @@
+//! What was done to each process, and why the rest was not. The fields are those of `--summary`.
+
+use crate::constants::MAX_REPORTED_MAPPINGS;
+use crate::process::Process;
+use crate::{Goal, Identity, Memory, Pid, Settings};
+use pagefit_core::code::{CodeMapping, CodeSkipReason};
+use pagefit_core::hints::Hint;
+use pagefit_core::memory::{Advice, SkipReason};
+use pagefit_core::profile::{Name, ProcessId, Region, file_name};
+use pagefit_core::{Bytes, Range};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// All that was learnt of a service.
+#[derive(Default)]
+pub struct Report {
+    pub peak_resident: Bytes,
+    /// Largest first.
+    pub processes: Vec<ProcessReport>,
+    /// Whether a large process was left alone for being brief.
+    pub has_spared: bool,
+    /// What a recording found.
+    pub regions: Vec<Region>,
+    pub code: Vec<CodeMapping>,
+}
+
+/// How a service stands at present.
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    pub processes: usize,
+    pub resident: Bytes,
+    /// In huge pages, whoever made them.
+    pub huge: Bytes,
+    pub held: Memory,
+    /// The CPU seconds in a second that pagefit's huge pages save, and that more of them would.
+    pub gain: f64,
+    pub unmet_gain: f64,
+    pub is_leaving: bool,
+    /// Why a process of it cannot be sampled or tuned.
+    pub obstacle: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MappingReport {
+    pub name: Name,
+    pub range: Range,
+    pub resident: Bytes,
+    pub huge: Bytes,
+    pub left_small: BTreeMap<SkipReason, Bytes>,
+}
+
+/// Advice that stays on a mapping for as long as the mapping lives.
+#[derive(Clone, Debug, Serialize)]
+pub struct Sticky {
+    pub range: Range,
+    pub advice: &'static str,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct LeftSmall {
+    pub reason: CodeSkipReason,
+    /// None for generated code, and for files that are smaller than a huge page.
+    pub path: Option<String>,
+    pub samples: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct CodeReport {
+    /// The sampled or planned code that is on huge pages, whoever made them.
+    pub huge: Bytes,
+    /// What pagefit collapsed in files, and the resident memory that this added.
+    pub collapsed: Bytes,
+    pub added: Bytes,
+    pub samples: u64,
+    /// Those in regions that ended up huge.
+    pub samples_on_huge: u64,
+    /// Most samples first.
+    pub left_small: Vec<LeftSmall>,
+}
+
+/// What became of the blocks that a plan names.
+#[derive(Clone, Debug, Default)]
+pub struct Planned {
+    pub huge: Bytes,
+    pub left_small: BTreeMap<SkipReason, Bytes>,
+    /// The mappings that could be tuned, and whether the plan was taken at its own addresses.
+    pub mappings: Vec<Range>,
+    pub is_exact: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ProcessReport {
+    pub pid: Pid,
+    #[serde(skip)]
+    pub instance: Option<String>,
+    pub program: String,
+    pub name: String,
+    /// The peak of its anonymous memory, with any shared memory that it owns. The next five are from near that peak.
+    pub resident: Bytes,
+    pub huge: Bytes,
+    /// The part of that which the program or the kernel made huge, without pagefit.
+    pub huge_already: Bytes,
+    pub added: Bytes,
+    pub left_small: BTreeMap<SkipReason, Bytes>,
+    pub mappings: Vec<MappingReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<CodeReport>,
+    /// Totals over its life.
+    pub collapsed: Bytes,
+    pub filled_ahead: Bytes,
+    pub split: Bytes,
+    pub demoted: Bytes,
+    pub sticky: Vec<Sticky>,
+    /// The memory that has hints on the pagefit kernel, by translation size.
+    pub hinted: BTreeMap<Bytes, Bytes>,
+    pub planned_mappings: usize,
+    pub sampler: Option<String>,
+    pub samples: u64,
+    /// Whether many samples were lost, or busy threads could not be sampled.
+    pub patchy: bool,
+    pub cpu_seconds: f64,
+    /// The part of that which the sampler could not see into.
+    pub unknown_seconds: f64,
+    /// The percentage of its CPU time that would wait for memory on small pages, and that does now.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalled_before: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalled_after: Option<f64>,
+    /// Why it could not be tuned.
+    pub obstacle: Option<String>,
+    #[serde(skip)]
+    pub planned: Planned,
+    #[serde(skip)]
+    pub has_planned_code: bool,
+    #[serde(skip)]
+    pub minor_faults: u64,
+    /// An upper bound, since another process may already have had the pages that this one lacked.
+    #[serde(skip)]
+    pub(crate) added_to_shared: Bytes,
+    /// The last trouble that made pagefit back off.
+    #[serde(skip)]
+    pub(crate) held_up: Option<SkipReason>,
+    /// How often a batch failed for the moment, and why.
+    #[serde(skip)]
+    pub(crate) transient: (u32, String),
+}
+
+/// The kernel cuts a process's name to 15 bytes, so this is the program's own where they agree.
+pub fn full_name<'a>(name: &'a str, program: &'a str) -> &'a str {
+    Some(file_name(program)).filter(|file| file.starts_with(name)).unwrap_or(name)
+}
+
+impl ProcessReport {
+    pub(crate) fn new(
+        pid: Pid,
+        Identity { program, name, instance }: Identity,
+        resident: Bytes,
+    ) -> Self {
+        Self { pid, program, name, instance, resident, ..Self::default() }
+    }
+
+    pub fn id(&self) -> ProcessId<'_> {
+        ProcessId {
+            pid: self.pid as u32,
+            program: &self.program,
+            instance: self.instance.as_deref(),
+        }
+    }
+
+    pub fn full_name(&self) -> &str {
+        full_name(&self.name, &self.program)
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        self.collapsed + self.filled_ahead == Bytes::ZERO
+            && self.sticky.is_empty()
+            && self.hinted.is_empty()
+    }
+
+    pub(crate) fn note_transient(&mut self, cause: String) {
+        self.transient = (self.transient.0 + u32::from(!cause.is_empty()), cause);
+    }
+
+    pub(crate) fn note_advice(&mut self, range: Range, advice: Advice) {
+        let advice = if advice == Advice::Large { "MADV_HUGEPAGE" } else { "MADV_NOHUGEPAGE" };
+        self.sticky.extend((self.sticky.len() < 1000).then_some(Sticky { range, advice }));
+    }
+
+    /// What the program sheds as it ends does not count.
+    pub(crate) fn note_hints(&mut self, hints: &[Hint]) {
+        if hints.iter().map(|hint| hint.range.size()).sum::<Bytes>() * 2
+            >= self.hinted.values().copied().sum()
+        {
+            self.hinted.clear();
+            hints
+                .iter()
+                .for_each(|hint| *self.hinted.entry(hint.size).or_default() += hint.range.size());
+        }
+    }
+}
+
+impl Process {
+    /// Sorts the memory into huge, and small by reason, if the process is near its peak.
+    pub fn describe(&mut self) {
+        if !self.is_near_peak() {
+            return;
+        }
+        let (space, report) = (&self.space, &mut self.report);
+        (report.mappings, report.left_small, report.huge_already) = Default::default();
+        let mappings = space.vmas.iter().map(|vma| vma.range).collect();
+        report.planned =
+            Planned { mappings, is_exact: report.planned.is_exact, ..Planned::default() };
+        for vma in space.vmas.iter().filter(|vma| !space.blocks_in(vma.range).is_empty()) {
+            let (resident, huge, left_small) = Default::default();
+            let mut mapping = MappingReport {
+                name: vma.name.clone(),
+                range: vma.range,
+                resident,
+                huge,
+                left_small,
+            };
+            let is_advised = vma.history.advice == Some(Advice::Large);
+            for block in space.blocks_in(vma.range) {
+                // A hint explains a wait, but must not hide trouble such as fragmentation.
+                let own = block.skipped.or(report.held_up);
+                let hinted = self
+                    .hints
+                    .explain(block.at)
+                    .filter(|&r| own.is_none() || r != SkipReason::Hinted);
+                let reason =
+                    vma.barred(space.pages.huge).or(hinted).or(own).unwrap_or(SkipReason::Waiting);
+                let planned = block.resident * block.planned.is_some().into();
+                mapping.resident += block.resident;
+                if block.huge {
+                    (mapping.huge, report.planned.huge) =
+                        (mapping.huge + block.resident, report.planned.huge + planned);
+                    report.huge_already += block.resident * (!block.ours && !is_advised).into();
+                    continue;
+                }
+                let totals = [
+                    (&mut mapping.left_small, block.resident),
+                    (&mut report.left_small, block.resident),
+                    (&mut report.planned.left_small, planned),
+                ];
+                totals
+                    .into_iter()
+                    .filter(|t| t.1 > Bytes::ZERO)
+                    .for_each(|(map, size)| *map.entry(reason).or_default() += size);
+            }
+            report.mappings.push(mapping);
+        }
+        // The kernel's count of resident memory lags behind the page tables.
+        (report.huge, report.resident) =
+            (space.totals.huge, report.resident.max(space.totals.huge));
+        report.added = space.totals.added + space.moved + report.added_to_shared;
+        report.mappings.sort_by_key(|mapping| std::cmp::Reverse(mapping.resident));
+        report.mappings.truncate(MAX_REPORTED_MAPPINGS);
+    }
+
+    pub fn finish(mut self, settings: &Settings, all: &mut Report) -> ProcessReport {
+        self.describe();
+        let mut report = self.report;
+        if settings.goal == Goal::Record {
+            self.recorder.finish(all);
+        } else if settings.code.is_some() {
+            report.code = self.code.report(&self.space);
+            report.added += report.code.as_ref().map_or(Bytes::ZERO, |code| code.added);
+        }
+        // A few times can be chance.
+        if report.is_untouched() && report.transient.0 >= 8 {
+            report.obstacle.get_or_insert(report.transient.1.clone());
+        }
+        // Only a stall limit makes a block wait. Without one, the program ended before it was judged.
+        if settings.limits.stall_limit.is_none() {
+            let maps = report.mappings.iter_mut().map(|mapping| &mut mapping.left_small);
+            maps.chain([&mut report.left_small])
+                .for_each(|map| _ = map.remove(&SkipReason::Waiting));
+        }
+        report
+    }
+}

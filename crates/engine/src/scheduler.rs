@@ -1,0 +1,230 @@
+//! Divides a machine's budgets among its services, and decides which of them to keep.
+
+use crate::allocator::{Claim, allocate};
+use crate::constants::{LEAST_GAIN, MEMORY, PROBATION};
+use crate::planning::Claims;
+use crate::service::{Member, Service};
+use crate::{Action, Departure, Goal, Memory, Scheduling, ServiceId, Status};
+use pagefit_core::Bytes;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// What the scheduler knows of a service.
+#[derive(Default)]
+pub struct Standing {
+    pub since: Duration,
+    /// The claims of its last plan, with like ones joined, and what it held besides.
+    claims: Vec<Claim>,
+    fixed: Option<Memory>,
+    gain: f64,
+    unmet_gain: f64,
+    /// Both together, with the first counted twice, over the last few minutes.
+    worth: f64,
+    pub leaving: Option<Departure>,
+    /// For how many intervals it has been leaving without giving anything back, and what it held then.
+    stuck: (u32, Bytes),
+    /// The size of its huge pages when its plan was last saved.
+    pub saved: Bytes,
+}
+
+impl Standing {
+    pub fn new(now: Duration, saved: Bytes) -> Self {
+        Self { since: now, saved, ..Self::default() }
+    }
+
+    /// Claims within a factor of two are joined, so that a division costs little for each service.
+    pub fn take(&mut self, claims: Claims, held: Memory) {
+        (self.gain, self.unmet_gain, self.fixed) =
+            (claims.gain, claims.unmet_gain, Some(held - claims.held()));
+        let mut joined: BTreeMap<_, Claim> = BTreeMap::new();
+        let key = |claim: &Claim| {
+            (claim.gain.to_bits() >> 52, claim.cost.added.0.leading_zeros(), claim.cost.huge)
+        };
+        for alike in claims.claims.chunk_by(|a, b| key(a) == key(b)) {
+            let sum = joined.entry(key(&alike[0])).or_insert(Claim {
+                gain: 0.0,
+                cost: Memory::NONE,
+                count: 0,
+                owner: 0,
+            });
+            for claim in alike {
+                (sum.gain, sum.cost, sum.count) =
+                    (sum.gain + claim.gain, sum.cost + claim.cost, sum.count + 1);
+            }
+        }
+        let each = |total: Bytes, count: u64| Bytes(total.0.div_ceil(count));
+        let mean = |Claim { gain, cost, count, owner }| {
+            let cost = Memory { added: each(cost.added, count), huge: each(cost.huge, count) };
+            Claim { gain: gain / count as f64, cost, count, owner }
+        };
+        self.claims = joined.into_values().map(mean).collect();
+    }
+}
+
+impl Service {
+    fn may_take(&self) -> bool {
+        self.settings.goal == Goal::Tune && self.standing.leaving.is_none()
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let (ledger, standing) = (self.ledger(), &self.standing);
+        let reports = || {
+            self.members
+                .values()
+                .filter_map(|m| m.process.as_ref().map(|p| &p.report).or(m.refused.as_ref()))
+        };
+        let is_blind =
+            self.processes().any(|p| p.last_sampled.is_some() && p.report.sampler.is_none());
+        let blind = is_blind.then(|| "cannot be sampled: perf events are denied".to_owned());
+        Status {
+            processes: self.members.len(),
+            resident: ledger.resident,
+            // Sizes are read more often than page tables, which may still show what was freed.
+            huge: self.processes().map(|p| p.space.totals.huge).sum::<Bytes>().min(ledger.resident),
+            held: ledger.held - self.reserved,
+            gain: standing.gain,
+            unmet_gain: standing.unmet_gain,
+            is_leaving: standing.leaving.is_some(),
+            obstacle: blind.or_else(|| reports().find_map(|report| report.obstacle.clone())),
+        }
+    }
+
+    /// One that is still loading its data has yet to show what it does with it.
+    fn is_on_probation(&self, interval: Duration, now: Duration) -> bool {
+        self.is_starting()
+            || now < self.polling.grown.0.max(self.standing.since) + interval * PROBATION
+    }
+
+    /// Whether to give it up, by its own figures.
+    fn verdict(&self) -> Option<Departure> {
+        let status = self.status();
+        let largest = self.processes().max_by_key(|process| process.space.totals.ours);
+        if largest.is_some_and(|process| process.trial.shows_no_help()) {
+            Some(Departure::NoBetter)
+        } else if status.held.huge == Bytes::ZERO && status.unmet_gain < LEAST_GAIN {
+            Some(if status.obstacle.is_some() {
+                Departure::Obstructed
+            } else {
+                Departure::NothingToGain
+            })
+        } else {
+            None
+        }
+    }
+
+    fn judge(&mut self, interval: Duration, now: Duration) {
+        let (huge, standing) = (self.ledger().held.huge, &mut self.standing);
+        let worth = 2.0 * standing.gain + standing.unmet_gain;
+        standing.worth = worth.max(standing.worth + (worth - standing.worth) / f64::from(MEMORY));
+        let is_stuck = standing.leaving.is_some() && huge >= standing.stuck.1;
+        standing.stuck = (if is_stuck { standing.stuck.0 + 1 } else { 0 }, huge);
+        if !self.settings.limits.is_selected {
+            standing.leaving = Some(Departure::Deselected);
+        } else if standing
+            .leaving
+            .is_none_or(|why| why == Departure::Deselected || standing.stuck.0 > MEMORY)
+        {
+            self.standing.leaving = self.verdict().filter(|_| !self.is_on_probation(interval, now));
+        }
+    }
+
+    /// Shared memory cannot be split, and counts for as long as the settings select its service.
+    pub(crate) fn has_left(&self) -> Option<Departure> {
+        let is_done = |why: &Departure| match why {
+            Departure::Deselected => {
+                self.ledger().returnable == Bytes::ZERO || self.standing.stuck.0 > MEMORY
+            }
+            _ => self.ledger().held.huge == Bytes::ZERO,
+        };
+        // What it holds is known once each of its processes has been opened and scanned.
+        let is_known = |m: &Member| {
+            m.process.as_ref().map_or(!m.is_worth_watching || m.watch > self.polling.last, |p| {
+                p.inherited.is_empty()
+            })
+        };
+        self.standing.leaving.filter(|why| {
+            !self.members.is_empty() && self.members.values().all(is_known) && is_done(why)
+        })
+    }
+
+    /// Saves a plan each time that its huge pages have grown by a tenth, so none is spoilt as it ends.
+    fn remember(&mut self, actions: &mut Vec<Action>) {
+        let huge = self.ledger().held.huge;
+        let largest = self
+            .processes()
+            .max_by_key(|process| (process.space.totals.ours, process.space.totals.huge));
+        let is_due =
+            self.may_take() && !self.is_starting() && huge > self.standing.saved.scale(1.1);
+        if let Some(plan) =
+            largest.filter(|_| is_due).map(|p| p.as_plan()).filter(|plan| plan.bytes > Bytes::ZERO)
+        {
+            actions.push(Action::SavePlan { service: self.id, plan: Box::new(plan) });
+            self.standing.saved = huge;
+        }
+    }
+}
+
+/// Marks the services that are to give everything back, and saves plans. It runs once an interval.
+pub fn review(
+    services: &mut BTreeMap<ServiceId, Service>,
+    scheduling: Scheduling,
+    now: Duration,
+    actions: &mut Vec<Action>,
+) {
+    let staying =
+        Vec::from_iter(services.values().filter(|s| s.standing.leaving.is_none()).map(|s| s.id));
+    services.values_mut().for_each(|service| service.judge(scheduling.interval, now));
+    let is_settled = |s: &&mut Service| {
+        s.standing.leaving.is_none() && !s.is_on_probation(scheduling.interval, now)
+    };
+    let mut settled = Vec::from_iter(services.values_mut().filter(is_settled));
+    settled.sort_by(|a, b| {
+        b.may_take().cmp(&a.may_take()).then(b.standing.worth.total_cmp(&a.standing.worth))
+    });
+    settled
+        .into_iter()
+        .skip(scheduling.services)
+        .for_each(|s| s.standing.leaving = Some(Departure::Displaced));
+    for service in services.values_mut() {
+        service.remember(actions);
+        if let Some(why) =
+            service.standing.leaving.filter(|_| staying.binary_search(&service.id).is_ok())
+        {
+            actions.push(Action::Withdraw {
+                service: service.id,
+                why,
+                huge: service.ledger().held.huge,
+            });
+        }
+    }
+}
+
+/// Gives each service what its claims win. What nobody claims is split evenly, as room to grow until
+/// the next division.
+pub fn divide(services: &mut BTreeMap<ServiceId, Service>, budgets: Memory) {
+    let (mut claims, mut caps, mut grants) = (Vec::new(), Vec::new(), Vec::new());
+    for (owner, service) in services.values().enumerate() {
+        let (ledger, may_take) = (service.ledger(), service.may_take());
+        // What cannot be given back is spent already. So is all that it came with, until it has a plan.
+        let fixed = service.standing.fixed.filter(|_| may_take).unwrap_or(ledger.held);
+        claims.extend(
+            service
+                .standing
+                .claims
+                .iter()
+                .filter(|_| may_take)
+                .map(|&claim| Claim { owner, ..claim }),
+        );
+        caps.push(ledger.cap - fixed);
+        grants.push(fixed);
+    }
+    for (i, count) in allocate(&claims, &caps, budgets - grants.iter().copied().sum()) {
+        grants[claims[i].owner] = grants[claims[i].owner] + claims[i].cost.times(count);
+    }
+    let takers = services.values().filter(|service| service.may_take()).count().max(1) as u64;
+    let left = budgets - grants.iter().copied().sum();
+    let spare = Memory { added: Bytes(left.added.0 / takers), huge: Bytes(left.huge.0 / takers) };
+    for (service, grant) in services.values_mut().zip(grants) {
+        service.grant = Some(grant + spare);
+    }
+}

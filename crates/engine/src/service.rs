@@ -1,0 +1,504 @@
+//! The processes that share one set of budgets, and the order of the work on them.
+//!
+//! Each task has a time at which it is due, and the one that has been due longest comes next.
+
+use crate::constants::*;
+use crate::cost::{CostModel, Heat};
+use crate::polling::Polling;
+use crate::process::{Process, Task};
+use crate::scheduler::Standing;
+use crate::sharing::SharedMemory;
+use crate::throttle::Throttle;
+use crate::{Action, Change, Departure, Goal, Memory, Pid, ProcessReport, Reply, Report, Request};
+use crate::{Sampled, ServiceId, Settings, Start, Usage, VmaFlags};
+use pagefit_core::Bytes;
+use pagefit_core::journal::Entry;
+use pagefit_core::profile::Kind;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// A process of a service. It is watched once it is large enough to gain.
+pub struct Member {
+    pub usage: Usage,
+    /// What it may share with its parent: at most its least size since it was first seen.
+    pub inherited: Bytes,
+    pub since: Duration,
+    /// When to try to watch it, once it is worth that.
+    pub watch: Duration,
+    pub is_worth_watching: bool,
+    /// Whether it is left alone while it is brief. That is decided when it is first large enough.
+    pub is_spared: Option<bool>,
+    pub process: Option<Process>,
+    pub refused: Option<ProcessReport>,
+}
+
+/// What a service needs of the engine.
+pub struct Context<'a> {
+    pub now: Duration,
+    pub costs: &'a mut CostModel,
+    /// What the other services leave of the budgets that they share.
+    pub available: Memory,
+    pub actions: &'a mut Vec<Action>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Job {
+    Poll,
+    Watch(Pid),
+    Task(Task, Pid),
+    Plan,
+}
+
+/// What the host is at work on.
+pub enum Pending {
+    Poll,
+    Request { pid: Pid, task: Option<Task>, request: Request, began: Duration },
+}
+
+pub struct Service {
+    pub id: ServiceId,
+    pub settings: Settings,
+    pub shares_budgets: bool,
+    pub members: BTreeMap<Pid, Member>,
+    pub shared: SharedMemory,
+    pub polling: Polling,
+    pub throttle: Throttle,
+    pub pending: Option<Pending>,
+    /// What the batch under way may take, and its part of any budgets that it shares.
+    pub reserved: Memory,
+    pub grant: Option<Memory>,
+    pub standing: Standing,
+    /// When it last grew by much, or had pages to change. Until then it is sampled closely.
+    pub active: Duration,
+    /// When it last made a plan, and whether anything has been learnt since.
+    planned: Option<Duration>,
+    pub has_news: bool,
+    /// Why it is doing its last tasks, and then why it has done them.
+    stopping: Option<Departure>,
+    pub departure: Option<Departure>,
+    pub report: Report,
+}
+
+impl Service {
+    pub fn new(
+        id: ServiceId,
+        settings: Settings,
+        journal: &[Entry],
+        shares_budgets: bool,
+        now: Duration,
+    ) -> Self {
+        // A start that is short of room should not spoil a good plan.
+        let saved = settings.plan.as_ref().map_or(Bytes::ZERO, |plan| plan.bytes.scale(0.5));
+        Self {
+            id,
+            settings,
+            shares_budgets,
+            members: BTreeMap::new(),
+            shared: SharedMemory::new(journal),
+            polling: Polling::default(),
+            throttle: Throttle::default(),
+            pending: None,
+            reserved: Memory::NONE,
+            grant: None,
+            standing: Standing::new(now, saved),
+            active: now,
+            planned: None,
+            has_news: false,
+            stopping: None,
+            departure: None,
+            report: Report::default(),
+        }
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.members.values().filter_map(|member| member.process.as_ref())
+    }
+
+    pub fn processes_mut(&mut self) -> impl Iterator<Item = &mut Process> {
+        self.members.values_mut().filter_map(|member| member.process.as_mut())
+    }
+
+    pub fn process_mut(&mut self, pid: Pid) -> Option<&mut Process> {
+        self.members.get_mut(&pid)?.process.as_mut()
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.settings.start != Start::Running
+    }
+
+    pub fn pace(&self) -> &'static Pace {
+        if self.is_starting() { &STARTING } else { &RUNNING }
+    }
+
+    pub fn changes_memory(&self) -> bool {
+        !matches!(self.settings.goal, Goal::Observe | Goal::Record)
+    }
+
+    fn block_count(&self) -> usize {
+        self.processes().map(|process| process.space.blocks.len()).sum()
+    }
+
+    /// By how much sampling is slowed: the longer nothing has changed, the less is left to decide, or
+    /// the more work is waiting.
+    pub fn slowdown(&self, now: Duration) -> u32 {
+        let (mut small, mut queued, mut samples, mut is_measuring) = (Bytes(1), 0, 0, false);
+        for process in self.processes() {
+            let totals = process.space.totals;
+            small += totals.resident.saturating_sub(totals.huge);
+            (queued, samples) = (
+                queued + process.queue.len() as u64,
+                samples.max(process.report.samples.max(process.code.samples)),
+            );
+            is_measuring |= process.trial.is_under_way();
+        }
+        // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
+        let few = if self.settings.limits.huge_budget.is_some() { 1 } else { FULL_RATE / small };
+        let calm = now.saturating_sub(self.active).div_duration_f64(CALM) as u64;
+        let slowdown = match self.settings.goal {
+            // A long recording thins out, so that its size grows with the root of its length.
+            Goal::Record => return 1 + (samples / 100_000) as u32,
+            _ if is_measuring => queued / POOL as u64,
+            _ => calm.max(few).max(queued / POOL as u64),
+        };
+        let slowest = (self.block_count() as u32 / 4).clamp(STARTING.slowest, self.pace().slowest);
+        1 << slowdown.clamp(1, slowest.into()).ilog2()
+    }
+
+    fn task_due(
+        &self,
+        process: &Process,
+        task: Task,
+        period: Duration,
+        is_bursting: bool,
+    ) -> Duration {
+        match task {
+            // Their replies must begin nothing more.
+            _ if self.stopping.is_some() => {
+                if process.last_tasks.contains(&task) {
+                    Duration::ZERO
+                } else {
+                    NEVER
+                }
+            }
+            // All of a service's processes are sampled in one wake-up.
+            Task::Sample => process.last_sampled.map_or(process.due(task), |last| {
+                period
+                    .saturating_mul((last.as_nanos() / period.as_nanos()) as u32 + 1)
+                    .min(process.sampler_due)
+            }),
+            // A burst of samples would go on for as long as the changes take.
+            Task::Change if process.queue.is_empty() || is_bursting => NEVER,
+            Task::Change => {
+                process.retry.max(self.throttle.next).max(self.planned.unwrap_or_default())
+            }
+            Task::Prefault if self.settings.limits.stall_limit.is_some() => {
+                process.due(task).max(self.throttle.next)
+            }
+            _ => process.due(task),
+        }
+    }
+
+    fn next_job(&self, now: Duration) -> (Duration, Job) {
+        let slowdown = self.slowdown(now);
+        let (period, is_bursting) =
+            (SAMPLE_PERIOD * slowdown, self.processes().any(|p| p.is_bursting));
+        let rest =
+            (PLAN_REST_PER_BLOCK * self.block_count() as u32 * slowdown).max(SAMPLE_PERIOD / 4);
+        let plan = self.planned.map_or(Duration::ZERO, |last| last + rest).max(self.polling.last);
+        let mut next = (if self.stopping.is_some() { NEVER } else { self.polling.due }, Job::Poll);
+        if self.has_news && self.stopping.is_none() {
+            next = next.min((plan.max(now), Job::Plan));
+        }
+        for (&pid, member) in &self.members {
+            match &member.process {
+                Some(process) => {
+                    let jobs = Task::ALL.map(|task| {
+                        (self.task_due(process, task, period, is_bursting), Job::Task(task, pid))
+                    });
+                    next = jobs.into_iter().fold(next, Ord::min);
+                }
+                None if member.is_worth_watching && self.stopping.is_none() => {
+                    next = next.min((member.watch, Job::Watch(pid)))
+                }
+                None => {}
+            }
+        }
+        next
+    }
+
+    /// Begins what is due. Returns when it has more to do, unless the host answers before.
+    pub fn step(&mut self, context: &mut Context) -> Duration {
+        let (now, service) = (context.now, self.id);
+        while self.pending.is_none() && self.departure.is_none() {
+            let (due, job) = self.next_job(now);
+            let (pid, task, request) = match job {
+                _ if self.stopping.is_some() && due == NEVER => {
+                    self.departure = self.stopping;
+                    break;
+                }
+                _ if due > now && self.has_applied(now) => {
+                    self.stop(Departure::Stopped);
+                    continue;
+                }
+                _ if due > now => return due,
+                Job::Poll => {
+                    context.actions.push(Action::Poll { service, extras: self.begin_poll(now) });
+                    self.pending = Some(Pending::Poll);
+                    break;
+                }
+                Job::Plan => {
+                    self.replan(context);
+                    continue;
+                }
+                Job::Watch(pid) => (pid, None, Some(Request::Watch)),
+                Job::Task(task, pid) => (pid, Some(task), self.begin(task, pid, context)),
+            };
+            if let Some(request) = request {
+                context.actions.push(Action::Request { service, pid, request: request.clone() });
+                self.pending = Some(Pending::Request { pid, task, request, began: now });
+            }
+        }
+        NEVER
+    }
+
+    /// Whether `apply` has done all that it can.
+    fn has_applied(&self, now: Duration) -> bool {
+        let is_done = |p: &Process| {
+            let is_idle = p.queue.is_empty()
+                && !p.code.is_pending()
+                && p.due(Task::Hint) > now + RUNNING.hint.least;
+            is_idle && self.planned.is_some() && p.scanned_size.is_some()
+                || p.report.obstacle.is_some()
+        };
+        let is_stuck = now > self.active.max(self.throttle.last) + PATIENCE
+            && now > self.throttle.next + CHECK.least;
+        let are_done =
+            self.members.values().all(|m| m.process.as_ref().map_or(m.refused.is_some(), is_done));
+        self.settings.goal == Goal::Apply && self.stopping.is_none() && (are_done || is_stuck)
+    }
+
+    /// Leaves only what the report and the journal need.
+    pub fn stop(&mut self, why: Departure) {
+        let goal = self.settings.goal;
+        if self.stopping.replace(why).is_some() {
+            return;
+        }
+        for process in self.processes_mut() {
+            process.code.inspect_all();
+            let tasks = [
+                (Task::Scan, goal == Goal::Apply),
+                (Task::Sample, goal == Goal::Record),
+                (Task::InspectCode, true),
+                (Task::SaveJournal, process.scanned_size.is_some() && process.inherited.is_empty()),
+            ];
+            process.last_tasks =
+                tasks.into_iter().filter(|task| task.1).map(|task| task.0).collect();
+        }
+    }
+
+    fn replan(&mut self, Context { now, costs, .. }: &mut Context) {
+        let (now, settings) = (*now, &self.settings);
+        (self.planned, self.has_news) = (Some(now), false);
+        let (goal, patience, changes_memory) =
+            (settings.goal, settings.hold_back, self.changes_memory());
+        if goal == Goal::Record {
+            return;
+        }
+        self.processes_mut().for_each(|process| process.review_trial(patience, costs, now));
+        let claims = self.plan(costs, now);
+        if self.shares_budgets {
+            self.standing.take(claims, self.ledger().held);
+        }
+        let mut queued = 0;
+        for process in self.processes_mut() {
+            process.decay();
+            queued += process.queue.len();
+            if !changes_memory {
+                process.queue.clear();
+                continue;
+            }
+            process.want(Task::Inspect, if goal == Goal::Tune { now } else { NEVER });
+            process.want(Task::Hint, if process.abilities.hints { now } else { NEVER });
+        }
+        // A stray block now and then is no new phase.
+        if queued >= 4 && changes_memory {
+            self.active = self.active.max(self.throttle.last);
+        }
+    }
+
+    fn begin(&mut self, task: Task, pid: Pid, context: &mut Context) -> Option<Request> {
+        let (now, room, slowdown) =
+            (context.now, self.room(context.available), self.slowdown(context.now));
+        let code = self.settings.code.is_some() || self.settings.goal == Goal::Record;
+        let keeps_journal = self.settings.start != Start::Launched && self.changes_memory();
+        let (limit, member) = (self.stall_limit(), self.members.get_mut(&pid)?);
+        let process = member.process.as_mut()?;
+        process.cancel(task);
+        process.last_tasks.retain(|&last| last != task);
+        let request = match task {
+            Task::Scan => {
+                process.scanned_size = Some(member.usage.anonymous + member.usage.shared);
+                // A recording has each process's view of shared memory.
+                let mut skip = self.shared.owned_by_others(pid, member.usage.shared);
+                skip.retain(|_| self.settings.goal != Goal::Record);
+                Request::Scan { skip, leads: process.scan_leads(), code }
+            }
+            Task::Flags => Request::Flags,
+            Task::Sample => Request::Sample { slowdown, code },
+            Task::Inspect => {
+                Request::Inspect { blocks: process.due_for_inspection(now)?, zeros: true }
+            }
+            Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),
+            Task::Prefault => process.follow_fills(
+                room,
+                self.settings.limits.huge_budget.is_some() || self.shares_budgets,
+                now,
+            )?,
+            Task::Change => {
+                self.has_news |=
+                    process.queue.iter().take(1).any(|c| matches!(c, Change::Split(_)));
+                Request::Change {
+                    changes: process.take_batch(room, self.settings.hold_back.is_some())?,
+                    limit: limit.unwrap_or(BATCH),
+                }
+            }
+            Task::Hint => process.choose_hints(room, self.settings.start == Start::Launched),
+            Task::Probe => process.probe(now),
+            Task::SaveJournal => {
+                Request::SaveJournal(Some(process.journal()).filter(|_| keeps_journal)?)
+            }
+        };
+        if let Request::Change { changes, .. } = &request {
+            self.reserved = changes.iter().map(|&change| process.cost_of(change)).sum();
+        }
+        Some(request)
+    }
+
+    pub fn stall_limit(&self) -> Option<Duration> {
+        let is_restarting = self.settings.start == Start::Restarted;
+        self.settings
+            .limits
+            .stall_limit
+            .map(|limit| if is_restarting { RESTART_STALL } else { limit })
+    }
+
+    fn observe_samples(&mut self, pid: Pid, sampled: Sampled, now: Duration) -> Option<()> {
+        let (half_life, is_recording) =
+            (self.shares_budgets.then_some(SHARED_HALF_LIFE), self.settings.goal == Goal::Record);
+        let process = self.members.get_mut(&pid)?.process.as_mut()?;
+        let (since, mut for_others) =
+            (process.observe_sampler(&sampled, half_life, now), Vec::new());
+        for sample in &sampled.samples {
+            process.report.samples += u64::from(sample.kind != Kind::Instruction);
+            if sample.kind == Kind::Instruction {
+                process.code.add(sample, process.space.pages.huge);
+            }
+            if is_recording {
+                process.recorder.add(sample, &process.space, &process.code, &process.report);
+            } else if sample.kind == Kind::Miss {
+                process.misses = process.misses.plus(Heat { count: 1.0, stall: sample.seconds() });
+                match self.shared.redirect(pid, &process.space, *sample) {
+                    Some(redirected) => for_others.push(redirected),
+                    None => process.add_miss(sample, since, now),
+                }
+            }
+        }
+        process.want(Task::InspectCode, process.code.next_inspection());
+        if is_recording
+            && !sampled.samples.is_empty()
+            && process.recorder.needs_flags(&process.space)
+        {
+            process.want(Task::Flags, now);
+        }
+        for (owner, sample) in for_others {
+            self.process_mut(owner)
+                .into_iter()
+                .for_each(|owner| owner.add_miss(&sample, since, now));
+        }
+        Some(())
+    }
+
+    /// Takes the reply to the request under way.
+    pub fn finish(
+        &mut self,
+        cpu: Duration,
+        reply: Reply,
+        flags: Option<Vec<VmaFlags>>,
+        context: &mut Context,
+    ) -> Option<()> {
+        let (now, pace, slowdown) = (context.now, self.pace(), self.slowdown(context.now));
+        let Pending::Request { pid, task, request, began } = self.pending.take()? else {
+            return None;
+        };
+        self.reserved = Memory::NONE;
+        let Some(task) = task else { return self.observe_watch(pid, reply, now) };
+        let (cap, settings, member) =
+            (self.ledger().cap, &self.settings, self.members.get_mut(&pid)?);
+        let process = member.process.as_mut()?;
+        match task {
+            Task::Scan => {
+                // Prefaulting explains growth, so scans can wait while it keeps up.
+                let is_explained =
+                    process.fills.iter().any(|fill| now < fill.moved + 2 * SETTLE && fill.size > 0);
+                process.rest(
+                    task,
+                    now + pace.scan.after(cpu).max(if is_explained {
+                        SETTLE
+                    } else {
+                        Duration::ZERO
+                    }),
+                );
+                let calm = if settings.start == Start::Running { slowdown } else { 1 };
+                let routine = Rest { least: pace.routine_scan.least * calm, ..pace.routine_scan };
+                process.want(task, now + routine.after(cpu));
+            }
+            Task::Sample if !matches!(reply, Reply::Sampled(_)) => {
+                (process.last_sampled, process.sampler_due, process.is_bursting) =
+                    (Some(now), NEVER, false)
+            }
+            Task::Flags => process.rest(task, now + READ_FLAGS.after(cpu)),
+            Task::Inspect => process.rest(task, now + pace.inspect.after(cpu)),
+            Task::Hint => process.rest(task, now + pace.hint.after(cpu)),
+            Task::SaveJournal => process.rest(task, now + RUNNING.scan.after(cpu)),
+            _ => {}
+        }
+        match (request, reply) {
+            (Request::Scan { skip, .. }, Reply::Scanned(scan)) => {
+                process.observe_scan(scan, settings, now);
+                self.shared.observe(pid, &mut process.space, &skip, member.usage.shared);
+                flags.iter().for_each(|flags| process.space.observe_flags(flags));
+                process.after_scan(settings, self.shares_budgets, now);
+                // Without a plan, only samples could change a choice.
+                self.has_news |= settings.plan.is_some() || !process.is_sampled;
+                return Some(());
+            }
+            (_, Reply::Sampled(sampled)) => {
+                self.has_news = true;
+                self.observe_samples(pid, sampled, now);
+            }
+            (Request::Inspect { blocks, zeros }, Reply::Inspected(seen)) => match (task, zeros) {
+                (Task::Prefault, false) => process.observe_sentinels(&seen, now),
+                _ => process.observe_zeros(
+                    &blocks,
+                    &seen,
+                    (task == Task::Inspect).then_some(cap.added),
+                    now,
+                ),
+            },
+            (Request::InspectCode(regions), Reply::CodeInspected(seen)) => {
+                process.observe_code(&regions, &seen, settings);
+                process.want(task, process.code.next_inspection());
+                self.has_news = true;
+            }
+            (Request::Change { changes, limit }, reply) => {
+                self.observe_changes(pid, changes, reply, (began, limit), context)?
+            }
+            (_, Reply::Hinted(standing)) => process.observe_hints(standing),
+            (Request::MarkIdle(_), _) => process.want(task, now + ROUND),
+            (_, Reply::Idle { touched, is_short }) => process.end_round(&touched, is_short, now),
+            _ => {}
+        }
+        self.process_mut(pid)?.space.observe_flags(&flags?);
+        Some(())
+    }
+}

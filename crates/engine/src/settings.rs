@@ -1,0 +1,91 @@
+//! What the engine is asked to do. Each command is a preset of these settings.
+
+use crate::Memory;
+use pagefit_core::code::Threshold;
+use pagefit_core::plan::Plan;
+use pagefit_core::{Budget, Range};
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Goal {
+    /// Huge pages where they pay.
+    Tune,
+    /// Work out what tuning would gain, and change nothing.
+    Observe,
+    /// Keep every sample, and change nothing.
+    Record,
+    /// Carry out a plan without samples, and then leave.
+    Apply,
+    /// Huge pages wherever there is memory, as a yardstick.
+    Everywhere,
+}
+
+/// The settings that may change while a service is watched.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub budget: Budget,
+    pub huge_budget: Option<Budget>,
+    /// The time that changes may take in each quarter of a second. None for as fast as can be.
+    pub stall_limit: Option<Duration>,
+    /// Huge pages that have had no miss for this long are split.
+    pub cold_after: Option<Duration>,
+    /// While memory is short, nothing is taken, and what was added is given back.
+    pub is_pressed: bool,
+    /// A service that is not selected gives everything back.
+    pub is_selected: bool,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            budget: Budget::DEFAULT,
+            huge_budget: None,
+            stall_limit: None,
+            cold_after: None,
+            is_pressed: false,
+            is_selected: true,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Settings {
+    pub goal: Goal,
+    pub limits: Limits,
+    pub plan: Option<Plan>,
+    /// Addresses that should be huge, best first.
+    pub ranges: Vec<Range>,
+    /// None leaves code alone.
+    pub code: Option<Threshold>,
+    pub start: Start,
+    /// Whether it may give advice and hints, which outlast pagefit.
+    pub lasting: bool,
+    /// How long some hot blocks may stay small, to measure what the others gain.
+    pub hold_back: Option<Duration>,
+}
+
+/// How a service came to be watched. One that is starting is polled often, and prefaulted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    /// pagefit started it, and treats all of its life as its start.
+    Launched,
+    /// It has just restarted. Its start, and its plan, last until it stops growing.
+    Restarted,
+    Running,
+}
+
+impl Settings {
+    pub fn new(goal: Goal, start: Start, limits: Limits) -> Self {
+        let (plan, ranges, lasting) = (None, Vec::new(), true);
+        Self { goal, limits, plan, ranges, code: None, start, lasting, hold_back: None }
+    }
+}
+
+/// Makes the services share budgets, and keeps only those that gain most.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Scheduling {
+    pub budgets: Memory,
+    pub services: usize,
+    pub interval: Duration,
+}

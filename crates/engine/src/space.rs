@@ -1,0 +1,343 @@
+//! What is known of one address space: its mappings, and their blocks that hold memory.
+
+use crate::constants::{RETRY_BLOCK, back_off};
+use crate::cost::Heat;
+use crate::trial::Arm;
+use crate::{Scan, VmaFlags};
+use pagefit_core::hints::Hint;
+use pagefit_core::memory::{Advice, Origin, Residency, Segment, SkipReason};
+use pagefit_core::profile::Name;
+use pagefit_core::{Address, Bytes, PageSizes, Range};
+use std::time::Duration;
+
+/// A mapping with room for at least one huge page.
+#[derive(Clone, Debug)]
+pub struct Vma {
+    /// It stays the same while the mapping grows and shrinks.
+    pub id: u32,
+    pub name: Name,
+    pub range: Range,
+    pub segment: Option<Segment>,
+    /// Whether it has become a stack or lost its permissions, and is listed only to be counted.
+    pub is_unsuitable: bool,
+    pub history: History,
+    /// What a saved plan says: the hot parts, the sizes for hints, and whether the mapping fills.
+    pub planned: Vec<Range>,
+    pub sized: Vec<Hint>,
+    pub fills: bool,
+}
+
+/// What has been learnt of a mapping. It is forgotten when another may have taken its place.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct History {
+    /// pagefit's advice, and the program's.
+    pub advice: Option<Advice>,
+    pub own_choice: Option<Advice>,
+    pub has_lazy_free: bool,
+    /// The samples that fell somewhere in it, and when the last of them came.
+    pub heat: Heat,
+    pub sampled: Duration,
+}
+
+impl Vma {
+    /// Why it can have no huge pages, if so.
+    pub fn barred(&self, huge: Bytes) -> Option<SkipReason> {
+        let opted_out = self.history.own_choice == Some(Advice::Small);
+        let unsuitable = self.is_unsuitable.then_some(SkipReason::Unsuitable);
+        opted_out
+            .then_some(SkipReason::OptedOut)
+            .or(unsuitable)
+            .or(self.segment.and_then(|s| s.barred(huge)))
+    }
+
+    /// Whether it is private, and the program has made no choice of pages for it.
+    pub fn is_open(&self) -> bool {
+        self.segment.is_none() && self.history.own_choice.is_none() && !self.is_unsuitable
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    pub at: Address,
+    pub resident: Bytes,
+    /// What it gained between the last two scans, and when it last gained much.
+    pub growth: Bytes,
+    pub filled: Duration,
+    pub huge: bool,
+    /// Whether pagefit made it huge.
+    pub ours: bool,
+    pub is_shared: bool,
+    /// The memory in it that pagefit added, and that the program is not known to use.
+    pub added: Bytes,
+    pub skipped: Option<SkipReason>,
+    /// Its place in a plan, of which zero is the best.
+    pub planned: Option<u16>,
+    /// Its rank among the hints, once it has been found to repay a huge page.
+    pub hint_rank: Option<u16>,
+    /// Whether a write after a fork has split pagefit's huge page. The kernel then keeps all of that
+    /// page beside the copies, until it is short of memory.
+    pub was_copied: bool,
+    /// Whether it may be a block that `mremap` has moved, with what was added to that.
+    pub may_be_moved: bool,
+    /// Since when scans have not found it.
+    pub missing: Option<Duration>,
+    pub heat: Heat,
+    /// When it was last sampled or made huge.
+    pub sampled: Duration,
+    pub arm: Option<Arm>,
+    pub failures: u32,
+    pub retry: Duration,
+    /// Its pages of zeros at the last inspection, the number of those, and when the next is due.
+    pub zeros: Bytes,
+    pub inspections: u32,
+    pub next_inspection: Duration,
+}
+
+impl Block {
+    /// Each failure doubles the wait, so a block that keeps being split costs ever less.
+    pub fn back_off(&mut self, now: Duration) {
+        self.retry = now + back_off(RETRY_BLOCK, self.failures);
+        self.failures += 1;
+    }
+}
+
+/// Sums over the blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub resident: Bytes,
+    pub huge: Bytes,
+    pub added: Bytes,
+    /// The private memory in pagefit's huge pages, and in those of the program or the kernel.
+    pub ours: Bytes,
+    pub others: Bytes,
+}
+
+impl Totals {
+    fn join(&mut self, block: &Block, join: fn(Bytes, Bytes) -> Bytes) {
+        let count = |total: &mut Bytes, holds: bool| {
+            *total = if holds { join(*total, block.resident) } else { *total }
+        };
+        count(&mut self.resident, true);
+        count(&mut self.huge, block.huge);
+        count(&mut self.ours, block.ours && !block.is_shared);
+        count(&mut self.others, block.huge && !block.ours && !block.is_shared);
+        self.added = join(self.added, block.added);
+    }
+}
+
+pub struct AddressSpace {
+    pub pages: PageSizes,
+    /// Both are in address order. The totals follow only the changes made by [`Self::update`].
+    pub vmas: Vec<Vma>,
+    pub blocks: Vec<Block>,
+    pub totals: Totals,
+    /// What was added to blocks that have vanished, until those that appeared have been inspected.
+    pub moved: Bytes,
+    next_id: u32,
+    next_order: u32,
+}
+
+/// What a scan has shown to have become of pagefit's huge pages.
+#[derive(Default)]
+pub struct Findings {
+    /// Where part of one was freed, unmapped or protected. The kernel keeps all of it allocated.
+    pub partly_mapped: Vec<Address>,
+    pub any_lost: bool,
+    /// Whether a huge page has appeared despite pagefit's advice, which thus no longer stands.
+    pub advice_is_stale: bool,
+}
+
+impl AddressSpace {
+    pub fn new(pages: PageSizes) -> Self {
+        let (vmas, blocks, totals) = Default::default();
+        Self { pages, vmas, blocks, totals, moved: Bytes::ZERO, next_id: 0, next_order: 0 }
+    }
+
+    pub fn span(&self, range: Range) -> std::ops::Range<usize> {
+        let first = |at: Address| self.blocks.partition_point(|b| b.at < at);
+        first(range.start)..first(range.end)
+    }
+
+    pub fn blocks_in(&self, range: Range) -> &[Block] {
+        &self.blocks[self.span(range)]
+    }
+
+    fn vma_index(&self, at: Address) -> Option<usize> {
+        let i = self.vmas.partition_point(|vma| vma.range.end <= at);
+        self.vmas.get(i).filter(|vma| vma.range.contains(at)).map(|_| i)
+    }
+
+    pub fn vma(&self, at: Address) -> Option<&Vma> {
+        self.vma_index(at).map(|i| &self.vmas[i])
+    }
+
+    pub fn vma_mut(&mut self, at: Address) -> Option<&mut Vma> {
+        self.vma_index(at).map(|i| &mut self.vmas[i])
+    }
+
+    pub fn block(&self, at: Address) -> Option<&Block> {
+        self.blocks.binary_search_by_key(&at, |b| b.at).ok().map(|i| &self.blocks[i])
+    }
+
+    /// Changes a block, if there is one.
+    pub fn update<T>(&mut self, at: Address, change: impl FnOnce(&mut Block) -> T) -> Option<T> {
+        let i = self.blocks.binary_search_by_key(&at, |b| b.at).ok()?;
+        self.totals.join(&self.blocks[i], Bytes::saturating_sub);
+        let result = change(&mut self.blocks[i]);
+        self.totals.join(&self.blocks[i], std::ops::Add::add);
+        Some(result)
+    }
+
+    /// Records a new huge page of pagefit's, which may be in a block that was empty.
+    pub fn made_huge(&mut self, at: Address, added: Bytes, now: Duration) {
+        if let Err(i) = self.blocks.binary_search_by_key(&at, |b| b.at) {
+            self.blocks.insert(i, Block { at, ..Block::default() });
+        }
+        let size = self.pages.huge;
+        self.update(at, |block| {
+            (block.huge, block.ours, block.was_copied, block.skipped) = (true, true, false, None);
+            (block.resident, block.added) = (size, (block.added + added).min(size));
+            (block.sampled, block.inspections) = (now, 0);
+            block.next_inspection = now + RETRY_BLOCK;
+        });
+    }
+
+    pub fn observe_flags(&mut self, all: &[VmaFlags]) {
+        for flags in all {
+            let Some(Vma { history, .. }) = self.vma_mut(flags.start) else { continue };
+            // Other advice than ours means a new mapping, or a choice made since.
+            history.advice = history.advice.filter(|&ours| Some(ours) == flags.advice);
+            let own = flags.advice.filter(|_| history.advice.is_none());
+            history.own_choice = if flags.is_opted_out { Some(Advice::Small) } else { own };
+            history.has_lazy_free = flags.has_lazy_free;
+        }
+    }
+
+    fn observe_vmas(&mut self, scan: &Scan) {
+        // What pagefit changed stays counted, whatever has become of its mapping.
+        let is_changed = |range: &&Range| {
+            self.blocks_in(**range).iter().any(|b| b.ours || b.added > Bytes::ZERO)
+        };
+        let closed =
+            scan.unsuitable.iter().filter(is_changed).map(|&r| (r, &Origin::Anonymous, true));
+        let mut all =
+            Vec::from_iter(scan.mappings.iter().map(|(r, o)| (*r, o, false)).chain(closed));
+        // The kernel places mappings from the top down, so that is the order they appeared in.
+        all.sort_by_key(|mapping| std::cmp::Reverse(mapping.0));
+        let old = std::mem::take(&mut self.vmas);
+        for (range, origin, is_unsuitable) in all {
+            let alike = range
+                .overlapping(&old, |v| v.range)
+                .iter()
+                .filter(|v| v.segment == origin.segment());
+            let earlier = alike.max_by_key(|vma| vma.range.intersect(range).size());
+            let mut vma = match earlier {
+                Some(vma) if self.vmas.last().is_none_or(|last| last.id != vma.id) => vma.clone(),
+                _ => self.new_vma(range, origin, earlier.and_then(|vma| vma.history.advice)),
+            };
+            // A choice of pages belongs to the exact mapping: any change splits it off.
+            vma.history.own_choice = vma.history.own_choice.filter(|_| vma.range == range);
+            self.vmas.push(Vma { range, is_unsuitable, ..vma });
+        }
+        self.vmas.reverse();
+    }
+
+    fn new_vma(&mut self, range: Range, origin: &Origin, advice: Option<Advice>) -> Vma {
+        self.next_id += 1;
+        self.next_order += u32::from(*origin == Origin::Anonymous);
+        let name = match origin.clone() {
+            Origin::Shared { name, .. } => Name::Shared { name },
+            Origin::Heap => Name::Heap,
+            Origin::File { path, offset } => Name::File { path, offset },
+            Origin::Anonymous => Name::Anonymous { order: self.next_order },
+        };
+        let (id, segment, history) =
+            (self.next_id, origin.segment(), History { advice, ..History::default() });
+        let (planned, sized, fills, is_unsuitable) = Default::default();
+        Vma { id, name, range, segment, is_unsuitable, history, planned, sized, fills }
+    }
+
+    /// Makes the list of blocks that of the scan. Returns those that have vanished.
+    fn match_blocks(&mut self, seen: &[Residency]) -> Vec<Block> {
+        if self.blocks.iter().map(|b| b.at).eq(seen.iter().map(|seen| seen.at)) {
+            return Vec::new();
+        }
+        let (mut old, mut gone) =
+            (std::mem::take(&mut self.blocks).into_iter().peekable(), Vec::new());
+        for &Residency { at, .. } in seen {
+            gone.extend(std::iter::from_fn(|| old.next_if(|b| b.at < at)));
+            let is_shared = || self.vma(at).is_some_and(|vma| vma.segment.is_some());
+            let block = old.next_if(|b| b.at == at).unwrap_or_else(|| Block {
+                at,
+                is_shared: is_shared(),
+                ..Block::default()
+            });
+            self.blocks.push(block);
+        }
+        gone.extend(old);
+        gone
+    }
+
+    /// /proc does not tell a mapping from a later one at its address. One that has lost most of its
+    /// memory may be such a one, and starts afresh.
+    fn forget_emptied(&mut self, seen: &[Residency]) {
+        for i in 0..self.vmas.len() {
+            let (range, huge) = (self.vmas[i].range, self.pages.huge);
+            let now = range.overlapping(seen, |seen| Range::at(seen.at, huge)).iter();
+            let (span, now) = (self.span(range), now.map(|seen| seen.resident).sum::<Bytes>());
+            if now * 2 < self.blocks[span.clone()].iter().map(|b| b.resident).sum() {
+                self.vmas[i].history = History::default();
+                for block in &mut self.blocks[span] {
+                    (block.heat, block.failures, block.retry, block.skipped) = Default::default();
+                    (block.inspections, block.next_inspection, block.hint_rank) =
+                        Default::default();
+                }
+            }
+        }
+    }
+
+    pub fn observe(&mut self, scan: &mut Scan, now: Duration) -> Findings {
+        self.observe_vmas(scan);
+        scan.blocks.retain(|seen| self.vma(seen.at).is_some());
+        self.forget_emptied(&scan.blocks);
+        let gone = self.match_blocks(&scan.blocks);
+        // A block that `mremap` has moved turns up whole elsewhere, in this scan or the next.
+        let lost: Bytes = gone.iter().map(|block| block.added).sum();
+        let partly_mapped =
+            Vec::from_iter(gone.iter().filter(|b| b.ours && !b.is_shared).map(|b| b.at));
+        let any_moved = !partly_mapped.is_empty();
+        let mut found = Findings { partly_mapped, any_lost: any_moved, advice_is_stale: false };
+        (self.moved, self.totals) = (self.moved + lost, Totals::default());
+        let mut any_may_be_moved = false;
+        for (block, seen) in self.blocks.iter_mut().zip(&scan.blocks) {
+            let is_whole = seen.resident == self.pages.huge;
+            let huge = is_whole && seen.huge.unwrap_or(block.huge);
+            if block.resident == Bytes::ZERO {
+                (block.ours, block.may_be_moved) =
+                    (any_moved && huge && !block.is_shared, is_whole && self.moved > Bytes::ZERO);
+            }
+            block.growth = seen.resident.saturating_sub(block.resident);
+            if block.growth * 8 >= self.pages.huge {
+                // Its samples were of first touches, which will not come again.
+                (block.heat, block.filled) = (Heat::default(), now);
+            }
+            if block.huge && !huge {
+                block.back_off(now);
+                block.was_copied = std::mem::take(&mut block.ours) && !block.is_shared;
+                found.any_lost |= block.was_copied;
+            } else if huge && !block.huge && !block.ours {
+                let vma = Range::at(block.at, Bytes(1)).overlapping(&self.vmas, |vma| vma.range);
+                found.advice_is_stale |=
+                    vma.iter().any(|vma| vma.history.advice == Some(Advice::Small));
+            }
+            found.partly_mapped.extend((block.was_copied && !is_whole).then_some(block.at));
+            block.was_copied &= is_whole && !huge;
+            (block.resident, block.huge, block.added) =
+                (seen.resident, huge, block.added.min(seen.resident));
+            any_may_be_moved |= block.may_be_moved;
+            self.totals.join(block, std::ops::Add::add);
+        }
+        self.moved = if any_may_be_moved { self.moved } else { lost };
+        found
+    }
+}

@@ -1,0 +1,165 @@
+//! Measures what huge pages gain in one process, against hot blocks that are held back.
+//!
+//! The two groups are compared over the same seconds. A change of load moves both alike, where
+//! before and after would take it for an effect.
+
+use crate::constants::{HOLD_BACK, NO_HELP, PRIOR_ERROR};
+use crate::cost::CostModel;
+use crate::process::Process;
+use crate::space::Block;
+use pagefit_core::memory::SkipReason;
+use std::time::Duration;
+
+/// A block's part in the trial.
+#[derive(Clone, Copy, Debug)]
+pub struct Arm {
+    is_control: bool,
+    /// The trial's exposure when it joined, and its own stall since.
+    joined: f64,
+    stall: f64,
+}
+
+/// The share of a stall that huge pages remove, with its standard error.
+#[derive(Clone, Copy, Debug)]
+pub struct Effect {
+    pub removed: f64,
+    error: f64,
+}
+
+#[derive(Default)]
+pub struct Trial {
+    enrolled: u32,
+    /// When a block last joined.
+    joined: Duration,
+    /// The mean stall of a block so far. It stands for time, weighted by the load.
+    exposure: f64,
+    is_over: bool,
+    pub effect: Option<Effect>,
+}
+
+impl Block {
+    pub fn is_held_back(&self) -> bool {
+        self.arm.is_some_and(|arm| arm.is_control)
+    }
+}
+
+/// A group's stall for each unit of exposure, and the square of its relative error. That comes from
+/// the spread between its blocks, so it covers both their unequal heat and the chance of sampling.
+fn rate(arms: &[Arm], exposure: f64) -> Option<(f64, f64)> {
+    let stall: f64 = arms.iter().map(|arm| arm.stall).sum();
+    let rate = stall / arms.iter().map(|arm| exposure - arm.joined).sum::<f64>();
+    let spread: f64 =
+        arms.iter().map(|arm| (arm.stall - rate * (exposure - arm.joined)).powi(2)).sum();
+    let count = arms.len() as f64;
+    (arms.len() >= HOLD_BACK.1 && stall > 0.0)
+        .then(|| (rate, spread * count / (count - 1.0) / stall.powi(2)))
+}
+
+impl Trial {
+    pub fn is_under_way(&self) -> bool {
+        self.enrolled > 0 && !self.is_over
+    }
+
+    /// Whether a block that is about to be collapsed joins. One that needs no samples does not.
+    pub fn takes(&self, block: &Block) -> bool {
+        !self.is_over && block.planned.is_none() && !block.was_copied && block.arm.is_none()
+    }
+
+    /// Blocks come best first, so the middle one of each few is held back.
+    pub fn until_control(&self) -> u32 {
+        (HOLD_BACK.0 + HOLD_BACK.0 / 2 - 1 - self.enrolled % HOLD_BACK.0) % HOLD_BACK.0
+    }
+
+    fn join(&mut self, block: &mut Block, is_control: bool) {
+        block.arm = Some(Arm { is_control, joined: self.exposure, stall: 0.0 });
+        self.enrolled += 1;
+    }
+
+    pub fn enrol(&mut self, block: &mut Block, now: Duration) {
+        if self.takes(block) {
+            self.join(block, false);
+            self.joined = now;
+        }
+    }
+
+    pub fn hold_back(&mut self, block: &mut Block) {
+        self.join(block, true);
+        (block.skipped, block.hint_rank) = (Some(SkipReason::Waiting), None);
+    }
+
+    pub fn add(&mut self, block: &mut Block, stall: f64) {
+        if let Some(arm) = &mut block.arm {
+            arm.stall += stall;
+            self.exposure += stall / f64::from(self.enrolled);
+        }
+    }
+
+    /// Weighs the calibration's share against the measured one, each by its precision.
+    pub fn correct(&self, calibrated: f64) -> f64 {
+        let corrected = self.effect.map_or(calibrated, |Effect { removed, error }| {
+            removed + (calibrated - removed) * error.powi(2) / (error.powi(2) + PRIOR_ERROR.powi(2))
+        });
+        corrected.clamp(0.001, 0.9)
+    }
+
+    pub fn shows_no_help(&self) -> bool {
+        self.is_over
+            && self.effect.is_some_and(|effect| effect.removed + 2.0 * effect.error < NO_HELP)
+    }
+}
+
+impl Process {
+    fn measure(&self) -> Option<Effect> {
+        let group = |is_control: bool| {
+            let blocks = self.space.blocks.iter().filter(|block| block.huge != is_control);
+            let arms = Vec::from_iter(
+                blocks.filter_map(|block| block.arm).filter(|arm| arm.is_control == is_control),
+            );
+            let (rate, spread) = rate(&arms, self.trial.exposure)?;
+            // A few blocks can agree by chance, but never beyond what their count of samples allows.
+            let samples = arms.iter().map(|arm| arm.stall).sum::<f64>() / self.sample_weight();
+            Some((rate, spread.max(1.0 / samples)))
+        };
+        let (huge, small) = (group(false)?, group(true)?);
+        let ratio = huge.0 / small.0;
+        Some(Effect { removed: 1.0 - ratio, error: ratio.max(0.5) * (huge.1 + small.1).sqrt() })
+    }
+
+    /// Ends the trial once its result is clear, or no block has joined for `patience`.
+    pub fn review_trial(&mut self, patience: Option<Duration>, costs: &CostModel, now: Duration) {
+        let Some(patience) = patience.filter(|_| self.trial.is_under_way()) else {
+            return self.compare(costs);
+        };
+        let effect = self.measure();
+        // It is looked at many times, so the margins are wide.
+        let is_clear = effect.is_some_and(|Effect { removed, error }| {
+            error < PRIOR_ERROR && (removed - 3.0 * error > 0.0 || removed + 3.0 * error < NO_HELP)
+        });
+        let patience = if effect.is_some() { patience } else { patience / 8 };
+        if is_clear || now > self.trial.joined + patience && self.queue.is_empty() {
+            tracing::debug!(
+                pid = self.report.pid,
+                blocks = self.trial.enrolled,
+                ?effect,
+                "measured the gain"
+            );
+            (self.trial.is_over, self.trial.effect) = (true, effect);
+            self.space.blocks.iter_mut().for_each(|block| block.arm = None);
+        }
+    }
+
+    /// Works out the share of its time that waits for memory now, and that would without pagefit.
+    fn compare(&mut self, costs: &CostModel) {
+        if self.trial.effect.is_some() && self.misses.count >= 100.0 && self.cpu >= 0.5 {
+            let stall = |blocks: &mut dyn Iterator<Item = &Block>| {
+                blocks.map(|b| b.heat.stall).sum::<f64>()
+            };
+            let ours = stall(&mut self.space.blocks.iter().filter(|b| b.ours))
+                / stall(&mut self.space.blocks.iter()).max(1e-9);
+            let (after, removed) = ((self.misses.stall / self.cpu).min(1.0), self.removed(costs));
+            let saved = after * ours * removed / (1.0 - removed);
+            self.report.stalled_before = Some(100.0 * (after + saved) / (1.0 + saved));
+            self.report.stalled_after = Some(100.0 * after);
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! The summary of `run` and `attach`, as JSON and as text.
+
+use crate::output::{VERSION, text};
+use pagefit_core::Bytes;
+use pagefit_core::code::CodeSkipReason;
+use pagefit_core::memory::SkipReason;
+use pagefit_core::plan::Plan;
+use pagefit_core::profile::file_name;
+use pagefit_engine::verdict::ALIGN_SHARED;
+use pagefit_engine::{CodeReport, LeftSmall, ProcessReport, WORTH_WATCHING};
+use pagefit_linux::process::ProcDir;
+use pagefit_linux::remote::RemoteError;
+use pagefit_linux::signals::Status;
+use pagefit_linux::{Pid, root};
+use pagefit_runtime::Findings;
+use serde::Serialize;
+use std::fmt::{self, Display};
+
+/// The text lists this many processes. The JSON has them all.
+const LISTED: usize = 4;
+
+const NOT_STARTED_BY_US: &str = "without pausing threads, an ordinary user can tune only the programs that pagefit or a short shell script starts
+  fix: put pagefit run directly before that program, or use sudo, or give --pause-threads";
+
+/// The text explains the parts of the code that drew this share of the samples.
+const EXPLAINED: f64 = 0.1;
+
+/// Says that its samples understate its waiting, if they do.
+pub fn warning(process: &ProcessReport) -> Option<String> {
+    let pid = process.pid;
+    process.patchy.then(|| {
+        format!("many samples of process {pid} were lost, so its waiting is understated\n  fix: use sudo, or raise kernel.perf_event_mlock_kb")
+    })
+}
+
+/// A line for its hints, if it has any.
+pub fn describe_hints(process: &ProcessReport) -> Option<String> {
+    let sizes = Vec::from_iter(
+        process.hinted.iter().rev().map(|(size, memory)| format!("{memory} as {size}")),
+    );
+    (!sizes.is_empty()).then(|| format!("hinted {}", sizes.join(", ")))
+}
+
+/// A part of a report, as text.
+pub struct Text<'a, T>(pub &'a T);
+
+impl Display for Text<'_, CodeReport> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let code = self.0;
+        let share = |samples: u64| samples as f64 / code.samples.max(1) as f64;
+        write!(f, "code: {} on huge pages", code.huge)?;
+        if code.samples > 0 {
+            let percent = 100.0 * share(code.samples_on_huge);
+            write!(f, ", with {percent:.0}% of the instruction samples")?;
+        }
+        let explained = |part: &&LeftSmall| code.samples == 0 || share(part.samples) >= EXPLAINED;
+        for LeftSmall { reason, path, samples } in code.left_small.iter().filter(explained) {
+            let place = match (path, reason) {
+                (Some(path), _) => text(file_name(path)),
+                (None, CodeSkipReason::Partial) => "other code".into(),
+                (None, _) => "generated code".into(),
+            };
+            let percent = (code.samples > 0).then(|| format!("{:.0}% ", 100.0 * share(*samples)));
+            write!(f, "\n    {}in {place}: {}", percent.unwrap_or_default(), reason.describe())?;
+            if let (Some(path), CodeSkipReason::Partial | CodeSkipReason::Misaligned) =
+                (path, reason)
+            {
+                write!(f, "\n      fix: see pagefit doctor {}", text(path))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Display for Text<'_, ProcessReport> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let process = self.0;
+        write!(f, "pagefit: {} ({}): ", text(process.full_name()), process.pid)?;
+        if let Some(obstacle) = process.obstacle.as_ref().filter(|_| process.huge == Bytes::ZERO) {
+            return write!(f, "not tuned: {obstacle}");
+        }
+        let share = 100.0 * process.huge.share_of(process.resident).min(1.0);
+        write!(
+            f,
+            "{} of {} on huge pages ({share:.0}%), at most {} added",
+            process.huge, process.resident, process.added
+        )?;
+        if process.huge_already > Bytes::ZERO {
+            let own = process.huge.saturating_sub(process.huge_already);
+            write!(
+                f,
+                "\n  pagefit made {own} of them; {} would be huge without it",
+                process.huge_already
+            )?;
+        }
+        for (reason, size) in
+            process.left_small.iter().filter(|(_, size)| size.share_of(process.resident) >= 0.02)
+        {
+            write!(f, "\n  {size} left in small pages: {}", reason.describe())?;
+            if *reason == SkipReason::Misaligned {
+                write!(f, "\n    fix: {ALIGN_SHARED}")?;
+            }
+        }
+        if let Some(code) = &process.code {
+            write!(f, "\n  {}", Text(code))?;
+        }
+        if let Some((before, after)) = process.stalled_before.zip(process.stalled_after) {
+            write!(
+                f,
+                "\n  it waits for memory {after:.0}% of the time; the blocks that were held back show {before:.0}% for small pages"
+            )?;
+        }
+        if let Some(hints) = describe_hints(process) {
+            write!(f, "\n  {hints}")?;
+        }
+        if process.demoted > Bytes::ZERO {
+            write!(
+                f,
+                "\n  {} went cold, and gave its huge pages to other memory",
+                process.demoted
+            )?;
+        }
+        if let Some(obstacle) = &process.obstacle {
+            write!(f, "\n  tuning stopped: {obstacle}")?;
+        }
+        for (advice, what) in [
+            ("MADV_HUGEPAGE", "advised to take large pages"),
+            ("MADV_NOHUGEPAGE", "kept from huge pages, to stop bloat"),
+        ] {
+            let size: Bytes =
+                process.sticky.iter().filter(|s| s.advice == advice).map(|s| s.range.size()).sum();
+            if size > Bytes::ZERO {
+                write!(f, "\n  {size} of mappings {what}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    version: u32,
+    /// As a shell would give it. Only `run` has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exit_status: Option<i32>,
+    seconds: f64,
+    /// Sums over the processes.
+    resident: Bytes,
+    huge: Bytes,
+    added: Bytes,
+    /// The peak resident memory of the tuner itself.
+    tuner_resident: Option<Bytes>,
+    tuner_cpu_seconds: f64,
+    /// Whether the pagefit kernel's 64 KiB and 32 MiB translations were on for the program.
+    coalescing: bool,
+    /// Why nothing could be tuned, or what limited it.
+    notes: Vec<String>,
+    pub processes: Vec<ProcessReport>,
+}
+
+/// What of a plan was not found in any process.
+fn mismatch(plan: &Plan, processes: &[ProcessReport]) -> Option<&'static str> {
+    if processes.iter().all(|p| p.planned_mappings == 0) {
+        return Some("the plan matched no mapping of this program, so it was tuned online");
+    }
+    let names_code = plan.code.as_ref().is_some_and(|code| !code.regions.is_empty());
+    (names_code && !processes.iter().any(|p| p.has_planned_code))
+        .then_some("the plan's code is of another build, or is not aligned here")
+}
+
+impl Summary {
+    pub fn new(
+        findings: Findings,
+        plan: Option<&Plan>,
+        status: Option<Status>,
+        coalescing: bool,
+    ) -> Self {
+        let (processes, mut notes) = (findings.report.processes, Vec::new());
+        if processes.is_empty() && findings.report.has_spared {
+            notes
+                .push("nothing to tune: its processes were too brief and too small to gain".into());
+        } else if processes.is_empty() {
+            notes.push(format!("nothing to tune: no process was seen with over {WORTH_WATCHING} of anonymous or shared memory"));
+        } else if let Some((cause, fix)) = findings.capabilities.obstacle() {
+            notes.push(format!("not tuned: {cause}\n  fix: {fix}"));
+        } else {
+            let no_helper = Some(RemoteError::NoHelper.to_string());
+            if processes.iter().any(|p| p.obstacle == no_helper) {
+                let note = match (findings.capabilities.ptrace, findings.is_launched) {
+                    (false, _) => "ptrace is denied here\n  fix: see pagefit doctor",
+                    (true, true) => NOT_STARTED_BY_US,
+                    (true, false) => {
+                        "a paused thread can see a system call cut short\n  fix: accept that with --pause-threads"
+                    }
+                };
+                notes.push(note.into());
+            }
+            if findings.capabilities.thp.is_always() && !findings.capabilities.pagemap_scan {
+                notes.push("before Linux 6.7, the huge pages that the kernel made by itself are not counted".into());
+            }
+            notes.extend(plan.and_then(|plan| mismatch(plan, &processes)).map(Into::into));
+        }
+        notes.extend(processes.iter().find_map(warning));
+        Self {
+            version: VERSION,
+            exit_status: status.map(Status::code),
+            seconds: findings.elapsed.as_secs_f64(),
+            resident: processes.iter().map(|p| p.resident).sum(),
+            huge: processes.iter().map(|p| p.huge).sum(),
+            added: processes.iter().map(|p| p.added).sum(),
+            tuner_resident: ProcDir::open(root(), Pid::this())
+                .ok()
+                .and_then(|own| own.peak_resident()),
+            tuner_cpu_seconds: pagefit_linux::process::own_cpu_time().as_secs_f64(),
+            coalescing,
+            notes,
+            processes,
+        }
+    }
+}
+
+impl Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines: Vec<String> =
+            self.processes.iter().take(LISTED).map(|process| Text(process).to_string()).collect();
+        if self.processes.len() > LISTED {
+            lines.push(format!(
+                "pagefit: and {} smaller processes; --summary FILE lists them",
+                self.processes.len() - LISTED
+            ));
+        }
+        if self.coalescing {
+            lines.push("pagefit: the kernel's 64 KiB and 32 MiB translations were on".into());
+        }
+        lines.extend(self.notes.iter().map(|note| format!("pagefit: {note}")));
+        f.write_str(&lines.join("\n"))
+    }
+}

@@ -1,0 +1,60 @@
+//! Measures once what huge pages save and cost on this machine, and keeps that in the user's cache.
+
+use crate::journal::{home, make_private};
+use pagefit_core::profile::Calibration;
+use pagefit_linux::process::ProcDir;
+use pagefit_linux::{Capabilities, latency, limits, root};
+use std::io::Read;
+use std::path::PathBuf;
+
+/// A home may be shared between machines, and a VM may move, so the name holds the core and the kernel.
+fn path() -> Option<PathBuf> {
+    let cache = || {
+        let mut info = String::new();
+        std::fs::File::open(root().join("proc/cpuinfo"))
+            .ok()?
+            .take(1024)
+            .read_to_string(&mut info)
+            .ok()?;
+        let model =
+            info.lines().filter(|line| line.starts_with("model") || line.starts_with("CPU part"));
+        let release = rustix::system::uname().release().to_bytes().to_vec();
+        let name = pagefit_core::working_set::digest(model.flat_map(str::bytes).chain(release));
+        Some(
+            home(rustix::process::geteuid().as_raw())?
+                .join(format!(".cache/pagefit/calibration-{name}.json")),
+        )
+    };
+    std::env::var_os("PAGEFIT_CALIBRATION").map(PathBuf::from).or_else(cache)
+}
+
+/// None if there is none yet, or it cannot be read.
+pub fn cached() -> Option<Calibration> {
+    let calibration: Calibration = serde_json::from_slice(&std::fs::read(path()?).ok()?).ok()?;
+    Some(calibration)
+        .filter(|found| found.collapse > 0.0 && found.removed.is_sorted_by(|a, b| a.0 < b.0))
+}
+
+/// The cached one, or else a new one. None where no huge page can be made, or memory is short.
+pub fn cached_or_measured(capabilities: &Capabilities) -> Option<Calibration> {
+    cached().or_else(|| {
+        let cgroups = ProcDir::open(root(), pagefit_linux::Pid::this())
+            .ok()
+            .and_then(|own| own.cgroups())
+            .unwrap_or_default();
+        (capabilities.makes_huge_pages()
+            && limits::headroom(root(), &cgroups) > latency::LARGEST * 4)
+            .then_some(())?;
+        tracing::info!("measuring what a TLB miss costs on this machine; this is done once");
+        let measured = latency::calibrate(capabilities.thp.pages)?;
+        let save = |path: PathBuf| {
+            let draft = tempfile::NamedTempFile::new_in(
+                path.parent().filter(|folder| make_private(folder))?,
+            )
+            .ok()?;
+            serde_json::to_writer(&draft, &measured).ok().and_then(|()| draft.persist(path).ok())
+        };
+        path().and_then(save);
+        Some(measured)
+    })
+}

@@ -1,0 +1,282 @@
+//! Runs the engine on Linux: carries out its actions, and tells it what came of them.
+//!
+//! Nothing here chooses what to change or when. It reads, checks each change's guard, and acts.
+#![forbid(unsafe_code)]
+
+mod alarms;
+pub mod calibration;
+mod executor;
+mod guard;
+mod hints;
+pub mod journal;
+mod service;
+mod target;
+pub mod trace;
+pub mod undo;
+
+pub use hints::Delegation;
+pub use service::{Journaling, MAX_MEMBERS, Service, Tree};
+
+use journal::END_THE_OTHER;
+use pagefit_core::journal::Entry;
+use pagefit_core::profile::{Calibration, Profile};
+use pagefit_engine::{Action, Engine, Event, Goal, Report, ServiceId, Settings, Status};
+use pagefit_linux::launch::Wake;
+use pagefit_linux::process::{self, own_cpu_time};
+use pagefit_linux::signals::{self, SignalSet};
+use pagefit_linux::{Capabilities, Pid, remote, root};
+use pagefit_sample::sampler::Source;
+use pagefit_sample::symbols::Sites;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "cannot keep the journal for --undo in {0}\n  fix: set PAGEFIT_JOURNALS to a folder that is yours and that only you may write to"
+    )]
+    JournalFolder(PathBuf),
+    #[error("another pagefit is attached to process {0}\n  fix: {END_THE_OTHER}")]
+    Attached(Pid),
+    #[error(
+        "cannot use the journal of process {pid}: {cause}\n  fix: check {folder}; removing a journal only forgets what to undo"
+    )]
+    Journal { pid: Pid, cause: io::Error, folder: PathBuf },
+    #[error("cannot hand process {pid} to {path}: {cause}\n  fix: {fix}")]
+    Delegation { pid: Pid, path: PathBuf, cause: String, fix: &'static str },
+}
+
+/// What the machine allows. It is found when first needed, so that a short program never waits for it.
+pub type Probed = LazyCell<Capabilities, Box<dyn FnOnce() -> Capabilities>>;
+
+/// What all targets have in common.
+struct Shared {
+    capabilities: Probed,
+    start: Instant,
+    sites: Sites,
+    demand: hints::Demand,
+}
+
+pub struct Runtime {
+    engine: Engine,
+    shared: Shared,
+    services: BTreeMap<ServiceId, Service>,
+    queue: VecDeque<Action>,
+    /// The actions that are for the caller: plans to save, and services that leave.
+    notices: Vec<Action>,
+    trace: Option<trace::Writer>,
+    next_id: u32,
+}
+
+/// What the engine learnt of a command's one service.
+pub struct Findings {
+    pub report: Report,
+    pub capabilities: Probed,
+    pub elapsed: Duration,
+    /// Whether pagefit started the processes itself.
+    pub is_launched: bool,
+    /// Why the process could not be handed to the BPF policy.
+    pub error: Option<Error>,
+    sites: Sites,
+}
+
+impl Runtime {
+    /// It stops no running thread unless `may_pause`.
+    pub fn new(calibration: Calibration, may_pause: bool) -> Self {
+        process::raise_descriptor_limit();
+        let probe = move || Capabilities::probe(root()).with_pauses(may_pause);
+        let (sites, demand) = Default::default();
+        Self {
+            engine: Engine::new(calibration),
+            shared: Shared {
+                capabilities: LazyCell::new(Box::new(probe)),
+                start: Instant::now(),
+                sites,
+                demand,
+            },
+            services: BTreeMap::new(),
+            queue: VecDeque::new(),
+            notices: Vec::new(),
+            trace: None,
+            next_id: 0,
+        }
+    }
+
+    /// It must come before the first event.
+    pub fn trace(&mut self, trace: Option<trace::Writer>) {
+        self.trace = trace;
+        self.trace.iter_mut().for_each(|trace| trace.begin(self.engine.calibration()));
+    }
+
+    pub fn now(&self) -> Duration {
+        self.shared.start.elapsed()
+    }
+
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.shared.capabilities
+    }
+
+    pub fn status(&self, id: ServiceId) -> Status {
+        self.engine.status(id).unwrap_or_default()
+    }
+
+    pub fn has(&self, pid: Pid) -> bool {
+        self.services.values().any(|service| service.has(pid))
+    }
+
+    pub fn service(&mut self, id: ServiceId) -> Option<&mut Service> {
+        self.services.get_mut(&id)
+    }
+
+    pub fn send(&mut self, event: Event) {
+        let (now, mut actions) = (self.now(), Vec::new());
+        self.trace.iter_mut().for_each(|trace| trace.event(now, &event));
+        self.engine.handle(now, event, &mut actions);
+        self.trace.iter_mut().for_each(|trace| trace.actions(&actions));
+        self.queue.extend(actions);
+    }
+
+    pub fn add(&mut self, mut service: Service, settings: Settings) -> ServiceId {
+        (service.is_recorded, service.tunes_code) =
+            (settings.goal == Goal::Record, settings.code.is_some());
+        let id = ServiceId(self.next_id);
+        self.next_id += 1;
+        let mut journal = service.journaling.as_ref().map(|j| j.top.entries()).unwrap_or_default();
+        journal.retain(|entry| matches!(entry, Entry::Shared { .. }));
+        self.services.insert(id, service);
+        self.send(Event::Added { service: id, settings: Box::new(settings), journal });
+        id
+    }
+
+    /// Closes a service that the engine has released.
+    pub fn remove(&mut self, id: ServiceId) -> Option<(Service, Report)> {
+        self.services.remove(&id).zip(self.engine.take_report(id))
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.notices)
+    }
+
+    /// Carries out one action. Returns how long there is nothing to do.
+    pub fn step(&mut self) -> Duration {
+        let idle = |this: &Self| {
+            this.engine.next_timeout().map_or(Duration::MAX, |due| due.saturating_sub(this.now()))
+        };
+        if self.queue.is_empty() && idle(self).is_zero() {
+            self.send(Event::Timeout);
+        }
+        let began = own_cpu_time();
+        let cpu = || own_cpu_time().saturating_sub(began);
+        match self.queue.pop_front() {
+            Some(Action::Poll { service, extras }) => {
+                let polled = self.services.get_mut(&service).map(|s| s.poll(extras, &self.shared));
+                let (usage, segments) = polled.unwrap_or_default();
+                self.send(Event::Polled { service, cpu: cpu(), usage, segments });
+            }
+            Some(Action::Request { service, pid, request }) => {
+                let answer = self
+                    .services
+                    .get_mut(&service)
+                    .and_then(|s| s.serve(Pid(pid), request, &mut self.shared));
+                let (reply, flags) = answer.unwrap_or((pagefit_engine::Reply::Nothing, None));
+                self.send(Event::Done { service, cpu: cpu(), reply, flags });
+            }
+            notice => self.notices.extend(notice),
+        }
+        if self.queue.is_empty() { idle(self) } else { Duration::ZERO }
+    }
+
+    /// Works until the program that pagefit started has ended. Returns its status, if that is known.
+    pub fn follow(&mut self, id: ServiceId) -> Option<signals::Status> {
+        loop {
+            let sleep = self.step().min(Duration::from_secs(3600));
+            let Tree::Launched(job) = &mut self.services.get_mut(&id)?.tree else { return None };
+            match job.wait(sleep) {
+                Some(Wake::Ended(status)) => return status,
+                Some(Wake::Alarm) => self.send(Event::Woken(id)),
+                None => {}
+            }
+        }
+    }
+
+    /// Works on processes that others started, until the engine is done with them, the time is up or a
+    /// signal asks. `progress` is called before each sleep.
+    pub fn watch(
+        &mut self,
+        id: ServiceId,
+        duration: Option<Duration>,
+        mut progress: impl FnMut(&Self),
+    ) {
+        let (stop, start) =
+            (SignalSet::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP]), Instant::now());
+        stop.block();
+        let left = || duration.map_or(Duration::MAX, |all| all.saturating_sub(start.elapsed()));
+        // Ctrl-Z waits for the end of a burst of samples, which would otherwise go on and on.
+        let mut suspension = None;
+        while self.engine.status(id).is_some() && !left().is_zero() {
+            suspension.get_or_insert_with(|| SignalSet::of(&[libc::SIGTSTP]).defer());
+            let sleep = self.step();
+            remote::release_strays();
+            suspension.take_if(|_| self.services.values().all(|service| !service.is_bursting()));
+            if !sleep.is_zero() {
+                progress(self);
+            }
+            if self.engine.status(id).is_none() || stop.take(sleep.min(left())).is_some() {
+                return;
+            }
+        }
+    }
+
+    /// Works until the engine is done with the service.
+    pub fn complete(&mut self, id: ServiceId) {
+        while let (sleep, Some(_)) = (self.step(), self.engine.status(id)) {
+            remote::release_strays();
+            std::thread::sleep(sleep);
+        }
+    }
+
+    /// Lets the engine finish with every service, and ends the trace.
+    pub fn stop(&mut self) {
+        self.send(Event::Stopping);
+        while !self.queue.is_empty() {
+            self.step();
+        }
+        self.trace = None;
+    }
+
+    pub fn finish(mut self, id: ServiceId) -> Findings {
+        self.stop();
+        let (report, service) =
+            (self.engine.take_report(id).unwrap_or_default(), self.services.remove(&id));
+        let is_launched =
+            service.as_ref().is_some_and(|service| matches!(service.tree, Tree::Launched(_)));
+        let (error, elapsed) = (service.and_then(Service::close), self.now());
+        let Shared { capabilities, sites, .. } = self.shared;
+        Findings { report, capabilities, elapsed, is_launched, error, sites }
+    }
+}
+
+impl Findings {
+    /// What a recording found.
+    pub fn into_profile(self, source: Source) -> Profile {
+        let Report { processes, peak_resident, regions, code, .. } = self.report;
+        let sampler = processes.iter().find_map(|process| process.sampler.as_deref());
+        let mut profile = Profile {
+            seconds: self.elapsed.as_secs_f64(),
+            cpu_seconds: processes.iter().fold(0.0, |sum, process| sum + process.cpu_seconds),
+            unknown_seconds: processes
+                .iter()
+                .fold(0.0, |sum, process| sum + process.unknown_seconds),
+            peak_resident,
+            basis: source.basis(),
+            regions,
+            code,
+            ..Profile::new(sampler.unwrap_or("timer"), self.capabilities.thp.pages)
+        };
+        self.sites.resolve(&mut profile);
+        profile
+    }
+}

@@ -1,0 +1,246 @@
+//! One process that the engine watches, and how it is read.
+
+use crate::Shared;
+use crate::alarms::Alarms;
+use crate::guard::Guard;
+use crate::hints::Hints;
+use crate::journal::Journal;
+use pagefit_core::journal::Entry;
+use pagefit_core::memory::Fill;
+use pagefit_core::profile::{Kind, Sample};
+use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_engine::{Abilities, CodeVma, Sampled, Scan, WORTH_WATCHING};
+use pagefit_linux::backend::{Backend, Starter};
+use pagefit_linux::maps::Mapping;
+use pagefit_linux::{Capabilities, Process};
+use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
+use pagefit_sample::symbols::{GENERATED, Sites};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// One inspection ends after this long, so that other work gets its turn.
+const INSPECTION: Duration = Duration::from_millis(4);
+
+pub struct Target {
+    pub process: Process,
+    pub backend: Backend,
+    pub pages: PageSizes,
+    pub guard: Guard,
+    pub alarms: Alarms,
+    pub hints: Option<Hints>,
+    /// Its own, and the one that takes the changes to shared memory.
+    pub journals: Option<(Rc<Journal>, Rc<Journal>)>,
+    /// Its code and shared memory at the last scan, which is what the engine's changes are about.
+    pub scanned: Vec<Mapping>,
+    layout: Layout,
+    sampler: Option<Sampler>,
+    /// Its CPU time and faults when it was opened, and since.
+    at_first: (Duration, u64),
+    used: (Duration, u64),
+}
+
+pub fn mapping_at(mappings: &[Mapping], at: Address) -> Option<&Mapping> {
+    Range::at(at, Bytes(1)).overlapping(mappings, |mapping| mapping.range).first()
+}
+
+/// Numbers the place at `ip` in a mapping of code.
+fn site(code: &Mapping, ip: Address, process: &Process, sites: &mut Sites) -> Option<u32> {
+    match code.inode {
+        0 if code.name.starts_with("[v") => sites.labelled(&code.name),
+        0 => sites.labelled(GENERATED),
+        inode => {
+            let offset = (code.offset + ip.since(code.range.start)).0;
+            sites.in_file(&code.name, inode, offset, || process.dir.mapped_file(code))
+        }
+    }
+}
+
+fn code_vma(mapping: &Mapping) -> CodeVma {
+    let Mapping { range, offset, inode, .. } = *mapping;
+    let is_open =
+        if inode == 0 { mapping.is_private_data() } else { &mapping.permissions == b"r-xp" };
+    CodeVma { range, offset, inode, name: mapping.name.clone(), is_open }
+}
+
+impl Target {
+    pub fn new(
+        mut process: Process,
+        capabilities: &Capabilities,
+        starter: Starter,
+        is_trusted: bool,
+    ) -> Self {
+        let pages = capabilities.thp.pages;
+        Self {
+            backend: Backend::new(&mut process, capabilities, starter),
+            pages,
+            guard: Guard::new(capabilities, is_trusted),
+            alarms: Alarms::default(),
+            hints: (capabilities.hints && is_trusted)
+                .then(|| Hints::open(&process, pages))
+                .flatten(),
+            journals: None,
+            scanned: Vec::new(),
+            layout: Layout::default(),
+            sampler: None,
+            at_first: process
+                .dir
+                .stat()
+                .map(|stat| (stat.cpu_time, stat.minor_faults))
+                .unwrap_or_default(),
+            used: Default::default(),
+            process,
+        }
+    }
+
+    pub fn keep_journals(&mut self, own: Rc<Journal>, top: Rc<Journal>) {
+        self.hints
+            .iter_mut()
+            .for_each(|hints| hints.standing.extend(own.entries().iter().filter_map(Entry::hint)));
+        self.journals = Some((own, top));
+    }
+
+    pub fn journal(&self) -> Vec<Entry> {
+        self.journals.as_ref().map(|(own, _)| own.entries()).unwrap_or_default()
+    }
+
+    pub fn abilities(&self, capabilities: &Capabilities) -> Abilities {
+        let (thp, tlb) = (&capabilities.thp, capabilities.tlb);
+        Abilities {
+            pages: thp.pages,
+            tlb: (tlb.name.into(), tlb.entries),
+            code_tlb: tlb.code,
+            collapse: capabilities.makes_huge_pages(),
+            // Only a first touch says which node a page belongs on.
+            prefault: capabilities.makes_huge_pages()
+                && capabilities.prefault
+                && !capabilities.several_nodes,
+            split: capabilities.advise,
+            split_frees: capabilities.split_frees,
+            // 6.7's `PAGEMAP_SCAN` is the nearest feature that can be probed.
+            remaps: capabilities.pagemap_scan,
+            advise: capabilities.advise && self.backend.can_advise(),
+            hints: self.hints.is_some(),
+            is_always: thp.is_always(),
+            needs_advice: thp.needs_advice(),
+        }
+    }
+
+    pub fn refresh_threads(&mut self) {
+        self.backend.threads.refresh(&self.process);
+    }
+
+    pub fn is_bursting(&self) -> bool {
+        self.sampler.as_ref().is_some_and(|sampler| sampler.deadline().is_some())
+    }
+
+    pub fn scan(&mut self, skip: &[u64], leads: &[Range], code: bool, files: bool) -> Option<Scan> {
+        let (mut all, huge) = (self.process.mappings().ok()?, self.pages.huge);
+        let mut scan =
+            Scan { mappings: self.guard.tunable(&self.process, &all), ..Scan::default() };
+        let is_roomy = |m: &&Mapping| !m.range.inner(huge).is_empty();
+        let is_unsuitable = |m: &&Mapping| {
+            m.is_anonymous() && m.range.overlapping(&scan.mappings, |t| t.0).is_empty()
+        };
+        // Such a mapping matters only where the engine knows of memory in it.
+        let known = all
+            .iter()
+            .filter(is_roomy)
+            .filter(is_unsuitable)
+            .filter(|m| !m.range.overlapping(leads, |r| *r).is_empty());
+        scan.unsuitable = known.map(|mapping| mapping.range).collect();
+        let read = scan
+            .mappings
+            .iter()
+            .filter(|(_, origin)| origin.segment().is_none_or(|s| !skip.contains(&s.id)));
+        let mut read =
+            Vec::from_iter(read.map(|mapping| mapping.0).chain(scan.unsuitable.iter().copied()));
+        read.sort_unstable();
+        for range in read {
+            self.process.scan(range, self.pages, leads, &mut scan.blocks).ok()?;
+        }
+        scan.code = all.iter().filter(|mapping| code && mapping.is_code()).map(code_vma).collect();
+        let is_data_file =
+            |m: &&Mapping| files && m.inode != 0 && !m.is_code() && !m.is_shared_memory();
+        let large =
+            all.iter().filter(is_data_file).filter(|m| m.range.size() >= huge.max(WORTH_WATCHING));
+        scan.files = large.map(|mapping| (mapping.range, mapping.name.clone())).collect();
+        scan.is_near_limit = self.hints.is_some() && self.guard.headroom(&self.process) < huge * 2;
+        // An exit or an exec during the scan makes everything look empty.
+        self.process.is_current().then_some(())?;
+
+        let readable = all.iter().filter(|m| m.is_private_data() || m.is_anonymous_data());
+        let mut sampled =
+            Vec::from_iter(scan.mappings.iter().map(|m| m.0).chain(scan.files.iter().map(|f| f.0)));
+        sampled.sort_unstable();
+        self.layout = Layout {
+            sampled,
+            readable: readable.map(|m| m.range).collect(),
+            blocks: scan.blocks.clone(),
+        };
+        all.retain(|mapping| mapping.is_code() || mapping.is_shared_memory());
+        self.scanned = all;
+        self.guard.notice_opt_in(&self.process, &self.backend);
+        Some(scan)
+    }
+
+    pub fn sample(
+        &mut self,
+        source: Option<Source>,
+        slowdown: u32,
+        (code, names): (bool, bool),
+        shared: &mut Shared,
+    ) -> Sampled {
+        let (now, process, backend, layout, pages) =
+            (shared.start.elapsed(), &self.process, &mut self.backend, &self.layout, self.pages);
+        if self.sampler.is_none() {
+            self.sampler =
+                source.and_then(|source| Sampler::new(source, &shared.capabilities, now));
+        }
+        if let Some(stat) = process.dir.stat() {
+            self.used = (
+                stat.cpu_time.saturating_sub(self.at_first.0),
+                stat.minor_faults.saturating_sub(self.at_first.1),
+            );
+        }
+        let mut sampled =
+            Sampled { cpu: self.used.0, minor_faults: self.used.1, ..Sampled::default() };
+        let Some(sampler) = &mut self.sampler else { return sampled };
+        if sampler.is_buffered() || sampler.due() <= now {
+            sampler.poll(Subject { process, backend, layout, pages, now }, &mut |sample, ip| {
+                let place =
+                    ip.filter(|_| names).and_then(|ip| Some((mapping_at(&self.scanned, ip)?, ip)));
+                let function =
+                    place.and_then(|(mapping, ip)| site(mapping, ip, process, &mut shared.sites));
+                sampled.samples.extend(
+                    (code || sample.kind != Kind::Instruction)
+                        .then_some(Sample { function, ..sample }),
+                );
+            });
+        }
+        sampler.set_slowdown(slowdown);
+        Sampled {
+            sampler: Some(sampler.name().into()),
+            unknown: sampler.unknown(),
+            is_patchy: sampler.is_patchy(),
+            failure: sampler.failure().map(|error| error.to_string()),
+            due: if sampler.is_buffered() { sampler.deadline() } else { Some(sampler.due()) },
+            is_bursting: sampler.deadline().is_some(),
+            ..sampled
+        }
+    }
+
+    pub fn inspect(&self, blocks: &[Address], zeros: bool) -> Option<Vec<(Fill, Option<Bytes>)>> {
+        let began = Instant::now();
+        let inspect = |(_, &at): (usize, &Address)| {
+            let fill = self.process.fill(at, self.pages).ok()?;
+            Some((fill, zeros.then(|| self.process.zeros(at, fill, self.pages)).flatten()))
+        };
+        // Bloat is judged by three blocks that are read together.
+        blocks
+            .iter()
+            .enumerate()
+            .take_while(|(i, _)| *i < 3 || began.elapsed() < INSPECTION)
+            .map(inspect)
+            .collect()
+    }
+}
