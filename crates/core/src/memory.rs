@@ -114,7 +114,7 @@ impl SkipReason {
             Self::Refused => "the kernel refused to collapse it",
             Self::Unsuitable => "a file, a stack or memory without permissions",
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
-            Self::Waiting => "hot, and still to be converted; --stall-limit sets the pace",
+            Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
             Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",
             Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
             Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",

@@ -5,7 +5,7 @@
 //! taken away only where they are mostly zeros, or are cold.
 
 use crate::Change;
-use crate::constants::{CHANCE, RETRY_BLOCK, back_off};
+use crate::constants::{CHANCE, HALF_LIFE, RETRY_BLOCK, back_off};
 use crate::process::{Process, Task};
 use crate::space::{Block, Vma};
 use pagefit_core::memory::{Advice, Fill};
@@ -40,13 +40,22 @@ impl Process {
             && (self.abilities.is_always || vma.history.advice.is_some())
     }
 
+    /// The sparse blocks of a mapping that is mostly waste, as far as it has been inspected.
+    fn sparse_blocks(&self, vma: &Vma, budget: Bytes) -> Vec<&Block> {
+        let known = self.space.blocks_in(vma.range).iter().filter(|block| block.inspections > 0);
+        let sparse = Vec::from_iter(known.clone().filter(|block| block.is_sparse()));
+        let waste: Bytes = sparse.iter().map(|block| block.zeros).sum();
+        // A fill in order leaves one part-used block at each end.
+        let is_bloated =
+            sparse.len() > 2 && waste * 2 > known.map(|b| b.resident).sum() && waste * 4 > budget;
+        if is_bloated && vma.history.advice != Some(Advice::Small) { sparse } else { Vec::new() }
+    }
+
     /// The blocks that hold added memory, and those where the kernel made large pages unasked.
-    pub fn due_for_inspection(&self, now: Duration) -> Option<Vec<Address>> {
+    pub fn due_for_inspection(&self, budget: Bytes, now: Duration) -> Option<Vec<Address>> {
         let (pages, mut due, mut again) = (self.space.pages, Vec::new(), Vec::new());
-        let may_hold_any = |vma: &&Vma| {
-            self.space.totals.added + self.space.moved > Bytes::ZERO || self.is_eager(vma)
-        };
-        for vma in self.space.vmas.iter().filter(may_hold_any) {
+        let has_added = self.space.totals.added + self.space.moved > Bytes::ZERO;
+        for vma in self.space.vmas.iter().filter(|vma| has_added || self.is_eager(vma)) {
             let (is_eager, is_stopped) =
                 (self.is_eager(vma), vma.history.advice == Some(Advice::Small));
             let is_unasked = |b: &Block| {
@@ -55,24 +64,20 @@ impl Process {
                 let is_spared = is_settled || is_stopped && b.resident < pages.huge;
                 is_eager && !b.ours && !is_spared
             };
-            let (blocks, before) = (self.space.blocks_in(vma.range), due.len());
-            due.extend(blocks.iter().filter(|b| {
+            let is_due = |b: &&Block| {
                 b.next_inspection <= now && (b.is_worth_inspecting(pages) || is_unasked(b))
-            }));
+            };
+            due.extend(self.space.blocks_in(vma.range).iter().filter(is_due));
             // A fill in order makes each block look sparse in its turn, and old looks must not add up.
-            if is_eager && !is_stopped && due.len() > before {
-                again.extend(
-                    blocks
-                        .iter()
-                        .filter(|b| b.is_sparse() && b.next_inspection > now)
-                        .take(RECHECKED),
-                );
+            if is_eager && now >= self.retry {
+                again.extend(self.sparse_blocks(vma, budget).into_iter().take(RECHECKED));
             }
         }
-        // What is growing now comes first, since only that can still be stopped.
-        due.sort_by_key(|b| (b.inspections, b.growth == Bytes::ZERO));
-        (!due.is_empty())
-            .then(|| again.into_iter().chain(due).take(1024).map(|block| block.at).collect())
+        // What is growing now comes first, since only that can still be stopped. The rest is spread
+        // evenly, so that the first few are a fair sample.
+        due.sort_by_key(|b| (b.inspections, b.growth == Bytes::ZERO, b.at.0.reverse_bits()));
+        Some(Vec::from_iter(again.into_iter().chain(due).take(1024).map(|block| block.at)))
+            .filter(|all| !all.is_empty())
     }
 
     /// `budget` is given for a routine inspection, after which bloat is dealt with.
@@ -118,11 +123,11 @@ impl Process {
     /// There is no way back from the advice: a program's own opt-out, made later, would look the same.
     fn stop_bloat(&mut self, inspected: &[Address], budget: Bytes) {
         let (size, mut changes) = (self.space.pages.huge, Vec::new());
-        let waste = |blocks: &[&Block]| blocks.iter().map(|block| block.zeros).sum::<Bytes>();
         for vma in self.space.vmas.iter().filter(|vma| self.is_eager(vma)) {
             let blocks = self.space.blocks_in(vma.range);
             // Later inspections spare a table that was only beginning to fill at the first.
             let is_cold = self.is_sampled
+                && self.watched > HALF_LIFE.as_secs_f64() / 2.0
                 && blocks.iter().fold(vma.history.heat.count, |n, b| n + b.heat.count) <= CHANCE;
             let is_unused = |b: &&Block| {
                 b.inspections > 1 && b.is_sparse()
@@ -136,15 +141,12 @@ impl Process {
                 changes.extend(unused.iter().filter(can_free).map(|block| Change::Trim(block.at)));
                 continue;
             }
-            let sparse = Vec::from_iter(blocks.iter().filter(|block| block.is_sparse()));
-            let known: Bytes =
-                blocks.iter().filter(|b| b.inspections > 0).map(|b| b.resident).sum();
-            // A fill in order leaves one part-used block at each end.
-            let is_sparse_now =
-                sparse.iter().filter(|block| inspected.contains(&block.at)).count() > 2;
-            let is_mostly_waste =
-                is_sparse_now && waste(&sparse) * 2 > known && waste(&sparse) * 4 > budget;
-            if is_mostly_waste || is_cold && unused.len() > 2 && waste(&unused) > budget {
+            let sparse = self.sparse_blocks(vma, budget);
+            if sparse.iter().filter(|block| inspected.contains(&block.at)).count() > 2
+                || is_cold
+                    && unused.len() > 2
+                    && unused.iter().map(|block| block.zeros).sum::<Bytes>() > budget
+            {
                 changes.push(Change::Advise {
                     range: vma.range,
                     from: vma.history.advice,

@@ -36,16 +36,15 @@ impl Process {
 
     /// The next changes that fit in `room`. One that does not is dropped, and the next plan reconsiders it.
     pub fn take_batch(&mut self, mut room: Memory, holds_back: bool) -> Option<Vec<Change>> {
+        let holds_back = holds_back && self.may_hold_back();
         let (mut batch, mut until_control) = (Vec::new(), self.trial.until_control());
         while batch.len() < MAX_BATCH
             && let Some(&change) = self.queue.front()
         {
             let (cost, block) = (self.cost_of(change), self.space.block(change.address()));
             let is_collapse = matches!(change, Change::Collapse { .. });
-            let is_subject = is_collapse
-                && holds_back
-                && self.is_sampled
-                && block.is_some_and(|b| self.trial.takes(b));
+            let is_subject =
+                is_collapse && holds_back && block.is_some_and(|b| self.trial.takes(b));
             if is_subject && until_control == 0 && !batch.is_empty() {
                 break;
             }
@@ -92,11 +91,17 @@ impl Process {
 
     fn book(&mut self, change: Change, outcome: Outcome, holds_back: bool, now: Duration) {
         let (at, size) = (change.address(), self.space.pages.huge);
-        tracing::debug!(pid = self.report.pid, ?outcome, "{change}");
+        match (self.report.pid, outcome) {
+            (pid, Err(reason)) => tracing::debug!(pid, "could not {change}: {}", reason.describe()),
+            (pid, Ok(added)) if self.cost_of(change) != Memory::NONE => {
+                tracing::debug!(pid, %added, "{change}")
+            }
+            (pid, Ok(resident)) => tracing::debug!(pid, %resident, "{change}"),
+        }
         match (change, outcome) {
             (Change::Collapse { .. } | Change::Prefault { .. }, Ok(added)) => {
                 let is_shared = self.space.block(at).is_some_and(|block| block.is_shared);
-                if holds_back && self.is_sampled && matches!(change, Change::Collapse { .. }) {
+                if holds_back && matches!(change, Change::Collapse { .. }) {
                     self.space.update(at, |block| self.trial.enrol(block, now));
                 }
                 self.space.made_huge(at, if is_shared { Bytes::ZERO } else { added }, now);
@@ -135,7 +140,9 @@ impl Process {
                 _,
             ) => self.book_split(change, outcome, now),
             (Change::Advise { range, to, .. }, Ok(_)) => {
-                self.space.vma_mut(at).into_iter().for_each(|vma| vma.history.advice = Some(to));
+                self.space.vma_mut(at).into_iter().for_each(|vma| {
+                    (vma.history.advice, vma.history.own_choice) = (Some(to), None)
+                });
                 self.report.note_advice(range, to);
             }
             (Change::Advise { .. }, Err(_)) => {}
@@ -173,6 +180,7 @@ impl Service {
         let (now, holds_back, stall_limit) =
             (*now, self.settings.hold_back.is_some(), self.stall_limit());
         let process = self.members.get_mut(&pid)?.process.as_mut()?;
+        let holds_back = holds_back && process.may_hold_back();
         let (mut collapses, mut trouble, mut remaps) = (0, None, Vec::new());
         for (&change, &outcome) in changes.iter().zip(&outcomes) {
             process.book(change, outcome, holds_back, now);
@@ -209,7 +217,6 @@ impl Service {
             (None, None) if any_made => (process.failures, process.report.obstacle) = (0, None),
             (None, None) => {}
         }
-        self.throttle.last = if any_made { now } else { self.throttle.last };
         if is_window {
             // A fill does not wait, so it is given up to only where the checks are slow.
             process.rest(Task::Prefault, now + checks.saturating_sub(CHECK.least) * CHECK.ratio);
@@ -217,6 +224,8 @@ impl Service {
             self.throttle.next = now + CHECK.after(checks);
         }
         stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, stall, limit));
+        self.throttle.last =
+            if any_made { self.throttle.next.max(now) } else { self.throttle.last };
         for (other, at) in remaps {
             self.process_mut(other)
                 .into_iter()

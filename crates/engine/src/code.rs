@@ -260,7 +260,9 @@ impl Process {
                 );
             } else {
                 region.is_wanted = is_admitted || region.is_planned;
-                region.skipped = (!region.is_wanted).then_some(CodeSkipReason::Threshold);
+                let earlier = region.skipped.filter(|&reason| reason != CodeSkipReason::Threshold);
+                region.skipped =
+                    if region.is_wanted { earlier } else { Some(CodeSkipReason::Threshold) };
             }
         }
     }

@@ -135,11 +135,12 @@ pub const PATIENCE: Duration = ms(2000);
 
 // Measuring the gain.
 
-/// One hot block in this many is held back, and a comparison needs the second number of them.
-pub const HOLD_BACK: (u32, usize) = (8, 4);
+/// One hot block in this many is held back, and together they must be so many times the TLB's reach.
+pub const HOLD_BACK: (u32, u64) = (8, 2);
 /// How far a program's gain may be from the calibration's, as a share of the stall.
 pub const PRIOR_ERROR: f64 = 0.15;
-/// Huge pages that remove less than this share of a stall are no help.
+/// Huge pages that remove less than this share of a stall are no help. No less is assumed, since
+/// one measurement must not end all tuning.
 pub const NO_HELP: f64 = 0.05;
 
 // Services that share budgets.

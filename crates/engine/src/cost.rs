@@ -29,9 +29,9 @@ impl Heat {
         if self.count > CHANCE { self.times(CHANCE / self.count) } else { self }
     }
 
-    /// The stall that is beyond chance.
+    /// The stall that is beyond chance: two standard deviations below that of the samples.
     pub fn at_least(self) -> f64 {
-        self.stall - self.capped().stall
+        if self.count > 4.0 { self.stall * (1.0 - 2.0 / self.count.sqrt()) } else { 0.0 }
     }
 
     /// The most stall that so few samples could hide, if each stands for `weight` seconds. It is

@@ -4,8 +4,8 @@
 //!    neighbours' mean.
 //! 2. The cost model says what share of that a huge page removes. That is the block's gain.
 //! 3. A small block makes a claim if its gain repays the collapse while the process is likely to run.
-//!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, or
-//!    it is dense and nothing can sample the process.
+//!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
+//!    was held back from a collapse that it had won, or it is dense and nothing can sample the process.
 //! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining.
 //! 5. The allocator ranks the claims by gain for each byte. Small blocks that win are collapsed, and
 //!    huge ones that lose are split.
@@ -91,7 +91,9 @@ impl Terms {
     fn presumed(&self, block: &Block) -> f64 {
         match block.planned {
             Some(rank) => self.break_even * (1.0 + 1.0 / (1.0 + f64::from(rank))),
-            None if block.was_copied || block.resident >= self.dense => self.break_even,
+            None if block.was_copied || block.was_held_back || block.resident >= self.dense => {
+                self.break_even
+            }
             None => 0.0,
         }
     }
@@ -152,7 +154,7 @@ impl Process {
                         let (gain, most) =
                             (sampled + terms.presumed(block), size.saturating_sub(block.resident));
                         if gain < terms.break_even || self.demotion.is_demoted(at) {
-                            block.skipped = Some(if self.is_sampled {
+                            block.skipped = Some(if terms.dense == Bytes::MAX {
                                 SkipReason::Cold
                             } else {
                                 SkipReason::Sparse
@@ -165,7 +167,9 @@ impl Process {
                             block.skipped = Some(SkipReason::Sparse);
                         } else {
                             let huge = if self.hints.awaits(at) { Bytes::ZERO } else { size };
-                            claims.unmet_gain += sampled;
+                            let likely = block.heat.stall
+                                + vma.history.heat.stall * block.resident.share_of(resident);
+                            claims.unmet_gain += terms.removed * likely / terms.watched;
                             claims.push(
                                 gain,
                                 Memory { added: most, huge },
@@ -197,7 +201,8 @@ impl Process {
         }
         let is_split = matches!(change, Change::Split(_));
         if is_split == skipped.is_some() && (is_split || self.abilities.collapse) {
-            tracing::trace!(pid = self.report.pid, gain = claim.gain, adds = %claim.cost.added, "chose to {change}");
+            let (pid, gain) = (self.report.pid, 1e6 * claim.gain);
+            tracing::trace!(pid, adds = %claim.cost.added, "chose to {change}, whose huge page gains {gain:.0} µs a second");
             // A split comes first, since it makes the room for a collapse.
             if is_split { self.queue.push_front(change) } else { self.queue.push_back(change) }
         }
@@ -209,6 +214,7 @@ impl Service {
     pub(crate) fn plan(&mut self, costs: &CostModel, now: Duration) -> Claims {
         let (ledger, mut claims) = (self.ledger(), Claims::default());
         let (goal, limits) = (self.settings.goal, self.settings.limits);
+        let waiting = self.processes().map(|process| process.queue.len()).sum();
         // Where services compete, none takes memory without evidence of a gain.
         let trusts_density = goal == Goal::Tune && !self.shares_budgets;
         for process in self.processes_mut() {
@@ -236,19 +242,21 @@ impl Service {
             process.claim_code(&mut claims);
             process.claim_blocks(&terms, &mut claims);
         }
+        // While memory is short, no small block can win.
+        for (claim, (_, change)) in claims.claims.iter_mut().zip(&claims.changes) {
+            claim.count = u64::from(!limits.is_pressed || matches!(change, Change::Split(_)));
+        }
         if goal == Goal::Observe {
             return claims;
         }
         // What cannot be given back is spent already.
         let total = self.limit(&ledger) - (ledger.held - claims.held());
-        let (mut left, may_take) = (total, !limits.is_pressed);
+        let mut left = total;
         for (i, count) in allocate(&claims.claims, &[Memory::ALL], total) {
             let ((pid, change), claim) = (claims.changes[i], &claims.claims[i]);
             left = left - claim.cost.times(count);
             let skipped = match count {
-                _ if !may_take && !matches!(change, Change::Split(_)) => {
-                    Some(SkipReason::MemoryLimit)
-                }
+                _ if claim.count == 0 => Some(SkipReason::MemoryLimit),
                 0 if claim.cost.added > left.added => Some(SkipReason::Sparse),
                 0 => Some(SkipReason::HugeBudget),
                 _ => None,
@@ -260,12 +268,12 @@ impl Service {
                 .into_iter()
                 .for_each(|p| p.settle(change, claim, skipped));
         }
-        let queued: usize = self.processes().map(|process| process.queue.len()).sum();
-        if queued > 0 {
-            let (held, cap) = (ledger.held, self.limit(&ledger));
+        let queued = self.processes().map(|process| process.queue.len()).sum::<usize>();
+        if queued > waiting {
+            let (held, limit) = (ledger.held, self.limit(&ledger));
             tracing::debug!(
-                service = self.id.0, queued, claims = claims.claims.len(), unmet_gain = claims.unmet_gain,
-                added = %held.added, budget = %cap.added, huge = %held.huge, "planned"
+                service = self.id.0, huge = %held.huge, added = %held.added, budget = %limit.added,
+                "{queued} changes are queued; small hot blocks could gain {:.1}% of a core", 100.0 * claims.unmet_gain
             );
         }
         claims

@@ -130,6 +130,9 @@ impl Process {
                     .vma(fill.sentinel)
                     .is_some_and(|vma| vma.range.inner(size).contains(fill.sentinel))
         });
+        // Two may have been found of one fill, before and after it was overtaken.
+        self.fills.sort_by_key(|fill| (fill.sentinel, std::cmp::Reverse(fill.size)));
+        self.fills.dedup_by_key(|fill| fill.sentinel);
         if any_moved {
             self.want(Task::Prefault, now);
         }

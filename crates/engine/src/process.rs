@@ -51,7 +51,7 @@ pub struct Process {
     /// When it was first watched, and how long it had run by then.
     since: Duration,
     prior_age: Duration,
-    /// Its size at the last scan, and the most that a scan has found.
+    /// Its size at the last scan, and the most that its blocks have held.
     pub scanned_size: Option<Bytes>,
     largest_scan: Bytes,
     /// What an earlier pagefit did, until a scan has checked it.
@@ -216,6 +216,7 @@ impl Process {
         self.keep_blocks_in_transit(&mut scan, now);
         // What a program sheds as it ends does not count, so its report is from near its peak.
         let resident: Bytes = scan.blocks.iter().map(|seen| seen.resident).sum();
+        self.largest_scan = self.largest_scan.max(self.space.totals.resident);
         if resident.share_of(self.largest_scan) < 0.9 {
             self.describe();
         }

@@ -258,7 +258,7 @@ pub enum Reply {
     Inspected(Vec<(Fill, Option<Bytes>)>),
     CodeInspected(Vec<Option<Occupancy>>),
     /// For the first so many of the changes. `stall` is the time that the program may have waited,
-    /// and `checks` the time before that in which the guards read its mappings.
+    /// and `checks` the CPU time before that in which the guards read its mappings.
     Changed {
         outcomes: Vec<Outcome>,
         stall: Duration,
@@ -294,8 +294,9 @@ pub struct Identity {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Abilities {
     pub pages: PageSizes,
-    /// The name of the core's TLB, its entries, and its part for code.
+    /// The name of the core's TLB, its entries, its reach with base pages, and its part for code.
     pub tlb: (String, u32),
+    pub tlb_reach: Bytes,
     pub code_tlb: CodeTlb,
     pub collapse: bool,
     pub prefault: bool,

@@ -47,7 +47,7 @@ impl Standing {
                 count: 0,
                 owner: 0,
             });
-            for claim in alike {
+            for claim in alike.iter().filter(|claim| claim.count > 0) {
                 (sum.gain, sum.cost, sum.count) =
                     (sum.gain + claim.gain, sum.cost + claim.cost, sum.count + 1);
             }
@@ -57,7 +57,7 @@ impl Standing {
             let cost = Memory { added: each(cost.added, count), huge: each(cost.huge, count) };
             Claim { gain: gain / count as f64, cost, count, owner }
         };
-        self.claims = joined.into_values().map(mean).collect();
+        self.claims = joined.into_values().filter(|sum| sum.count > 0).map(mean).collect();
     }
 }
 

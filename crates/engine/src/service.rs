@@ -270,8 +270,7 @@ impl Service {
             is_idle && self.planned.is_some() && p.scanned_size.is_some()
                 || p.report.obstacle.is_some()
         };
-        let is_stuck = now > self.active.max(self.throttle.last) + PATIENCE
-            && now > self.throttle.next + CHECK.least;
+        let is_stuck = now > self.active.max(self.throttle.last) + PATIENCE;
         let are_done =
             self.members.values().all(|m| m.process.as_ref().map_or(m.refused.is_some(), is_done));
         self.settings.goal == Goal::Apply && self.stopping.is_none() && (are_done || is_stuck)
@@ -330,6 +329,7 @@ impl Service {
         let (now, room, slowdown) =
             (context.now, self.room(context.available), self.slowdown(context.now));
         let code = self.settings.code.is_some() || self.settings.goal == Goal::Record;
+        let budget = self.ledger().cap.added;
         let keeps_journal = self.settings.start != Start::Launched && self.changes_memory();
         let (limit, member) = (self.stall_limit(), self.members.get_mut(&pid)?);
         let process = member.process.as_mut()?;
@@ -346,7 +346,7 @@ impl Service {
             Task::Flags => Request::Flags,
             Task::Sample => Request::Sample { slowdown, code },
             Task::Inspect => {
-                Request::Inspect { blocks: process.due_for_inspection(now)?, zeros: true }
+                Request::Inspect { blocks: process.due_for_inspection(budget, now)?, zeros: true }
             }
             Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),
             Task::Prefault => process.follow_fills(
@@ -462,6 +462,10 @@ impl Service {
             Task::SaveJournal => process.rest(task, now + RUNNING.scan.after(cpu)),
             _ => {}
         }
+        // The flags were read before any change, and after a scan.
+        if task != Task::Scan {
+            flags.iter().for_each(|flags| process.space.observe_flags(flags));
+        }
         match (request, reply) {
             (Request::Scan { skip, .. }, Reply::Scanned(scan)) => {
                 process.observe_scan(scan, settings, now);
@@ -470,7 +474,6 @@ impl Service {
                 process.after_scan(settings, self.shares_budgets, now);
                 // Without a plan, only samples could change a choice.
                 self.has_news |= settings.plan.is_some() || !process.is_sampled;
-                return Some(());
             }
             (_, Reply::Sampled(sampled)) => {
                 self.has_news = true;
@@ -498,7 +501,6 @@ impl Service {
             (_, Reply::Idle { touched, is_short }) => process.end_round(&touched, is_short, now),
             _ => {}
         }
-        self.process_mut(pid)?.space.observe_flags(&flags?);
         Some(())
     }
 }

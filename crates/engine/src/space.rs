@@ -85,6 +85,7 @@ pub struct Block {
     /// When it was last sampled or made huge.
     pub sampled: Duration,
     pub arm: Option<Arm>,
+    pub was_held_back: bool,
     pub failures: u32,
     pub retry: Duration,
     /// Its pages of zeros at the last inspection, the number of those, and when the next is due.
@@ -197,16 +198,29 @@ impl AddressSpace {
         self.update(at, |block| {
             (block.huge, block.ours, block.was_copied, block.skipped) = (true, true, false, None);
             (block.resident, block.added) = (size, (block.added + added).min(size));
-            (block.sampled, block.inspections) = (now, 0);
+            (block.sampled, block.inspections, block.was_held_back) = (now, 0, false);
             block.next_inspection = now + RETRY_BLOCK;
         });
     }
 
+    /// Another mapping may have taken this one's place, so it starts afresh.
+    fn forget(&mut self, vma: usize) {
+        let span = self.span(self.vmas[vma].range);
+        self.vmas[vma].history = History::default();
+        for block in &mut self.blocks[span] {
+            (block.heat, block.failures, block.retry, block.skipped) = Default::default();
+            (block.inspections, block.next_inspection, block.hint_rank) = Default::default();
+        }
+    }
+
     pub fn observe_flags(&mut self, all: &[VmaFlags]) {
         for flags in all {
-            let Some(Vma { history, .. }) = self.vma_mut(flags.start) else { continue };
+            let Some(i) = self.vma_index(flags.start) else { continue };
             // Other advice than ours means a new mapping, or a choice made since.
-            history.advice = history.advice.filter(|&ours| Some(ours) == flags.advice);
+            if self.vmas[i].history.advice.is_some_and(|ours| Some(ours) != flags.advice) {
+                self.forget(i);
+            }
+            let history = &mut self.vmas[i].history;
             let own = flags.advice.filter(|_| history.advice.is_none());
             history.own_choice = if flags.is_opted_out { Some(Advice::Small) } else { own };
             history.has_lazy_free = flags.has_lazy_free;
@@ -279,19 +293,14 @@ impl AddressSpace {
     }
 
     /// /proc does not tell a mapping from a later one at its address. One that has lost most of its
-    /// memory may be such a one, and starts afresh.
+    /// memory may be such a one.
     fn forget_emptied(&mut self, seen: &[Residency]) {
         for i in 0..self.vmas.len() {
             let (range, huge) = (self.vmas[i].range, self.pages.huge);
             let now = range.overlapping(seen, |seen| Range::at(seen.at, huge)).iter();
-            let (span, now) = (self.span(range), now.map(|seen| seen.resident).sum::<Bytes>());
-            if now * 2 < self.blocks[span.clone()].iter().map(|b| b.resident).sum() {
-                self.vmas[i].history = History::default();
-                for block in &mut self.blocks[span] {
-                    (block.heat, block.failures, block.retry, block.skipped) = Default::default();
-                    (block.inspections, block.next_inspection, block.hint_rank) =
-                        Default::default();
-                }
+            let now: Bytes = now.map(|seen| seen.resident).sum();
+            if now * 2 < self.blocks_in(range).iter().map(|block| block.resident).sum() {
+                self.forget(i);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Throttle {
-    /// When the last batch that changed anything ended, and when the next may.
+    /// When the rest ends after the last batch that changed anything, and after the last of all.
     pub last: Duration,
     pub next: Duration,
 }

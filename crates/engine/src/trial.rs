@@ -2,6 +2,9 @@
 //!
 //! The two groups are compared over the same seconds. A change of load moves both alike, where
 //! before and after would take it for an effect.
+//!
+//! Once the rest is huge, the held-back blocks have the TLB to themselves. They would hardly miss if
+//! they fitted in it, so a process with little hot memory is not measured.
 
 use crate::constants::{HOLD_BACK, NO_HELP, PRIOR_ERROR};
 use crate::cost::CostModel;
@@ -51,8 +54,7 @@ fn rate(arms: &[Arm], exposure: f64) -> Option<(f64, f64)> {
     let spread: f64 =
         arms.iter().map(|arm| (arm.stall - rate * (exposure - arm.joined)).powi(2)).sum();
     let count = arms.len() as f64;
-    (arms.len() >= HOLD_BACK.1 && stall > 0.0)
-        .then(|| (rate, spread * count / (count - 1.0) / stall.powi(2)))
+    (arms.len() > 1 && stall > 0.0).then(|| (rate, spread * count / (count - 1.0) / stall.powi(2)))
 }
 
 impl Trial {
@@ -62,7 +64,11 @@ impl Trial {
 
     /// Whether a block that is about to be collapsed joins. One that needs no samples does not.
     pub fn takes(&self, block: &Block) -> bool {
-        !self.is_over && block.planned.is_none() && !block.was_copied && block.arm.is_none()
+        !self.is_over
+            && block.planned.is_none()
+            && !block.was_copied
+            && block.arm.is_none()
+            && !block.was_held_back
     }
 
     /// Blocks come best first, so the middle one of each few is held back.
@@ -99,52 +105,76 @@ impl Trial {
         let corrected = self.effect.map_or(calibrated, |Effect { removed, error }| {
             removed + (calibrated - removed) * error.powi(2) / (error.powi(2) + PRIOR_ERROR.powi(2))
         });
-        corrected.clamp(0.001, 0.9)
+        corrected.clamp(NO_HELP, 0.9)
     }
 
     pub fn shows_no_help(&self) -> bool {
         self.is_over
-            && self.effect.is_some_and(|effect| effect.removed + 2.0 * effect.error < NO_HELP)
+            && self.effect.is_some_and(|effect| effect.removed + 3.0 * effect.error < NO_HELP)
     }
 }
 
 impl Process {
+    /// Whether it is large enough for a trial, or has begun one.
+    pub fn may_hold_back(&self) -> bool {
+        let small = self.space.totals.resident.saturating_sub(self.space.totals.huge);
+        let least = self.abilities.tlb_reach * (HOLD_BACK.1 * u64::from(HOLD_BACK.0));
+        self.is_sampled && (self.trial.is_under_way() || small >= least)
+    }
+
     fn measure(&self) -> Option<Effect> {
-        let group = |is_control: bool| {
+        let arms = |is_control: bool| {
             let blocks = self.space.blocks.iter().filter(|block| block.huge != is_control);
-            let arms = Vec::from_iter(
+            Vec::from_iter(
                 blocks.filter_map(|block| block.arm).filter(|arm| arm.is_control == is_control),
-            );
-            let (rate, spread) = rate(&arms, self.trial.exposure)?;
+            )
+        };
+        let group = |arms: &[Arm]| {
+            let (rate, spread) = rate(arms, self.trial.exposure)?;
             // A few blocks can agree by chance, but never beyond what their count of samples allows.
             let samples = arms.iter().map(|arm| arm.stall).sum::<f64>() / self.sample_weight();
             Some((rate, spread.max(1.0 / samples)))
         };
-        let (huge, small) = (group(false)?, group(true)?);
-        let ratio = huge.0 / small.0;
-        Some(Effect { removed: 1.0 - ratio, error: ratio.max(0.5) * (huge.1 + small.1).sqrt() })
+        let (controls, reach) = (arms(true), self.abilities.tlb_reach);
+        let held_back = Some(self.space.pages.huge * controls.len() as u64)
+            .filter(|&size| size >= reach * HOLD_BACK.1)?;
+        let (huge, small) = (group(&arms(false))?, group(&controls)?);
+        // Only this share of their accesses can miss, where nearly all did before.
+        let (ratio, missing) = (huge.0 / small.0, 1.0 - reach.share_of(held_back));
+        let unhelped = ratio * missing / (1.0 - ratio + ratio * missing).max(missing / 2.0);
+        Some(Effect {
+            removed: 1.0 - unhelped,
+            error: ratio.max(0.5) * (huge.1 + small.1).sqrt() / missing,
+        })
     }
 
-    /// Ends the trial once its result is clear, or no block has joined for `patience`.
+    /// Ends the trial once it shows a clear gain, or no block has joined for `patience`.
     pub fn review_trial(&mut self, patience: Option<Duration>, costs: &CostModel, now: Duration) {
         let Some(patience) = patience.filter(|_| self.trial.is_under_way()) else {
             return self.compare(costs);
         };
         let effect = self.measure();
-        // It is looked at many times, so the margins are wide.
+        // It is looked at many times, so the margin is wide.
         let is_clear = effect.is_some_and(|Effect { removed, error }| {
-            error < PRIOR_ERROR && (removed - 3.0 * error > 0.0 || removed + 3.0 * error < NO_HELP)
+            error < PRIOR_ERROR / 3.0 && removed > 3.0 * error
         });
-        let patience = if effect.is_some() { patience } else { patience / 8 };
+        let patience = if effect.is_some() { patience } else { patience / 16 };
         if is_clear || now > self.trial.joined + patience && self.queue.is_empty() {
-            tracing::debug!(
-                pid = self.report.pid,
-                blocks = self.trial.enrolled,
-                ?effect,
-                "measured the gain"
-            );
-            (self.trial.is_over, self.trial.effect) = (true, effect);
-            self.space.blocks.iter_mut().for_each(|block| block.arm = None);
+            if let Some(Effect { removed, error }) = effect {
+                let (pid, blocks) = (self.report.pid, self.trial.enrolled);
+                tracing::debug!(
+                    pid,
+                    blocks,
+                    "huge pages remove {:.0}% ± {:.0} of the stall",
+                    100.0 * removed,
+                    200.0 * error
+                );
+            }
+            // A process that was too small may have grown by its next hot blocks.
+            self.trial = Trial { is_over: effect.is_some(), effect, ..Trial::default() };
+            for block in &mut self.space.blocks {
+                block.was_held_back = block.arm.take().is_some_and(|arm| arm.is_control);
+            }
         }
     }
 

@@ -10,6 +10,7 @@ use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_engine::{Change, Failure, Outcome, Reply};
 use pagefit_linux::backend::Batch;
 use pagefit_linux::maps::Mapping;
+use pagefit_linux::process::own_cpu_time;
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, text};
 use std::io;
@@ -232,7 +233,7 @@ impl Target {
         let needs_flags = |c: &Change| {
             matches!(c, Change::Advise { .. } | Change::Collapse { lift: Some(_), .. })
         };
-        let began = Instant::now();
+        let cpu = own_cpu_time();
         let Ok(facts) = self.guard.gather(
             &self.process,
             &self.backend,
@@ -241,7 +242,7 @@ impl Target {
         ) else {
             return Reply::Nothing;
         };
-        let (checks, began) = (began.elapsed(), Instant::now());
+        let (checks, began) = (own_cpu_time() - cpu, Instant::now());
         // A launched program's time is all that counts, and warming would only add to it.
         let warms = self.journals.is_some() && limit <= WARMING;
         let mut executor = Executor {

@@ -108,6 +108,7 @@ impl Target {
         Abilities {
             pages: thp.pages,
             tlb: (tlb.name.into(), tlb.entries),
+            tlb_reach: thp.pages.base * tlb.base_entries.into(),
             code_tlb: tlb.code,
             collapse: capabilities.makes_huge_pages(),
             // Only a first touch says which node a page belongs on.

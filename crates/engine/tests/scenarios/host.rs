@@ -49,6 +49,8 @@ pub struct Host {
     pub is_logging: bool,
     /// Each batch's start and length.
     pub stalls: Vec<(Duration, Duration)>,
+    /// The changes that were tried.
+    pub tries: usize,
     /// The most that pagefit has ever added, and had in huge pages, just after it took more.
     pub peak: Memory,
     /// The cached sizes of the processes, which anything but a poll may outdate.
@@ -68,6 +70,7 @@ impl Host {
             collapse_time: Duration::from_micros(1500),
             has_sampler: true,
             is_logging: true,
+            tries: 0,
             now,
             regions,
             processes,
@@ -275,13 +278,9 @@ impl Host {
             Action::Request { service, pid, request } => {
                 let reads_flags = matches!(request, Request::Flags | Request::Change { .. });
                 let is_there = self.processes.get(&pid).is_some_and(|process| !process.is_replaced);
+                let flags = (is_there && reads_flags).then(|| self.flags(pid));
                 let reply = if is_there { self.serve(pid, request, cpu) } else { Reply::Nothing };
-                Event::Done {
-                    service,
-                    cpu,
-                    reply,
-                    flags: (is_there && reads_flags).then(|| self.flags(pid)),
-                }
+                Event::Done { service, cpu, reply, flags }
             }
             _ => unreachable!(),
         }
@@ -475,6 +474,7 @@ impl Host {
         let (failure, before) = (self.failure.clone(), self.is_logging.then(|| self.held()));
         let mut outcomes = Vec::new();
         for &change in changes.iter().filter(|_| failure.is_none()) {
+            self.tries += 1;
             let is_flaky = self.rng.f64() < self.flakiness;
             let flake = [SkipReason::Busy, SkipReason::Fragmented, SkipReason::Refused]
                 [self.rng.usize(..3)];

@@ -214,6 +214,7 @@ pub fn abilities() -> Abilities {
     Abilities {
         pages: PAGES,
         tlb: ("zen3".into(), 2048),
+        tlb_reach: Bytes::mib(4),
         code_tlb: pagefit_core::tlb::CodeTlb { huge_entries: None },
         collapse: true,
         prefault: true,

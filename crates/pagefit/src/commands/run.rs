@@ -26,7 +26,7 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
         .map(|path| Destination::new(path)?.spares(inputs))
         .transpose()?;
     let (settings, source) = if options.everywhere {
-        let limits = Limits { budget: Budget::Fixed(Bytes::MAX), ..Limits::default() };
+        let limits = Limits { budget: Budget::Fixed(Bytes(1 << 60)), ..Limits::default() };
         (Settings::new(Goal::Everywhere, Start::Launched, limits), None)
     } else {
         (

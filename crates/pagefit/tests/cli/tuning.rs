@@ -115,9 +115,8 @@ fn a_plan_from_a_smaller_run_needs_no_samples() {
 }
 
 #[test]
-fn memory_added_on_a_wrong_plans_word_is_given_back() {
+fn a_plan_from_a_dense_input_keeps_to_the_budget_on_a_sparse_one() {
     let stage = Stage::paced(&["memory"]);
-    require(stage.capabilities()["split_frees"] == true, "it needs Linux 6.12");
     stage.ok("pagefit record -o p -- memory planned 64 hot && pagefit plan p -o plan");
     stage.ok("pagefit run --plan plan -- memory misplanned");
 }

@@ -498,18 +498,21 @@ static void hold(char **unused)
 		expect(p[at] == 1);
 }
 
-/* Run with a plan which says that it fills: it stops at an eighth, and must get the rest back. */
+/* Run with a plan which says that it fills: it stops at an eighth, and the budget must hold throughout. */
 static void misplanned(char **unused)
 {
 	char *p = reserve(2 * SIZE);
 	size_t pages = 2 * SIZE / PAGE;
+	char *witness = scattered(SIZE / 4);
+	size_t before;
 
 	settle();
+	before = peak();
 	for (size_t i = 0; i < pages / 8; i++, compute(0.0002))
 		p[i * 7919 % pages * PAGE] = 1;
-	expect(huge(p, 2 * SIZE));
-	for (double end = seconds() + DEADLINE; smaps(p, 2 * SIZE, "Rss:") > SIZE / 4 + BLOCK;)
-		expect(seconds() < end && !usleep(50000));
+	for (double end = seconds() + DEADLINE; !huge(witness, SIZE / 4); usleep(10000))
+		expect(seconds() < end);
+	expect(peak() - before < SIZE / 4 + BLOCK);
 }
 
 /* A table that is hot if asked, and that waits for huge pages without reading it if not. */

@@ -1,0 +1,162 @@
+//! `attach`: the stall limit, the measured gain, the journal and shared memory.
+
+use crate::host::*;
+use crate::machine::*;
+use crate::tuning::{capped, left_small, with_budget};
+use pagefit_core::Bytes;
+use pagefit_core::memory::SkipReason;
+use pagefit_engine::*;
+
+#[test]
+fn changes_take_the_stall_limit_in_each_quarter_of_a_second() {
+    let mut host = Host::new(1);
+    (1..3).for_each(|pid| _ = host.map(pid, 512, FULL, 0.5));
+    host.add(0, attach());
+    host.run(secs(30));
+    let (first, last) = (host.stalls[0].0, host.stalls.last().unwrap().0);
+    let share = host
+        .stalls
+        .iter()
+        .map(|stall| stall.1)
+        .sum::<std::time::Duration>()
+        .div_duration_f64(last - first);
+    assert!(
+        (0.018..0.0205).contains(&share) && host.stalls.iter().all(|stall| stall.1 <= ms(5)),
+        "{share}"
+    );
+    assert!(
+        host.finish(0)
+            .processes
+            .iter()
+            .all(|p| left_small(p).iter().any(|part| part.0 == SkipReason::Waiting))
+    );
+}
+
+#[test]
+fn an_eighth_is_held_back_until_the_gain_is_measured() {
+    for (seed, removed) in [(1, 0.35), (2, 0.6)] {
+        let mut host = Host::new(seed);
+        (host.removed, host.collapse_time) = (removed, ms(1) / 10);
+        host.map(1, 64, FULL, 0.5);
+        host.add(0, attach());
+        host.run(ms(300));
+        let size = |(.., request): (_, _, &Request)| {
+            if let Request::Change { changes, .. } = request { Some(changes.len()) } else { None }
+        };
+        assert!(
+            host.requests().filter_map(size).max() == Some(7)
+                && (7..=56).contains(&host.regions[0].huge())
+        );
+        host.run(secs(60));
+        assert_eq!(host.regions[0].huge(), 64);
+        // The model's stalls do not shorten its CPU time, so a share of 0.5 is what remains of a longer one.
+        let ProcessReport { stalled_before: Some(before), stalled_after: Some(after), .. } =
+            host.finish(0).processes[0]
+        else {
+            panic!()
+        };
+        let (left, found) =
+            (50.0 * (1.0 - removed), 1.0 - after / before * (100.0 - before) / (100.0 - after));
+        assert!(
+            (after - left).abs() < 5.0 && (found - removed).abs() < 0.12,
+            "{before} and {after}: {found}"
+        );
+    }
+}
+
+#[test]
+fn too_few_blocks_for_a_comparison_are_not_held_back_for_long() {
+    let mut host = Host::new(1);
+    host.map(1, 16, FULL, 0.5);
+    host.add(0, attach());
+    host.run(secs(4));
+    assert_eq!((host.regions[0].huge(), host.finish(0).processes[0].stalled_before), (16, None));
+}
+
+#[test]
+fn a_later_pagefit_counts_what_an_earlier_one_left_and_undo_takes_it_all_back() {
+    let mut host = Host::new(1);
+    let (gappy, dense) = (host.map(1, 32, 384, 0.4), host.map(1, 8, FULL, 0.2));
+    let mut tries = Vec::new();
+    for _ in 0..3 {
+        host.restart();
+        host.add(0, capped(32, with_budget(Bytes::mib(4), attach())));
+        host.run(secs(20));
+        tries.push(host.tries);
+        assert_eq!(
+            ([gappy, dense].map(|i| host.regions[i].huge()), host.status(0).held),
+            ([8, 8], host.held())
+        );
+    }
+    assert_eq!(tries[0], tries[2]);
+    host.undo();
+    assert_eq!(host.held(), Memory::NONE);
+}
+
+#[test]
+fn the_journal_forgets_a_block_that_is_freed() {
+    let mut host = Host::new(1);
+    host.map(1, 8, FULL, 0.5);
+    host.add(0, attach());
+    host.run(secs(5));
+    host.regions[0].free(0..3, 0);
+    host.run(secs(5));
+    host.finish(0);
+    assert_eq!(
+        Vec::from_iter(
+            host.process(1)
+                .journal
+                .clone()
+                .iter()
+                .map(|entry| host.regions[0].index(entry.block().unwrap()))
+        ),
+        [3, 4, 5, 6, 7]
+    );
+}
+
+fn with_workers(pages: u64) -> Host {
+    let mut host = Host::new(1);
+    let segment = host.map(1, 32, pages, 0.5);
+    host.regions[segment].share();
+    (2..5).for_each(|pid| host.process(pid).regions.push(segment));
+    host.process(1).load = 0.0;
+    host
+}
+
+#[test]
+fn shared_memory_is_tuned_once_by_the_samples_of_all_its_processes() {
+    for remaps in [true, false] {
+        let mut host = with_workers(FULL);
+        host.abilities.remaps = remaps;
+        host.add(0, attach());
+        host.run(secs(30));
+        assert!(host.regions[0].blocks.iter().all(|block| block.collapses == 1));
+        assert_eq!(host.changes().any(|change| matches!(change, Change::Remap(_))), !remaps);
+        assert_eq!(
+            (host.status(0).resident, host.status(0).held.huge),
+            (Bytes::mib(64), Bytes::mib(64))
+        );
+        let processes = host.finish(0).processes;
+        let sum =
+            |size: fn(&ProcessReport) -> Bytes| processes.iter().map(size).sum::<Bytes>().0 >> 20;
+        assert_eq!([sum(|p| p.huge), sum(|p| p.resident), sum(|p| p.huge_already)], [64, 64, 0]);
+    }
+}
+
+#[test]
+fn what_was_added_to_shared_memory_counts_until_no_process_maps_it() {
+    let mut host = with_workers(384);
+    host.add(0, with_budget(Bytes::mib(4), attach()));
+    host.run(secs(20));
+    let journal = host.processes.remove(&1).unwrap().journal;
+    host.run(secs(20));
+    assert_eq!((host.regions[0].huge(), host.status(0).held.added), (8, Bytes::mib(4)));
+    host.process(2).journal = journal;
+    host.restart();
+    host.add(0, with_budget(Bytes::mib(4), attach()));
+    host.run(secs(20));
+    assert_eq!((host.regions[0].huge(), host.status(0).held), (8, host.held()));
+    host.processes.values_mut().for_each(|process| process.regions.clear());
+    host.run(secs(10));
+    assert_eq!(host.status(0).held, Memory::NONE);
+}
