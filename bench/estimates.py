@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="keeps the timings, and reuses those in it")
     options = parser.parse_args()
     log = json.loads(options.log.read_text()) if options.log and options.log.exists() else {}
-    header("program", "measured", "predicted", "waiting", "faulting", "close")
+    header("program", "measured", "predicted", "waiting", "faulting", "converting", "close")
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
         folder = Path(name)
         stage(folder, INPUTS)
@@ -66,13 +66,13 @@ def main() -> None:
             saved += savings(command, options.rounds - len(saved), folder)
             if options.log:
                 options.log.write_text(json.dumps(log))
-            record = f"./pagefit record --json -o profile -- {QUIET} {command}"
+            record = f"env PAGEFIT_CALIBRATION=cache/calibration ./pagefit record --json -o profile -- {QUIET} {command}"
             verdict = json.loads(shell(record, folder))
             margin = student(len(saved) - 1) * stdev(saved) / len(saved) ** 0.5
             row(
                 program,
                 f"{fmean(saved):.1f}% ± {margin:.1f}",
-                *(f"{verdict[key]:.1f}%" for key in ("gain", "stalled", "faulting")),
+                *(f"{verdict[key]:.1f}%" for key in ("gain", "stalled", "faulting", "converting")),
                 "yes" if is_close(verdict["gain"], fmean(saved)) else "**no**",
             )
 

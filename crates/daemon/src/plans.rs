@@ -44,7 +44,7 @@ impl Plans {
                 saved.insert(name, entry.metadata()?.modified()?);
             }
         }
-        Ok(Self { folder: folder.into(), saved, _lock: lock })
+        Ok(Self { folder: std::path::absolute(folder)?, saved, _lock: lock })
     }
 
     pub fn count(&self) -> usize {

@@ -5,15 +5,16 @@ use pagefit_core::memory::SkipReason;
 use pagefit_core::planner::{self, Request};
 use pagefit_core::profile::{Kind, Profile, Region};
 use serde::Serialize;
+use std::collections::BTreeMap;
 
-/// Huge pages remove about this share of a stall.
-const REMOVED: f64 = 1.0 / 3.0;
-/// Filling ahead removes about this share of the small faults' time. The pages must still be cleared.
+/// Prefaulting removes about this share of the small faults' time. The pages must still be cleared.
 const FAULTS_REMOVED: f64 = 0.5;
 /// The percentage of CPU time that is worth saving.
 const WORTHWHILE_GAIN: f64 = 5.0;
-/// The percentage spent waiting that gives that much.
-const WORTHWHILE: f64 = WORTHWHILE_GAIN / REMOVED;
+/// A smaller percentage of waiting could not give that much on most machines.
+const NOTABLE: f64 = 3.0 * WORTHWHILE_GAIN;
+/// A sample and this many on either side of it show how dense the misses are there.
+const NEIGHBOURS: usize = 4;
 /// Fewer seconds of CPU time than this tell nothing.
 const IDLE: f64 = 0.05;
 
@@ -45,7 +46,9 @@ pub struct Verdict {
     pub unknown: f64,
     /// The percentage spent in page faults that `run` can avoid.
     pub faulting: f64,
-    /// The percentage of CPU time that huge pages should save. An estimate.
+    /// The percentage that making the huge pages would take. A running service has time to repay it.
+    pub converting: f64,
+    /// The percentage of CPU time that huge pages should save after that. An estimate.
     pub gain: f64,
     pub resident: Bytes,
     /// The memory that a plan would put in huge pages.
@@ -68,92 +71,107 @@ impl Verdict {
 pub const ALIGN_SHARED: &str =
     "echo advise | sudo tee /sys/kernel/mm/transparent_hugepage/shmem_enabled, and restart it once";
 
+/// The seconds that huge pages would take off a region's stalls, if its process has so many misses.
+///
+/// Each miss counts as one of random reads over as much memory as would give the same density. Where
+/// that fits the TLB, the wait is for the cache alone, and a huge page saves nothing.
+fn removable(profile: &Profile, region: &Region, all: usize, reach: Bytes) -> f64 {
+    let mut calibration = profile.calibration.clone().unwrap_or_default();
+    let first = calibration.removed(reach * 2);
+    calibration.removed.retain(|point| point.0 > reach * 2);
+    calibration.removed.splice(..0, [(reach, 0.0), (reach * 2, first)]);
+    let mut misses = Vec::from_iter(profile.placed_in(region).map(|(at, sample)| (at, sample.seconds())));
+    misses.sort_by_key(|miss| miss.0);
+    let gaps = Vec::from_iter(misses.windows(2).map(|pair| pair[1].0.since(pair[0].0)));
+    let saved = |(i, miss): (usize, &(_, f64))| {
+        let mut near = gaps[i.saturating_sub(NEIGHBOURS)..gaps.len().min(i + NEIGHBOURS)].to_vec();
+        near.sort_unstable();
+        // Random gaps have a median of ln 2 times their mean.
+        let gap = near.get(near.len() / 2).map_or(Bytes::ZERO, |gap| gap.scale(std::f64::consts::LOG2_E));
+        miss.1 * calibration.removed(gap * all as u64)
+    };
+    misses.iter().enumerate().map(saved).sum()
+}
+
 /// Judges a profile by what a plan for `request` would cover. Only its budgets are used.
 pub fn judge(profile: &Profile, request: &Request) -> Verdict {
-    let entries = request.tlb.base_entries;
+    let reach = profile.pages.base * request.tlb.base_entries.into();
     let sizes = vec![profile.pages.base, profile.pages.huge];
     let request = Request { sizes, entries: None, coverage: None, ..request.clone() };
     let plan = planner::plan_profile(profile, &request);
     let hot: Bytes = plan.large().map(|t| t.size).sum();
-    let percent = |share: &dyn Fn(&Region) -> f64| {
-        let waited = |r: &Region| profile.placed_in(r).map(|(_, s)| s.seconds()).sum::<f64>();
-        let seconds: f64 = profile.regions.iter().map(|r| waited(r) * share(r)).sum();
-        (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs()
+    let percent = |seconds: f64| (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs();
+    let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
+    profile.regions.iter().for_each(|r| *counts.entry(r.pid).or_default() += profile.placed_in(r).count());
+    // For each region, the time that waits, the part of that in small pages, and what could be saved there.
+    let times = Vec::from_iter(profile.regions.iter().map(|region| {
+        let waited: f64 = profile.placed_in(region).map(|(_, sample)| sample.seconds()).sum();
+        let small = 1.0 - region.huge.share_of(region.resident());
+        (region.barred, [waited, waited * small, small * removable(profile, region, counts[&region.pid], reach)])
+    }));
+    let total = |keep: &dyn Fn(Option<SkipReason>) -> bool| {
+        [0, 1, 2].map(|i| percent(times.iter().filter(|time| keep(time.0)).map(|time| time.1[i]).sum()))
     };
-    let stalled = percent(&|r| 1.0 - r.huge.share_of(r.resident()));
-    let barred = |reason| percent(&|r| f64::from(u8::from(r.barred == Some(reason))));
-    let (misaligned, in_files) = (barred(SkipReason::Misaligned), barred(SkipReason::Unsuitable));
-    let unknown =
-        (100.0 * profile.unknown_seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0);
-    let reach = profile.pages.base * entries.into();
-    let covered = (stalled * plan.coverage / 100.0).min(stalled - misaligned - in_files).max(0.0);
+    let ([waited, stalled, _], [_, open, possible]) = (total(&|_| true), total(&|barred| barred.is_none()));
+    let [_, misaligned, after_fix] = total(&|barred| barred == Some(SkipReason::Misaligned));
+    let [_, in_files, _] = total(&|barred| barred == Some(SkipReason::Unsuitable));
+    let (unknown, is_idle) = (percent(profile.unknown_seconds), profile.cpu_seconds < IDLE);
+    let covered = (stalled * plan.coverage / 100.0).min(open);
     let fits = plan.coverage >= 50.0 && hot <= reach;
-    let is_idle = profile.cpu_seconds < IDLE;
-    // Nothing is filled ahead where huge pages are scarce.
+    let by_misses = if fits || is_idle { 0.0 } else { possible * covered / open.max(1e-9) };
+    // Only a command that pagefit started has a time for faults. Nothing is prefaulted under a cap.
     let faults = profile.fault_seconds.filter(|_| request.huge_budget.is_none() && !is_idle);
-    let faulting = faults.map_or(0.0, |own| (100.0 * own / profile.cpu_seconds).clamp(0.0, 100.0));
-    let by_misses = if fits || is_idle { 0.0 } else { covered * REMOVED };
-    let gain = by_misses + faulting * FAULTS_REMOVED;
-    let (mut finding, mut fix) = (Finding::NoGain, None);
-    let reason = if profile.regions.is_empty() {
-        "too little of its memory can be tuned: it is small, or holds only files, stacks and opted-out memory".into()
+    let faulting = faults.map_or(0.0, percent);
+    let collapse = profile.calibration.clone().unwrap_or_default().collapse * hot.share_of(Bytes::mib(1024));
+    let converting = profile.fault_seconds.map_or(0.0, |_| percent(collapse));
+    // pagefit collapses nothing that would not repay it.
+    let gain = (by_misses - converting).max(0.0) + faulting * FAULTS_REMOVED;
+
+    let (finding, reason) = if profile.regions.is_empty() {
+        let small = "too little of its memory can be tuned: it is small, or holds only files, stacks and opted-out memory";
+        (Finding::NoGain, small.into())
     } else if profile.basis != Kind::Miss {
-        finding = if hot > reach { Finding::Gain } else { Finding::NoGain };
-        format!(
-            "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
-        )
+        let busy = format!("{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs");
+        (if hot > reach { Finding::Gain } else { Finding::NoGain }, busy)
     } else if is_idle {
-        finding = Finding::Idle;
-        "it was idle, so there is nothing to judge by; try again under load".into()
-    } else if by_misses < WORTHWHILE_GAIN && gain >= WORTHWHILE_GAIN {
-        finding = Finding::Gain;
-        format!(
-            "{faulting:.0}% of its time goes to page faults on {} that it fills, and {stalled:.0}% waits for scattered memory",
-            profile.filled_small()
-        )
-    } else if stalled < WORTHWHILE && percent(&|_| 1.0) >= WORTHWHILE {
-        "the memory that it waits for is in huge pages already".into()
-    } else if covered < WORTHWHILE && misaligned >= (stalled / 2.0).max(1.0) {
-        (finding, fix) = (Finding::NeedsFix, Some(ALIGN_SHARED));
-        format!(
-            "{misaligned:.0}% of its time waits for {}; with the fix it might save {:.0}%",
-            SkipReason::Misaligned.describe(),
-            misaligned * REMOVED
-        )
-    } else if covered < WORTHWHILE && in_files >= (stalled / 2.0).max(WORTHWHILE) {
-        format!(
-            "{in_files:.0}% of its time waits for mapped files, whose pages pagefit cannot change"
-        )
-    } else if stalled < WORTHWHILE && unknown >= WORTHWHILE {
-        finding = Finding::Unknown;
-        format!(
-            "{stalled:.0}% of its time waits for scattered memory, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"
-        )
-    } else if stalled < WORTHWHILE {
-        format!("only {stalled:.0}% of its time waits for scattered memory")
+        (Finding::Idle, "it was idle, so there is nothing to judge by; try again under load".into())
+    } else if gain >= WORTHWHILE_GAIN && faulting * FAULTS_REMOVED > gain / 2.0 {
+        let filled = profile.filled_small();
+        (Finding::Gain, format!("{faulting:.0}% of its time goes to page faults on {filled} that it fills, and {stalled:.0}% waits for scattered memory"))
+    } else if gain >= WORTHWHILE_GAIN {
+        (Finding::Gain, format!("{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"))
+    } else if stalled < NOTABLE && waited >= NOTABLE {
+        (Finding::NoGain, "the memory that it waits for is in huge pages already".into())
+    } else if misaligned >= (stalled / 2.0).max(1.0) {
+        let cause = SkipReason::Misaligned.describe();
+        (Finding::NeedsFix, format!("{misaligned:.0}% of its time waits for {cause}; with the fix it might save {after_fix:.0}%"))
+    } else if in_files >= (stalled / 2.0).max(NOTABLE) {
+        (Finding::NoGain, format!("{in_files:.0}% of its time waits for mapped files, whose pages pagefit cannot change"))
+    } else if stalled < NOTABLE && unknown >= NOTABLE {
+        (Finding::Unknown, format!("{stalled:.0}% of its time waits for scattered memory, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"))
+    } else if stalled < NOTABLE {
+        (Finding::NoGain, format!("only {stalled:.0}% of its time waits for scattered memory"))
     } else if fits {
-        format!("its hot memory fits the {reach} that the TLB reaches")
-    } else if covered < WORTHWHILE {
-        format!(
-            "{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"
-        )
+        (Finding::NoGain, format!("its hot memory fits the {reach} that the TLB reaches"))
+    } else if covered < NOTABLE {
+        (Finding::NoGain, format!("{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"))
+    } else if by_misses >= WORTHWHILE_GAIN {
+        (Finding::NoGain, format!("huge pages would save {by_misses:.0}% of its time, but making them would take {converting:.0}%; a longer run would gain"))
     } else {
-        finding = Finding::Gain;
-        format!(
-            "{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
-        )
+        (Finding::NoGain, format!("{stalled:.0}% of its time waits for memory, but mostly for the cache, which huge pages do not speed up"))
     };
     Verdict {
         would_help: finding == Finding::Gain,
         finding,
         reason,
-        fix,
+        fix: (finding == Finding::NeedsFix).then_some(ALIGN_SHARED),
         source: profile.source.clone(),
         seconds: profile.seconds,
         misses: profile.miss_count(),
         stalled,
         unknown,
         faulting,
+        converting,
         gain,
         resident: profile.peak_resident,
         hot,

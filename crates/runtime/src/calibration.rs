@@ -43,9 +43,9 @@ pub fn cached_or_measured(capabilities: &Capabilities) -> Option<Calibration> {
             .and_then(|own| own.cgroups())
             .unwrap_or_default();
         (capabilities.makes_huge_pages()
-            && limits::headroom(root(), &cgroups) > latency::LARGEST * 4)
+            && limits::headroom(root(), &cgroups) > latency::MEMORY * 4)
             .then_some(())?;
-        tracing::info!("measuring what a TLB miss costs on this machine; this is done once");
+        tracing::info!("measuring what a TLB miss costs on this machine, which takes a few seconds");
         let measured = latency::calibrate(capabilities.thp.pages)?;
         let save = |path: PathBuf| {
             let draft = tempfile::NamedTempFile::new_in(

@@ -1,6 +1,6 @@
 //! The simulated host: it answers the engine from the model, with seeded delays and failures.
 
-use crate::machine::*;
+use super::machine::*;
 use fastrand::Rng;
 use pagefit_core::code::Occupancy;
 use pagefit_core::journal::Entry;
@@ -417,6 +417,15 @@ impl Host {
             process.sampled.replace((self.now, slowdown)).unwrap_or((self.now, slowdown));
         let cpu = (self.now - since).mul_f64(process.load);
         process.cpu += cpu;
+        let heat = process
+            .regions
+            .iter()
+            .flat_map(|&i| self.regions[i].heat.iter().map(move |heat| (i, heat)));
+        let small = heat
+            .filter(|(_, heat)| self.is_logging && heat.1 > 0.0)
+            .map(|(i, (blocks, _))| blocks.len() - self.regions[i].huge_in(blocks.clone()));
+        let fitting =
+            self.abilities.tlb_reach.share_of(PAGES.huge * small.sum::<usize>() as u64).min(1.0);
         let ticks = (cpu.div_duration_f64(ms(before.into())) + rng.f64()) as u32;
         let sample =
             |at, kind| Sample { weight_ns: Some(before * 1_000_000), ..Sample::new(at, 0, kind) };
@@ -431,7 +440,9 @@ impl Host {
                 stalled.map(|(region, heat)| (region, rng.usize(heat.0.clone())))
             {
                 let at = region.at(if region.is_inexact { 0 } else { block });
-                let is_removed = region.blocks[block].huge && rng.f64() < self.removed;
+                // Hot blocks that fit the TLB between them do not miss it.
+                let hit = if region.blocks[block].huge { 1.0 } else { fitting };
+                let is_removed = rng.f64() < self.removed * hit;
                 samples.extend(
                     (!is_removed)
                         .then(|| Sample { inexact: region.is_inexact, ..sample(at, Kind::Miss) }),

@@ -138,20 +138,27 @@ fn a_dry_run_passes_its_budgets_on_and_does_not_judge_an_idle_server() {
 }
 
 #[test]
-fn a_quick_attach_first_sees_the_time_before() {
+fn attach_measures_the_gain_against_blocks_that_it_holds_back_for_a_while() {
     let stage = Stage::paced(&["service"]);
-    let huge_after = |time: &str| {
-        let server = Running::server(&stage, "service private");
-        stage.ok(&format!(
-            "pagefit attach --pause-threads {} --stall-limit 250ms --for {time}",
+    let server = Running::server(&stage, "service large");
+    let tuner = Running::start(
+        &stage,
+        &format!(
+            "pagefit attach --pause-threads {} --stall-limit 250ms --json 2>/dev/null",
             server.pid()
-        ));
-        let huge = server.huge()[0];
-        server.end();
-        huge / MIB
-    };
-    let (long, quick) = (huge_after("2s"), huge_after("450ms"));
-    assert!(long > 12 && quick <= 12, "{long} MiB, and {quick} MiB when quick");
+        ),
+    );
+    eventually(
+        || (400 * MIB..512 * MIB).contains(&server.huge()[0]),
+        || "nothing was held back".into(),
+    );
+    server.await_huge(&[512]);
+    std::thread::sleep(Duration::from_secs(2));
+    let summary: Value = serde_json::from_str(&tuner.end()).unwrap();
+    let share =
+        |key: &str| summary["processes"][0][key].as_f64().unwrap_or_else(|| panic!("{summary}"));
+    assert!(share("stalled_before") >= share("stalled_after") && share("stalled_after") > 20.0);
+    server.end();
 }
 
 #[test]

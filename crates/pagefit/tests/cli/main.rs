@@ -14,11 +14,13 @@ mod hardware;
 mod hazards;
 mod imports;
 mod jobs;
+mod model;
 mod perf_file;
 mod sampling;
 mod sim;
 mod snapshot;
 mod support;
+mod traces;
 mod tuning;
 
 use libtest_mimic::{Arguments, Completion, Trial};

@@ -80,13 +80,18 @@ class Tuning(DaemonTest):
         self.logs("nothing to gain")
         self.end(service)
 
-    def test_what_did_not_help_is_taken_back_and_its_plan_forgotten(self):
-        service = self.serve("service", "ungrateful")
+    def test_a_rise_of_the_load_is_not_taken_for_an_effect(self):
+        service = self.serve("service", "busier")
         self.daemon()
         self.eventually(lambda: (huge(service), len(self.plans())), (64, 1))
-        self.eventually(lambda: (huge(service), self.plans()), (0, []), seconds=180)
-        self.logs("left, since huge pages did not help it")
+        self.stays(lambda: (huge(service), len(self.plans())), (64, 1), 8)
         self.end(service)
+
+    def test_its_trace_replays_to_the_same_actions(self):
+        service, daemon = self.serve("service"), self.daemon("", "--trace", "trace")
+        self.eventually(lambda: (huge(service), len(self.plans())), (64, 1))
+        self.end(daemon)
+        self.assertIn('"SavePlan"', self.check(PAGEFIT, "replay", "--actions", "trace"))
 
     def test_the_service_that_gains_least_makes_way(self):
         first = self.serve("first")

@@ -62,6 +62,20 @@ static void hot(char **unused)
 	expect(!huge(cold, SIZE));
 }
 
+/* gaps PAGES MIB: a cold table, and a hot one with so many pages in each block. It waits for so much to be huge. */
+static void gaps(char **arguments)
+{
+	size_t used = atol(arguments[0]) * PAGE;
+	char *p = reserve(SIZE);
+
+	scattered(SIZE);
+	for (size_t i = 0; i < SIZE / PAGE; i++)
+		if (i * 7919 % (SIZE / PAGE) * PAGE % BLOCK < used)
+			p[i * 7919 % (SIZE / PAGE) * PAGE] = 1;
+	read_until_huge(p, SIZE, atol(arguments[1]) * MIB);
+	read_for(p, SIZE, 1);
+}
+
 static void *hot_thread(void *unused)
 {
 	hot(NULL);
@@ -609,7 +623,7 @@ int main(int argc, char **argv)
 		{ "fresh-sparse", fresh_sparse }, { "crowded", crowded },
 		{ "main-exits", main_exits }, { "guarded", guarded }, { "read-only", read_only },
 		{ "sealed", sealed }, { "workers", workers }, { "vforks", vforks }, { "capped", capped },
-		{ "pieces", pieces }, { "after-fork", after_fork },
+		{ "pieces", pieces }, { "after-fork", after_fork }, { "gaps", gaps },
 		{ NULL },
 	};
 

@@ -227,8 +227,8 @@ static void idle_for(double time)
 			__asm__ volatile("");
 }
 
-/* It waits for memory a quarter of its time, and half of it once most of its pages are huge. */
-static void ungrateful(char **unused)
+/* Its load rises once most of its pages are huge: it waits for memory half of its time, not a quarter. */
+static void busier(char **unused)
 {
 	char *p = linked(reserve(SIZE), SIZE);
 
@@ -239,6 +239,16 @@ static void ungrateful(char **unused)
 		follow_ring(p, SIZE);
 		idle_for((seconds() - began) * (huge(p, SIZE) > SIZE / 2 ? 1 : 3));
 	}
+}
+
+/* Enough hot memory that an eighth of it is beyond the reach of any TLB. */
+static void large(char **unused)
+{
+	char *p = scattered(8 * SIZE);
+
+	ready();
+	while (!ending)
+		read_randomly(p, 8 * SIZE, 100000);
 }
 
 static void reader(char **unused)
@@ -391,7 +401,7 @@ int main(int argc, char **argv)
 		{ "saver", saver }, { "busy", busy }, { "sparse", sparse },
 		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
 		{ "switching", switching }, { "becoming", becoming }, { "reader", reader },
-		{ "dropping", dropping }, { "ungrateful", ungrateful },
+		{ "dropping", dropping }, { "busier", busier }, { "large", large },
 		{ NULL },
 	};
 
