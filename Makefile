@@ -16,7 +16,7 @@ SUBMAKE := $(MAKE) --no-print-directory
 
 .PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
 	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-code bench-daemon \
-	bench-planner experiments clean
+	bench-engine bench-planner experiments clean
 
 toolchain:
 	@command -v cargo >/dev/null && command -v cc >/dev/null || tools/install
@@ -117,6 +117,9 @@ bench-code: build $(PROGRAMS)
 bench-daemon: build $(PROGRAMS)
 	@tools/install redis-server postgresql iproute2
 	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services settled restart churn
+
+bench-engine: toolchain
+	cargo bench --locked -p pagefit-engine
 
 bench-planner: build
 	cargo bench --locked -p pagefit-core

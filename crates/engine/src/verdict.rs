@@ -80,14 +80,16 @@ fn removable(profile: &Profile, region: &Region, all: usize, reach: Bytes) -> f6
     let first = calibration.removed(reach * 2);
     calibration.removed.retain(|point| point.0 > reach * 2);
     calibration.removed.splice(..0, [(reach, 0.0), (reach * 2, first)]);
-    let mut misses = Vec::from_iter(profile.placed_in(region).map(|(at, sample)| (at, sample.seconds())));
+    let mut misses =
+        Vec::from_iter(profile.placed_in(region).map(|(at, sample)| (at, sample.seconds())));
     misses.sort_by_key(|miss| miss.0);
     let gaps = Vec::from_iter(misses.windows(2).map(|pair| pair[1].0.since(pair[0].0)));
     let saved = |(i, miss): (usize, &(_, f64))| {
         let mut near = gaps[i.saturating_sub(NEIGHBOURS)..gaps.len().min(i + NEIGHBOURS)].to_vec();
         near.sort_unstable();
         // Random gaps have a median of ln 2 times their mean.
-        let gap = near.get(near.len() / 2).map_or(Bytes::ZERO, |gap| gap.scale(std::f64::consts::LOG2_E));
+        let gap =
+            near.get(near.len() / 2).map_or(Bytes::ZERO, |gap| gap.scale(std::f64::consts::LOG2_E));
         miss.1 * calibration.removed(gap * all as u64)
     };
     misses.iter().enumerate().map(saved).sum()
@@ -100,19 +102,32 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let request = Request { sizes, entries: None, coverage: None, ..request.clone() };
     let plan = planner::plan_profile(profile, &request);
     let hot: Bytes = plan.large().map(|t| t.size).sum();
-    let percent = |seconds: f64| (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs();
+    let percent =
+        |seconds: f64| (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs();
     let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
-    profile.regions.iter().for_each(|r| *counts.entry(r.pid).or_default() += profile.placed_in(r).count());
+    profile
+        .regions
+        .iter()
+        .for_each(|r| *counts.entry(r.pid).or_default() += profile.placed_in(r).count());
     // For each region, the time that waits, the part of that in small pages, and what could be saved there.
     let times = Vec::from_iter(profile.regions.iter().map(|region| {
         let waited: f64 = profile.placed_in(region).map(|(_, sample)| sample.seconds()).sum();
         let small = 1.0 - region.huge.share_of(region.resident());
-        (region.barred, [waited, waited * small, small * removable(profile, region, counts[&region.pid], reach)])
+        (
+            region.barred,
+            [
+                waited,
+                waited * small,
+                small * removable(profile, region, counts[&region.pid], reach),
+            ],
+        )
     }));
     let total = |keep: &dyn Fn(Option<SkipReason>) -> bool| {
-        [0, 1, 2].map(|i| percent(times.iter().filter(|time| keep(time.0)).map(|time| time.1[i]).sum()))
+        [0, 1, 2]
+            .map(|i| percent(times.iter().filter(|time| keep(time.0)).map(|time| time.1[i]).sum()))
     };
-    let ([waited, stalled, _], [_, open, possible]) = (total(&|_| true), total(&|barred| barred.is_none()));
+    let ([waited, stalled, _], [_, open, possible]) =
+        (total(&|_| true), total(&|barred| barred.is_none()));
     let [_, misaligned, after_fix] = total(&|barred| barred == Some(SkipReason::Misaligned));
     let [_, in_files, _] = total(&|barred| barred == Some(SkipReason::Unsuitable));
     let (unknown, is_idle) = (percent(profile.unknown_seconds), profile.cpu_seconds < IDLE);
@@ -122,7 +137,8 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     // Only a command that pagefit started has a time for faults. Nothing is prefaulted under a cap.
     let faults = profile.fault_seconds.filter(|_| request.huge_budget.is_none() && !is_idle);
     let faulting = faults.map_or(0.0, percent);
-    let collapse = profile.calibration.clone().unwrap_or_default().collapse * hot.share_of(Bytes::mib(1024));
+    let collapse =
+        profile.calibration.clone().unwrap_or_default().collapse * hot.share_of(Bytes::mib(1024));
     let converting = profile.fault_seconds.map_or(0.0, |_| percent(collapse));
     // pagefit collapses nothing that would not repay it.
     let gain = (by_misses - converting).max(0.0) + faulting * FAULTS_REMOVED;
@@ -131,34 +147,76 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         let small = "too little of its memory can be tuned: it is small, or holds only files, stacks and opted-out memory";
         (Finding::NoGain, small.into())
     } else if profile.basis != Kind::Miss {
-        let busy = format!("{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs");
+        let busy = format!(
+            "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
+        );
         (if hot > reach { Finding::Gain } else { Finding::NoGain }, busy)
     } else if is_idle {
         (Finding::Idle, "it was idle, so there is nothing to judge by; try again under load".into())
     } else if gain >= WORTHWHILE_GAIN && faulting * FAULTS_REMOVED > gain / 2.0 {
         let filled = profile.filled_small();
-        (Finding::Gain, format!("{faulting:.0}% of its time goes to page faults on {filled} that it fills, and {stalled:.0}% waits for scattered memory"))
+        (
+            Finding::Gain,
+            format!(
+                "{faulting:.0}% of its time goes to page faults on {filled} that it fills, and {stalled:.0}% waits for scattered memory"
+            ),
+        )
     } else if gain >= WORTHWHILE_GAIN {
-        (Finding::Gain, format!("{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"))
+        (
+            Finding::Gain,
+            format!(
+                "{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
+            ),
+        )
     } else if stalled < NOTABLE && waited >= NOTABLE {
         (Finding::NoGain, "the memory that it waits for is in huge pages already".into())
     } else if misaligned >= (stalled / 2.0).max(1.0) {
         let cause = SkipReason::Misaligned.describe();
-        (Finding::NeedsFix, format!("{misaligned:.0}% of its time waits for {cause}; with the fix it might save {after_fix:.0}%"))
+        (
+            Finding::NeedsFix,
+            format!(
+                "{misaligned:.0}% of its time waits for {cause}; with the fix it might save {after_fix:.0}%"
+            ),
+        )
     } else if in_files >= (stalled / 2.0).max(NOTABLE) {
-        (Finding::NoGain, format!("{in_files:.0}% of its time waits for mapped files, whose pages pagefit cannot change"))
+        (
+            Finding::NoGain,
+            format!(
+                "{in_files:.0}% of its time waits for mapped files, whose pages pagefit cannot change"
+            ),
+        )
     } else if stalled < NOTABLE && unknown >= NOTABLE {
-        (Finding::Unknown, format!("{stalled:.0}% of its time waits for scattered memory, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"))
+        (
+            Finding::Unknown,
+            format!(
+                "{stalled:.0}% of its time waits for scattered memory, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"
+            ),
+        )
     } else if stalled < NOTABLE {
         (Finding::NoGain, format!("only {stalled:.0}% of its time waits for scattered memory"))
     } else if fits {
         (Finding::NoGain, format!("its hot memory fits the {reach} that the TLB reaches"))
     } else if covered < NOTABLE {
-        (Finding::NoGain, format!("{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"))
+        (
+            Finding::NoGain,
+            format!(
+                "{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"
+            ),
+        )
     } else if by_misses >= WORTHWHILE_GAIN {
-        (Finding::NoGain, format!("huge pages would save {by_misses:.0}% of its time, but making them would take {converting:.0}%; a longer run would gain"))
+        (
+            Finding::NoGain,
+            format!(
+                "huge pages would save {by_misses:.0}% of its time, but making them would take {converting:.0}%; a longer run would gain"
+            ),
+        )
     } else {
-        (Finding::NoGain, format!("{stalled:.0}% of its time waits for memory, but mostly for the cache, which huge pages do not speed up"))
+        (
+            Finding::NoGain,
+            format!(
+                "{stalled:.0}% of its time waits for memory, but mostly for the cache, which huge pages do not speed up"
+            ),
+        )
     };
     Verdict {
         would_help: finding == Finding::Gain,

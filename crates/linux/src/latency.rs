@@ -32,7 +32,8 @@ fn median(mut values: Vec<f64>) -> f64 {
 /// The two take turns, so that a busy machine slows both. The first pass of a turn fills the caches.
 fn removed(small: &[u64], huge: &[u64], size: Bytes) -> f64 {
     let mut state = 1;
-    let mut turn = |table: &[u64]| [(); 2].map(|()| time_reads(&table[..size.0 as usize / 8], &mut state))[1];
+    let mut turn =
+        |table: &[u64]| [(); 2].map(|()| time_reads(&table[..size.0 as usize / 8], &mut state))[1];
     median((0..ROUNDS).map(|_| 1.0 - turn(huge).div_duration_f64(turn(small))).collect())
 }
 
@@ -51,12 +52,17 @@ pub fn calibrate(pages: PageSizes) -> Option<Calibration> {
             madvise(start, half, Advice::LinuxHugepage).ok()?;
             let collapse = |at: usize| {
                 let began = Instant::now();
-                (libc::madvise(start.byte_add(at), huge, COLLAPSE) == 0).then(|| began.elapsed().as_secs_f64())
+                (libc::madvise(start.byte_add(at), huge, COLLAPSE) == 0)
+                    .then(|| began.elapsed().as_secs_f64())
             };
             let collapse = median((0..half).step_by(huge).map(collapse).collect::<Option<_>>()?);
-            let (large, small) = std::slice::from_raw_parts(start.cast(), half / 4).split_at(half / 8);
+            let (large, small) =
+                std::slice::from_raw_parts(start.cast(), half / 4).split_at(half / 8);
             let removed = SIZES.map(|size| (size, removed(small, large, size))).into();
-            Some(Calibration { removed, collapse: collapse * Bytes::mib(1024).share_of(pages.huge) })
+            Some(Calibration {
+                removed,
+                collapse: collapse * Bytes::mib(1024).share_of(pages.huge),
+            })
         };
         let measured = measure();
         _ = munmap(map, length);

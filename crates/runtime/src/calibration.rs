@@ -45,7 +45,9 @@ pub fn cached_or_measured(capabilities: &Capabilities) -> Option<Calibration> {
         (capabilities.makes_huge_pages()
             && limits::headroom(root(), &cgroups) > latency::MEMORY * 4)
             .then_some(())?;
-        tracing::info!("measuring what a TLB miss costs on this machine, which takes a few seconds");
+        tracing::info!(
+            "measuring what a TLB miss costs on this machine, which takes a few seconds"
+        );
         let measured = latency::calibrate(capabilities.thp.pages)?;
         let save = |path: PathBuf| {
             let draft = tempfile::NamedTempFile::new_in(

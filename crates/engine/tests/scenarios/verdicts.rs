@@ -64,8 +64,16 @@ fn stalls_in_a_part_that_fits_the_tlb_bring_no_gain() {
 fn a_run_that_is_too_short_to_repay_its_huge_pages_gains_nothing() {
     for (collapse, gain) in [(1.6, 10.0), (6.4, 0.0)] {
         let calibration = Some(Calibration { collapse, ..Calibration::default() });
-        let verdict = verdict(&Profile { calibration, fault_seconds: Some(0.0), ..recorded(&[(0..128, 0.6)]) });
-        assert!((verdict.gain - gain).abs() < 1.5 && verdict.reason.contains("longer run") == (gain == 0.0), "{verdict:?}");
+        let verdict = verdict(&Profile {
+            calibration,
+            fault_seconds: Some(0.0),
+            ..recorded(&[(0..128, 0.6)])
+        });
+        assert!(
+            (verdict.gain - gain).abs() < 1.5
+                && verdict.reason.contains("longer run") == (gain == 0.0),
+            "{verdict:?}"
+        );
     }
 }
 
