@@ -4,6 +4,7 @@ use crate::config::{Mode, Treatment};
 use crate::identity::Identity;
 use crate::pods::Pod;
 use crate::{BACK_OFF, Daemon, Service};
+use pagefit_core::Bytes;
 use pagefit_engine::{Event, Goal, ServiceId, Settings, Start, WORTH_WATCHING};
 use pagefit_linux::launch::TUNER;
 use pagefit_linux::process::ProcDir;
@@ -174,9 +175,10 @@ impl Daemon {
     /// them at once. Those that are no longer to be tuned give them back, unless `attach` made them.
     pub(crate) fn resume(&mut self) {
         let open = |pid: Pid| ProcDir::open(root(), pid).ok();
-        let mut pids = self.journals.pids();
+        let (mut pids, huge) = (self.journals.pids(), self.runtime.capabilities().thp.pages.huge);
         pids.retain(|&pid| {
-            !self.runtime.has(pid) && open(pid).is_some_and(|p| self.journals.has_pages(&p))
+            !self.runtime.has(pid)
+                && open(pid).is_some_and(|p| self.journals.held(&p, huge).huge > Bytes::ZERO)
         });
         for (who, (_, mut pids)) in self.group(pids.into_iter().map(|pid| (pid, 0.0))) {
             let (treatment, is_backed_off) =

@@ -7,6 +7,7 @@
 //! a page makes room for a hotter one, or a shrunken budget is met.
 
 use pagefit_core::Bytes;
+use pagefit_core::journal::Entry;
 use serde::{Deserialize, Serialize};
 use std::{iter::Sum, ops};
 
@@ -23,12 +24,24 @@ impl Memory {
     pub const NONE: Self = Self { added: Bytes::ZERO, huge: Bytes::ZERO };
     pub const ALL: Self = Self { added: Bytes::MAX, huge: Bytes::MAX };
 
+    /// What a line of a journal holds.
+    pub fn of(entry: &Entry, huge: Bytes) -> Self {
+        match *entry {
+            Entry::Collapsed { added, .. } | Entry::Shared { added, .. } => Self { added, huge },
+            _ => Self::NONE,
+        }
+    }
+
     fn each(self, other: Self, join: fn(Bytes, Bytes) -> Bytes) -> Self {
         Self { added: join(self.added, other.added), huge: join(self.huge, other.huge) }
     }
 
     pub fn min(self, other: Self) -> Self {
         self.each(other, Bytes::min)
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        self.each(other, Bytes::max)
     }
 
     pub fn times(self, count: u64) -> Self {

@@ -108,9 +108,10 @@ impl Engine {
     /// `now` is from any fixed moment, and never goes back.
     pub fn handle(&mut self, now: Duration, event: Event, actions: &mut Vec<Action>) {
         match event {
-            Event::Added { service, settings, journal } => {
-                let added =
+            Event::Added { service, settings, journal, held } => {
+                let mut added =
                     Service::new(service, *settings, &journal, self.scheduling.is_some(), now);
+                added.standing.came_with = held;
                 self.services.insert(service, added);
                 self.divide();
                 self.visit(service, now, actions, |_, _| {});
@@ -196,7 +197,7 @@ impl Engine {
             self.services.remove(&id);
             actions.push(Action::Release { service: id, why });
         } else {
-            let held = service.ledger().held;
+            let held = service.held_of_shared_budgets();
             self.held = self.held + held;
             self.states.insert(id, (due, held));
             self.timers.insert((due, id));

@@ -151,10 +151,11 @@ impl Process {
     pub fn held(&self) -> Memory {
         let (totals, size) = (self.space.totals, self.space.pages.huge);
         let data = Memory { added: totals.added + self.space.moved, huge: totals.ours };
-        let inherited = self.inherited.iter().map(|entry| match *entry {
-            Entry::Collapsed { added, .. } => Memory { added, huge: size },
-            _ => Memory::NONE,
-        });
+        let inherited = self
+            .inherited
+            .iter()
+            .filter(|entry| entry.block().is_some())
+            .map(|entry| Memory::of(entry, size));
         data + inherited.sum() + self.code.held(size) + self.hints.reserved
     }
 

@@ -4,7 +4,7 @@
 //! [`Event::Done`]. A service has one of them under way at most, so a slow or hung one holds up no
 //! other service. No message holds the content of a program's memory.
 
-use crate::{Limits, Scheduling, Settings};
+use crate::{Limits, Memory, Scheduling, Settings};
 use pagefit_core::code::Occupancy;
 use pagefit_core::hints::Hint;
 use pagefit_core::journal::Entry;
@@ -24,11 +24,13 @@ pub struct ServiceId(pub u32);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// `journal` holds what an earlier pagefit did to the service's shared memory.
+    /// `journal` holds what an earlier pagefit did to the service's shared memory, and `held` all
+    /// that it left there. That counts against the others until each process has been opened.
     Added {
         service: ServiceId,
         settings: Box<Settings>,
         journal: Vec<Entry>,
+        held: Memory,
     },
     Limited {
         service: ServiceId,

@@ -1,7 +1,7 @@
 //! Divides a machine's budgets among its services, and decides which of them to keep.
 
 use crate::allocator::{Claim, allocate};
-use crate::constants::{LEAST_GAIN, MEMORY, PROBATION};
+use crate::constants::{LEAST_GAIN, MEMORY, PROBATION, SETTLE};
 use crate::planning::Claims;
 use crate::service::{Member, Service};
 use crate::{Action, Departure, Goal, Memory, Scheduling, ServiceId, Status};
@@ -16,6 +16,8 @@ pub struct Standing {
     /// The claims of its last plan, with like ones joined, and what it held besides.
     claims: Vec<Claim>,
     fixed: Option<Memory>,
+    /// What the journals held when it was added, until its processes have been scanned.
+    pub came_with: Memory,
     gain: f64,
     unmet_gain: f64,
     /// Both together, with the first counted twice, over the last few minutes.
@@ -128,6 +130,23 @@ impl Service {
         }
     }
 
+    /// Whether each of its processes has been opened and scanned, or cannot be.
+    fn is_counted(&self) -> bool {
+        let is_known = |m: &Member| {
+            m.process.as_ref().map_or(!m.is_worth_watching || m.watch > m.since + SETTLE, |p| {
+                p.inherited.is_empty()
+            })
+        };
+        !self.members.is_empty() && self.members.values().all(is_known)
+    }
+
+    pub(crate) fn held_of_shared_budgets(&mut self) -> Memory {
+        if self.standing.came_with != Memory::NONE && self.is_counted() {
+            self.standing.came_with = Memory::NONE;
+        }
+        self.ledger().held.max(self.standing.came_with)
+    }
+
     /// Shared memory cannot be split, and counts for as long as the settings select its service.
     pub(crate) fn has_left(&self) -> Option<Departure> {
         let is_done = |why: &Departure| match why {
@@ -136,15 +155,7 @@ impl Service {
             }
             _ => self.ledger().held.huge == Bytes::ZERO,
         };
-        // What it holds is known once each of its processes has been opened and scanned.
-        let is_known = |m: &Member| {
-            m.process.as_ref().map_or(!m.is_worth_watching || m.watch > self.polling.last, |p| {
-                p.inherited.is_empty()
-            })
-        };
-        self.standing.leaving.filter(|why| {
-            !self.members.is_empty() && self.members.values().all(is_known) && is_done(why)
-        })
+        self.standing.leaving.filter(|why| self.is_counted() && is_done(why))
     }
 
     /// Saves a plan each time that its huge pages have grown by a tenth, so none is spoilt as it ends.
@@ -206,7 +217,12 @@ pub fn divide(services: &mut BTreeMap<ServiceId, Service>, budgets: Memory) {
     for (owner, service) in services.values().enumerate() {
         let (ledger, may_take) = (service.ledger(), service.may_take());
         // What cannot be given back is spent already. So is all that it came with, until it has a plan.
-        let fixed = service.standing.fixed.filter(|_| may_take).unwrap_or(ledger.held);
+        let fixed = service
+            .standing
+            .fixed
+            .filter(|_| may_take)
+            .unwrap_or(ledger.held)
+            .max(service.standing.came_with);
         claims.extend(
             service
                 .standing

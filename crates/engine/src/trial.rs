@@ -115,11 +115,13 @@ impl Trial {
 }
 
 impl Process {
-    /// Whether it is large enough for a trial, or has begun one.
+    /// Whether it has begun a trial, or is large enough for one and has samples that tell the block.
     pub fn may_hold_back(&self) -> bool {
         let small = self.space.totals.resident.saturating_sub(self.space.totals.huge);
         let least = self.abilities.tlb_reach * (HOLD_BACK.1 * u64::from(HOLD_BACK.0));
-        self.is_sampled && (self.trial.is_under_way() || small >= least)
+        let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count).sum::<f64>();
+        self.trial.is_under_way()
+            || self.is_sampled && small >= least && inexact() * 2.0 <= self.misses.count
     }
 
     fn measure(&self) -> Option<Effect> {
@@ -180,7 +182,8 @@ impl Process {
 
     /// Works out the share of its time that waits for memory now, and that would without pagefit.
     fn compare(&mut self, costs: &CostModel) {
-        if self.trial.effect.is_some() && self.misses.count >= 100.0 && self.cpu >= 0.5 {
+        let is_measured = self.trial.effect.is_some_and(|effect| effect.error < PRIOR_ERROR);
+        if is_measured && self.misses.count >= 100.0 && self.cpu >= 0.5 {
             let stall = |blocks: &mut dyn Iterator<Item = &Block>| {
                 blocks.map(|b| b.heat.stall).sum::<f64>()
             };

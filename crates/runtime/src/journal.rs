@@ -6,6 +6,7 @@
 use crate::Error;
 use pagefit_core::journal::{self, Entry};
 use pagefit_core::{Address, Bytes};
+use pagefit_engine::Memory;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Pid, root};
 use rustix::fs::{FlockOperation, OFlags, flock};
@@ -152,11 +153,11 @@ impl Journals {
         self.files().filter_map(|entry| pid(entry.file_name().to_str()?).map(Pid)).collect()
     }
 
-    /// Whether its journal lists any huge page.
-    pub fn has_pages(&self, process: &ProcDir) -> bool {
+    /// The huge pages that its journal lists, whoever holds that.
+    pub fn held(&self, process: &ProcDir, huge: Bytes) -> Memory {
         let text = self.path(process).and_then(|path| fs::read_to_string(path).ok());
         let entries = text.and_then(|text| journal::parse(&text).ok()).unwrap_or_default();
-        entries.iter().any(|entry| matches!(entry, Entry::Collapsed { .. } | Entry::Shared { .. }))
+        entries.iter().map(|entry| Memory::of(entry, huge)).sum()
     }
 
     /// An empty file that says that the journal is the daemon's, and not an attach's.

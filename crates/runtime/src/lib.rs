@@ -146,8 +146,9 @@ impl Runtime {
         self.next_id += 1;
         let mut journal = service.journaling.as_ref().map(|j| j.top.entries()).unwrap_or_default();
         journal.retain(|entry| matches!(entry, Entry::Shared { .. }));
+        let held = service.held(&self.shared.capabilities);
         self.services.insert(id, service);
-        self.send(Event::Added { service: id, settings: Box::new(settings), journal });
+        self.send(Event::Added { service: id, settings: Box::new(settings), journal, held });
         id
     }
 

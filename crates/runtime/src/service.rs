@@ -3,10 +3,10 @@
 use crate::hints::Delegation;
 use crate::journal::{ATTACHED, Journal, Journals};
 use crate::target::Target;
-use crate::{Error, Shared};
+use crate::{Error, Probed, Shared};
 use pagefit_core::Bytes;
 use pagefit_core::journal::Entry;
-use pagefit_engine::{Extras, Identity, Reply, Request, Usage, VmaFlags, WORTH_WATCHING};
+use pagefit_engine::{Extras, Identity, Memory, Reply, Request, Usage, VmaFlags, WORTH_WATCHING};
 use pagefit_linux::backend::Starter;
 use pagefit_linux::launch::{Job, TUNER};
 use pagefit_linux::process::{self, ProcDir};
@@ -109,6 +109,16 @@ impl Service {
             self.members.retain(|_, member| belongs(&member.dir));
         }
         !self.members.is_empty()
+    }
+
+    /// What the journals of the admitted processes hold.
+    pub(crate) fn held(&self, capabilities: &Probed) -> Memory {
+        let journals = self.journaling.iter().map(|journaling| &journaling.journals);
+        journals
+            .flat_map(|journals| {
+                self.members.values().map(|m| journals.held(&m.dir, capabilities.thp.pages.huge))
+            })
+            .sum()
     }
 
     pub(crate) fn is_bursting(&self) -> bool {

@@ -132,11 +132,13 @@ impl Host {
 
     pub fn add(&mut self, service: u32, settings: Settings) {
         let all = self.processes.values().filter(|p| p.service == service).flat_map(|p| &p.journal);
+        let held = all.clone().map(|entry| Memory::of(entry, PAGES.huge)).sum();
         let journal = all.filter(|entry| matches!(entry, Entry::Shared { .. })).copied().collect();
         self.send(Event::Added {
             service: ServiceId(service),
             settings: Box::new(settings),
             journal,
+            held,
         });
     }
 

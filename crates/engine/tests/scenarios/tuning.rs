@@ -78,8 +78,8 @@ fn a_block_is_collapsed_only_once_its_gain_repays_the_time_that_collapses_take()
         host.run(time);
         host.regions[tepid].huge()
     };
-    assert_eq!(huge_after(ms(2), secs(4)), 64);
-    assert_eq!(huge_after(ms(90), secs(4)), 0);
+    assert_eq!(huge_after(ms(2), secs(10)), 64);
+    assert_eq!(huge_after(ms(90), secs(10)), 0);
     assert_eq!(huge_after(ms(90), secs(120)), 64);
 }
 

@@ -244,11 +244,16 @@ static void busier(char **unused)
 /* Enough hot memory that an eighth of it is beyond the reach of any TLB. */
 static void large(char **unused)
 {
-	char *p = scattered(8 * SIZE);
+	size_t pages = 8 * SIZE / PAGE;
+	char *p = reserve(8 * SIZE), *at = p;
 
+	/* The links lie in all the cache's sets. */
+	for (size_t i = 0; i < pages; i++)
+		*(char **)(p + i * STRIDE % pages * PAGE + i % 64 * 64) =
+			p + (i + 1) * STRIDE % pages * PAGE + (i + 1) % 64 * 64;
 	ready();
 	while (!ending)
-		read_randomly(p, 8 * SIZE, 100000);
+		at = follow_links(at, 100000);
 }
 
 static void reader(char **unused)
