@@ -218,8 +218,11 @@ impl Service {
             (None, None) => {}
         }
         if is_window {
-            // A fill does not wait, so it is given up to only where the checks are slow.
-            process.rest(Task::Prefault, now + checks.saturating_sub(CHECK.least) * CHECK.ratio);
+            // The program waits for a window. Where that takes longer than its own faults would, as
+            // when a VM's host must back each huge page, the loss is kept to a small share of its time.
+            let saved = process.fault_time.map_or(stall, |each| each * outcomes.len() as u32);
+            let loss = (stall + checks.saturating_sub(CHECK.least)).saturating_sub(saved);
+            process.rest(Task::Prefault, now + loss * RETRY_PROCESS.ratio);
         } else {
             self.throttle.next = now + CHECK.after(checks);
         }

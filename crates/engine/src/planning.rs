@@ -107,6 +107,7 @@ impl Terms {
 impl Process {
     fn claim_blocks(&mut self, terms: &Terms, claims: &mut Claims) {
         let (size, pid) = (self.space.pages.huge, self.report.pid);
+        self.trial.hot = Bytes::ZERO;
         for i in 0..self.space.vmas.len() {
             let span = self.space.span(self.space.vmas[i].range);
             let (vma, blocks) = (&self.space.vmas[i], &mut self.space.blocks[span]);
@@ -149,6 +150,7 @@ impl Process {
                         }
                     } else if !block.huge && !is_barred {
                         let stall = block.heat.at_least().max(pool.least) + spread;
+                        self.trial.hot += size * (stall > 0.0).into();
                         let sampled =
                             if pool.is_cold { 0.0 } else { terms.removed * stall / terms.watched };
                         let (gain, most) =

@@ -6,7 +6,7 @@
 //! inspected, and what the program has written is no longer charged. So the budget holds whatever
 //! the program does, and however late pagefit is.
 
-use crate::constants::{MAX_FILLS, MAX_WINDOW, SLOW, WINDOW_TIME};
+use crate::constants::{MAX_FILLS, MAX_WINDOW, SETTLE, SLOW, WINDOW_TIME};
 use crate::process::{Process, Task};
 use crate::space::{AddressSpace, Vma};
 use crate::{Change, Memory, Request};
@@ -157,6 +157,10 @@ impl Process {
             }
             blocks => Some(Request::Inspect { blocks, zeros: true }),
         };
+        if request.is_none() && room.added * 2 < self.space.pages.huge {
+            // Only a growing budget or an inspection can make room.
+            self.rest(Task::Prefault, now + SETTLE);
+        }
         if self.fills.iter().any(|fill| fill.arrived.is_some()) {
             self.want(Task::Prefault, now);
         }

@@ -77,6 +77,8 @@ pub struct Process {
     pub failures: u32,
     pub retry: Duration,
     pub fills: Vec<Fill>,
+    /// The most that the small faults of one block can have cost it, once that has been seen.
+    pub fault_time: Option<Duration>,
     pub trial: Trial,
     pub code: Code,
     pub hints: Hints,
@@ -116,6 +118,7 @@ impl Process {
             failures: 0,
             retry: Duration::ZERO,
             fills: Vec::new(),
+            fault_time: None,
             trial: Trial::default(),
             code: Code::default(),
             hints: Hints::new(&inherited),
@@ -283,6 +286,8 @@ impl Process {
             (sampled.cpu.as_secs_f64(), sampled.unknown.as_secs_f64());
         (report.sampler, report.patchy) = (sampled.sampler.clone(), sampled.is_patchy);
         report.minor_faults = sampled.minor_faults;
+        let blocks = (self.space.pages.base * sampled.minor_faults / self.space.pages.huge) as u32;
+        self.fault_time = sampled.system.checked_div(blocks).filter(|time| !time.is_zero());
         report.obstacle = sampled.failure.clone().or(report.obstacle.take());
         self.is_sampled =
             report.sampler.is_some() && report.unknown_seconds * 2.0 <= report.cpu_seconds.max(1.0);

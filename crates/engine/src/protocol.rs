@@ -354,9 +354,11 @@ pub struct Sampled {
     pub samples: Vec<Sample>,
     /// None if nothing can sample it.
     pub sampler: Option<String>,
-    /// These three are totals since it was opened. The second is what the sampler could not see into.
+    /// These are totals since it was opened: its CPU time, the parts of that which the sampler could
+    /// not see into and which the kernel took, and its faults.
     pub cpu: Duration,
     pub unknown: Duration,
+    pub system: Duration,
     pub minor_faults: u64,
     pub is_patchy: bool,
     pub failure: Option<String>,

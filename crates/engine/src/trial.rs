@@ -10,6 +10,7 @@ use crate::constants::{HOLD_BACK, NO_HELP, PRIOR_ERROR};
 use crate::cost::CostModel;
 use crate::process::Process;
 use crate::space::Block;
+use pagefit_core::Bytes;
 use pagefit_core::memory::SkipReason;
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ pub struct Effect {
 
 #[derive(Default)]
 pub struct Trial {
+    /// The small blocks that the last plan found to be hot.
+    pub hot: Bytes,
     enrolled: u32,
     /// When a block last joined.
     joined: Duration,
@@ -115,13 +118,12 @@ impl Trial {
 }
 
 impl Process {
-    /// Whether it has begun a trial, or is large enough for one and has samples that tell the block.
+    /// Whether it has begun a trial, or has enough hot memory for one and has samples that tell the block.
     pub fn may_hold_back(&self) -> bool {
-        let small = self.space.totals.resident.saturating_sub(self.space.totals.huge);
         let least = self.abilities.tlb_reach * (HOLD_BACK.1 * u64::from(HOLD_BACK.0));
         let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count).sum::<f64>();
         self.trial.is_under_way()
-            || self.is_sampled && small >= least && inexact() * 2.0 <= self.misses.count
+            || self.is_sampled && self.trial.hot >= least && inexact() * 2.0 <= self.misses.count
     }
 
     fn measure(&self) -> Option<Effect> {
@@ -160,7 +162,7 @@ impl Process {
         let is_clear = effect.is_some_and(|Effect { removed, error }| {
             error < PRIOR_ERROR / 3.0 && removed > 3.0 * error
         });
-        let patience = if effect.is_some() { patience } else { patience / 16 };
+
         if is_clear || now > self.trial.joined + patience && self.queue.is_empty() {
             if let Some(Effect { removed, error }) = effect {
                 let (pid, blocks) = (self.report.pid, self.trial.enrolled);
@@ -172,8 +174,7 @@ impl Process {
                     200.0 * error
                 );
             }
-            // A process that was too small may have grown by its next hot blocks.
-            self.trial = Trial { is_over: effect.is_some(), effect, ..Trial::default() };
+            (self.trial.is_over, self.trial.effect) = (true, effect);
             for block in &mut self.space.blocks {
                 block.was_held_back = block.arm.take().is_some_and(|arm| arm.is_control);
             }

@@ -12,6 +12,7 @@ use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_engine::{Abilities, CodeVma, Sampled, Scan, WORTH_WATCHING};
 use pagefit_linux::backend::{Backend, Starter};
 use pagefit_linux::maps::Mapping;
+use pagefit_linux::process::Stat;
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use pagefit_sample::symbols::{GENERATED, Sites};
@@ -34,9 +35,8 @@ pub struct Target {
     pub scanned: Vec<Mapping>,
     layout: Layout,
     sampler: Option<Sampler>,
-    /// Its CPU time and faults when it was opened, and since.
-    at_first: (Duration, u64),
-    used: (Duration, u64),
+    /// When it was opened, and when it was last seen.
+    stats: Option<(Stat, Stat)>,
 }
 
 pub fn mapping_at(mappings: &[Mapping], at: Address) -> Option<&Mapping> {
@@ -82,12 +82,7 @@ impl Target {
             scanned: Vec::new(),
             layout: Layout::default(),
             sampler: None,
-            at_first: process
-                .dir
-                .stat()
-                .map(|stat| (stat.cpu_time, stat.minor_faults))
-                .unwrap_or_default(),
-            used: Default::default(),
+            stats: process.dir.stat().map(|stat| (stat.clone(), stat)),
             process,
         }
     }
@@ -197,14 +192,14 @@ impl Target {
             self.sampler =
                 source.and_then(|source| Sampler::new(source, &shared.capabilities, now));
         }
-        if let Some(stat) = process.dir.stat() {
-            self.used = (
-                stat.cpu_time.saturating_sub(self.at_first.0),
-                stat.minor_faults.saturating_sub(self.at_first.1),
-            );
+        let mut sampled = Sampled::default();
+        if let Some((first, last)) = &mut self.stats {
+            *last = process.dir.stat().unwrap_or(last.clone());
+            sampled.cpu = last.cpu_time.saturating_sub(first.cpu_time);
+            sampled.system =
+                sampled.cpu.saturating_sub(last.user_time.saturating_sub(first.user_time));
+            sampled.minor_faults = last.minor_faults.saturating_sub(first.minor_faults);
         }
-        let mut sampled =
-            Sampled { cpu: self.used.0, minor_faults: self.used.1, ..Sampled::default() };
         let Some(sampler) = &mut self.sampler else { return sampled };
         if sampler.is_buffered() || sampler.due() <= now {
             sampler.poll(Subject { process, backend, layout, pages, now }, &mut |sample, ip| {

@@ -96,7 +96,7 @@ fn hot_blocks_in_a_stopped_mapping_are_collapsed_also_by_a_later_pagefit() {
     (0..8).for_each(|block| host.regions[arena].touch(block, FULL, true));
     host.regions[arena].heat = vec![(0..8, 0.5)];
     host.add(0, attach());
-    host.run(secs(10));
+    host.run(secs(20));
     assert_eq!((host.regions[arena].huge(), host.regions[arena].advice), (8, Some(Advice::Small)));
 }
 

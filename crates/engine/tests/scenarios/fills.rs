@@ -64,6 +64,13 @@ fn nothing_is_prefaulted_for_a_running_service_under_a_cap_or_where_the_kernel_c
 }
 
 #[test]
+fn prefaulting_that_takes_longer_than_the_faults_is_tried_only_now_and_then() {
+    let host = filled(with_budget(Bytes::mib(16), run()), |host, _| host.collapse_time = ms(70));
+    let stalled: std::time::Duration = host.stalls.iter().map(|stall| stall.1).sum();
+    assert!(stalled > ms(7) && stalled < ms(50), "{stalled:?}");
+}
+
+#[test]
 fn a_refusal_ends_a_fill_until_the_next_scan_finds_it() {
     let host = filled(with_budget(Bytes::mib(16), run()), |host, _| {
         host.regions[1].advice = Some(Advice::Small)

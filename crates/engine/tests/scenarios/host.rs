@@ -463,6 +463,8 @@ impl Host {
             samples,
             sampler: self.has_sampler.then(|| "timer".into()),
             cpu: process.cpu,
+            system: process.cpu / 2,
+            minor_faults: process.cpu.as_micros() as u64 / 4,
             ..Sampled::default()
         }
     }

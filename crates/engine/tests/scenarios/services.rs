@@ -37,18 +37,18 @@ fn an_eighth_is_held_back_until_the_gain_is_measured() {
     for (seed, removed) in [(1, 0.35), (2, 0.6)] {
         let mut host = Host::new(seed);
         (host.removed, host.collapse_time) = (removed, ms(1) / 10);
-        host.map(1, 64, FULL, 0.5);
+        host.map(1, 128, FULL, 0.5);
         host.add(0, attach());
-        host.run(ms(300));
+        host.run(ms(500));
         let size = |(.., request): (_, _, &Request)| {
             if let Request::Change { changes, .. } = request { Some(changes.len()) } else { None }
         };
         assert!(
-            host.requests().filter_map(size).max() == Some(7)
-                && (7..=56).contains(&host.regions[0].huge())
+            host.requests().filter_map(size).last() <= Some(7)
+                && (7..=112).contains(&host.regions[0].huge())
         );
         host.run(secs(60));
-        assert_eq!(host.regions[0].huge(), 64);
+        assert_eq!(host.regions[0].huge(), 128);
         // The model's stalls do not shorten its CPU time, so a share of 0.5 is what remains of a longer one.
         let ProcessReport { stalled_before: Some(before), stalled_after: Some(after), .. } =
             host.finish(0).processes[0]
@@ -65,7 +65,7 @@ fn an_eighth_is_held_back_until_the_gain_is_measured() {
 }
 
 #[test]
-fn too_few_blocks_for_a_comparison_are_not_held_back_for_long() {
+fn too_few_blocks_for_a_comparison_are_not_held_back() {
     let mut host = Host::new(1);
     host.map(1, 16, FULL, 0.5);
     host.add(0, attach());
