@@ -5,7 +5,7 @@ use crate::identity::Identity;
 use crate::pods::Pod;
 use crate::{BACK_OFF, Daemon, Service};
 use pagefit_core::Bytes;
-use pagefit_engine::{Event, Goal, ServiceId, Settings, Start, WORTH_WATCHING};
+use pagefit_engine::{Event, Goal, HOLD_BACK, ServiceId, Settings, Start, WORTH_WATCHING};
 use pagefit_linux::launch::TUNER;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Pid, cgroup, root};
@@ -23,8 +23,6 @@ const CHALLENGERS: usize = 2;
 const MAX_BACKED_OFF: usize = 1024;
 /// A process up to this age starts from its plan.
 const NEW: Duration = Duration::from_secs(30);
-/// The longest that hot blocks stay small, so that the gain of the others can be measured.
-const HOLD_BACK: Duration = Duration::from_secs(10);
 
 /// The eldest of a process's line that is the same service, which is likely to last longest.
 fn eldest(who: &Identity, process: &ProcDir) -> Option<ProcDir> {

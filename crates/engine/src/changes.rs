@@ -35,7 +35,12 @@ impl Process {
     }
 
     /// The next changes that fit in `room`. One that does not is dropped, and the next plan reconsiders it.
-    pub fn take_batch(&mut self, mut room: Memory, holds_back: bool) -> Option<Vec<Change>> {
+    pub fn take_batch(
+        &mut self,
+        mut room: Memory,
+        holds_back: bool,
+        now: Duration,
+    ) -> Option<Vec<Change>> {
         let holds_back = holds_back && self.may_hold_back();
         let (mut batch, mut until_control) = (Vec::new(), self.trial.until_control());
         while batch.len() < MAX_BATCH
@@ -49,10 +54,16 @@ impl Process {
                 break;
             }
             self.queue.pop_front();
-            if cost.count_in(room) == 0 || is_collapse && block.is_none_or(|block| block.huge) {
+            // It may have waited for long, and a scan may have shown other memory there since.
+            let is_stale = match change {
+                Change::Collapse { .. } => block.is_none_or(|block| block.huge),
+                Change::Split(_) => block.is_none_or(|block| !block.ours),
+                _ => false,
+            };
+            if cost.count_in(room) == 0 || is_stale {
                 continue;
             } else if is_subject && until_control == 0 {
-                self.space.update(change.address(), |block| self.trial.hold_back(block));
+                self.space.update(change.address(), |block| self.trial.hold_back(block, now));
                 until_control = self.trial.until_control();
             } else {
                 (room, until_control) = (room - cost, until_control - u32::from(is_subject));
@@ -98,6 +109,11 @@ impl Process {
             }
             (pid, Ok(resident)) => tracing::debug!(pid, %resident, "{change}"),
         }
+        if let (Change::Collapse { lift: Some(_), .. }, Some(vma)) =
+            (change, self.space.vma_mut(at))
+        {
+            vma.history.was_lifted = true;
+        }
         match (change, outcome) {
             (Change::Collapse { .. } | Change::Prefault { .. }, Ok(added)) => {
                 let is_shared = self.space.block(at).is_some_and(|block| block.is_shared);
@@ -126,10 +142,18 @@ impl Process {
                     block.back_off(now);
                 })
             }
-            // The fill itself can be in the way of one block, which does not affect the next.
-            (Change::Prefault { .. }, Err(SkipReason::Busy)) => {}
-            (Change::Prefault { .. }, Err(_)) => {
-                self.fills.retain(|fill| !fill.window.contains(&at))
+            (Change::Prefault { most, .. }, Err(reason)) => {
+                // A sentinel is faulted in whole before its collapse can fail.
+                if most < size
+                    && matches!(
+                        reason,
+                        SkipReason::Busy | SkipReason::Fragmented | SkipReason::MemoryLimit
+                    )
+                {
+                    self.space.charge(at, most);
+                }
+                // The fill itself can be in the way of one block, which does not affect the next.
+                self.fills.retain(|fill| reason == SkipReason::Busy || !fill.window.contains(&at));
             }
             (Change::CollapseFile { .. } | Change::Remap(_), _) => {
                 self.code.book(change, outcome, now);
@@ -145,7 +169,7 @@ impl Process {
                 });
                 self.report.note_advice(range, to);
             }
-            (Change::Advise { .. }, Err(_)) => {}
+            (Change::Advise { .. }, Err(_)) => self.rest(Task::Inspect, now + RETRY_BLOCK),
         }
     }
 
@@ -170,12 +194,7 @@ impl Service {
             Reply::Changed { outcomes, stall, checks, failure } => {
                 (outcomes, stall, checks, failure)
             }
-            _ => (
-                Vec::new(),
-                Duration::ZERO,
-                Duration::ZERO,
-                Some(Failure { cause: String::new(), is_transient: true }),
-            ),
+            _ => (Vec::new(), Duration::ZERO, Duration::ZERO, None),
         };
         let (now, holds_back, stall_limit) =
             (*now, self.settings.hold_back.is_some(), self.stall_limit());
@@ -198,7 +217,7 @@ impl Service {
         let rest = changes.iter().skip(outcomes.len()).filter(|_| !is_window);
         rest.rev().for_each(|&change| process.queue.push_front(change));
         if collapses > 0 && collapses == outcomes.len() {
-            costs.time_collapses(collapses, process.space.pages.huge, stall);
+            costs.time_collapses(collapses, process.space.pages.huge, stall, now);
         }
         let any_made = outcomes.iter().any(Result::is_ok);
         match (trouble.or((stall > limit + SLOW).then_some(SkipReason::Slow)), failure) {
@@ -215,6 +234,7 @@ impl Service {
                 process.back_off(stall, now);
             }
             (None, None) if any_made => (process.failures, process.report.obstacle) = (0, None),
+            (None, None) if outcomes.is_empty() => process.back_off(Duration::ZERO, now),
             (None, None) => {}
         }
         if is_window {

@@ -86,12 +86,15 @@ pub const POLL_RUNNING: (Duration, Duration) = (ms(160), ms(2560));
 /// At the full rate, samples are taken this often. The samplers' rings hold twice as much.
 pub const SAMPLE_PERIOD: Duration = ms(40);
 /// Sampling slows down by one for each such time in which nothing changed. So a change is noticed
-/// within an eighth of the calm before it.
+/// within an eighth of the calm before it. A large service needs longer to show what is hot, and
+/// has this time for each 16 pools.
 pub const CALM: Duration = ms(320);
 /// With less memory than this to decide on, fewer samples will do.
 pub const FULL_RATE: Bytes = Bytes::mib(256);
-/// The wait between plans, for each block and each step of slowdown. Planning takes about 20 ns.
-pub const PLAN_REST_PER_BLOCK: Duration = Duration::from_micros(100);
+/// The least and the most wait between plans, for each block. Planning one takes about 20 ns.
+pub const PLAN_REST: (Duration, Duration) = (Duration::from_micros(2), ms(10));
+/// However large a service is, a change in it is noticed within this time.
+pub const LONGEST_PLAN_REST: Duration = ms(60_000);
 
 // Evidence.
 
@@ -101,6 +104,8 @@ pub const HALF_LIFE: Duration = ms(4000);
 pub const SHARED_HALF_LIFE: Duration = ms(16_000);
 /// Samples are too few to judge a block alone, so this many neighbours share theirs.
 pub const POOL: usize = 32;
+/// A larger process has larger pools, or each would need minutes to draw a few samples.
+pub const MAX_POOLS: usize = 256;
 /// So many samples in one place may be chance, or misread addresses.
 pub const CHANCE: f64 = 2.0;
 /// Without samples, a block that is this full is collapsed. The budget pays for the rest of it.
@@ -111,6 +116,9 @@ pub const HORIZON: (Duration, f64) = (ms(2000), 6.0);
 pub const MAX_PRIOR_AGE: Duration = ms(600_000);
 /// A huge page that exists counts this much more, so that near equals do not take turns.
 pub const INCUMBENCY: f64 = 2.0;
+
+/// A collapse is taken to cost the calibration's time again, by half in each such time without one.
+pub const COST_HALF_LIFE: Duration = ms(60_000);
 
 // Changes.
 
@@ -136,7 +144,7 @@ pub const PATIENCE: Duration = ms(2000);
 // Measuring the gain.
 
 /// One hot block in this many is held back, and together they must be so many times the TLB's reach.
-pub const HOLD_BACK: (u32, u64) = (8, 2);
+pub const CONTROLS: (u32, u64) = (8, 2);
 /// How far a program's gain may be from the calibration's, as a share of the stall.
 pub const PRIOR_ERROR: f64 = 0.15;
 /// Huge pages that remove less than this share of a stall are no help. No less is assumed, since
@@ -170,6 +178,11 @@ pub const COLD_AND_WARM: (f64, f64) = (0.1, 0.7);
 pub const PER_ROUND: (usize, usize) = (64, 2);
 /// Huge pages that a demotion left, as pinned ones, wait this long for the next.
 pub const RETRY_DEMOTION: Duration = ms(20_000);
+
+/// Into how many pools so many blocks are divided.
+pub fn pools(blocks: usize) -> usize {
+    blocks.div_ceil(POOL).clamp(1, MAX_POOLS)
+}
 
 /// `first`, doubled for each failure, up to about a thousand times.
 pub fn back_off(first: Duration, failures: u32) -> Duration {

@@ -1,9 +1,11 @@
 //! The one cost model: what a huge page saves, and what it costs to make, both in seconds.
 
-use crate::constants::{CHANCE, HORIZON};
+use crate::constants::{CHANCE, COST_HALF_LIFE, HORIZON};
 use pagefit_core::Bytes;
 use pagefit_core::profile::Calibration;
 use std::time::Duration;
+
+const GIB: Bytes = Bytes::mib(1024);
 
 /// The samples that fell in some memory. Both figures decay.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,23 +46,34 @@ impl Heat {
 #[derive(Clone, Debug)]
 pub struct CostModel {
     pub calibration: Calibration,
-    /// The seconds that a collapse takes for each byte, from the last few dozen.
+    /// The seconds that collapsing a GiB takes, by the last few dozen collapses, and when they ended.
     collapse: f64,
+    timed: Duration,
 }
 
 impl CostModel {
     pub fn new(calibration: Calibration) -> Self {
-        Self { collapse: calibration.collapse / Bytes::mib(1024).0 as f64, calibration }
+        Self { collapse: calibration.collapse, calibration, timed: Duration::ZERO }
     }
 
-    /// Takes the time of a batch that collapsed `count` blocks of `size`.
-    pub fn time_collapses(&mut self, count: usize, size: Bytes, took: Duration) {
-        let each = took.as_secs_f64() / (size * count as u64).0 as f64;
-        self.collapse += (each - self.collapse) * count as f64 / (count + 32) as f64;
+    /// A time of slow collapses must not rule out all later ones, which alone could show that it is over.
+    fn collapse(&self, now: Duration) -> f64 {
+        let kept = 0.5_f64.powf((now - self.timed).div_duration_f64(COST_HALF_LIFE));
+        self.calibration.collapse + (self.collapse - self.calibration.collapse) * kept
+    }
+
+    /// Takes the time of a batch that collapsed `count` blocks of `size`. One wait for compaction
+    /// says little of the next, so it counts as four collapses at most.
+    pub fn time_collapses(&mut self, count: usize, size: Bytes, took: Duration, now: Duration) {
+        let before = self.collapse(now);
+        let each = (took.as_secs_f64() / (size * count as u64).share_of(GIB)).min(4.0 * before);
+        (self.collapse, self.timed) =
+            (before + (each - before) * count as f64 / (count + 32) as f64, now);
     }
 
     /// The gain, in seconds a second, at which collapsing `size` repays itself in a process of this age.
-    pub fn break_even(&self, size: Bytes, age: Duration) -> f64 {
-        self.collapse * size.0 as f64 / (HORIZON.0.as_secs_f64() + HORIZON.1 * age.as_secs_f64())
+    pub fn break_even(&self, size: Bytes, age: Duration, now: Duration) -> f64 {
+        self.collapse(now) * size.share_of(GIB)
+            / (HORIZON.0.as_secs_f64() + HORIZON.1 * age.as_secs_f64())
     }
 }

@@ -31,18 +31,21 @@ impl Service {
             self.processes().map(|p| p.held()).sum::<Memory>() + self.shared.held() + self.reserved;
         let limits = &self.settings.limits;
         let small = resident.saturating_sub(held.added);
+        // A forked child has its parent's huge pages, and does not know them for pagefit's.
+        let returnable = self.processes().map(|p| p.space.totals.ours).sum();
+        let private = |m: &Member| {
+            m.process.as_ref().map_or(Bytes::ZERO, |p| p.space.totals.others + p.space.totals.ours)
+        };
         // Where services share budgets, those count only pagefit's own pages.
-        let others = match self.shares_budgets {
-            true => Bytes::ZERO,
-            false => self.counted_once(|m| {
-                m.process.as_ref().map_or(Bytes::ZERO, |p| p.space.totals.others)
-            }),
+        let others = if self.shares_budgets {
+            Bytes::ZERO
+        } else {
+            self.counted_once(private).saturating_sub(returnable)
         };
         let huge = |budget: Budget| budget.of(small).saturating_sub(others);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let added = limits.budget.of(small.scale(0.9));
         let cap = Memory { added, huge: limits.huge_budget.map_or(Bytes::MAX, huge) };
-        let returnable = self.processes().map(|p| p.space.totals.ours).sum();
         Ledger { resident, held, returnable, cap }
     }
 
@@ -56,9 +59,10 @@ impl Service {
         }
     }
 
-    /// What it may take now. `available` is what the other services leave of the budgets that they share.
-    pub(crate) fn room(&self, available: Memory) -> Memory {
+    /// What it may take now, if it did not hold `except`.
+    /// `available` is what the other services leave of the budgets that they share.
+    pub(crate) fn room(&self, available: Memory, except: Memory) -> Memory {
         let ledger = self.ledger();
-        self.limit(&ledger).min(available) - ledger.held
+        self.limit(&ledger).min(available) - (ledger.held - except)
     }
 }

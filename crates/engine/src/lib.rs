@@ -113,13 +113,13 @@ impl Engine {
                     Service::new(service, *settings, &journal, self.scheduling.is_some(), now);
                 added.standing.came_with = held;
                 self.services.insert(service, added);
-                self.divide();
+                self.divide(now);
                 self.visit(service, now, actions, |_, _| {});
             }
             Event::Limited { service, limits } => {
                 self.visit(service, now, actions, |service, _| {
-                    (service.settings.limits, service.has_news, service.active) =
-                        (limits, true, now);
+                    (service.settings.limits, service.active) = (limits, now);
+                    service.hurry(now);
                 })
             }
             Event::Reconfigured(scheduling) => self.scheduling = Some((scheduling, now)),
@@ -148,7 +148,7 @@ impl Engine {
         if let Some((scheduling, due)) = self.scheduling.as_mut().filter(|(_, due)| now >= *due) {
             *due = now + scheduling.interval;
             scheduler::review(&mut self.services, *scheduling, now, actions);
-            self.divide();
+            self.divide(now);
             self.visit_all(now, actions, |_| {});
         }
         while let Some(&(_, id)) = self.timers.first().filter(|timer| timer.0 <= now) {
@@ -156,9 +156,9 @@ impl Engine {
         }
     }
 
-    fn divide(&mut self) {
+    fn divide(&mut self, now: Duration) {
         if let Some((scheduling, _)) = self.scheduling {
-            scheduler::divide(&mut self.services, scheduling.budgets);
+            scheduler::divide(&mut self.services, scheduling.budgets, now);
         }
     }
 

@@ -13,7 +13,7 @@
 //! The one other way to a huge page is `prefault.rs`, for blocks that are still empty.
 
 use crate::allocator::{Claim, allocate};
-use crate::constants::{DENSE, INCUMBENCY, POOL};
+use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
 use crate::cost::{CostModel, Heat};
 use crate::hints::rank_for;
 use crate::process::Process;
@@ -107,6 +107,7 @@ impl Terms {
 impl Process {
     fn claim_blocks(&mut self, terms: &Terms, claims: &mut Claims) {
         let (size, pid) = (self.space.pages.huge, self.report.pid);
+        let pool_size = POOL.max(self.space.blocks.len().div_ceil(MAX_POOLS));
         self.trial.hot = Bytes::ZERO;
         for i in 0..self.space.vmas.len() {
             let span = self.space.span(self.space.vmas[i].range);
@@ -116,7 +117,7 @@ impl Process {
             let (spread, is_barred) =
                 (vma.history.heat.at_least() / resident.0 as f64, vma.barred(size).is_some());
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
-            for blocks in blocks.chunks_mut(POOL) {
+            for blocks in blocks.chunks_mut(pool_size) {
                 let pool = Pool::of(blocks, vma, terms);
                 for block in blocks {
                     let (at, spread) = (block.at, spread * block.resident.0 as f64);
@@ -224,7 +225,7 @@ impl Service {
             let terms = Terms {
                 now,
                 removed: process.removed(costs),
-                break_even: costs.break_even(size, process.age(now)),
+                break_even: costs.break_even(size, process.age(now), now),
                 // The first few samples would otherwise look like a high rate.
                 watched: process.watched.max(0.25),
                 weight: process.sample_weight(),

@@ -249,7 +249,11 @@ impl Service {
                     journal,
                     now,
                 );
-                if is_able || !changes_memory || process.abilities.hints {
+                if is_able
+                    || !changes_memory
+                    || !process.inherited.is_empty()
+                    || process.abilities.hints
+                {
                     process.want(Task::Scan, now);
                     process.want(Task::Sample, now);
                     let probes = process.abilities.hints && self.settings.goal == Goal::Tune;

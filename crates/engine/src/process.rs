@@ -1,7 +1,7 @@
 //! One watched process: its tasks, and what the replies to them mean.
 
 use crate::code::Code;
-use crate::constants::{HALF_LIFE, MAX_PRIOR_AGE, NEVER, POOL, SAMPLE_PERIOD};
+use crate::constants::{HALF_LIFE, MAX_PRIOR_AGE, NEVER, SAMPLE_PERIOD, pools};
 use crate::cost::{CostModel, Heat};
 use crate::demotion::Demotion;
 use crate::hints::Hints;
@@ -11,7 +11,7 @@ use crate::space::{AddressSpace, Block};
 use crate::trial::Trial;
 use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
 use pagefit_core::journal::Entry;
-use pagefit_core::memory::SkipReason;
+use pagefit_core::memory::{Advice, SkipReason};
 use pagefit_core::profile::Sample;
 use pagefit_core::{Address, Bytes, Range};
 use std::collections::VecDeque;
@@ -209,7 +209,10 @@ impl Process {
                 Entry::Advised(range, advice) => {
                     let advised =
                         self.space.vmas.iter_mut().filter(|vma| vma.range.overlaps(range));
-                    advised.for_each(|vma| vma.history.advice = Some(advice));
+                    advised.for_each(|vma| {
+                        vma.history.was_lifted =
+                            vma.history.advice.replace(advice) == Some(Advice::Large)
+                    });
                 }
                 _ => {}
             }
@@ -275,7 +278,7 @@ impl Process {
     ) -> Duration {
         let before = self.last_sampled.replace(now).unwrap_or(now);
         // However slowly it is sampled, a half-life holds about forty samples for each pool.
-        let periods = (self.space.blocks.len() / POOL).max(6) as f64;
+        let periods = pools(self.space.blocks.len()).max(6) as f64;
         let elapsed = (now - before).div_duration_f64(half_life.unwrap_or(HALF_LIFE));
         self.kept *= 0.5_f64
             .powf(elapsed.min(((now - before).div_duration_f64(SAMPLE_PERIOD)).min(1.0) / periods));
@@ -312,7 +315,7 @@ impl Process {
             Ok(i) => {
                 let block = &mut self.space.blocks[i];
                 (block.heat, block.sampled) = (block.heat.plus(heat), now);
-                self.trial.add(block, heat.stall);
+                self.trial.add(block, heat.stall, since);
                 if self.abilities.hints {
                     self.demotion.note_use(at);
                 }

@@ -194,7 +194,7 @@ pub enum Change {
     /// Map whole a huge page that a file or shared memory has already.
     Remap(Address),
     Split(Address),
-    /// Split a huge page of the kernel's, which frees its pages of zeros.
+    /// Split a huge page of the kernel's, if a quarter of it is still zeros, which that frees.
     Trim(Address),
     /// Split a huge page that is only partly mapped, which frees the rest of it.
     SplitPartial(Address),

@@ -178,7 +178,7 @@ impl ProcessReport {
     }
 
     pub(crate) fn note_transient(&mut self, cause: String) {
-        self.transient = (self.transient.0 + u32::from(!cause.is_empty()), cause);
+        self.transient = (self.transient.0 + 1, cause);
     }
 
     pub(crate) fn note_advice(&mut self, range: Range, advice: Advice) {

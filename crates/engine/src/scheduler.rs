@@ -212,7 +212,7 @@ pub fn review(
 
 /// Gives each service what its claims win. What nobody claims is split evenly, as room to grow until
 /// the next division.
-pub fn divide(services: &mut BTreeMap<ServiceId, Service>, budgets: Memory) {
+pub fn divide(services: &mut BTreeMap<ServiceId, Service>, budgets: Memory, now: Duration) {
     let (mut claims, mut caps, mut grants) = (Vec::new(), Vec::new(), Vec::new());
     for (owner, service) in services.values().enumerate() {
         let (ledger, may_take) = (service.ledger(), service.may_take());
@@ -242,5 +242,9 @@ pub fn divide(services: &mut BTreeMap<ServiceId, Service>, budgets: Memory) {
     let spare = Memory { added: Bytes(left.added.0 / takers), huge: Bytes(left.huge.0 / takers) };
     for (service, grant) in services.values_mut().zip(grants) {
         service.grant = Some(grant + spare);
+        let ledger = service.ledger();
+        if ledger.returnable > Bytes::ZERO && ledger.held - service.limit(&ledger) != Memory::NONE {
+            service.hurry(now);
+        }
     }
 }

@@ -70,9 +70,9 @@ pub struct Service {
     pub standing: Standing,
     /// When it last grew by much, or had pages to change. Until then it is sampled closely.
     pub active: Duration,
-    /// When it last made a plan, and whether anything has been learnt since.
+    /// When it last made a plan, and when it first learnt anything after that.
     planned: Option<Duration>,
-    pub has_news: bool,
+    news: Option<Duration>,
     /// Why it is doing its last tasks, and then why it has done them.
     stopping: Option<Departure>,
     pub departure: Option<Departure>,
@@ -103,7 +103,7 @@ impl Service {
             standing: Standing::new(now, saved),
             active: now,
             planned: None,
-            has_news: false,
+            news: None,
             stopping: None,
             departure: None,
             report: Report::default(),
@@ -153,7 +153,10 @@ impl Service {
         }
         // Scarce pages need each block's own heat, where otherwise its neighbours' will do.
         let few = if self.settings.limits.huge_budget.is_some() { 1 } else { FULL_RATE / small };
-        let calm = now.saturating_sub(self.active).div_duration_f64(CALM) as u64;
+        let calm = now
+            .saturating_sub(self.active)
+            .div_duration_f64(CALM * pools(self.block_count()).div_ceil(16) as u32)
+            as u64;
         let slowdown = match self.settings.goal {
             // A long recording thins out, so that its size grows with the root of its length.
             Goal::Record => return 1 + (samples / 100_000) as u32,
@@ -198,16 +201,32 @@ impl Service {
         }
     }
 
+    /// As with samples, the longer nothing had changed, the longer the wait after a plan.
+    fn plan_rest(&self, planned: Duration) -> Duration {
+        let (blocks, calm) = (self.block_count() as u32, planned.saturating_sub(self.active));
+        let rest = SAMPLE_PERIOD
+            .mul_f64(calm.div_duration_f64(CALM))
+            .min(PLAN_REST.1 * blocks)
+            .min(LONGEST_PLAN_REST);
+        // Half of it, so that a plan follows each round of samples while those come as seldom.
+        (rest / 2).max(PLAN_REST.0 * blocks).max(SAMPLE_PERIOD / 4)
+    }
+
+    /// Has the next plan made at once, since it may have to give memory back.
+    pub fn hurry(&mut self, now: Duration) {
+        (self.planned, self.news) = (None, Some(now));
+    }
+
     fn next_job(&self, now: Duration) -> (Duration, Job) {
         let slowdown = self.slowdown(now);
         let (period, is_bursting) =
             (SAMPLE_PERIOD * slowdown, self.processes().any(|p| p.is_bursting));
-        let rest =
-            (PLAN_REST_PER_BLOCK * self.block_count() as u32 * slowdown).max(SAMPLE_PERIOD / 4);
-        let plan = self.planned.map_or(Duration::ZERO, |last| last + rest).max(self.polling.last);
         let mut next = (if self.stopping.is_some() { NEVER } else { self.polling.due }, Job::Poll);
-        if self.has_news && self.stopping.is_none() {
-            next = next.min((plan.max(now), Job::Plan));
+        if let Some(news) = self.news.filter(|_| self.stopping.is_none()) {
+            next = next.min((
+                self.planned.map_or(news, |last| news.max(last + self.plan_rest(last))),
+                Job::Plan,
+            ));
         }
         for (&pid, member) in &self.members {
             match &member.process {
@@ -297,7 +316,7 @@ impl Service {
 
     fn replan(&mut self, Context { now, costs, .. }: &mut Context) {
         let (now, settings) = (*now, &self.settings);
-        (self.planned, self.has_news) = (Some(now), false);
+        (self.planned, self.news) = (Some(now), None);
         let (goal, patience, changes_memory) =
             (settings.goal, settings.hold_back, self.changes_memory());
         if goal == Goal::Record {
@@ -327,8 +346,11 @@ impl Service {
 
     fn begin(&mut self, task: Task, pid: Pid, context: &mut Context) -> Option<Request> {
         let (now, room, slowdown) =
-            (context.now, self.room(context.available), self.slowdown(context.now));
+            (context.now, self.room(context.available, Memory::NONE), self.slowdown(context.now));
         let code = self.settings.code.is_some() || self.settings.goal == Goal::Record;
+        // Hints choose anew what to do with the room that they have reserved.
+        let reserved = self.process_mut(pid)?.hints.reserved;
+        let room = if task == Task::Hint { self.room(context.available, reserved) } else { room };
         let budget = self.ledger().cap.added;
         let keeps_journal = self.settings.start != Start::Launched && self.changes_memory();
         let (limit, member) = (self.stall_limit(), self.members.get_mut(&pid)?);
@@ -355,10 +377,14 @@ impl Service {
                 now,
             )?,
             Task::Change => {
-                self.has_news |=
-                    process.queue.iter().take(1).any(|c| matches!(c, Change::Split(_)));
+                self.news = self.news.or((process
+                    .queue
+                    .iter()
+                    .take(1)
+                    .any(|c| matches!(c, Change::Split(_))))
+                .then_some(now));
                 Request::Change {
-                    changes: process.take_batch(room, self.settings.hold_back.is_some())?,
+                    changes: process.take_batch(room, self.settings.hold_back.is_some(), now)?,
                     limit: limit.unwrap_or(BATCH),
                 }
             }
@@ -473,10 +499,11 @@ impl Service {
                 flags.iter().for_each(|flags| process.space.observe_flags(flags));
                 process.after_scan(settings, self.shares_budgets, now);
                 // Without a plan, only samples could change a choice.
-                self.has_news |= settings.plan.is_some() || !process.is_sampled;
+                self.news =
+                    self.news.or((settings.plan.is_some() || !process.is_sampled).then_some(now));
             }
             (_, Reply::Sampled(sampled)) => {
-                self.has_news = true;
+                self.news.get_or_insert(now);
                 self.observe_samples(pid, sampled, now);
             }
             (Request::Inspect { blocks, zeros }, Reply::Inspected(seen)) => match (task, zeros) {
@@ -491,7 +518,7 @@ impl Service {
             (Request::InspectCode(regions), Reply::CodeInspected(seen)) => {
                 process.observe_code(&regions, &seen, settings);
                 process.want(task, process.code.next_inspection());
-                self.has_news = true;
+                self.news.get_or_insert(now);
             }
             (Request::Change { changes, limit }, reply) => {
                 self.observe_changes(pid, changes, reply, (began, limit), context)?

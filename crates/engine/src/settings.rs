@@ -65,6 +65,9 @@ pub struct Settings {
     pub hold_back: Option<Duration>,
 }
 
+/// The usual value of [`Settings::hold_back`]. A few thousand samples come in that time.
+pub const HOLD_BACK: Duration = Duration::from_secs(10);
+
 /// How a service came to be watched. One that is starting is polled often, and prefaulted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Start {

@@ -33,6 +33,8 @@ pub struct History {
     /// pagefit's advice, and the program's.
     pub advice: Option<Advice>,
     pub own_choice: Option<Advice>,
+    /// Whether pagefit has lifted its advice for a collapse, which may have left it lifted.
+    pub was_lifted: bool,
     pub has_lazy_free: bool,
     /// The samples that fell somewhere in it, and when the last of them came.
     pub heat: Heat,
@@ -144,7 +146,7 @@ pub struct Findings {
     /// Where part of one was freed, unmapped or protected. The kernel keeps all of it allocated.
     pub partly_mapped: Vec<Address>,
     pub any_lost: bool,
-    /// Whether a huge page has appeared despite pagefit's advice, which thus no longer stands.
+    /// Whether pagefit's advice may no longer stand, as when a huge page has appeared despite it.
     pub advice_is_stale: bool,
 }
 
@@ -189,15 +191,22 @@ impl AddressSpace {
         Some(result)
     }
 
-    /// Records a new huge page of pagefit's, which may be in a block that was empty.
-    pub fn made_huge(&mut self, at: Address, added: Bytes, now: Duration) {
+    /// Records memory that pagefit has added, which may be in a block that was empty.
+    pub fn charge(&mut self, at: Address, added: Bytes) {
         if let Err(i) = self.blocks.binary_search_by_key(&at, |b| b.at) {
             self.blocks.insert(i, Block { at, ..Block::default() });
         }
         let size = self.pages.huge;
         self.update(at, |block| {
+            (block.resident, block.added) = (size, (block.added + added).min(size))
+        });
+    }
+
+    /// Records a new huge page of pagefit's.
+    pub fn made_huge(&mut self, at: Address, added: Bytes, now: Duration) {
+        self.charge(at, added);
+        self.update(at, |block| {
             (block.huge, block.ours, block.was_copied, block.skipped) = (true, true, false, None);
-            (block.resident, block.added) = (size, (block.added + added).min(size));
             (block.sampled, block.inspections, block.was_held_back) = (now, 0, false);
             block.next_inspection = now + RETRY_BLOCK;
         });
@@ -217,7 +226,10 @@ impl AddressSpace {
         for flags in all {
             let Some(i) = self.vma_index(flags.start) else { continue };
             // Other advice than ours means a new mapping, or a choice made since.
-            if self.vmas[i].history.advice.is_some_and(|ours| Some(ours) != flags.advice) {
+            let History { advice, was_lifted, .. } = &mut self.vmas[i].history;
+            if *was_lifted && flags.advice.is_some() {
+                *advice = flags.advice;
+            } else if advice.is_some_and(|ours| Some(ours) != flags.advice) {
                 self.forget(i);
             }
             let history = &mut self.vmas[i].history;
@@ -293,29 +305,40 @@ impl AddressSpace {
     }
 
     /// /proc does not tell a mapping from a later one at its address. One that has lost most of its
-    /// memory may be such a one.
-    fn forget_emptied(&mut self, seen: &[Residency]) {
+    /// memory may be such a one. Returns whether any is still taken to have pagefit's advice.
+    fn forget_emptied(&mut self, seen: &[Residency]) -> bool {
+        let mut any_advised = false;
         for i in 0..self.vmas.len() {
-            let (range, huge) = (self.vmas[i].range, self.pages.huge);
-            let now = range.overlapping(seen, |seen| Range::at(seen.at, huge)).iter();
-            let now: Bytes = now.map(|seen| seen.resident).sum();
-            if now * 2 < self.blocks_in(range).iter().map(|block| block.resident).sum() {
+            let (range, huge, advice) =
+                (self.vmas[i].range, self.pages.huge, self.vmas[i].history.advice);
+            let now: Bytes = range
+                .overlapping(seen, |seen| Range::at(seen.at, huge))
+                .iter()
+                .map(|seen| seen.resident)
+                .sum();
+            let before: Bytes = self.blocks_in(range).iter().map(|block| block.resident).sum();
+            if now * 2 < before {
                 self.forget(i);
+                // A new mapping's own opt-out would look the same as pagefit's.
+                self.vmas[i].history.advice =
+                    advice.filter(|&advice| advice == Advice::Large || now * 16 > before);
+                any_advised |= self.vmas[i].history.advice.is_some();
             }
         }
+        any_advised
     }
 
     pub fn observe(&mut self, scan: &mut Scan, now: Duration) -> Findings {
         self.observe_vmas(scan);
         scan.blocks.retain(|seen| self.vma(seen.at).is_some());
-        self.forget_emptied(&scan.blocks);
+        let advice_is_stale = self.forget_emptied(&scan.blocks);
         let gone = self.match_blocks(&scan.blocks);
         // A block that `mremap` has moved turns up whole elsewhere, in this scan or the next.
         let lost: Bytes = gone.iter().map(|block| block.added).sum();
         let partly_mapped =
             Vec::from_iter(gone.iter().filter(|b| b.ours && !b.is_shared).map(|b| b.at));
         let any_moved = !partly_mapped.is_empty();
-        let mut found = Findings { partly_mapped, any_lost: any_moved, advice_is_stale: false };
+        let mut found = Findings { partly_mapped, any_lost: any_moved, advice_is_stale };
         (self.moved, self.totals) = (self.moved + lost, Totals::default());
         let mut any_may_be_moved = false;
         for (block, seen) in self.blocks.iter_mut().zip(&scan.blocks) {

@@ -6,7 +6,7 @@
 //! Once the rest is huge, the held-back blocks have the TLB to themselves. They would hardly miss if
 //! they fitted in it, so a process with little hot memory is not measured.
 
-use crate::constants::{HOLD_BACK, NO_HELP, PRIOR_ERROR};
+use crate::constants::{CONTROLS, NO_HELP, PRIOR_ERROR};
 use crate::cost::CostModel;
 use crate::process::Process;
 use crate::space::Block;
@@ -18,7 +18,8 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug)]
 pub struct Arm {
     is_control: bool,
-    /// The trial's exposure when it joined, and its own stall since.
+    /// When it joined, the trial's exposure then, and its own stall since.
+    since: Duration,
     joined: f64,
     stall: f64,
 }
@@ -76,28 +77,29 @@ impl Trial {
 
     /// Blocks come best first, so the middle one of each few is held back.
     pub fn until_control(&self) -> u32 {
-        (HOLD_BACK.0 + HOLD_BACK.0 / 2 - 1 - self.enrolled % HOLD_BACK.0) % HOLD_BACK.0
+        (CONTROLS.0 + CONTROLS.0 / 2 - 1 - self.enrolled % CONTROLS.0) % CONTROLS.0
     }
 
-    fn join(&mut self, block: &mut Block, is_control: bool) {
-        block.arm = Some(Arm { is_control, joined: self.exposure, stall: 0.0 });
+    fn join(&mut self, block: &mut Block, is_control: bool, now: Duration) {
+        block.arm = Some(Arm { is_control, since: now, joined: self.exposure, stall: 0.0 });
         self.enrolled += 1;
     }
 
     pub fn enrol(&mut self, block: &mut Block, now: Duration) {
         if self.takes(block) {
-            self.join(block, false);
+            self.join(block, false, now);
             self.joined = now;
         }
     }
 
-    pub fn hold_back(&mut self, block: &mut Block) {
-        self.join(block, true);
+    pub fn hold_back(&mut self, block: &mut Block, now: Duration) {
+        self.join(block, true, now);
         (block.skipped, block.hint_rank) = (Some(SkipReason::Waiting), None);
     }
 
-    pub fn add(&mut self, block: &mut Block, stall: f64) {
-        if let Some(arm) = &mut block.arm {
+    /// Takes a miss that came after `since`, unless it may be from before the block joined.
+    pub fn add(&mut self, block: &mut Block, stall: f64, since: Duration) {
+        if let Some(arm) = block.arm.as_mut().filter(|arm| arm.since <= since) {
             arm.stall += stall;
             self.exposure += stall / f64::from(self.enrolled);
         }
@@ -120,7 +122,7 @@ impl Trial {
 impl Process {
     /// Whether it has begun a trial, or has enough hot memory for one and has samples that tell the block.
     pub fn may_hold_back(&self) -> bool {
-        let least = self.abilities.tlb_reach * (HOLD_BACK.1 * u64::from(HOLD_BACK.0));
+        let least = self.abilities.tlb_reach * (CONTROLS.1 * u64::from(CONTROLS.0));
         let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count).sum::<f64>();
         self.trial.is_under_way()
             || self.is_sampled && self.trial.hot >= least && inexact() * 2.0 <= self.misses.count
@@ -141,10 +143,10 @@ impl Process {
         };
         let (controls, reach) = (arms(true), self.abilities.tlb_reach);
         let held_back = Some(self.space.pages.huge * controls.len() as u64)
-            .filter(|&size| size >= reach * HOLD_BACK.1)?;
+            .filter(|&size| size >= reach * CONTROLS.1)?;
         let (huge, small) = (group(&arms(false))?, group(&controls)?);
         // Only this share of their accesses can miss, where nearly all did before.
-        let (ratio, missing) = (huge.0 / small.0, 1.0 - reach.share_of(held_back));
+        let (ratio, missing) = (huge.0 / small.0, 1.0 - reach.share_of(held_back + self.trial.hot));
         let unhelped = ratio * missing / (1.0 - ratio + ratio * missing).max(missing / 2.0);
         Some(Effect {
             removed: 1.0 - unhelped,

@@ -80,9 +80,13 @@ impl Executor<'_> {
 
     fn collapse_lifting(&mut self, block: Range, lift: Option<Range>) -> Result<(), Refusal> {
         let Some(mapping) = lift else { return Ok(self.batch.collapse(block)??) };
+        self.announce(Entry::Advised(mapping, Advice::Large))?;
         self.batch.advise(mapping, Advice::Large)?;
         let result = self.batch.collapse(block);
-        self.batch.advise(mapping, Advice::Small)?;
+        // If the mapping has been resized meanwhile, the engine must learn that it is open.
+        if self.batch.advise(mapping, Advice::Small) != Ok(true) {
+            self.guard.read_flags(self.process, self.batch.backend());
+        }
         Ok(result??)
     }
 
@@ -184,7 +188,20 @@ impl Executor<'_> {
 
     fn make(&mut self, change: Change) -> Result<Bytes, Refusal> {
         let (process, pages) = (self.process, self.pages);
+        let block = Range::at(change.address(), pages.huge);
+        let is_own = || {
+            block.overlapping(&self.facts.mappings, |m| m.range).iter().all(Mapping::is_anonymous)
+        };
+        let zeros = |at| process.zeros(at, process.fill(at, pages).ok()?, pages);
         Ok(match change {
+            Change::Split(_) | Change::Trim(_) | Change::SplitPartial(_) | Change::Demote(_)
+                if !is_own() =>
+            {
+                Err(SkipReason::Unsuitable)?
+            }
+            Change::Trim(at) if zeros(at).is_none_or(|zeros| zeros * 4 < pages.huge) => {
+                Err(SkipReason::Busy)?
+            }
             Change::Collapse { at, most, lift } => self.collapse(at, most, lift, false)?,
             Change::Prefault { at, most } => self.collapse(at, most, None, true)?,
             Change::CollapseFile { at, most } => self.collapse_file(at).map(|()| most)?,

@@ -8,6 +8,7 @@ use pagefit_engine::{Action, Engine, Event};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 const FORMAT: &str = "pagefit-trace";
@@ -157,7 +158,9 @@ pub fn replay(file: &File, mut visit: impl FnMut(Duration, &Action)) -> Result<u
             .filter(|(now, _)| *now >= before);
         let ((now, event), mut actions) = (parsed.ok_or(Error::BadLine(2 * events))?, Vec::new());
         before = now;
-        engine.handle(now, event, &mut actions);
+        // The engine trusts its host, and only an edited trace could break that trust.
+        let handle = AssertUnwindSafe(|| engine.handle(now, event, &mut actions));
+        catch_unwind(handle).or(Err(Error::BadLine(2 * events)))?;
         actions.iter().for_each(|action| visit(now, action));
         if serde_json::to_vec(&actions).ok() != Some(saved) {
             return Err(Error::Differs(events));

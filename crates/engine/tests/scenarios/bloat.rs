@@ -120,3 +120,21 @@ fn a_mapping_that_takes_anothers_address_starts_afresh() {
         );
     }
 }
+
+#[test]
+fn advice_that_was_left_lifted_is_given_again_and_a_purge_does_not_make_it_the_programs() {
+    let mut host = always();
+    let arena = host.map(1, 64, 8, 0.0);
+    host.add(0, run());
+    host.run(secs(2));
+    host.regions[arena].free(0..48, 0);
+    host.run(secs(1));
+    (48..52).for_each(|block| host.regions[arena].touch(block, FULL, true));
+    host.regions[arena].heat = vec![(48..52, 0.5)];
+    host.run(secs(2));
+    assert_eq!(host.regions[arena].huge(), 4);
+    host.regions[arena].advice = Some(Advice::Large);
+    (0..48).for_each(|block| host.regions[arena].touch(block, 8, true));
+    host.run(secs(3));
+    assert_eq!((host.regions[arena].advice, host.regions[arena].huge()), (Some(Advice::Small), 4));
+}

@@ -233,3 +233,28 @@ fn a_restarted_service_gets_its_huge_pages_from_its_plan_and_then_goes_by_sample
             && polls(&mut host, secs(9)) < 30
     );
 }
+
+#[test]
+fn a_service_of_64_gib_is_tuned_at_once_and_gives_back_at_once() {
+    let mut host = machine(scheduling(Bytes::MAX), &[]);
+    host.is_logging = false;
+    host.map(0, 32_768, FULL, 0.0);
+    (host.regions[0].heat, host.process(0).age) = (vec![(0..16_384, 0.3)], secs(600));
+    host.add(0, daemon());
+    host.run(secs(60));
+    assert!(
+        huge(&host)[0] > 500 && host.regions[0].huge_in(16_384..32_768) == 0,
+        "{:?}",
+        huge(&host)
+    );
+    host.run(secs(3000));
+    assert_eq!(huge(&host), [16_384]);
+    host.send(Event::Limited {
+        service: ServiceId(0),
+        limits: Limits { is_selected: false, ..daemon().limits },
+    });
+    host.run(secs(7));
+    assert!(huge(&host)[0] < 16_300);
+    host.run(secs(200));
+    assert_eq!((huge(&host), released(&host)), (vec![0], vec![(0, Departure::Deselected)]));
+}

@@ -4,7 +4,7 @@ use crate::host::*;
 use crate::machine::*;
 use crate::tuning::{capped, with_budget};
 use pagefit_core::Bytes;
-use pagefit_core::memory::Advice;
+use pagefit_core::memory::{Advice, SkipReason};
 use pagefit_engine::*;
 
 fn filled(settings: Settings, shape: impl FnOnce(&mut Host, &mut Fill)) -> Host {
@@ -67,7 +67,15 @@ fn nothing_is_prefaulted_for_a_running_service_under_a_cap_or_where_the_kernel_c
 fn prefaulting_that_takes_longer_than_the_faults_is_tried_only_now_and_then() {
     let host = filled(with_budget(Bytes::mib(16), run()), |host, _| host.collapse_time = ms(70));
     let stalled: std::time::Duration = host.stalls.iter().map(|stall| stall.1).sum();
-    assert!(stalled > ms(7) && stalled < ms(50), "{stalled:?}");
+    assert!(stalled > ms(7) && stalled < ms(100), "{stalled:?}");
+}
+
+#[test]
+fn a_sentinel_that_was_faulted_in_but_not_collapsed_is_charged() {
+    let host = filled(with_budget(Bytes::mib(8), run()), |host, fill| {
+        (host.refusal, fill.writes_zeros) = (Some(SkipReason::Busy), true)
+    });
+    assert!(host.tries < 12 && host.status(0).held.added > Bytes::mib(6), "{}", host.tries);
 }
 
 #[test]

@@ -191,3 +191,28 @@ fn nothing_of_a_program_carries_over_its_exec_and_the_service_ends_with_its_last
         (None, 2)
     );
 }
+
+#[test]
+fn a_forked_child_does_not_count_its_parents_huge_pages_against_the_cap_again() {
+    let mut host = Host::new(1);
+    let table = host.map(1, 32, FULL, 0.5);
+    host.add(0, crate::tuning::capped(32, run()));
+    host.run(secs(2));
+    host.process(2).regions.push(table);
+    (host.process(2).load, host.tries) = (0.0, 0);
+    host.run(secs(10));
+    assert_eq!((host.regions[table].huge(), host.tries), (16, 0));
+}
+
+#[test]
+fn a_time_of_slow_collapses_does_not_end_all_tuning() {
+    let mut host = Host::new(1);
+    host.collapse_time = ms(95);
+    host.map(1, 64, FULL, 0.8);
+    let tepid = host.map(1, 256, FULL, 0.0);
+    host.add(0, run());
+    host.run(secs(10));
+    (host.collapse_time, host.regions[tepid].heat[0].1) = (ms(1), 0.01);
+    host.run(secs(400));
+    assert_eq!(host.regions[tepid].huge(), 256);
+}

@@ -211,3 +211,15 @@ fn demoted_memory_returns_after_steady_use_and_then_stays_longer() {
     host.regions[0].heat.clear();
     assert_eq!((first, seconds_until_small(&mut host)), (Some(6), Some(13)));
 }
+
+#[test]
+fn hints_that_are_not_yet_met_are_taken_back_when_the_cap_falls() {
+    let mut host = hinted(32);
+    host.regions[0].heat = vec![(0..32, 0.5)];
+    host.add(0, run());
+    host.run(secs(2));
+    host.send(Event::Limited { service: ServiceId(0), limits: capped(8, run()).limits });
+    host.run(secs(1));
+    host.promote(1);
+    assert_eq!(host.regions[0].huge(), 4);
+}

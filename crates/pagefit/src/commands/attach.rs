@@ -7,7 +7,7 @@ use crate::output::{self, VERSION, failure};
 use crate::summary::Summary;
 use anyhow::Result;
 use pagefit_core::Bytes;
-use pagefit_engine::{Goal, Start, Status, verdict};
+use pagefit_engine::{Goal, HOLD_BACK, Start, Status, verdict};
 use pagefit_linux::remote::{self, RemoteError};
 use pagefit_linux::{Capabilities, Pid, Process, root};
 use pagefit_runtime::journal::{ATTACHED, END_THE_OTHER, Journals};
@@ -17,8 +17,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 const DRY_RUN: Duration = Duration::from_secs(10);
-/// The longest that hot blocks stay small, so that the gain of the others can be measured.
-const HOLD_BACK: Duration = Duration::from_secs(10);
 /// Progress is told no more often than this.
 const TELL: Duration = Duration::from_secs(5);
 
