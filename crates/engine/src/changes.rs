@@ -124,6 +124,7 @@ impl Process {
                 self.hints.arrived(at, size);
                 self.report.added_to_shared += added * is_shared.into();
                 let is_ahead = matches!(change, Change::Prefault { .. });
+                self.space.update(at, |block| block.lent = now + LOAN * is_ahead.into());
                 *if is_ahead {
                     &mut self.report.filled_ahead
                 } else {
@@ -238,9 +239,17 @@ impl Service {
             (None, None) => {}
         }
         if is_window {
-            // The program waits for a window. Where that takes longer than its own faults would, as
-            // when a VM's host must back each huge page, the loss is kept to a small share of its time.
-            let saved = process.fault_time.map_or(stall, |each| each * outcomes.len() as u32);
+            // The program waits for a window. Where that takes longer than its own faults and a later collapse would,
+            // as when a VM's host must back each huge page, the loss is kept to a small share of its time.
+            process
+                .fills
+                .iter_mut()
+                .filter(|fill| fill.moved == began)
+                .for_each(|fill| fill.moved = now);
+            let gib = process.space.pages.huge.share_of(Bytes::mib(1024));
+            let collapse = Duration::from_secs_f64(costs.calibration.collapse.min(1e3) * gib);
+            let saved =
+                process.fault_time.map_or(stall, |each| (each + collapse) * outcomes.len() as u32);
             let loss = (stall + checks.saturating_sub(CHECK.least)).saturating_sub(saved);
             process.rest(Task::Prefault, now + loss * RETRY_PROCESS.ratio);
         } else {

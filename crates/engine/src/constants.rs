@@ -138,6 +138,8 @@ pub const MAX_WINDOW: Bytes = Bytes::mib(64);
 pub const MAX_FILLS: usize = 16;
 /// A window that takes longer than this to fill is large enough.
 pub const WINDOW_TIME: Duration = ms(100);
+/// A prefaulted block that still holds zeros after this long must earn its place as any other.
+pub const LOAN: Duration = ms(2000);
 /// `apply` gives up after this long without progress.
 pub const PATIENCE: Duration = ms(2000);
 

@@ -2,7 +2,7 @@
 
 use crate::Memory;
 use crate::service::{Member, Service};
-use pagefit_core::{Budget, Bytes};
+use pagefit_core::{Budget, Bytes, Percent};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ledger {
@@ -14,6 +14,9 @@ pub struct Ledger {
     pub returnable: Bytes,
     /// What its own budgets allow.
     pub cap: Memory,
+    /// How far it would be below its earlier peak on small pages. Under a percentage budget,
+    /// prefaulting may borrow that: it cannot raise the peak, and what stays unused is split and freed.
+    pub below_peak: Memory,
 }
 
 impl Service {
@@ -46,7 +49,12 @@ impl Service {
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let added = limits.budget.of(small.scale(0.9));
         let cap = Memory { added, huge: limits.huge_budget.map_or(Bytes::MAX, huge) };
-        Ledger { resident, held, returnable, cap }
+        let may_borrow = matches!(limits.budget, Budget::Share(share) if share > Percent::whole(0))
+            && !self.shares_budgets
+            && self.processes().all(|process| process.abilities.split_frees);
+        let below = self.polling.small.1.saturating_sub(self.polling.small.0);
+        let below_peak = Memory { added: below * may_borrow.into(), huge: Bytes::ZERO };
+        Ledger { resident, held, returnable, cap, below_peak }
     }
 
     /// What it may hold at present. `grant` is its part of any budgets that it shares.
@@ -59,10 +67,10 @@ impl Service {
         }
     }
 
-    /// What it may take now, if it did not hold `except`.
+    /// What it may take now, with `extra` to spend besides.
     /// `available` is what the other services leave of the budgets that they share.
-    pub(crate) fn room(&self, available: Memory, except: Memory) -> Memory {
+    pub(crate) fn room(&self, available: Memory, extra: Memory) -> Memory {
         let ledger = self.ledger();
-        self.limit(&ledger).min(available) - (ledger.held - except)
+        self.limit(&ledger).min(available) + extra - ledger.held
     }
 }

@@ -63,6 +63,8 @@ struct Terms {
     dense: Bytes,
     /// Memory that has had no sample since then is cold.
     cold: Duration,
+    /// Whether all that was added fits the budget, with what prefaulting may borrow.
+    may_borrow: bool,
 }
 
 /// What neighbouring blocks have in common. The stalls are for one block.
@@ -124,7 +126,10 @@ impl Process {
                     if block.ours {
                         claims.gain += terms.realised(block.heat.stall + spread);
                     }
-                    if block.retry > terms.now || block.is_held_back() {
+                    if block.retry > terms.now
+                        || block.is_held_back()
+                        || block.ours && terms.may_borrow && block.lent > terms.now
+                    {
                         continue;
                     } else if block.ours && block.may_be_split(&self.abilities) {
                         // Its neighbours' mean, unless its own samples rule that out.
@@ -223,6 +228,7 @@ impl Service {
         for process in self.processes_mut() {
             let size = process.space.pages.huge;
             let terms = Terms {
+                may_borrow: ledger.held.added <= (ledger.cap + ledger.below_peak).added,
                 now,
                 removed: process.removed(costs),
                 break_even: costs.break_even(size, process.age(now), now),
@@ -252,8 +258,8 @@ impl Service {
         if goal == Goal::Observe {
             return claims;
         }
-        // What cannot be given back is spent already.
-        let total = self.limit(&ledger) - (ledger.held - claims.held());
+        // What cannot be given back is spent already, unless it is a window that has been borrowed.
+        let total = self.limit(&ledger) - (ledger.held - claims.held() - ledger.below_peak);
         let mut left = total;
         for (i, count) in allocate(&claims.claims, &[Memory::ALL], total) {
             let ((pid, change), claim) = (claims.changes[i], &claims.claims[i]);

@@ -1,6 +1,7 @@
 //! Follows the sizes of a service's processes, and decides which of them to watch.
 
 use crate::constants::*;
+use crate::ledger::Ledger;
 use crate::process::{Process, Task};
 use crate::service::{Member, Service};
 use crate::{Departure, Extras, Goal, Pid, ProcessReport, Reply, Start, Usage};
@@ -22,6 +23,8 @@ pub struct Polling {
     /// The watched processes in a row that were brief, and those that have been spared since.
     brief: u32,
     spared: u32,
+    /// What the service would hold on small pages at the last poll, and the most at any.
+    pub small: (Bytes, Bytes),
     /// When the service last grew by a tenth, and to what size.
     pub grown: (Duration, Bytes),
 }
@@ -167,7 +170,9 @@ impl Service {
         let growth: Bytes = all.iter().map(|&usage| self.observe_member(usage, now)).sum();
         self.departure = self.departure.or(all.is_empty().then_some(Departure::Ended));
 
-        let resident = self.ledger().resident;
+        let Ledger { resident, held, .. } = self.ledger();
+        let small = resident.saturating_sub(held.added);
+        self.polling.small = (small, small.max(self.polling.small.1));
         self.report.peak_resident = self.report.peak_resident.max(resident);
         let grown = &mut self.polling.grown;
         if resident > grown.1.scale(1.1) {

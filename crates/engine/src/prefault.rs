@@ -4,7 +4,7 @@
 //! touch. So a window of blocks ahead of the fill is made huge, and all of it is charged to the
 //! budget. The block after it, the sentinel, stays small. When the fill arrives there, the window is
 //! inspected, and what the program has written is no longer charged. So the budget holds whatever
-//! the program does, and however late pagefit is.
+//! the program does, and however late pagefit is. Only below the program's earlier peak may a window be larger.
 
 use crate::constants::{MAX_FILLS, MAX_WINDOW, SETTLE, SLOW, WINDOW_TIME};
 use crate::process::{Process, Task};
@@ -18,7 +18,7 @@ use std::time::Duration;
 pub struct Fill {
     sentinel: Address,
     descending: bool,
-    /// The blocks that were made huge and are not yet inspected, and how many there were.
+    /// The blocks that were made huge and are not yet inspected, and how many the last window had.
     pub window: Vec<Address>,
     pub size: u64,
     /// What the sentinel held when the fill was seen there.
@@ -56,12 +56,12 @@ impl Fill {
         if count == 0 {
             return Vec::new();
         }
-        self.window = (0..count as i64).map(|n| self.beyond(n, size)).collect();
         // The empty blocks come first, since they save most.
-        let ahead = self.window[1..].iter().map(|&at| Change::Prefault { at, most: size });
-        let changes = ahead
-            .chain([Change::Prefault { at: self.sentinel, most: size.saturating_sub(used) }])
-            .collect();
+        let ahead =
+            (1..count as i64).map(|n| Change::Prefault { at: self.beyond(n, size), most: size });
+        let sentinel = Change::Prefault { at: self.sentinel, most: size.saturating_sub(used) };
+        let changes = Vec::from_iter(ahead.chain([sentinel]));
+        self.window.extend(changes.iter().map(|change| change.address()));
         (self.sentinel, self.size, self.moved) =
             (self.beyond(count as i64, size), count as u64, now);
         changes
@@ -110,6 +110,16 @@ impl Process {
         }
     }
 
+    /// Until when a fill is likely to need its next window, which other changes would delay.
+    pub fn filling_until(&self) -> Duration {
+        self.fills
+            .iter()
+            .filter(|fill| fill.size > 1)
+            .map(|fill| fill.moved + SETTLE)
+            .max()
+            .unwrap_or_default()
+    }
+
     /// Takes the page tables of each sentinel.
     pub fn observe_sentinels(&mut self, seen: &[(memory::Fill, Option<Bytes>)], now: Duration) {
         let (space, mut seen, mut any_moved) = (&self.space, seen.iter(), false);
@@ -150,7 +160,13 @@ impl Process {
             return (!blocks.is_empty() && now >= self.retry)
                 .then_some(Request::Inspect { blocks, zeros: false });
         };
-        let request = match std::mem::take(&mut fill.window) {
+        // The fill does not wait, so the inspection is left for later while there is room without it.
+        let is_short = room.added < (self.space.pages.huge * (2 * fill.size)).min(MAX_WINDOW);
+        fill.window.retain(|&at| {
+            self.space.block(at).is_some_and(|b| b.is_worth_inspecting(self.space.pages))
+        });
+        let window = if is_short { std::mem::take(&mut fill.window) } else { Vec::new() };
+        let request = match window {
             blocks if blocks.is_empty() => {
                 let changes = fill.advance(&self.space, room, only_planned, now);
                 (!changes.is_empty()).then_some(Request::Change { changes, limit: SLOW })

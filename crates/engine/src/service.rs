@@ -191,9 +191,11 @@ impl Service {
             }),
             // A burst of samples would go on for as long as the changes take.
             Task::Change if process.queue.is_empty() || is_bursting => NEVER,
-            Task::Change => {
-                process.retry.max(self.throttle.next).max(self.planned.unwrap_or_default())
-            }
+            Task::Change => process
+                .retry
+                .max(process.filling_until())
+                .max(self.throttle.next)
+                .max(self.planned.unwrap_or_default()),
             Task::Prefault if self.settings.limits.stall_limit.is_some() => {
                 process.due(task).max(self.throttle.next)
             }
@@ -345,12 +347,15 @@ impl Service {
     }
 
     fn begin(&mut self, task: Task, pid: Pid, context: &mut Context) -> Option<Request> {
-        let (now, room, slowdown) =
-            (context.now, self.room(context.available, Memory::NONE), self.slowdown(context.now));
+        let (now, slowdown) = (context.now, self.slowdown(context.now));
         let code = self.settings.code.is_some() || self.settings.goal == Goal::Record;
-        // Hints choose anew what to do with the room that they have reserved.
-        let reserved = self.process_mut(pid)?.hints.reserved;
-        let room = if task == Task::Hint { self.room(context.available, reserved) } else { room };
+        let extra = match task {
+            // Hints choose anew what to do with the room that they have reserved.
+            Task::Hint => self.process_mut(pid)?.hints.reserved,
+            Task::Prefault => self.ledger().below_peak,
+            _ => Memory::NONE,
+        };
+        let room = self.room(context.available, extra);
         let budget = self.ledger().cap.added;
         let keeps_journal = self.settings.start != Start::Launched && self.changes_memory();
         let (limit, member) = (self.stall_limit(), self.members.get_mut(&pid)?);

@@ -69,6 +69,8 @@ pub struct Block {
     /// Whether pagefit made it huge.
     pub ours: bool,
     pub is_shared: bool,
+    /// Until when it is left to the fill that it was prefaulted for. A table is often cleared first.
+    pub lent: Duration,
     /// The memory in it that pagefit added, and that the program is not known to use.
     pub added: Bytes,
     pub skipped: Option<SkipReason>,

@@ -50,6 +50,8 @@ struct Executor<'a> {
     hints: Option<&'a Hints>,
     pages: PageSizes,
     may_prefault: bool,
+    /// A window lies in one mapping, so one check serves all of it.
+    has_prefaulted: bool,
     /// The time that went to writing files out, which stalls no one.
     aside: Duration,
 }
@@ -141,12 +143,12 @@ impl Executor<'_> {
         if is_ahead {
             // A read from outside fails where a userfaultfd would be asked, and a prefault would ask it.
             let ends = [at, block.end - self.pages.base];
-            ends.iter()
-                .all(|&page| self.process.read(page, &mut [0]))
-                .then_some(())
-                .ok_or(SkipReason::Userfaultfd)?;
-            // A collapse needs one page, and fails in a block in which pages keep arriving.
-            self.batch.prefault(if added == size { Range::at(at, self.pages.base) } else { block });
+            let is_readable =
+                self.has_prefaulted || ends.iter().all(|&page| self.process.read(page, &mut [0]));
+            self.has_prefaulted = is_readable.then_some(true).ok_or(SkipReason::Userfaultfd)?;
+            // A collapse needs one page. It fails where pages keep arriving, so a block that the program
+            // is in gets all.
+            self.batch.prefault(if most == size { Range::at(at, self.pages.base) } else { block });
         }
         match self.collapse_lifting(block, lift) {
             Err(Refusal::Skipped(reason @ (SkipReason::Refused | SkipReason::MemoryLimit))) => {
@@ -272,6 +274,7 @@ impl Target {
             hints: self.hints.as_ref(),
             pages: self.pages,
             may_prefault: capabilities.prefault,
+            has_prefaulted: false,
             aside: Duration::ZERO,
         };
         let (mut outcomes, mut failure, mut stall) = (Vec::new(), None, Duration::ZERO);

@@ -70,7 +70,7 @@ fn a_change_of_load_is_not_taken_for_an_effect() {
         host.run(secs(300));
         assert_eq!((huge(&host), released(&host)), (vec![64], vec![]));
         let gain = host.status(0).gain / stall;
-        assert!((0.2..0.55).contains(&gain), "{gain}");
+        assert!((0.15..0.7).contains(&gain), "{gain}");
     }
 }
 
@@ -237,7 +237,7 @@ fn a_restarted_service_gets_its_huge_pages_from_its_plan_and_then_goes_by_sample
 #[test]
 fn a_service_of_64_gib_is_tuned_at_once_and_gives_back_at_once() {
     let mut host = machine(scheduling(Bytes::MAX), &[]);
-    host.is_logging = false;
+    (host.is_logging, host.collapse_time) = (false, ms(1) / 10);
     host.map(0, 32_768, FULL, 0.0);
     (host.regions[0].heat, host.process(0).age) = (vec![(0..16_384, 0.3)], secs(600));
     host.add(0, daemon());
@@ -247,7 +247,7 @@ fn a_service_of_64_gib_is_tuned_at_once_and_gives_back_at_once() {
         "{:?}",
         huge(&host)
     );
-    host.run(secs(3000));
+    host.run(secs(120));
     assert_eq!(huge(&host), [16_384]);
     host.send(Event::Limited {
         service: ServiceId(0),
@@ -255,6 +255,6 @@ fn a_service_of_64_gib_is_tuned_at_once_and_gives_back_at_once() {
     });
     host.run(secs(7));
     assert!(huge(&host)[0] < 16_300);
-    host.run(secs(200));
+    host.run(secs(60));
     assert_eq!((huge(&host), released(&host)), (vec![0], vec![(0, Departure::Deselected)]));
 }

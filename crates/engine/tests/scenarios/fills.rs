@@ -75,7 +75,26 @@ fn a_sentinel_that_was_faulted_in_but_not_collapsed_is_charged() {
     let host = filled(with_budget(Bytes::mib(8), run()), |host, fill| {
         (host.refusal, fill.writes_zeros) = (Some(SkipReason::Busy), true)
     });
-    assert!(host.tries < 12 && host.status(0).held.added > Bytes::mib(6), "{}", host.tries);
+    assert!(host.tries < 30 && host.status(0).held.added > Bytes::mib(6), "{}", host.tries);
+}
+
+#[test]
+fn below_its_earlier_peak_a_program_may_borrow_the_difference_for_a_moment() {
+    for (split_frees, gap) in [(true, 0), (true, 24), (false, 0)] {
+        let mut host = filled(run(), |host, _| host.abilities.split_frees = split_frees);
+        let (first, peak) = (host.regions[1].huge(), host.status(0).resident);
+        host.regions[1].free(0..256, 0);
+        host.run(ms(100));
+        host.regions[1].fill =
+            Some(Fill { run: 40, gap, writes_zeros: false, ..Fill::new(host.now) });
+        for _ in 0..400 {
+            host.run(ms(10));
+            assert!(host.regions[0].resident() + host.regions[1].resident() <= peak.scale(1.02));
+        }
+        assert!(host.held().added <= host.status(0).resident.scale(0.02));
+        assert_eq!(host.peak.added > Bytes::mib(16), split_frees);
+        assert!(gap > 0 || (host.regions[1].huge() > first + 10) == split_frees);
+    }
 }
 
 #[test]

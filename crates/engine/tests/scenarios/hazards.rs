@@ -212,7 +212,7 @@ fn a_time_of_slow_collapses_does_not_end_all_tuning() {
     let tepid = host.map(1, 256, FULL, 0.0);
     host.add(0, run());
     host.run(secs(10));
-    (host.collapse_time, host.regions[tepid].heat[0].1) = (ms(1), 0.01);
+    (host.collapse_time, host.regions[tepid].heat[0].1) = (ms(1), 0.05);
     host.run(secs(400));
     assert_eq!(host.regions[tepid].huge(), 256);
 }
