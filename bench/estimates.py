@@ -28,6 +28,7 @@ PROGRAMS = {
     "gzip": "gzip -nc large.txt",
     "SQLite": f"sqlite3 :memory: '{SQLITE_QUERY}'",
 }
+CALIBRATED = "env PAGEFIT_CALIBRATION=cache/calibration"
 QUIET = "sh -c 'exec \"$@\" >/dev/null' sh"
 
 
@@ -66,7 +67,7 @@ def main() -> None:
             saved += savings(command, options.rounds - len(saved), folder)
             if options.log:
                 options.log.write_text(json.dumps(log))
-            record = f"env PAGEFIT_CALIBRATION=cache/calibration ./pagefit record --json -o profile -- {QUIET} {command}"
+            record = f"{CALIBRATED} ./pagefit record --json -o profile -- {QUIET} {command}"
             verdict = json.loads(shell(record, folder))
             margin = student(len(saved) - 1) * stdev(saved) / len(saved) ** 0.5
             row(
