@@ -41,6 +41,7 @@ lint-rust: toolchain
 lint-scripts: $(VENV)/installed
 	@tools/install shellcheck
 	shellcheck $(SCRIPTS)
+	/usr/bin/python3 crates/pagefit/tests/circles.py
 	$(VENV)/bin/ruff check --quiet $(PYTHON)
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
 	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench packaging/image
@@ -122,7 +123,7 @@ bench-engine: toolchain
 	cargo bench --locked -p pagefit-engine
 
 bench-planner: build
-	cargo bench --locked -p pagefit-core
+	cargo bench --locked -p pagefit-planner
 
 experiments:
 	@tools/install python3

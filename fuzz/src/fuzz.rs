@@ -1,14 +1,15 @@
 //! Feeds the parser that `PARSER` names, and then uses what it read.
 #![no_main]
 
-use pagefit_core::plan::Plan;
-use pagefit_core::planner::{self, Request};
-use pagefit_core::profile::Profile;
-use pagefit_core::{Bytes, PageSizes, Tlb, journal};
 use pagefit_elf::{Aligned, Elf, Padding};
 use pagefit_engine::verdict;
+use pagefit_import::{perf_data, spe, text};
 use pagefit_linux::{maps, pmu, process::Stat};
-use pagefit_sample::{decode, perf_data, spe, text};
+use pagefit_planner::{self as planner, Request};
+use pagefit_sample::decode;
+use pagefit_types::plan::Plan;
+use pagefit_types::profile::Profile;
+use pagefit_types::{Bytes, PageSizes, Tlb, journal};
 use std::io::Cursor;
 use std::sync::LazyLock;
 

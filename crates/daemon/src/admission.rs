@@ -4,13 +4,13 @@ use crate::config::{Mode, Treatment};
 use crate::identity::Identity;
 use crate::pods::Pod;
 use crate::{BACK_OFF, Daemon, Service};
-use pagefit_core::Bytes;
 use pagefit_engine::{Event, Goal, HOLD_BACK, ServiceId, Settings, Start, WORTH_WATCHING};
 use pagefit_linux::launch::TUNER;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Pid, cgroup, root};
 use pagefit_runtime::{Journaling, MAX_MEMBERS, Tree};
 use pagefit_sample::sampler::Source;
+use pagefit_types::Bytes;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -41,6 +41,10 @@ fn is_under_pagefit(process: &ProcDir) -> bool {
 impl Daemon {
     fn pod_of(&self, who: &Identity) -> Option<Pod> {
         self.pods.as_ref()?.get(&cgroup::pod(&who.cgroup)?)
+    }
+
+    fn workload_of(&self, who: &Identity) -> Option<String> {
+        Some(self.pod_of(who)?.workload)
     }
 
     pub(crate) fn treatment(&self, who: &Identity) -> Treatment {
@@ -93,9 +97,9 @@ impl Daemon {
     }
 
     fn adopt(&mut self, identity: Identity, members: Vec<ProcDir>, mode: Mode) -> Option<()> {
-        let (top, pod) = (eldest(&identity, members.first()?)?, self.pod_of(&identity));
+        let (top, workload) = (eldest(&identity, members.first()?)?, self.workload_of(&identity));
         let (label, plan_name) =
-            (identity.label(pod.as_ref()), identity.plan_name(&top, pod.as_ref()));
+            (identity.label(workload.as_deref()), identity.plan_name(&top, workload.as_deref()));
         let journal =
             match (mode == Mode::Tune).then(|| self.journals.take_or_explain(&top)).transpose() {
                 Ok(journal) => journal,
@@ -211,7 +215,8 @@ impl Daemon {
             };
             let Some(process) = self.join(process, &who) else { continue };
             let is_wanted = self.has_room_for(&who) && self.treatment(&who).mode == Mode::Tune;
-            let name = is_wanted.then(|| who.plan_name(&process, self.pod_of(&who).as_ref()));
+            let name =
+                is_wanted.then(|| who.plan_name(&process, self.workload_of(&who).as_deref()));
             if name.flatten().is_some_and(|name| self.plans.has(&name)) {
                 self.adopt(who, vec![process], Mode::Tune);
                 self.expects_restart = Duration::ZERO;

@@ -1,8 +1,8 @@
 //! The daemon's settings, and what they say about one service.
 
 use crate::identity::Identity;
-use pagefit_core::{Budget, Bytes, Percent, parse_duration, parse_stall_limit, text};
 use pagefit_linux::cgroup;
+use pagefit_types::{Budget, Bytes, Percent, parse_duration, parse_stall_limit, text};
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
 use std::fs::File;

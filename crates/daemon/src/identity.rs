@@ -1,10 +1,9 @@
 //! What makes processes one service. See the trust model in docs/daemon.md.
 
-use crate::pods::Pod;
-use pagefit_core::profile::file_name;
-use pagefit_core::working_set::digest;
 use pagefit_linux::cgroup;
 use pagefit_linux::process::ProcDir;
+use pagefit_types::profile::file_name;
+use pagefit_types::working_set::digest;
 use rustix::fs::{AtFlags, OFlags, StatxFlags, makedev, statx};
 use std::io::Read;
 
@@ -54,21 +53,21 @@ impl Identity {
     }
 
     /// What stays the same over restarts, and tells the services of one interpreter apart.
-    fn scope<'a>(&'a self, pod: Option<&'a Pod>) -> Option<&'a str> {
+    fn scope<'a>(&'a self, workload: Option<&'a str>) -> Option<&'a str> {
         let unit = || cgroup::unit(&self.cgroup).filter(|unit| unit.ends_with(".service"));
-        pod.map(|pod| &*pod.workload).or_else(unit)
+        workload.or_else(unit)
     }
 
     /// For logs and metrics. It is short, and has no character that means anything in either.
-    pub fn label(&self, pod: Option<&Pod>) -> String {
-        let name = self.scope(pod).into_iter().chain([self.program_name()]);
+    pub fn label(&self, workload: Option<&str>) -> String {
+        let name = self.scope(workload).into_iter().chain([self.program_name()]);
         let safe =
             |c: char| if c.is_ascii_alphanumeric() || "._-+@/".contains(c) { c } else { '_' };
         name.collect::<Vec<_>>().join("/").chars().take(MAX_LABEL).map(safe).collect()
     }
 
     /// The name of its plan. Anyone can copy a build ID, so the users and the scope are in it too.
-    pub fn plan_name(&self, process: &ProcDir, pod: Option<&Pod>) -> Option<String> {
+    pub fn plan_name(&self, process: &ProcDir, workload: Option<&str>) -> Option<String> {
         let (file, mut head) =
             (process.file(&process.live("exe"), OFlags::RDONLY).ok()?, Vec::new());
         file_id(&file).filter(|&id| id == self.file)?;
@@ -78,8 +77,10 @@ impl Identity {
             None => digest(head),
         };
         // A digest that resists forgery, since a pod's owner chooses its name.
-        let scope =
-            ring::digest::digest(&ring::digest::SHA256, self.scope(pod).unwrap_or("").as_bytes());
+        let scope = ring::digest::digest(
+            &ring::digest::SHA256,
+            self.scope(workload).unwrap_or("").as_bytes(),
+        );
         let scope: String = scope.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
         Some(format!("{}-{}-{build}-{scope}.plan", self.users.0, self.users.1))
     }

@@ -17,13 +17,12 @@ use config::{Config, Mode};
 use discovery::Discovery;
 use http::Board;
 use identity::Identity;
-use metrics::Troubles;
-use pagefit_core::Bytes;
-use pagefit_core::plan::Plan;
 use pagefit_engine::{Action, Departure, Event, Limits, Memory, Scheduling, ServiceId};
 use pagefit_linux::{cgroup, process, root};
 use pagefit_runtime::Runtime;
 use pagefit_runtime::journal::Journals;
+use pagefit_types::Bytes;
+use pagefit_types::plan::Plan;
 use plans::Plans;
 use pods::Pods;
 use std::collections::BTreeMap;
@@ -52,6 +51,13 @@ struct Service {
     limits: Limits,
     /// The last obstacle that was logged.
     told: Option<String>,
+}
+
+#[derive(Default)]
+struct Troubles {
+    is_pressed: bool,
+    is_config_refused: bool,
+    is_save_failing: bool,
 }
 
 pub struct Daemon {

@@ -1,7 +1,7 @@
 //! The daemon's figures, in Prometheus's text format.
 
 use crate::config::Mode;
-use crate::{Daemon, Service};
+use crate::{Daemon, Service, Troubles};
 use pagefit_engine::{Memory, Status};
 use pagefit_linux::process;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
@@ -10,13 +10,6 @@ use std::sync::atomic::AtomicU64;
 
 type Gauges = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
 type Figure = fn(&Service, &Status) -> f64;
-
-#[derive(Default)]
-pub struct Troubles {
-    pub is_pressed: bool,
-    pub is_config_refused: bool,
-    pub is_save_failing: bool,
-}
 
 const OF_SERVICES: [(&str, &str, Figure); 8] = [
     ("processes", "Its processes that are followed", |_, s| s.processes as f64),

@@ -1,8 +1,8 @@
 //! The plans that the daemon remembers, in a folder that only it may write.
 
 use crate::Error;
-use pagefit_core::plan::Plan;
 use pagefit_runtime::journal::make_private;
+use pagefit_types::plan::Plan;
 use rustix::fs::{FlockOperation, flock};
 use std::collections::BTreeMap;
 use std::fs::{self, File};

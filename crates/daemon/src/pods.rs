@@ -2,7 +2,7 @@
 
 use crate::config::{Mode, Treatment};
 use crate::error::{ApiError, Error};
-use pagefit_core::Budget;
+use pagefit_types::Budget;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::io::{BufReader, Read};

@@ -5,7 +5,7 @@ use crate::Text;
 use crate::headers::{Elf, ElfError, addresses, distance, malformed, offsets, size_in_file};
 use object::elf::{self, ProgramHeader64};
 use object::{LittleEndian as LE, U64, bytes_of, bytes_of_mut, bytes_of_slice};
-use pagefit_core::{Address, Bytes, PageSizes};
+use pagefit_types::{Address, Bytes, PageSizes};
 use std::io::{self, Read, Write};
 
 /// What may fill the huge pages at the ends of the code.

@@ -2,7 +2,7 @@
 
 use crate::headers::{Elf, addresses, distance};
 use object::LittleEndian as LE;
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -3,8 +3,8 @@
 use object::LittleEndian as LE;
 use object::elf::{FileHeader64, PF_R, PF_W, PF_X, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
-use pagefit_core::{Bytes, PageSizes};
 use pagefit_elf::{Elf, ElfError, Obstacle, Padding};
+use pagefit_types::{Bytes, PageSizes};
 use proptest::prelude::*;
 use std::collections::BTreeMap;
 use std::io::Cursor;

@@ -6,8 +6,8 @@
 //! Huge pages that exist make claims too. One that loses is split, and that is the only way in which
 //! a page makes room for a hotter one, or a shrunken budget is met.
 
-use pagefit_core::Bytes;
-use pagefit_core::journal::Entry;
+use pagefit_types::Bytes;
+use pagefit_types::journal::Entry;
 use serde::{Deserialize, Serialize};
 use std::{iter::Sum, ops};
 

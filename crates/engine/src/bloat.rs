@@ -8,8 +8,8 @@ use crate::Change;
 use crate::constants::{CHANCE, HALF_LIFE, RETRY_BLOCK, back_off};
 use crate::process::{Process, Task};
 use crate::space::{Block, Vma};
-use pagefit_core::memory::{Advice, Fill};
-use pagefit_core::{Address, Bytes, PageSizes};
+use pagefit_types::memory::{Advice, Fill};
+use pagefit_types::{Address, Bytes, PageSizes};
 use std::time::Duration;
 
 /// This many sparse blocks are read again before their mapping is stopped.

@@ -5,8 +5,8 @@ use crate::process::{Process, Task};
 use crate::service::{Context, Service};
 use crate::space::Block;
 use crate::{Abilities, Change, Failure, Memory, Outcome, Pid, Reply};
-use pagefit_core::Bytes;
-use pagefit_core::memory::SkipReason;
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 use std::time::Duration;
 
 impl Block {

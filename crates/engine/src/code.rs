@@ -1,15 +1,15 @@
 //! Follows where a process's instruction samples fall, and claims huge pages for the hot regions.
 
 use crate::constants::{NEVER, back_off};
-use crate::planning::Claims;
-use crate::process::Process;
 use crate::report::{CodeReport, LeftSmall};
 use crate::space::AddressSpace;
-use crate::{Change, CodeVma, Goal, Memory, Outcome, Settings};
-use pagefit_core::code::{self, CodePlan, CodeSkipReason, LEAST_SECONDS, Occupancy};
-use pagefit_core::memory::SkipReason;
-use pagefit_core::profile::{Sample, file_name};
-use pagefit_core::{Address, Bytes, Range};
+use crate::{Change, CodeVma, Memory, Outcome};
+use pagefit_types::code::Threshold;
+use pagefit_types::code::{self, CodePlan, CodeSkipReason, LEAST_SECONDS, Occupancy};
+use pagefit_types::memory::SkipReason;
+use pagefit_types::profile::{Sample, file_name};
+use pagefit_types::tlb::CodeTlb;
+use pagefit_types::{Address, Bytes, Range};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -219,45 +219,34 @@ impl Code {
         report.left_small.sort_by_key(|part| std::cmp::Reverse(part.samples));
         has_room.then_some(report)
     }
-}
 
-impl Process {
-    /// Takes the page tables of some regions, and judges those by the occupancy threshold.
-    pub fn observe_code(
+    /// The regions that are worth a huge page: whether each is a file's, its seconds, and its memory.
+    pub fn wanted(&self) -> impl Iterator<Item = (Address, bool, f64, Bytes)> {
+        let wanted = self.regions.iter().filter(|(_, region)| region.is_wanted);
+        wanted.map(|(&at, region)| (at, region.inode != 0, region.seconds, region.seen.resident))
+    }
+
+    pub fn observe_region(&mut self, at: Address, seen: Occupancy) {
+        self.regions.entry(at).and_modify(|region| region.seen = seen);
+    }
+
+    /// Judges regions by the occupancy threshold. Returns those that are to be mapped again.
+    pub fn judge(
         &mut self,
         inspected: &[Address],
-        seen: &[Option<Occupancy>],
-        settings: &Settings,
-    ) {
-        let Code { regions, vmas, .. } = &mut self.code;
-        for (&at, seen) in inspected.iter().zip(seen).filter_map(|(at, seen)| Some((at, (*seen)?)))
-        {
-            // Before Linux 6.7 only pagefit's own record says what is huge.
-            let seen = Occupancy {
-                huge: seen.huge || self.space.block(at).is_some_and(|b| b.huge),
-                ..seen
-            };
-            regions.entry(at).and_modify(|region| region.seen = seen);
-            if let Some(vma) = vma_at(vmas, at).filter(|_| settings.goal == Goal::Record) {
-                self.recorder.observe_code(vma, at, seen);
-            }
-        }
-        let Some(threshold) = settings.code.filter(|_| self.abilities.collapse) else { return };
+        tlb: CodeTlb,
+        threshold: Threshold,
+    ) -> Vec<Address> {
+        let (regions, mut remaps) = (&mut self.regions, Vec::new());
         let mut hot = Vec::from_iter(regions.iter_mut().filter(|(_, region)| region.is_hot()));
         hot.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
-        let admitted = code::admit(
-            Vec::from_iter(hot.iter().map(|(_, r)| r.seen)),
-            self.abilities.code_tlb,
-            threshold,
-        );
+        let admitted = code::admit(Vec::from_iter(hot.iter().map(|(_, r)| r.seen)), tlb, threshold);
         for ((&at, region), is_admitted) in hot.into_iter().zip(admitted) {
             if !inspected.contains(&at) || region.seen.huge || region.refusals == REFUSALS {
                 region.is_wanted &= !region.seen.huge;
             } else if region.added.is_some() {
                 // The kernel left this process its small mappings, or cannot say that it did not.
-                self.queue.extend(
-                    (!self.queue.contains(&Change::Remap(at))).then_some(Change::Remap(at)),
-                );
+                remaps.push(at);
             } else {
                 region.is_wanted = is_admitted || region.is_planned;
                 let earlier = region.skipped.filter(|&reason| reason != CodeSkipReason::Threshold);
@@ -265,24 +254,6 @@ impl Process {
                     if region.is_wanted { earlier } else { Some(CodeSkipReason::Threshold) };
             }
         }
-    }
-
-    /// There is little code and the user has asked for it, so it comes before any data. Generated code
-    /// is private memory, and is claimed as data is.
-    pub fn claim_code(&mut self, claims: &mut Claims) {
-        let huge = self.space.pages.huge;
-        for (&at, region) in self.code.regions.iter().filter(|(_, region)| region.is_wanted) {
-            let most = huge.saturating_sub(region.seen.resident);
-            if region.inode == 0 {
-                self.space.update(at, |block| block.planned = Some(0));
-            } else {
-                claims.push(
-                    1.0 + region.seconds,
-                    Memory { added: most, huge },
-                    self.report.pid,
-                    Change::CollapseFile { at, most },
-                );
-            }
-        }
+        remaps
     }
 }

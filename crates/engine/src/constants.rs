@@ -1,6 +1,6 @@
 //! Every tuning constant of the engine, with its unit and its reason.
 
-use pagefit_core::Bytes;
+use pagefit_types::Bytes;
 use std::time::Duration;
 
 const fn ms(count: u64) -> Duration {

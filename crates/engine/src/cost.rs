@@ -1,8 +1,8 @@
 //! The one cost model: what a huge page saves, and what it costs to make, both in seconds.
 
 use crate::constants::{CHANCE, COST_HALF_LIFE, HORIZON};
-use pagefit_core::Bytes;
-use pagefit_core::profile::Calibration;
+use pagefit_types::Bytes;
+use pagefit_types::profile::Calibration;
 use std::time::Duration;
 
 const GIB: Bytes = Bytes::mib(1024);

@@ -5,12 +5,11 @@
 //! others lack huge pages, only if no sample shows it in use, and ever more rarely if it is.
 
 use crate::constants::{CHANCE, COLD_AND_WARM, PER_ROUND, RETRY_DEMOTION, ROUND};
-use crate::process::{Process, Task};
 use crate::space::AddressSpace;
 use crate::{Change, Request};
-use pagefit_core::hints::LAST_RANK;
-use pagefit_core::memory::SkipReason;
-use pagefit_core::{Address, Bytes, GROUP, PageSizes, Range};
+use pagefit_types::hints::LAST_RANK;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::{Address, Bytes, GROUP, PageSizes, Range};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -70,30 +69,32 @@ impl Demotion {
         let groups = self.groups.range(range.start.align_down(self.size)..range.end);
         groups.filter(|(_, group)| group.is_demoted).map(|(&at, _)| Range::at(at, self.size))
     }
-}
 
-impl Process {
-    pub fn probe(&mut self, now: Duration) -> Request {
-        let Demotion { size, groups, marks_next } = &mut self.demotion;
+    pub fn probe(&mut self, space: &AddressSpace, now: Duration) -> Request {
+        let Demotion { size, groups, marks_next } = self;
         if !std::mem::take(marks_next) {
             return Request::ReadIdle;
         }
         let everything = Range::new(Address(0), Address(u64::MAX));
         let mut starts =
-            Vec::from_iter(demotable(&self.space, everything).map(|at| at.align_down(*size)));
+            Vec::from_iter(demotable(space, everything).map(|at| at.align_down(*size)));
         starts.dedup();
         let due = starts.into_iter().filter(|&at| groups.entry(at).or_default().next_probe <= now);
         Request::MarkIdle(
-            due.take(PER_ROUND.0)
-                .flat_map(|at| demotable(&self.space, Range::at(at, *size)))
-                .collect(),
+            due.take(PER_ROUND.0).flat_map(|at| demotable(space, Range::at(at, *size))).collect(),
         )
     }
 
-    /// `probed` says, in address order, whether each probed block was touched.
-    pub fn end_round(&mut self, probed: &[(Address, bool)], is_short: bool, now: Duration) {
-        let (space, size, mut demotions) = (&mut self.space, self.demotion.size, 0);
-        self.demotion.groups.retain(|&start, group| {
+    /// `probed` says, in address order, whether each probed block was touched. Returns the demotions.
+    pub fn end_round(
+        &mut self,
+        space: &mut AddressSpace,
+        probed: &[(Address, bool)],
+        is_short: bool,
+        now: Duration,
+    ) -> Vec<Change> {
+        let (size, mut demotions, mut changes) = (self.size, 0, Vec::new());
+        self.groups.retain(|&start, group| {
             let range = Range::at(start, size);
             let bits = range.overlapping(probed, |&(at, _)| Range::at(at, Bytes(1)));
             let is_sampled = f64::from(std::mem::take(&mut group.samples)) >= CHANCE;
@@ -114,7 +115,7 @@ impl Process {
                 if is_short && 1.0 - group.idleness < COLD_AND_WARM.0 && demotions < PER_ROUND.1 {
                     (group.is_demoted, group.next_probe, demotions) =
                         (true, now + RETRY_DEMOTION, demotions + 1);
-                    self.queue.extend(demotable(space, range).map(Change::Demote));
+                    changes.extend(demotable(space, range).map(Change::Demote));
                     space.blocks[span.clone()]
                         .iter_mut()
                         .for_each(|b| (b.hint_rank, b.skipped) = (None, Some(SkipReason::Cold)));
@@ -122,15 +123,7 @@ impl Process {
             }
             !span.is_empty()
         });
-        self.demotion.marks_next = is_short;
-        self.want(Task::Probe, if is_short { now } else { now + ROUND });
-        if demotions > 0 {
-            // The hint for small pages must stand first, or the kernel would promote them again.
-            self.rest(Task::Hint, Duration::ZERO);
-            self.want(Task::Hint, Duration::ZERO);
-        }
-        if is_short {
-            self.want(Task::Flags, now);
-        }
+        self.marks_next = is_short;
+        changes
     }
 }

@@ -3,72 +3,21 @@
 //! A hint for huge pages is left to promotion, which adds no memory. Faults follow it only where a
 //! plan says that the mapping fills, and only as far as the budget could pay for all of them.
 
+use crate::constants::ROUND;
 use crate::constants::{CHANCE, FULL, IN_TRANSIT};
-use crate::process::Process;
+use crate::process::{Process, Task};
 use crate::space::{Block, Vma};
+use crate::standing_hints::Hints;
 use crate::{Memory, Request, Scan};
-use pagefit_core::hints::{Hint, LAST_RANK, Sheet};
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::{Residency, SkipReason};
-use pagefit_core::{Address, Bytes, GROUP, Range};
-use std::collections::{BTreeMap, BTreeSet};
+use pagefit_types::hints::{Hint, LAST_RANK, Sheet};
+use pagefit_types::memory::{Residency, SkipReason};
+use pagefit_types::{Address, Bytes, GROUP, Range};
+use std::collections::BTreeMap;
 use std::time::Duration;
-
-#[derive(Default)]
-pub struct Hints {
-    /// The hints that an earlier pagefit left, and whether it handed the process to the BPF policy.
-    inherited: Vec<Hint>,
-    is_delegated: bool,
-    /// The blocks that those may make huge yet.
-    expected: BTreeSet<Address>,
-    /// The blocks that are hinted as huge and are not so yet, each with what a fault may add there.
-    awaited: BTreeMap<Address, Bytes>,
-    pub reserved: Memory,
-    /// The blocks that would be hinted as huge if there were room.
-    refused: BTreeSet<Address>,
-    pub is_near_limit: bool,
-}
 
 /// Two ranks for each halving of the gain.
 pub fn rank_for(gain: f64) -> u16 {
     (-2.0 * gain.log2()).clamp(0.0, f64::from(LAST_RANK - 1)) as u16
-}
-
-impl Hints {
-    pub fn new(journal: &[Entry]) -> Self {
-        let inherited = journal.iter().filter_map(Entry::hint).collect();
-        Self { inherited, is_delegated: journal.contains(&Entry::Delegated), ..Self::default() }
-    }
-
-    /// Takes a block that the journal lists, and that is not huge. Returns whether it may become so.
-    pub fn expect(&mut self, at: Address) -> bool {
-        (self.is_delegated || self.inherited.iter().any(|hint| hint.range.contains(at)))
-            && self.expected.insert(at)
-    }
-
-    pub fn awaits(&self, at: Address) -> bool {
-        self.awaited.contains_key(&at)
-    }
-
-    /// The blocks that the kernel may make huge on pagefit's word.
-    pub fn promised(&self) -> impl Iterator<Item = Address> {
-        self.awaited.keys().chain(&self.expected).copied()
-    }
-
-    pub fn arrived(&mut self, at: Address, huge: Bytes) {
-        self.expected.remove(&at);
-        self.reserved = self.reserved
-            - self.awaited.remove(&at).map_or(Memory::NONE, |added| Memory { added, huge });
-    }
-
-    /// Why a small block is so, if hints account for it.
-    pub fn explain(&self, at: Address) -> Option<SkipReason> {
-        let scarcity =
-            if self.is_near_limit { SkipReason::MemoryLimit } else { SkipReason::HugeBudget };
-        self.awaits(at)
-            .then_some(SkipReason::Hinted)
-            .or(self.refused.contains(&at).then_some(scarcity))
-    }
 }
 
 impl Process {
@@ -256,6 +205,21 @@ impl Process {
         match standing {
             Some(standing) => self.report.note_hints(&standing),
             None => (self.abilities.hints, self.hints) = (false, Hints::default()),
+        }
+    }
+
+    /// Takes the access bits of a round of probes.
+    pub fn observe_idle(&mut self, probed: &[(Address, bool)], is_short: bool, now: Duration) {
+        let demotions = self.demotion.end_round(&mut self.space, probed, is_short, now);
+        self.want(Task::Probe, if is_short { now } else { now + ROUND });
+        if !demotions.is_empty() {
+            // The hint for small pages must stand first, or the kernel would promote them again.
+            self.rest(Task::Hint, Duration::ZERO);
+            self.want(Task::Hint, Duration::ZERO);
+        }
+        self.queue.extend(demotions);
+        if is_short {
+            self.want(Task::Flags, now);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Memory;
 use crate::service::{Member, Service};
-use pagefit_core::{Budget, Bytes, Percent};
+use pagefit_types::{Budget, Bytes, Percent};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ledger {

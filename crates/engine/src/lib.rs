@@ -8,17 +8,20 @@
 //! | why a block became huge | `planning.rs` |
 //! | what is counted against the budgets | `ledger.rs` |
 //! | what the engine and its host say to each other | `protocol.rs` |
-//! | what is done when | `service.rs` |
+//! | what is done when | `service.rs` and `tasks.rs` |
 //! | where a number comes from | `constants.rs` |
 #![forbid(unsafe_code)]
 
 mod allocator;
 mod bloat;
 mod changes;
+mod claims;
 mod code;
 mod constants;
 mod cost;
 mod demotion;
+mod describing;
+mod fill;
 mod hints;
 mod ledger;
 mod planning;
@@ -34,6 +37,9 @@ mod service;
 mod settings;
 mod sharing;
 mod space;
+mod standing;
+mod standing_hints;
+mod tasks;
 mod throttle;
 mod trial;
 pub mod verdict;
@@ -47,8 +53,8 @@ pub use throttle::Throttle;
 
 use constants::NEVER;
 use cost::CostModel;
-use pagefit_core::Bytes;
-use pagefit_core::profile::Calibration;
+use pagefit_types::Bytes;
+use pagefit_types::profile::Calibration;
 use service::{Context, Service};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

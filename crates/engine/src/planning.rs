@@ -13,41 +13,17 @@
 //! The one other way to a huge page is `prefault.rs`, for blocks that are still empty.
 
 use crate::allocator::{Claim, allocate};
+use crate::claims::Claims;
 use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
 use crate::cost::{CostModel, Heat};
 use crate::hints::rank_for;
 use crate::process::Process;
 use crate::service::Service;
 use crate::space::{Block, Vma};
-use crate::{Change, Goal, Memory, Pid};
-use pagefit_core::Bytes;
-use pagefit_core::memory::{Advice, SkipReason};
+use crate::{Change, Goal, Memory};
+use pagefit_types::Bytes;
+use pagefit_types::memory::{Advice, SkipReason};
 use std::time::Duration;
-
-/// The claims of a service, each with the change that it leads to if it wins or loses.
-#[derive(Default)]
-pub struct Claims {
-    pub claims: Vec<Claim>,
-    changes: Vec<(Pid, Change)>,
-    /// The CPU seconds in a second that pagefit's pages save, and that more of them would.
-    pub gain: f64,
-    pub unmet_gain: f64,
-}
-
-impl Claims {
-    pub fn push(&mut self, gain: f64, cost: Memory, pid: Pid, change: Change) {
-        self.claims.push(Claim { gain, cost, count: 1, owner: 0 });
-        self.changes.push((pid, change));
-    }
-
-    /// What the huge pages among them hold.
-    pub fn held(&self) -> Memory {
-        let all = self.claims.iter().zip(&self.changes);
-        all.filter(|(_, (_, change))| matches!(change, Change::Split(_)))
-            .map(|(claim, _)| claim.cost)
-            .sum()
-    }
-}
 
 /// What the blocks of one process are judged by.
 struct Terms {
@@ -107,6 +83,25 @@ impl Terms {
 }
 
 impl Process {
+    /// There is little code and the user has asked for it, so it comes before any data. Generated code
+    /// is private memory, and is claimed as data is.
+    fn claim_code(&mut self, claims: &mut Claims) {
+        let huge = self.space.pages.huge;
+        for (at, is_file, seconds, resident) in self.code.wanted() {
+            let most = huge.saturating_sub(resident);
+            if !is_file {
+                self.space.update(at, |block| block.planned = Some(0));
+            } else {
+                claims.push(
+                    1.0 + seconds,
+                    Memory { added: most, huge },
+                    self.report.pid,
+                    Change::CollapseFile { at, most },
+                );
+            }
+        }
+    }
+
     fn claim_blocks(&mut self, terms: &Terms, claims: &mut Claims) {
         let (size, pid) = (self.space.pages.huge, self.report.pid);
         let pool_size = POOL.max(self.space.blocks.len().div_ceil(MAX_POOLS));

@@ -3,9 +3,9 @@
 use crate::Settings;
 use crate::process::{Process, Task};
 use crate::space::Vma;
-use pagefit_core::hints::{Hint, rank_of};
-use pagefit_core::plan::{Plan, PlannedRegion, RegionIndex, Translation};
-use pagefit_core::{Bytes, Range};
+use pagefit_types::hints::{Hint, rank_of};
+use pagefit_types::plan::{Plan, PlannedRegion, RegionIndex, Translation};
+use pagefit_types::{Bytes, Range};
 use std::time::Duration;
 
 impl Process {

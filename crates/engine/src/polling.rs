@@ -3,31 +3,10 @@
 use crate::constants::*;
 use crate::ledger::Ledger;
 use crate::process::{Process, Task};
-use crate::service::{Member, Service};
+use crate::service::{Member, Polling, Service};
 use crate::{Departure, Extras, Goal, Pid, ProcessReport, Reply, Start, Usage};
-use pagefit_core::Bytes;
+use pagefit_types::Bytes;
 use std::time::Duration;
-
-#[derive(Default)]
-pub struct Polling {
-    pub due: Duration,
-    /// When the last poll ended, and how long the wait after it was.
-    pub last: Duration,
-    pub wait: Duration,
-    /// When each costlier part is next due, and those that the poll under way has.
-    pub discover: Duration,
-    pub shared: Duration,
-    segments: Duration,
-    extras: Extras,
-    has_polled: bool,
-    /// The watched processes in a row that were brief, and those that have been spared since.
-    brief: u32,
-    spared: u32,
-    /// What the service would hold on small pages at the last poll, and the most at any.
-    pub small: (Bytes, Bytes),
-    /// When the service last grew by a tenth, and to what size.
-    pub grown: (Duration, Bytes),
-}
 
 fn is_brief(age: Duration, size: Bytes) -> bool {
     age < BRIEF.0 && size < BRIEF.1

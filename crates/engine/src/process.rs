@@ -1,19 +1,21 @@
 //! One watched process: its tasks, and what the replies to them mean.
 
 use crate::code::Code;
+use crate::constants::CONTROLS;
 use crate::constants::{HALF_LIFE, MAX_PRIOR_AGE, NEVER, SAMPLE_PERIOD, pools};
 use crate::cost::{CostModel, Heat};
 use crate::demotion::Demotion;
-use crate::hints::Hints;
-use crate::prefault::Fill;
+use crate::fill::Fill;
 use crate::recorder::Recorder;
 use crate::space::{AddressSpace, Block};
+use crate::standing_hints::Hints;
 use crate::trial::Trial;
 use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::{Advice, SkipReason};
-use pagefit_core::profile::Sample;
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::code::Occupancy;
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::{Advice, SkipReason};
+use pagefit_types::profile::Sample;
+use pagefit_types::{Address, Bytes, Range};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -167,6 +169,25 @@ impl Process {
         self.trial.correct(costs.calibration.removed(self.space.totals.resident))
     }
 
+    /// Whether it has begun a trial, or has enough hot memory for one and has samples that tell the block.
+    pub fn may_hold_back(&self) -> bool {
+        let least = self.abilities.tlb_reach * (CONTROLS.1 * u64::from(CONTROLS.0));
+        let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count).sum::<f64>();
+        self.trial.is_under_way()
+            || self.is_sampled && self.trial.hot >= least && inexact() * 2.0 <= self.misses.count
+    }
+
+    /// The trial ends when no block has joined it for `patience`, and none is waiting to.
+    pub fn review_trial(&mut self, patience: Option<Duration>, costs: &CostModel, now: Duration) {
+        let Some(patience) = patience.filter(|_| self.trial.is_under_way()) else {
+            return self.compare(costs);
+        };
+        let _process = tracing::debug_span!("trial", pid = self.report.pid).entered();
+        let stale = now.saturating_sub(if self.queue.is_empty() { patience } else { NEVER });
+        let (reach, weight) = (self.abilities.tlb_reach, self.sample_weight());
+        self.trial.review(&mut self.space, reach, weight, stale);
+    }
+
     /// The seconds that one sample stands for.
     pub fn sample_weight(&self) -> f64 {
         (self.misses.stall + 1e-3) / (self.misses.count + 1.0)
@@ -244,6 +265,30 @@ impl Process {
         self.follow(settings, now);
         if settings.goal == Goal::Record {
             self.recorder.observe(&self.space, scan.files, &self.report);
+        }
+    }
+
+    /// Takes the page tables of some regions of code.
+    pub fn observe_code(
+        &mut self,
+        inspected: &[Address],
+        seen: &[Option<Occupancy>],
+        settings: &Settings,
+    ) {
+        for (&at, seen) in inspected.iter().zip(seen).filter_map(|(at, seen)| Some((at, (*seen)?)))
+        {
+            // Before Linux 6.7 only pagefit's own record says what is huge.
+            let huge = seen.huge || self.space.block(at).is_some_and(|b| b.huge);
+            let seen = Occupancy { huge, ..seen };
+            self.code.observe_region(at, seen);
+            if let Some(vma) = self.code.vma(at).filter(|_| settings.goal == Goal::Record) {
+                self.recorder.observe_code(vma, at, seen);
+            }
+        }
+        if let Some(threshold) = settings.code.filter(|_| self.abilities.collapse) {
+            let mut remaps = self.code.judge(inspected, self.abilities.code_tlb, threshold);
+            remaps.retain(|&at| !self.queue.contains(&Change::Remap(at)));
+            self.queue.extend(remaps.into_iter().map(Change::Remap));
         }
     }
 

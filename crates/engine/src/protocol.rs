@@ -5,14 +5,14 @@
 //! other service. No message holds the content of a program's memory.
 
 use crate::{Limits, Memory, Scheduling, Settings};
-use pagefit_core::code::Occupancy;
-use pagefit_core::hints::Hint;
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::{Advice, Fill, Origin, Residency, SkipReason};
-use pagefit_core::plan::Plan;
-use pagefit_core::profile::Sample;
-use pagefit_core::tlb::CodeTlb;
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_types::code::Occupancy;
+use pagefit_types::hints::Hint;
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::{Advice, Fill, Origin, Residency, SkipReason};
+use pagefit_types::plan::Plan;
+use pagefit_types::profile::Sample;
+use pagefit_types::tlb::CodeTlb;
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

@@ -3,10 +3,10 @@
 use crate::code::Code;
 use crate::space::AddressSpace;
 use crate::{CodeVma, ProcessReport, Report};
-use pagefit_core::code::{CodeMapping, Occupancy};
-use pagefit_core::memory::SkipReason;
-use pagefit_core::profile::{Kind, Name, Region, Sample, file_name};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::code::{CodeMapping, Occupancy};
+use pagefit_types::memory::SkipReason;
+use pagefit_types::profile::{Kind, Name, Region, Sample, file_name};
+use pagefit_types::{Address, Bytes, Range};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Beyond this many, regions that are gone and drew no sample are forgotten.

@@ -1,13 +1,11 @@
 //! What was done to each process, and why the rest was not. The fields are those of `--summary`.
 
-use crate::constants::MAX_REPORTED_MAPPINGS;
-use crate::process::Process;
-use crate::{Goal, Identity, Memory, Pid, Settings};
-use pagefit_core::code::{CodeMapping, CodeSkipReason};
-use pagefit_core::hints::Hint;
-use pagefit_core::memory::{Advice, SkipReason};
-use pagefit_core::profile::{Name, ProcessId, Region, file_name};
-use pagefit_core::{Bytes, Range};
+use crate::{Identity, Memory, Pid};
+use pagefit_types::code::{CodeMapping, CodeSkipReason};
+use pagefit_types::hints::Hint;
+use pagefit_types::memory::{Advice, SkipReason};
+use pagefit_types::profile::{Name, ProcessId, Region, file_name};
+use pagefit_types::{Bytes, Range};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -196,86 +194,5 @@ impl ProcessReport {
                 .iter()
                 .for_each(|hint| *self.hinted.entry(hint.size).or_default() += hint.range.size());
         }
-    }
-}
-
-impl Process {
-    /// Sorts the memory into huge, and small by reason, if the process is near its peak.
-    pub fn describe(&mut self) {
-        if !self.is_near_peak() {
-            return;
-        }
-        let (space, report) = (&self.space, &mut self.report);
-        (report.mappings, report.left_small, report.huge_already) = Default::default();
-        let mappings = space.vmas.iter().map(|vma| vma.range).collect();
-        report.planned =
-            Planned { mappings, is_exact: report.planned.is_exact, ..Planned::default() };
-        for vma in space.vmas.iter().filter(|vma| !space.blocks_in(vma.range).is_empty()) {
-            let (resident, huge, left_small) = Default::default();
-            let mut mapping = MappingReport {
-                name: vma.name.clone(),
-                range: vma.range,
-                resident,
-                huge,
-                left_small,
-            };
-            let is_advised = vma.history.advice == Some(Advice::Large);
-            for block in space.blocks_in(vma.range) {
-                // A hint explains a wait, but must not hide trouble such as fragmentation.
-                let own = block.skipped.or(report.held_up);
-                let hinted = self
-                    .hints
-                    .explain(block.at)
-                    .filter(|&r| own.is_none() || r != SkipReason::Hinted);
-                let reason =
-                    vma.barred(space.pages.huge).or(hinted).or(own).unwrap_or(SkipReason::Waiting);
-                let planned = block.resident * block.planned.is_some().into();
-                mapping.resident += block.resident;
-                if block.huge {
-                    (mapping.huge, report.planned.huge) =
-                        (mapping.huge + block.resident, report.planned.huge + planned);
-                    report.huge_already += block.resident * (!block.ours && !is_advised).into();
-                    continue;
-                }
-                let totals = [
-                    (&mut mapping.left_small, block.resident),
-                    (&mut report.left_small, block.resident),
-                    (&mut report.planned.left_small, planned),
-                ];
-                totals
-                    .into_iter()
-                    .filter(|t| t.1 > Bytes::ZERO)
-                    .for_each(|(map, size)| *map.entry(reason).or_default() += size);
-            }
-            report.mappings.push(mapping);
-        }
-        // The kernel's count of resident memory lags behind the page tables.
-        (report.huge, report.resident) =
-            (space.totals.huge, report.resident.max(space.totals.huge));
-        report.added = space.totals.added + space.moved + report.added_to_shared;
-        report.mappings.sort_by_key(|mapping| std::cmp::Reverse(mapping.resident));
-        report.mappings.truncate(MAX_REPORTED_MAPPINGS);
-    }
-
-    pub fn finish(mut self, settings: &Settings, all: &mut Report) -> ProcessReport {
-        self.describe();
-        let mut report = self.report;
-        if settings.goal == Goal::Record {
-            self.recorder.finish(all);
-        } else if settings.code.is_some() {
-            report.code = self.code.report(&self.space);
-            report.added += report.code.as_ref().map_or(Bytes::ZERO, |code| code.added);
-        }
-        // A few times can be chance.
-        if report.is_untouched() && report.transient.0 >= 8 {
-            report.obstacle.get_or_insert(report.transient.1.clone());
-        }
-        // Only a stall limit makes a block wait. Without one, the program ended before it was judged.
-        if settings.limits.stall_limit.is_none() {
-            let maps = report.mappings.iter_mut().map(|mapping| &mut mapping.left_small);
-            maps.chain([&mut report.left_small])
-                .for_each(|map| _ = map.remove(&SkipReason::Waiting));
-        }
-        report
     }
 }

@@ -2,18 +2,17 @@
 //!
 //! Each task has a time at which it is due, and the one that has been due longest comes next.
 
+use crate::Extras;
 use crate::constants::*;
-use crate::cost::{CostModel, Heat};
-use crate::polling::Polling;
+use crate::cost::CostModel;
 use crate::process::{Process, Task};
-use crate::scheduler::Standing;
 use crate::sharing::SharedMemory;
+use crate::standing::Standing;
 use crate::throttle::Throttle;
-use crate::{Action, Change, Departure, Goal, Memory, Pid, ProcessReport, Reply, Report, Request};
-use crate::{Sampled, ServiceId, Settings, Start, Usage, VmaFlags};
-use pagefit_core::Bytes;
-use pagefit_core::journal::Entry;
-use pagefit_core::profile::Kind;
+use crate::{Action, Departure, Goal, Memory, Pid, ProcessReport, Report, Request};
+use crate::{ServiceId, Settings, Start, Usage};
+use pagefit_types::Bytes;
+use pagefit_types::journal::Entry;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -30,6 +29,27 @@ pub struct Member {
     pub is_spared: Option<bool>,
     pub process: Option<Process>,
     pub refused: Option<ProcessReport>,
+}
+
+#[derive(Default)]
+pub struct Polling {
+    pub due: Duration,
+    /// When the last poll ended, and how long the wait after it was.
+    pub last: Duration,
+    pub wait: Duration,
+    /// When each costlier part is next due, and those that the poll under way has.
+    pub discover: Duration,
+    pub shared: Duration,
+    pub segments: Duration,
+    pub extras: Extras,
+    pub has_polled: bool,
+    /// The watched processes in a row that were brief, and those that have been spared since.
+    pub brief: u32,
+    pub spared: u32,
+    /// What the service would hold on small pages at the last poll, and the most at any.
+    pub small: (Bytes, Bytes),
+    /// When the service last grew by a tenth, and to what size.
+    pub grown: (Duration, Bytes),
 }
 
 /// What a service needs of the engine.
@@ -72,7 +92,7 @@ pub struct Service {
     pub active: Duration,
     /// When it last made a plan, and when it first learnt anything after that.
     planned: Option<Duration>,
-    news: Option<Duration>,
+    pub news: Option<Duration>,
     /// Why it is doing its last tasks, and then why it has done them.
     stopping: Option<Departure>,
     pub departure: Option<Departure>,
@@ -346,193 +366,11 @@ impl Service {
         }
     }
 
-    fn begin(&mut self, task: Task, pid: Pid, context: &mut Context) -> Option<Request> {
-        let (now, slowdown) = (context.now, self.slowdown(context.now));
-        let code = self.settings.code.is_some() || self.settings.goal == Goal::Record;
-        let extra = match task {
-            // Hints choose anew what to do with the room that they have reserved.
-            Task::Hint => self.process_mut(pid)?.hints.reserved,
-            Task::Prefault => self.ledger().below_peak,
-            _ => Memory::NONE,
-        };
-        let room = self.room(context.available, extra);
-        let budget = self.ledger().cap.added;
-        let keeps_journal = self.settings.start != Start::Launched && self.changes_memory();
-        let (limit, member) = (self.stall_limit(), self.members.get_mut(&pid)?);
-        let process = member.process.as_mut()?;
-        process.cancel(task);
-        process.last_tasks.retain(|&last| last != task);
-        let request = match task {
-            Task::Scan => {
-                process.scanned_size = Some(member.usage.anonymous + member.usage.shared);
-                // A recording has each process's view of shared memory.
-                let mut skip = self.shared.owned_by_others(pid, member.usage.shared);
-                skip.retain(|_| self.settings.goal != Goal::Record);
-                Request::Scan { skip, leads: process.scan_leads(), code }
-            }
-            Task::Flags => Request::Flags,
-            Task::Sample => Request::Sample { slowdown, code },
-            Task::Inspect => {
-                Request::Inspect { blocks: process.due_for_inspection(budget, now)?, zeros: true }
-            }
-            Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),
-            Task::Prefault => process.follow_fills(
-                room,
-                self.settings.limits.huge_budget.is_some() || self.shares_budgets,
-                now,
-            )?,
-            Task::Change => {
-                self.news = self.news.or((process
-                    .queue
-                    .iter()
-                    .take(1)
-                    .any(|c| matches!(c, Change::Split(_))))
-                .then_some(now));
-                Request::Change {
-                    changes: process.take_batch(room, self.settings.hold_back.is_some(), now)?,
-                    limit: limit.unwrap_or(BATCH),
-                }
-            }
-            Task::Hint => process.choose_hints(room, self.settings.start == Start::Launched),
-            Task::Probe => process.probe(now),
-            Task::SaveJournal => {
-                Request::SaveJournal(Some(process.journal()).filter(|_| keeps_journal)?)
-            }
-        };
-        if let Request::Change { changes, .. } = &request {
-            self.reserved = changes.iter().map(|&change| process.cost_of(change)).sum();
-        }
-        Some(request)
-    }
-
     pub fn stall_limit(&self) -> Option<Duration> {
         let is_restarting = self.settings.start == Start::Restarted;
         self.settings
             .limits
             .stall_limit
             .map(|limit| if is_restarting { RESTART_STALL } else { limit })
-    }
-
-    fn observe_samples(&mut self, pid: Pid, sampled: Sampled, now: Duration) -> Option<()> {
-        let (half_life, is_recording) =
-            (self.shares_budgets.then_some(SHARED_HALF_LIFE), self.settings.goal == Goal::Record);
-        let process = self.members.get_mut(&pid)?.process.as_mut()?;
-        let (since, mut for_others) =
-            (process.observe_sampler(&sampled, half_life, now), Vec::new());
-        for sample in &sampled.samples {
-            process.report.samples += u64::from(sample.kind != Kind::Instruction);
-            if sample.kind == Kind::Instruction {
-                process.code.add(sample, process.space.pages.huge);
-            }
-            if is_recording {
-                process.recorder.add(sample, &process.space, &process.code, &process.report);
-            } else if sample.kind == Kind::Miss {
-                process.misses = process.misses.plus(Heat { count: 1.0, stall: sample.seconds() });
-                match self.shared.redirect(pid, &process.space, *sample) {
-                    Some(redirected) => for_others.push(redirected),
-                    None => process.add_miss(sample, since, now),
-                }
-            }
-        }
-        process.want(Task::InspectCode, process.code.next_inspection());
-        if is_recording
-            && !sampled.samples.is_empty()
-            && process.recorder.needs_flags(&process.space)
-        {
-            process.want(Task::Flags, now);
-        }
-        for (owner, sample) in for_others {
-            self.process_mut(owner)
-                .into_iter()
-                .for_each(|owner| owner.add_miss(&sample, since, now));
-        }
-        Some(())
-    }
-
-    /// Takes the reply to the request under way.
-    pub fn finish(
-        &mut self,
-        cpu: Duration,
-        reply: Reply,
-        flags: Option<Vec<VmaFlags>>,
-        context: &mut Context,
-    ) -> Option<()> {
-        let (now, pace, slowdown) = (context.now, self.pace(), self.slowdown(context.now));
-        let Pending::Request { pid, task, request, began } = self.pending.take()? else {
-            return None;
-        };
-        self.reserved = Memory::NONE;
-        let Some(task) = task else { return self.observe_watch(pid, reply, now) };
-        let (cap, settings, member) =
-            (self.ledger().cap, &self.settings, self.members.get_mut(&pid)?);
-        let process = member.process.as_mut()?;
-        match task {
-            Task::Scan => {
-                // Prefaulting explains growth, so scans can wait while it keeps up.
-                let is_explained =
-                    process.fills.iter().any(|fill| now < fill.moved + 2 * SETTLE && fill.size > 0);
-                process.rest(
-                    task,
-                    now + pace.scan.after(cpu).max(if is_explained {
-                        SETTLE
-                    } else {
-                        Duration::ZERO
-                    }),
-                );
-                let calm = if settings.start == Start::Running { slowdown } else { 1 };
-                let routine = Rest { least: pace.routine_scan.least * calm, ..pace.routine_scan };
-                process.want(task, now + routine.after(cpu));
-            }
-            Task::Sample if !matches!(reply, Reply::Sampled(_)) => {
-                (process.last_sampled, process.sampler_due, process.is_bursting) =
-                    (Some(now), NEVER, false)
-            }
-            Task::Flags => process.rest(task, now + READ_FLAGS.after(cpu)),
-            Task::Inspect => process.rest(task, now + pace.inspect.after(cpu)),
-            Task::Hint => process.rest(task, now + pace.hint.after(cpu)),
-            Task::SaveJournal => process.rest(task, now + RUNNING.scan.after(cpu)),
-            _ => {}
-        }
-        // The flags were read before any change, and after a scan.
-        if task != Task::Scan {
-            flags.iter().for_each(|flags| process.space.observe_flags(flags));
-        }
-        match (request, reply) {
-            (Request::Scan { skip, .. }, Reply::Scanned(scan)) => {
-                process.observe_scan(scan, settings, now);
-                self.shared.observe(pid, &mut process.space, &skip, member.usage.shared);
-                flags.iter().for_each(|flags| process.space.observe_flags(flags));
-                process.after_scan(settings, self.shares_budgets, now);
-                // Without a plan, only samples could change a choice.
-                self.news =
-                    self.news.or((settings.plan.is_some() || !process.is_sampled).then_some(now));
-            }
-            (_, Reply::Sampled(sampled)) => {
-                self.news.get_or_insert(now);
-                self.observe_samples(pid, sampled, now);
-            }
-            (Request::Inspect { blocks, zeros }, Reply::Inspected(seen)) => match (task, zeros) {
-                (Task::Prefault, false) => process.observe_sentinels(&seen, now),
-                _ => process.observe_zeros(
-                    &blocks,
-                    &seen,
-                    (task == Task::Inspect).then_some(cap.added),
-                    now,
-                ),
-            },
-            (Request::InspectCode(regions), Reply::CodeInspected(seen)) => {
-                process.observe_code(&regions, &seen, settings);
-                process.want(task, process.code.next_inspection());
-                self.news.get_or_insert(now);
-            }
-            (Request::Change { changes, limit }, reply) => {
-                self.observe_changes(pid, changes, reply, (began, limit), context)?
-            }
-            (_, Reply::Hinted(standing)) => process.observe_hints(standing),
-            (Request::MarkIdle(_), _) => process.want(task, now + ROUND),
-            (_, Reply::Idle { touched, is_short }) => process.end_round(&touched, is_short, now),
-            _ => {}
-        }
-        Some(())
     }
 }

@@ -1,9 +1,9 @@
 //! What the engine is asked to do. Each command is a preset of these settings.
 
 use crate::Memory;
-use pagefit_core::code::Threshold;
-use pagefit_core::plan::Plan;
-use pagefit_core::{Budget, Range};
+use pagefit_types::code::Threshold;
+use pagefit_types::plan::Plan;
+use pagefit_types::{Budget, Range};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 

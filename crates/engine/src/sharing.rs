@@ -6,10 +6,10 @@
 
 use crate::space::AddressSpace;
 use crate::{Memory, Pid};
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::Segment;
-use pagefit_core::profile::Sample;
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::Segment;
+use pagefit_types::profile::Sample;
+use pagefit_types::{Address, Bytes, Range};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]

@@ -2,12 +2,11 @@
 
 use crate::constants::{RETRY_BLOCK, back_off};
 use crate::cost::Heat;
-use crate::trial::Arm;
 use crate::{Scan, VmaFlags};
-use pagefit_core::hints::Hint;
-use pagefit_core::memory::{Advice, Origin, Residency, Segment, SkipReason};
-use pagefit_core::profile::Name;
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_types::hints::Hint;
+use pagefit_types::memory::{Advice, Origin, Residency, Segment, SkipReason};
+use pagefit_types::profile::Name;
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::time::Duration;
 
 /// A mapping with room for at least one huge page.
@@ -374,4 +373,14 @@ impl AddressSpace {
         self.moved = if any_may_be_moved { self.moved } else { lost };
         found
     }
+}
+
+/// A block's part in the trial.
+#[derive(Clone, Copy, Debug)]
+pub struct Arm {
+    pub is_control: bool,
+    /// When it joined, the trial's exposure then, and its own stall since.
+    pub since: Duration,
+    pub joined: f64,
+    pub stall: f64,
 }

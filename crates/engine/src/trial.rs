@@ -7,22 +7,10 @@
 //! they fitted in it, so a process with little hot memory is not measured.
 
 use crate::constants::{CONTROLS, NO_HELP, PRIOR_ERROR};
-use crate::cost::CostModel;
-use crate::process::Process;
-use crate::space::Block;
-use pagefit_core::Bytes;
-use pagefit_core::memory::SkipReason;
+use crate::space::{AddressSpace, Arm, Block};
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 use std::time::Duration;
-
-/// A block's part in the trial.
-#[derive(Clone, Copy, Debug)]
-pub struct Arm {
-    is_control: bool,
-    /// When it joined, the trial's exposure then, and its own stall since.
-    since: Duration,
-    joined: f64,
-    stall: f64,
-}
 
 /// The share of a stall that huge pages remove, with its standard error.
 #[derive(Clone, Copy, Debug)]
@@ -117,36 +105,27 @@ impl Trial {
         self.is_over
             && self.effect.is_some_and(|effect| effect.removed + 3.0 * effect.error < NO_HELP)
     }
-}
 
-impl Process {
-    /// Whether it has begun a trial, or has enough hot memory for one and has samples that tell the block.
-    pub fn may_hold_back(&self) -> bool {
-        let least = self.abilities.tlb_reach * (CONTROLS.1 * u64::from(CONTROLS.0));
-        let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count).sum::<f64>();
-        self.trial.is_under_way()
-            || self.is_sampled && self.trial.hot >= least && inexact() * 2.0 <= self.misses.count
-    }
-
-    fn measure(&self) -> Option<Effect> {
+    /// `reach` is the TLB's, and `weight` the seconds that one sample stands for.
+    fn measure(&self, space: &AddressSpace, reach: Bytes, weight: f64) -> Option<Effect> {
         let arms = |is_control: bool| {
-            let blocks = self.space.blocks.iter().filter(|block| block.huge != is_control);
+            let blocks = space.blocks.iter().filter(|block| block.huge != is_control);
             Vec::from_iter(
                 blocks.filter_map(|block| block.arm).filter(|arm| arm.is_control == is_control),
             )
         };
         let group = |arms: &[Arm]| {
-            let (rate, spread) = rate(arms, self.trial.exposure)?;
+            let (rate, spread) = rate(arms, self.exposure)?;
             // A few blocks can agree by chance, but never beyond what their count of samples allows.
-            let samples = arms.iter().map(|arm| arm.stall).sum::<f64>() / self.sample_weight();
+            let samples = arms.iter().map(|arm| arm.stall).sum::<f64>() / weight;
             Some((rate, spread.max(1.0 / samples)))
         };
-        let (controls, reach) = (arms(true), self.abilities.tlb_reach);
-        let held_back = Some(self.space.pages.huge * controls.len() as u64)
+        let controls = arms(true);
+        let held_back = Some(space.pages.huge * controls.len() as u64)
             .filter(|&size| size >= reach * CONTROLS.1)?;
         let (huge, small) = (group(&arms(false))?, group(&controls)?);
         // Only this share of their accesses can miss, where nearly all did before.
-        let (ratio, missing) = (huge.0 / small.0, 1.0 - reach.share_of(held_back + self.trial.hot));
+        let (ratio, missing) = (huge.0 / small.0, 1.0 - reach.share_of(held_back + self.hot));
         let unhelped = ratio * missing / (1.0 - ratio + ratio * missing).max(missing / 2.0);
         Some(Effect {
             removed: 1.0 - unhelped,
@@ -154,48 +133,29 @@ impl Process {
         })
     }
 
-    /// Ends the trial once it shows a clear gain, or no block has joined for `patience`.
-    pub fn review_trial(&mut self, patience: Option<Duration>, costs: &CostModel, now: Duration) {
-        let Some(patience) = patience.filter(|_| self.trial.is_under_way()) else {
-            return self.compare(costs);
-        };
-        let effect = self.measure();
+    /// Ends the trial once it shows a clear gain, or no block has joined since `stale`.
+    pub fn review(&mut self, space: &mut AddressSpace, reach: Bytes, weight: f64, stale: Duration) {
+        let effect = self.measure(space, reach, weight);
         // It is looked at many times, so the margin is wide.
         let is_clear = effect.is_some_and(|Effect { removed, error }| {
             error < PRIOR_ERROR / 3.0 && removed > 3.0 * error
         });
-
-        if is_clear || now > self.trial.joined + patience && self.queue.is_empty() {
+        if is_clear || self.joined < stale {
             if let Some(Effect { removed, error }) = effect {
-                let (pid, blocks) = (self.report.pid, self.trial.enrolled);
+                let (removed, margin) = (100.0 * removed, 200.0 * error);
                 tracing::debug!(
-                    pid,
-                    blocks,
-                    "huge pages remove {:.0}% ± {:.0} of the stall",
-                    100.0 * removed,
-                    200.0 * error
+                    blocks = self.enrolled,
+                    "huge pages remove {removed:.0}% ± {margin:.0} of the stall"
                 );
             }
-            (self.trial.is_over, self.trial.effect) = (true, effect);
-            for block in &mut self.space.blocks {
+            (self.is_over, self.effect) = (true, effect);
+            for block in &mut space.blocks {
                 block.was_held_back = block.arm.take().is_some_and(|arm| arm.is_control);
             }
         }
     }
 
-    /// Works out the share of its time that waits for memory now, and that would without pagefit.
-    fn compare(&mut self, costs: &CostModel) {
-        let is_measured = self.trial.effect.is_some_and(|effect| effect.error < PRIOR_ERROR);
-        if is_measured && self.misses.count >= 100.0 && self.cpu >= 0.5 {
-            let stall = |blocks: &mut dyn Iterator<Item = &Block>| {
-                blocks.map(|b| b.heat.stall).sum::<f64>()
-            };
-            let ours = stall(&mut self.space.blocks.iter().filter(|b| b.ours))
-                / stall(&mut self.space.blocks.iter()).max(1e-9);
-            let (after, removed) = ((self.misses.stall / self.cpu).min(1.0), self.removed(costs));
-            let saved = after * ours * removed / (1.0 - removed);
-            self.report.stalled_before = Some(100.0 * (after + saved) / (1.0 + saved));
-            self.report.stalled_after = Some(100.0 * after);
-        }
+    pub fn is_precise(&self) -> bool {
+        self.effect.is_some_and(|effect| effect.error < PRIOR_ERROR)
     }
 }

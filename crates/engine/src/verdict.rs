@@ -1,9 +1,9 @@
 //! Would pagefit help the program in a profile?
 
-use pagefit_core::Bytes;
-use pagefit_core::memory::SkipReason;
-use pagefit_core::planner::{self, Request};
-use pagefit_core::profile::{Kind, Profile, Region};
+use pagefit_planner::{self as planner, Request};
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::profile::{Kind, Profile, Region};
 use serde::Serialize;
 use std::collections::BTreeMap;
 

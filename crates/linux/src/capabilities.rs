@@ -4,10 +4,11 @@
 use crate::coalesce::{Coalescing, Switch};
 use crate::pmu::Hardware;
 use crate::process::ProcDir;
-use crate::signals::{self, Status};
+use crate::signals::works;
+use crate::signals::{self};
 use crate::thp::{self, Mode, Thp};
-use crate::{Pid, Process, backend, check};
-use pagefit_core::{Address, Range, Tlb};
+use crate::{Pid, Process, advice, check};
+use pagefit_types::{Address, Range, Tlb};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use serde::Serialize;
 use std::{io, path::Path, ptr, time::Duration};
@@ -52,23 +53,6 @@ pub struct Capabilities {
     pub seccomp_filters: u64,
     pub perf_event_paranoid: Option<i32>,
     pub yama_ptrace_scope: Option<i32>,
-}
-
-/// Tries something in a throw-away child, since a seccomp filter may kill for it. `attempt` may
-/// only make system calls: other threads may hold locks.
-pub(crate) fn works(attempt: impl FnOnce() -> bool) -> bool {
-    // SAFETY: the child makes only system calls before it exits.
-    let child = unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-            libc::_exit(i32::from(!attempt()));
-        }
-        child
-    };
-    child > 0
-        && signals::wait(Some(Pid(child)), libc::WEXITED)
-            .is_ok_and(|s| s == Some((Pid(child), Status::Exited(0))))
 }
 
 fn madvise(range: Range, advice: i32) -> io::Result<()> {
@@ -117,7 +101,7 @@ fn split_frees(own: &Process, thp: &Thp) -> Option<bool> {
         .ok()?;
         let at = Address(map as u64).align_up(pages.huge);
         (at.0 as *mut u8).write_volatile(1);
-        let split = madvise(Range::at(at, pages.huge), backend::COLLAPSE)
+        let split = madvise(Range::at(at, pages.huge), advice::COLLAPSE)
             .and_then(|()| madvise(Range::at(at, pages.base), libc::MADV_COLD));
         let freed =
             split.and_then(|()| own.fill(at, pages)).is_ok_and(|fill| fill.own < pages.huge);
@@ -141,14 +125,14 @@ impl Capabilities {
         let status = own.as_ref().and_then(|own| own.dir.text("status").ok()).unwrap_or_default();
         // An empty range tests only whether the advice is known and allowed.
         let known = |advice: i32| madvise(Range::default(), advice).is_ok();
-        let collapse = works(|| known(backend::COLLAPSE));
+        let collapse = works(|| known(advice::COLLAPSE));
         let advise = works(|| {
             [libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE, libc::MADV_COLD].into_iter().all(known)
         });
         let first_page = Range::at(Address(0), thp.pages.base);
         // A trial with a larger page would take up to 512 MiB. This switch came with the feature.
         let shrinker = root.join("sys/kernel/mm/transparent_hugepage/shrink_underused");
-        let frees = || match thp.pages.huge <= pagefit_core::Bytes::mib(32) {
+        let frees = || match thp.pages.huge <= pagefit_types::Bytes::mib(32) {
             true => own.as_ref().and_then(|own| split_frees(own, &thp)) == Some(true),
             false => shrinker.exists(),
         };
@@ -174,13 +158,13 @@ impl Capabilities {
             ptrace: works(can_trace_a_child),
             may_pause: false,
             process_madvise: works(|| {
-                let nothing = [backend::iovec(Range::default())];
-                backend::pidfd(Pid::this())
-                    .and_then(|fd| backend::process_madvise(&fd, &nothing, libc::MADV_COLD, 0))
+                let nothing = [advice::iovec(Range::default())];
+                advice::pidfd(Pid::this())
+                    .and_then(|fd| advice::process_madvise(&fd, &nothing, libc::MADV_COLD, 0))
                     .is_ok()
             }),
             sys_nice: crate::mask(&status, "CapEff") >> CAP_SYS_NICE & 1 == 1,
-            prefault: works(|| backend::prefault(Pid::this(), first_page)),
+            prefault: works(|| advice::prefault(Pid::this(), first_page)),
             pagemap_scan: own
                 .as_ref()
                 .is_some_and(|own| own.resident_runs(first_page, |_, _| {}).is_ok()),

@@ -1,6 +1,6 @@
 //! The pagefit kernel's 64 KiB and 32 MiB translations.
 
-use crate::capabilities::works;
+use crate::signals::works;
 use serde::Serialize;
 use std::{fs, path::Path};
 

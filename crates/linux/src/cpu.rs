@@ -1,6 +1,6 @@
 //! The TLB of the core that pagefit runs on.
 
-use pagefit_core::Tlb;
+use pagefit_types::Tlb;
 
 /// The preset for this core, with the entry counts that CPUID reports where it does.
 #[cfg(target_arch = "x86_64")]
@@ -32,6 +32,6 @@ pub fn tlb() -> Tlb {
 #[cfg(target_arch = "aarch64")]
 pub fn tlb() -> Tlb {
     let midr = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1");
-    let midr = midr.ok().and_then(|text| text.trim().parse::<pagefit_core::Address>().ok());
+    let midr = midr.ok().and_then(|text| text.trim().parse::<pagefit_types::Address>().ok());
     Tlb::of_arm(midr.unwrap_or_default().0)
 }

@@ -3,7 +3,7 @@
 use crate::check;
 use crate::maps::{self, Mapping};
 use crate::thp::base_page;
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::ffi::c_void;
 use std::fs::File;

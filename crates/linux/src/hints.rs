@@ -1,7 +1,7 @@
 //! The pagefit kernel's size hints, and the signs that the machine is short of huge pages.
 
-use crate::{Pid, Process, backend};
-use pagefit_core::{Bytes, PageSizes, Range};
+use crate::{Pid, Process, advice};
+use pagefit_types::{Bytes, PageSizes, Range};
 use std::os::fd::OwnedFd;
 use std::{fs, io, path::Path};
 
@@ -21,19 +21,19 @@ pub struct Hinter {
 
 /// Whether the kernel knows hints. It only makes system calls.
 pub(crate) fn are_known(pages: PageSizes) -> bool {
-    backend::pidfd(Pid::this()).and_then(|pidfd| Hinter { pidfd, pages }.clear(&[])).is_ok()
+    advice::pidfd(Pid::this()).and_then(|pidfd| Hinter { pidfd, pages }.clear(&[])).is_ok()
 }
 
 impl Hinter {
     pub fn open(process: &Process, pages: PageSizes) -> io::Result<Self> {
-        let pidfd = backend::pidfd(process.pid())?;
+        let pidfd = advice::pidfd(process.pid())?;
         let ended = || io::Error::from_raw_os_error(libc::ESRCH);
         process.is_current().then_some(Self { pidfd, pages }).ok_or_else(ended)
     }
 
     fn call(&self, ranges: &[Range], advice: i32, flags: u32) -> io::Result<()> {
-        let ranges: Vec<_> = ranges.iter().copied().map(backend::iovec).collect();
-        backend::process_madvise(&self.pidfd, &ranges, advice, flags)
+        let ranges: Vec<_> = ranges.iter().copied().map(advice::iovec).collect();
+        advice::process_madvise(&self.pidfd, &ranges, advice, flags)
     }
 
     /// Fails with `AlreadyExists` where there is a hint.

@@ -1,8 +1,8 @@
 //! Times dependent random reads on base pages and on huge ones.
 
-use crate::backend::COLLAPSE;
-use pagefit_core::profile::Calibration;
-use pagefit_core::{Bytes, PageSizes};
+use crate::advice::COLLAPSE;
+use pagefit_types::profile::Calibration;
+use pagefit_types::{Bytes, PageSizes};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use std::time::{Duration, Instant};
 

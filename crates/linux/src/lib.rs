@@ -1,5 +1,6 @@
 //! The Linux interfaces that pagefit reads and drives.
 
+mod advice;
 pub mod backend;
 pub mod bpf;
 pub mod capabilities;

@@ -1,7 +1,7 @@
 //! How much more memory a process can take before its cgroup or the machine runs out.
 
 use crate::{cgroup, number};
-use pagefit_core::{Bytes, PageSizes};
+use pagefit_types::{Bytes, PageSizes};
 use std::collections::BTreeMap;
 use std::{fs, path::Path};
 

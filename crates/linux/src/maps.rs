@@ -3,8 +3,8 @@
 //! These are parsed here, as bytes, because a file's name need not be UTF-8 and the `procfs`
 //! crate gives up on the whole list when one is not.
 
-use pagefit_core::memory::{Advice, Origin, Segment};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::memory::{Advice, Origin, Segment};
+use pagefit_types::{Address, Bytes, Range};
 use siphasher::sip::SipHasher13;
 use std::io::{self, BufRead};
 

@@ -1,7 +1,7 @@
 //! Which NUMA nodes hold a process's memory.
 
 use crate::{Pid, Process, check};
-use pagefit_core::{Address, PageSizes, Range};
+use pagefit_types::{Address, PageSizes, Range};
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;

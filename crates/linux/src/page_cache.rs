@@ -3,7 +3,7 @@
 use crate::file_map::FileMap;
 use crate::maps::Mapping;
 use crate::thp::base_page;
-use pagefit_core::Bytes;
+use pagefit_types::Bytes;
 use rustix::fs::{Advice, fadvise, fstatfs};
 use rustix::mm::ProtFlags;
 use std::fs::File;

@@ -5,9 +5,9 @@
 use crate::Process;
 use crate::idle::Frame;
 use crate::process::ProcDir;
-use pagefit_core::code::{CLUSTERS, Occupancy};
-use pagefit_core::memory::{Fill, Residency};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use pagefit_types::code::{CLUSTERS, Occupancy};
+use pagefit_types::memory::{Fill, Residency};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use rustix::fs::OFlags;
 use std::io;
 use std::os::{fd::AsRawFd, unix::fs::FileExt};

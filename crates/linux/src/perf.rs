@@ -4,7 +4,7 @@
 use crate::remote::{RESUME_FLAG, Snapshot};
 use crate::ring::{Haul, Ring};
 use crate::{Pid, check};
-use pagefit_core::Address;
+use pagefit_types::Address;
 use perf_event_open_sys::bindings as abi;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;

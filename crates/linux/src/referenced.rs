@@ -7,7 +7,7 @@
 use crate::file_map::FileMap;
 use crate::page_cache::{PageCache, REQUEST};
 use crate::thp::{Thp, base_page};
-use pagefit_core::{Bytes, Range};
+use pagefit_types::{Bytes, Range};
 use rustix::mm::ProtFlags;
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use std::io::{self, PipeReader};

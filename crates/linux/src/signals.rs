@@ -186,7 +186,7 @@ pub fn wait(pid: Option<Pid>, options: i32) -> io::Result<Option<(Pid, Status)>>
 /// it was or waited for.
 pub fn wait_and_measure(
     child: std::process::Child,
-) -> io::Result<(std::process::ExitStatus, pagefit_core::Bytes)> {
+) -> io::Result<(std::process::ExitStatus, pagefit_types::Bytes)> {
     let mut status = 0;
     // SAFETY: both pointers are valid, and all zeros is a valid `rusage`.
     let usage = unsafe {
@@ -196,6 +196,23 @@ pub fn wait_and_measure(
     };
     Ok((
         std::os::unix::process::ExitStatusExt::from_raw(status),
-        pagefit_core::Bytes::kib(usage.ru_maxrss as u64),
+        pagefit_types::Bytes::kib(usage.ru_maxrss as u64),
     ))
+}
+
+/// Tries something in a throw-away child, since a seccomp filter may kill for it. `attempt` may
+/// only make system calls: other threads may hold locks.
+pub(crate) fn works(attempt: impl FnOnce() -> bool) -> bool {
+    // SAFETY: the child makes only system calls before it exits.
+    let child = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+            libc::_exit(i32::from(!attempt()));
+        }
+        child
+    };
+    child > 0
+        && wait(Some(Pid(child)), libc::WEXITED)
+            .is_ok_and(|s| s == Some((Pid(child), Status::Exited(0))))
 }

@@ -6,8 +6,8 @@
 use crate::maps::{self, Mapping};
 use crate::process::ProcDir;
 use crate::{Capabilities, Pid, Process};
-use pagefit_core::memory::Origin;
-use pagefit_core::{Address, PageSizes, Range};
+use pagefit_types::memory::Origin;
+use pagefit_types::{Address, PageSizes, Range};
 use std::cell::LazyCell;
 use std::collections::BTreeMap;
 

@@ -1,8 +1,8 @@
 //! Huge pages for the code in a file.
 
-use crate::backend::{COLLAPSE, reason_for};
-use pagefit_core::Bytes;
-use pagefit_core::memory::SkipReason;
+use crate::advice::{COLLAPSE, reason_for};
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 use rustix::fs::StatVfsMountFlags;
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use std::fs::File;

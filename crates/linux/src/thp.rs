@@ -1,6 +1,6 @@
 //! The administrator's transparent huge page settings.
 
-use pagefit_core::{Bytes, PageSizes};
+use pagefit_types::{Bytes, PageSizes};
 use serde::Serialize;
 use std::{fs, path::Path};
 

@@ -4,7 +4,7 @@
 //! and a collapse would hold its process up meanwhile. The kernel hands out first the page that
 //! the same CPU freed last.
 
-use pagefit_core::{Address, Bytes};
+use pagefit_types::{Address, Bytes};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use std::ptr;
 

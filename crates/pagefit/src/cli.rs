@@ -1,10 +1,10 @@
 //! The command line.
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
-use pagefit_core::code::Threshold;
-use pagefit_core::planner::MAX_SIZES;
-use pagefit_core::{Address, Budget, Bytes, Percent, Tlb, parse_duration, parse_stall_limit, tlb};
 use pagefit_linux::Pid;
+use pagefit_planner::MAX_SIZES;
+use pagefit_types::code::Threshold;
+use pagefit_types::{Address, Budget, Bytes, Percent, Tlb, parse_duration, parse_stall_limit, tlb};
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 const RECORD_USAGE: &str = "pagefit record [OPTIONS] -o PROFILE -- CMD...

@@ -2,11 +2,11 @@
 
 use crate::output::failure;
 use anyhow::Result;
-use pagefit_core::plan::Plan;
-use pagefit_core::working_set::WorkingSet;
-use pagefit_core::{Bytes, StoredError, text};
-use pagefit_sample::perf_data::{self, Recording};
-use pagefit_sample::text::{self as lists, Import};
+use pagefit_import::perf_data::{self, Recording};
+use pagefit_import::text::{self as lists, Import};
+use pagefit_types::plan::Plan;
+use pagefit_types::working_set::WorkingSet;
+use pagefit_types::{Bytes, StoredError, text};
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::fd::AsFd;

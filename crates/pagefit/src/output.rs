@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use comfy_table::{CellAlignment, Table, presets};
-use pagefit_core::text::shorten;
+use pagefit_types::text::shorten;
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, Write};

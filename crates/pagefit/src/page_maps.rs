@@ -3,10 +3,10 @@
 use crate::cli;
 use crate::output::failure;
 use anyhow::Result;
-use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_linux::Process;
 use pagefit_linux::maps::Mapping;
 use pagefit_sim::{PageMap, Run};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::fmt::Display;
 use std::fs::File;
 use std::path::Path;

@@ -3,14 +3,15 @@
 use crate::files::{self, Input};
 use crate::output::{self, failure};
 use anyhow::Result;
-use pagefit_core::memory::SkipReason;
-use pagefit_core::plan::Plan;
-use pagefit_core::planner::{self, GRAIN, Histogram, MAX_PAGES, Request};
-use pagefit_core::profile::{Kind, Profile};
+use pagefit_import::perf_data::{Recording, Tally};
+use pagefit_import::text::Content;
+use pagefit_import::unnamed;
 use pagefit_linux::Pid;
-use pagefit_sample::perf_data::{Recording, Tally};
-use pagefit_sample::text::Content;
-use pagefit_sample::unnamed;
+use pagefit_planner::{self as planner, Request};
+use pagefit_types::histogram::{GRAIN, Histogram, MAX_PAGES};
+use pagefit_types::memory::SkipReason;
+use pagefit_types::plan::Plan;
+use pagefit_types::profile::{Kind, Profile};
 use std::collections::BTreeSet;
 use std::path::Path;
 

@@ -1,11 +1,6 @@
 //! The summary of `run` and `attach`, as JSON and as text.
 
 use crate::output::{VERSION, text};
-use pagefit_core::Bytes;
-use pagefit_core::code::CodeSkipReason;
-use pagefit_core::memory::SkipReason;
-use pagefit_core::plan::Plan;
-use pagefit_core::profile::file_name;
 use pagefit_engine::verdict::ALIGN_SHARED;
 use pagefit_engine::{CodeReport, LeftSmall, ProcessReport, WORTH_WATCHING};
 use pagefit_linux::process::ProcDir;
@@ -13,6 +8,11 @@ use pagefit_linux::remote::RemoteError;
 use pagefit_linux::signals::Status;
 use pagefit_linux::{Pid, root};
 use pagefit_runtime::Findings;
+use pagefit_types::Bytes;
+use pagefit_types::code::CodeSkipReason;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::plan::Plan;
+use pagefit_types::profile::file_name;
 use serde::Serialize;
 use std::fmt::{self, Display};
 

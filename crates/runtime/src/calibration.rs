@@ -1,9 +1,9 @@
 //! Measures once what huge pages save and cost on this machine, and keeps that in the user's cache.
 
 use crate::journal::{home, make_private};
-use pagefit_core::profile::Calibration;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Capabilities, latency, limits, root};
+use pagefit_types::profile::Calibration;
 use std::io::Read;
 use std::path::PathBuf;
 
@@ -19,7 +19,7 @@ fn path() -> Option<PathBuf> {
         let model =
             info.lines().filter(|line| line.starts_with("model") || line.starts_with("CPU part"));
         let release = rustix::system::uname().release().to_bytes().to_vec();
-        let name = pagefit_core::working_set::digest(model.flat_map(str::bytes).chain(release));
+        let name = pagefit_types::working_set::digest(model.flat_map(str::bytes).chain(release));
         Some(
             home(rustix::process::geteuid().as_raw())?
                 .join(format!(".cache/pagefit/calibration-{name}.json")),

@@ -1,18 +1,19 @@
 //! Carries out a batch of changes on one process.
 
+use crate::guard::mapping_at;
 use crate::guard::{Facts, Guard};
-use crate::hints::Hints;
 use crate::journal::Journal;
-use crate::target::{Target, mapping_at};
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::{Advice, SkipReason};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use crate::standing_hints::Hints;
+use crate::target::Target;
 use pagefit_engine::{Change, Failure, Outcome, Reply};
 use pagefit_linux::backend::Batch;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::own_cpu_time;
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, text};
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::{Advice, SkipReason};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};

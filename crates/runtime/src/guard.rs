@@ -1,14 +1,13 @@
 //! What must be true of memory just before it is collapsed. A check that cannot be made refuses.
 
-use crate::target::mapping_at;
-use pagefit_core::memory::{Advice, Origin, Segment, SkipReason};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_engine::VmaFlags;
 use pagefit_linux::backend::Backend;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::stacks::Stacks;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, Process, limits, process, root};
+use pagefit_types::memory::{Advice, Origin, Segment, SkipReason};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::io;
 use std::time::{Duration, Instant};
 
@@ -204,4 +203,8 @@ impl Guard {
 
 fn refuse<const N: usize>(checks: [(bool, SkipReason); N]) -> Result<(), SkipReason> {
     checks.into_iter().find(|check| check.0).map_or(Ok(()), |check| Err(check.1))
+}
+
+pub fn mapping_at(mappings: &[Mapping], at: Address) -> Option<&Mapping> {
+    Range::at(at, Bytes(1)).overlapping(mappings, |mapping| mapping.range).first()
 }

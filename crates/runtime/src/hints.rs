@@ -1,18 +1,19 @@
 //! The pagefit kernel's hints, its BPF policy, and the access bits by which it demotes.
 
 use crate::Error;
+use crate::standing_hints::clear;
 use crate::target::Target;
-use pagefit_core::hints::{self, Extent, Hint};
-use pagefit_core::journal::Entry;
-use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_engine::Reply;
 use pagefit_linux::bpf::{self, Benefits};
-use pagefit_linux::hints::{Hinter, MAX_RANGES, disappointments, free_huge};
-use pagefit_linux::idle::{Frame, IdlePages};
-use pagefit_linux::{Process, root};
+use pagefit_linux::hints::{MAX_RANGES, disappointments, free_huge};
+use pagefit_linux::idle::IdlePages;
+use pagefit_linux::root;
+use pagefit_types::hints::{self, Extent, Hint};
+use pagefit_types::journal::Entry;
+use pagefit_types::{Address, Bytes};
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -22,60 +23,6 @@ const RENEWAL: Duration = Duration::from_secs(10);
 const DEMAND_LASTS: Duration = Duration::from_secs(20);
 /// The machine is not short while this much could be had as huge pages.
 const AMPLE: Bytes = Bytes::mib(128);
-
-pub struct Hints {
-    hinter: Hinter,
-    /// What pagefit has given, as far as it knows.
-    pub standing: BTreeSet<Hint>,
-    /// What is wanted where the program or another tool has a hint of its own, which stands.
-    barred: BTreeSet<Hint>,
-    next_renewal: Duration,
-    /// The blocks that were marked idle.
-    probes: Vec<(Address, Frame)>,
-}
-
-pub fn clear(hinter: &Hinter, hints: &[Hint]) -> io::Result<()> {
-    Range::merge(hints.iter().map(|hint| hint.range))
-        .chunks(MAX_RANGES)
-        .try_for_each(|ranges| hinter.clear(ranges))
-}
-
-impl Hints {
-    pub fn open(process: &Process, pages: PageSizes) -> Option<Self> {
-        let (standing, barred, next_renewal, probes) = Default::default();
-        Some(Self {
-            hinter: Hinter::open(process, pages).ok()?,
-            standing,
-            barred,
-            next_renewal,
-            probes,
-        })
-    }
-
-    /// All are of one size and rank. One that fails is found by halving.
-    fn give(&mut self, hints: &[Hint]) -> io::Result<()> {
-        match self
-            .hinter
-            .give(&Vec::from_iter(hints.iter().map(|hint| hint.range)), hints[0].kind())
-        {
-            Ok(()) => self.standing.extend(hints),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
-            Err(_) if hints.len() > 1 => {
-                return hints.chunks(hints.len().div_ceil(2)).try_for_each(|half| self.give(half));
-            }
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => self.barred.extend(hints),
-            // The mapping has changed since the scan.
-            Err(_) => {}
-        }
-        Ok(())
-    }
-
-    /// Demotion replaces whatever hint it finds, and only pagefit's own may go.
-    pub fn demote(&self, block: Range, pages: PageSizes) -> bool {
-        self.standing.iter().any(|hint| hint.size == pages.base && hint.range.overlaps(block))
-            && self.hinter.demote(&[block]).is_ok()
-    }
-}
 
 impl Target {
     /// Writes down what hints may bring about, before they are given.

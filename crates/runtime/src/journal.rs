@@ -4,11 +4,11 @@
 //! it keeps a second pagefit off the process.
 
 use crate::Error;
-use pagefit_core::journal::{self, Entry};
-use pagefit_core::{Address, Bytes};
 use pagefit_engine::Memory;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Pid, root};
+use pagefit_types::journal::{self, Entry};
+use pagefit_types::{Address, Bytes};
 use rustix::fs::{FlockOperation, OFlags, flock};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,7 +19,6 @@ use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
 pub const ATTACHED: &str = "another pagefit is attached to it";
-pub const END_THE_OTHER: &str = "end the other attach first; if it is pagefit run, give that the budgets, or kill only its pagefit-tuner; if it is the daemon, give it a rule with mode = \"ignore\"";
 
 /// The folders that hold this user's journals.
 pub struct Journals {

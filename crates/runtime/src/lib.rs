@@ -5,49 +5,33 @@
 
 mod alarms;
 pub mod calibration;
+mod error;
 mod executor;
 mod guard;
 mod hints;
 pub mod journal;
 mod service;
+mod standing_hints;
 mod target;
 pub mod trace;
 pub mod undo;
 
+pub use error::{END_THE_OTHER, Error};
 pub use hints::Delegation;
 pub use service::{Journaling, MAX_MEMBERS, Service, Tree};
 
-use journal::END_THE_OTHER;
-use pagefit_core::journal::Entry;
-use pagefit_core::profile::{Calibration, Profile};
 use pagefit_engine::{Action, Engine, Event, Goal, Report, ServiceId, Settings, Status};
+use pagefit_import::symbols::Sites;
 use pagefit_linux::launch::Wake;
 use pagefit_linux::process::{self, own_cpu_time};
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, Pid, remote, root};
 use pagefit_sample::sampler::Source;
-use pagefit_sample::symbols::Sites;
+use pagefit_types::journal::Entry;
+use pagefit_types::profile::{Calibration, Profile};
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "cannot keep the journal for --undo in {0}\n  fix: set PAGEFIT_JOURNALS to a folder that is yours and that only you may write to"
-    )]
-    JournalFolder(PathBuf),
-    #[error("another pagefit is attached to process {0}\n  fix: {END_THE_OTHER}")]
-    Attached(Pid),
-    #[error(
-        "cannot use the journal of process {pid}: {cause}\n  fix: check {folder}; removing a journal only forgets what to undo"
-    )]
-    Journal { pid: Pid, cause: io::Error, folder: PathBuf },
-    #[error("cannot hand process {pid} to {path}: {cause}\n  fix: {fix}")]
-    Delegation { pid: Pid, path: PathBuf, cause: String, fix: &'static str },
-}
 
 /// What the machine allows. It is found when first needed, so that a short program never waits for it.
 pub type Probed = LazyCell<Capabilities, Box<dyn FnOnce() -> Capabilities>>;

@@ -3,19 +3,20 @@
 use crate::Shared;
 use crate::alarms::Alarms;
 use crate::guard::Guard;
-use crate::hints::Hints;
+use crate::guard::mapping_at;
 use crate::journal::Journal;
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::Fill;
-use pagefit_core::profile::{Kind, Sample};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
+use crate::standing_hints::Hints;
 use pagefit_engine::{Abilities, CodeVma, Sampled, Scan, WORTH_WATCHING};
+use pagefit_import::symbols::{GENERATED, Sites};
 use pagefit_linux::backend::{Backend, Starter};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Stat;
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
-use pagefit_sample::symbols::{GENERATED, Sites};
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::Fill;
+use pagefit_types::profile::{Kind, Sample};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -37,10 +38,6 @@ pub struct Target {
     sampler: Option<Sampler>,
     /// When it was opened, and when it was last seen.
     stats: Option<(Stat, Stat)>,
-}
-
-pub fn mapping_at(mappings: &[Mapping], at: Address) -> Option<&Mapping> {
-    Range::at(at, Bytes(1)).overlapping(mappings, |mapping| mapping.range).first()
 }
 
 /// Numbers the place at `ip` in a mapping of code.

@@ -3,8 +3,8 @@
 //! A trace is lines of JSON in a Zstandard stream. The first is a header. Each event then has a line,
 //! and the list of the actions that it led to has the next.
 
-use pagefit_core::profile::Calibration;
 use pagefit_engine::{Action, Engine, Event};
+use pagefit_types::profile::Calibration;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};

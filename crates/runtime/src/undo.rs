@@ -1,18 +1,17 @@
 //! Takes back what a journal lists, and reads back what the kernel did.
 
 use crate::executor::is_forked;
-use crate::hints;
 use crate::journal::Journal;
-use pagefit_core::hints::Hint;
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::Advice;
-use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_engine::Throttle;
 use pagefit_linux::backend::{Backend, Batch, Starter};
 use pagefit_linux::hints::Hinter;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process};
+use pagefit_types::hints::Hint;
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::Advice;
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use serde::Serialize;
 use std::time::{Duration, Instant};
 
@@ -190,7 +189,7 @@ impl<'a> Undo<'a> {
             return Ok(());
         }
         let hinter = Hinter::open(process, self.capabilities.thp.pages)?;
-        hints::clear(&hinter, &hints)?;
+        crate::standing_hints::clear(&hinter, &hints)?;
         if is_delegated {
             hinter.delegate(0)?;
         }

@@ -1,24 +1,5 @@
-//! Where samples come from: a running process, `perf.data`, or a text file.
+//! Samples a running process, and decodes the instructions at which it waits.
 #![forbid(unsafe_code)]
 
 pub mod decode;
-pub mod perf_data;
 pub mod sampler;
-pub mod spe;
-pub mod symbols;
-pub mod text;
-pub mod unnamed;
-
-/// A miss takes about this long to walk, where the hardware does not say. Random reads over 1 GiB
-/// on a Zen 3 are that much slower in base pages.
-const WALK_NS: f64 = 20.0;
-/// Turns the cycles of a walk into time. The true clock is not known.
-const NOMINAL_GHZ: f64 = 3.0;
-/// The timer weighs whole stalls, of which a walk is about this share.
-const WALK_SHARE: f64 = 0.4;
-
-/// The stalled nanoseconds that a hardware sample stands for, if it is one in `period`.
-fn stall_ns(period: u64, walk_cycles: Option<u16>) -> Option<u32> {
-    let walk = walk_cycles.map_or(WALK_NS, |cycles| f64::from(cycles) / NOMINAL_GHZ);
-    (period > 0).then(|| (period as f64 * walk / WALK_SHARE) as u32)
-}

@@ -1,8 +1,8 @@
 //! What a threshold and padding would do to the code of a trace.
 
 use crate::{Event, Kind, PageMap, Run};
-use pagefit_core::code::{CLUSTERS, Threshold};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::code::{CLUSTERS, Threshold};
+use pagefit_types::{Address, Bytes, Range};
 use serde::Serialize;
 use std::collections::BTreeMap;
 

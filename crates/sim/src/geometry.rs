@@ -1,6 +1,6 @@
 //! The hardware that is modelled, as a TOML file describes it.
 
-use pagefit_core::{Bytes, Tlb, text};
+use pagefit_types::{Bytes, Tlb, text};
 use serde::{Deserialize, Serialize};
 
 const MAX_ENTRIES: u32 = 1 << 20;

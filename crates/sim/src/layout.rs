@@ -1,7 +1,7 @@
 //! What the models need to know of each address, worked out once from the page tables.
 
 use crate::{Geometry, PageMap};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 
 /// Direct Segments holds the memory that lies in stretches of at least this size.
 const SEGMENT_LEAST: Bytes = Bytes::mib(4);

@@ -1,7 +1,7 @@
 //! Reads lists whose lines begin with `0xSTART-0xEND`.
 
-use pagefit_core::Range;
-use pagefit_core::text;
+use pagefit_types::Range;
+use pagefit_types::text;
 use std::io::Read;
 
 const MAX_RANGES: usize = 1 << 24;

@@ -8,7 +8,7 @@ use crate::schemes::Schemes;
 use crate::tlb::Level;
 use crate::walk::Walker;
 use crate::{Contiguity, Event, Geometry, Kind, PageMap};
-use pagefit_core::Bytes;
+use pagefit_types::Bytes;
 
 const SHORTCUTS: usize = 1024;
 const BATCH: usize = 512;

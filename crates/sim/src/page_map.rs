@@ -1,7 +1,7 @@
 //! Page tables as text: a `0xSTART-0xEND SIZE [0xFRAME]` line for each run of translations.
 
 use crate::lines::{ADDRESS_LIMIT, ListError, read_list};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use serde::Serialize;
 use std::fmt;
 use std::io::Read;

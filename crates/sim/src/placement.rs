@@ -1,7 +1,7 @@
 //! Baselines: the frames that other allocators would have given the same pages.
 
 use crate::{PageMap, Run};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 

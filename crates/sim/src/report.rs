@@ -2,7 +2,7 @@
 
 use crate::schemes::{Exposed, Schemes};
 use crate::{Contiguity, Geometry, Predictions};
-use pagefit_core::{Address, Bytes};
+use pagefit_types::{Address, Bytes};
 use serde::Serialize;
 use std::collections::BTreeMap;
 

@@ -5,7 +5,7 @@ use crate::layout::Span;
 use crate::spot::{Prediction, Predictor};
 use crate::tlb::Level;
 use crate::{Geometry, PageMap};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 
 /// The walks that a scheme leaves the program to wait for.
 #[derive(Clone, Copy, Default)]

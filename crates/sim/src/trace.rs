@@ -1,7 +1,7 @@
 //! Address traces: pagefit's own or Valgrind's lackey's, plain or compressed with zstd.
 
-use pagefit_core::Address;
-use pagefit_core::text;
+use pagefit_types::Address;
+use pagefit_types::text;
 use std::io::{self, Read};
 
 pub const HEADER: &[u8; 16] = b"pagefit-trace 1\n";

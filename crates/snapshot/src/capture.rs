@@ -8,10 +8,10 @@
 //! - Referenced flags outlast it, but show no order, and no page that it only wrote.
 
 use crate::{MemoryFile, SnapshotError};
-use pagefit_core::Bytes;
 use pagefit_linux::bpf::FileFaults;
 use pagefit_linux::referenced::ReferencedPages;
 use pagefit_linux::thp::base_page;
+use pagefit_types::Bytes;
 
 pub struct Capture {
     /// With the file's device. Without it, only the pages of different looks are in order.

@@ -1,9 +1,9 @@
 //! A snapshot's memory file, which is only ever read.
 
-use pagefit_core::Bytes;
-use pagefit_core::working_set::{self, Run, Stamp, WorkingSet};
 use pagefit_linux::bpf::Prefetcher;
 use pagefit_linux::page_cache::PageCache;
+use pagefit_types::Bytes;
+use pagefit_types::working_set::{self, Run, Stamp, WorkingSet};
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};

@@ -3,12 +3,12 @@
 use crate::capture::Capture;
 use crate::memory_file::stamp_of;
 use crate::{MemoryFile, SnapshotError};
-use pagefit_core::working_set::{WorkingSet, group};
-use pagefit_core::{Address, Bytes};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::thp::base_page;
 use pagefit_linux::{Pid, Process};
+use pagefit_types::working_set::{WorkingSet, group};
+use pagefit_types::{Address, Bytes};
 use std::time::{Duration, Instant};
 
 const SHORTEST_SLEEP: Duration = Duration::from_millis(1);

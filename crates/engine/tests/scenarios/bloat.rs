@@ -2,8 +2,8 @@
 
 use crate::host::*;
 use crate::machine::*;
-use pagefit_core::Bytes;
-use pagefit_core::memory::Advice;
+use pagefit_types::Bytes;
+use pagefit_types::memory::Advice;
 
 fn always() -> Host {
     let mut host = Host::new(1);

@@ -4,9 +4,9 @@ use crate::host::*;
 use crate::machine::*;
 use crate::plans::{apply, plan};
 use crate::tuning::{capped, with_budget};
-use pagefit_core::Bytes;
-use pagefit_core::code::{CodePlan, CodeSkipReason, PlannedCode};
 use pagefit_engine::*;
+use pagefit_types::Bytes;
+use pagefit_types::code::{CodePlan, CodeSkipReason, PlannedCode};
 
 /// Two hot regions, one that is too little used, and one that hardly runs.
 fn program() -> Host {
@@ -92,7 +92,7 @@ fn a_plans_regions_need_no_samples_in_a_file_of_the_same_size() {
         };
         let code =
             Some(CodePlan { threshold: "8".parse().unwrap(), samples: 9, regions: vec![region] });
-        let (mut host, plan) = (program(), pagefit_core::plan::Plan { code, ..plan(&[4], &[]) });
+        let (mut host, plan) = (program(), pagefit_types::plan::Plan { code, ..plan(&[4], &[]) });
         host.has_sampler = false;
         host.add(
             0,

@@ -3,9 +3,9 @@
 use crate::host::*;
 use crate::machine::*;
 use crate::tuning::with_budget;
-use pagefit_core::Bytes;
-use pagefit_core::plan::Plan;
 use pagefit_engine::*;
+use pagefit_types::Bytes;
+use pagefit_types::plan::Plan;
 
 /// Each service has one process of 128 MiB, which stalls so much.
 fn machine(scheduling: Scheduling, stalls: &[f64]) -> Host {

@@ -3,9 +3,9 @@
 use crate::host::*;
 use crate::machine::*;
 use crate::tuning::{capped, with_budget};
-use pagefit_core::Bytes;
-use pagefit_core::memory::{Advice, SkipReason};
 use pagefit_engine::*;
+use pagefit_types::Bytes;
+use pagefit_types::memory::{Advice, SkipReason};
 
 fn filled(settings: Settings, shape: impl FnOnce(&mut Host, &mut Fill)) -> Host {
     let mut host = Host::new(1);

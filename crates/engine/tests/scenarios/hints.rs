@@ -4,9 +4,9 @@ use crate::host::*;
 use crate::machine::*;
 use crate::plans::{apply, named, plan};
 use crate::tuning::{capped, left_small, with_budget};
-use pagefit_core::Bytes;
-use pagefit_core::memory::{Advice, SkipReason};
 use pagefit_engine::*;
+use pagefit_types::Bytes;
+use pagefit_types::memory::{Advice, SkipReason};
 
 /// One mapping of 128 blocks, of which so many are full.
 fn hinted(full: usize) -> Host {
@@ -20,7 +20,7 @@ fn hinted(full: usize) -> Host {
 /// In address order, as the KiB of a translation and the blocks.
 fn sizes(
     host: &Host,
-    keep: fn(&pagefit_core::hints::Hint) -> bool,
+    keep: fn(&pagefit_types::hints::Hint) -> bool,
 ) -> Vec<(u64, std::ops::Range<usize>)> {
     let (mut hints, region) =
         (Vec::from_iter(host.processes[&1].hints.iter().copied().filter(keep)), &host.regions[0]);
@@ -89,7 +89,7 @@ fn memory_that_is_not_full_or_near_a_limit_gets_no_hint_that_would_add_to_it() {
 fn a_hints_file_gives_each_range_the_largest_size_that_it_holds() {
     let mut host = hinted(128);
     let region = host.regions[0].clone();
-    let ragged = pagefit_core::Range::at(region.at(2), Bytes::mib(3));
+    let ragged = pagefit_types::Range::at(region.at(2), Bytes::mib(3));
     host.add(0, apply(vec![region.span(16..32), ragged]));
     host.run(secs(3));
     assert_eq!(sizes(&host, |_| true), [(2048, 2..3), (64, 3..3), (32768, 16..32)]);

@@ -2,12 +2,12 @@
 
 use super::machine::*;
 use fastrand::Rng;
-use pagefit_core::code::Occupancy;
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::{self, Advice, Residency, SkipReason};
-use pagefit_core::profile::{Calibration, Kind, Sample};
-use pagefit_core::{Address, Bytes, Range};
 use pagefit_engine::*;
+use pagefit_types::code::Occupancy;
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::{self, Advice, Residency, SkipReason};
+use pagefit_types::profile::{Calibration, Kind, Sample};
+use pagefit_types::{Address, Bytes, Range};
 use std::collections::BTreeMap;
 use std::time::Duration;
 

@@ -1,10 +1,10 @@
 //! A small model of programs and of the kernel's paging.
 
-use pagefit_core::hints::Hint;
-use pagefit_core::journal::Entry;
-use pagefit_core::memory::{Advice, Origin, Segment};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
 use pagefit_engine::Abilities;
+use pagefit_types::hints::Hint;
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::{Advice, Origin, Segment};
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -215,7 +215,7 @@ pub fn abilities() -> Abilities {
         pages: PAGES,
         tlb: ("zen3".into(), 2048),
         tlb_reach: Bytes::mib(4),
-        code_tlb: pagefit_core::tlb::CodeTlb { huge_entries: None },
+        code_tlb: pagefit_types::tlb::CodeTlb { huge_entries: None },
         collapse: true,
         prefault: true,
         split: true,

@@ -3,11 +3,11 @@
 use crate::host::*;
 use crate::machine::*;
 use crate::tuning::{capped, with_budget};
-use pagefit_core::memory::SkipReason;
-use pagefit_core::plan::{Plan, PlannedRegion, Translation};
-use pagefit_core::profile::Name;
-use pagefit_core::{Address, Bytes, Range};
 use pagefit_engine::*;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::plan::{Plan, PlannedRegion, Translation};
+use pagefit_types::profile::Name;
+use pagefit_types::{Address, Bytes, Range};
 
 /// A plan of bare addresses.
 pub fn plan(sizes: &[u64], translations: &[Range]) -> Plan {

@@ -4,10 +4,10 @@ use crate::host::*;
 use crate::machine::*;
 use crate::tuning::{capped, with_budget};
 use fastrand::Rng;
-use pagefit_core::Bytes;
-use pagefit_core::memory::Advice;
-use pagefit_core::profile::Calibration;
 use pagefit_engine::*;
+use pagefit_types::Bytes;
+use pagefit_types::memory::Advice;
+use pagefit_types::profile::Calibration;
 use proptest::prelude::*;
 
 /// A few processes with a few mappings each, one of which has opted out.

@@ -3,9 +3,9 @@
 use crate::host::*;
 use crate::machine::*;
 use crate::tuning::{capped, left_small, with_budget};
-use pagefit_core::Bytes;
-use pagefit_core::memory::SkipReason;
 use pagefit_engine::*;
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 
 #[test]
 fn changes_take_the_stall_limit_in_each_quarter_of_a_second() {

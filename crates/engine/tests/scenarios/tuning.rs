@@ -2,9 +2,9 @@
 
 use crate::host::*;
 use crate::machine::*;
-use pagefit_core::memory::SkipReason;
-use pagefit_core::{Budget, Bytes};
 use pagefit_engine::*;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::{Budget, Bytes};
 
 pub fn capped(huge: u64, settings: Settings) -> Settings {
     let huge_budget = Some(Budget::Fixed(Bytes::mib(huge)));
@@ -320,7 +320,7 @@ fn the_yardstick_makes_everything_huge() {
 fn a_recording_changes_nothing_and_keeps_each_block_at_its_fullest() {
     let mut host = Host::new(1);
     let [hot, out] = [0.3, 0.3].map(|stall| host.map(1, 16, FULL, stall));
-    host.regions[out].advice = Some(pagefit_core::memory::Advice::Small);
+    host.regions[out].advice = Some(pagefit_types::memory::Advice::Small);
     host.regions[hot].blocks[0].huge = true;
     host.process(1).text.regions = vec![(9, 0.5)];
     host.add(0, Settings { goal: Goal::Record, ..run() });

@@ -2,12 +2,12 @@
 
 use crate::host::*;
 use crate::machine::*;
-use pagefit_core::memory::SkipReason;
-use pagefit_core::planner::Request;
-use pagefit_core::profile::{Calibration, Kind, Profile};
-use pagefit_core::{Bytes, Tlb};
 use pagefit_engine::verdict::{Finding, Verdict, judge};
 use pagefit_engine::{Goal, Settings};
+use pagefit_planner::Request;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::profile::{Calibration, Kind, Profile};
+use pagefit_types::{Bytes, Tlb};
 
 /// Of a mapping of 256 MiB, in which these blocks stall so much.
 fn recorded(heat: &[(std::ops::Range<usize>, f64)]) -> Profile {

@@ -1,7 +1,7 @@
 //! Starts many reads in one call, through the pagefit kernel's `bpf_prefetch_file`.
 
 use super::{Instruction, bpf, load};
-use pagefit_core::Bytes;
+use pagefit_types::Bytes;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};

@@ -1,10 +1,10 @@
 //! The running command, as the tuner sees it.
 
 use super::{LOOK, Options, TUNER, has_own_group, stop_with};
+use crate::Pid;
 use crate::process::{self, ProcDir};
 use crate::remote::{self, Helper, PEEK, Wrappers};
 use crate::signals::{self, SignalSet, Status};
-use crate::{Pid, capabilities};
 use rustix::net::RecvFlags;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -52,7 +52,7 @@ fn waits_for_terminal(process: &ProcDir) -> bool {
 fn follow(program: Pid) -> Option<Wrappers> {
     let status = ProcDir::of(Pid::this()).ok()?.text("status").ok()?;
     let filters = crate::number(&status, "Seccomp_filters").unwrap_or(0);
-    let is_safe = filters == 0 || capabilities::works(|| remote::can_make_a_helper(filters));
+    let is_safe = filters == 0 || signals::works(|| remote::can_make_a_helper(filters));
     is_safe.then(|| Wrappers::follow(program, filters).ok())?
 }
 

@@ -1,7 +1,7 @@
 //! How much memory a process and the machine have.
 
 use super::{Pid, ProcDir};
-use pagefit_core::Bytes;
+use pagefit_types::Bytes;
 use std::{io, path::Path};
 
 impl ProcDir {

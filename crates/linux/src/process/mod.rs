@@ -11,14 +11,15 @@ pub use memory::{lazy_frees, machine_memory};
 pub use tree::{all_pids, descendants, everyone, newest_pid};
 
 use crate::maps::{self, Mapping};
-use crate::remote::HELPER;
-use pagefit_core::Address;
+use pagefit_types::Address;
 use rustix::fs::{Dir, FlockOperation, Mode, OFlags, flock, openat};
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::{fmt, fs::File, path::Path, time::Duration};
 
+/// What `ps` calls a helper.
+pub(crate) const HELPER: &str = "pagefit-helper";
 const PF_IO_WORKER: u64 = 0x10;
 const PF_USER_WORKER: u64 = 0x4000;
 

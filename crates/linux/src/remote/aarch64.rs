@@ -5,7 +5,7 @@
 
 use super::{GET, RemoteError, SET, Snapshot, poke, query, register_set};
 use crate::{Pid, Process};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use std::io;
 
 pub const AUDIT_ARCH: u32 = 0xc000_00b7;

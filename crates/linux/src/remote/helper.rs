@@ -14,16 +14,15 @@
 //! pagefit. It has no descriptors, and is in a session of its own.
 
 use super::{AT_SYSCALL, Paused, RemoteError, SyscallStop, arch, next_stop, poke, request};
+use crate::process::HELPER;
 use crate::process::ProcDir;
 use crate::signals::{self, Status};
 use crate::{Pid, Process};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use std::cell::Cell;
 use std::io;
 use std::time::{Duration, Instant};
 
-/// What `ps` calls it.
-pub(crate) const HELPER: &str = "pagefit-helper";
 /// Its name and the folder that it moves to go this far below the stack pointer, clear of what a diversion puts there.
 const STRINGS_BELOW: Bytes = Bytes::kib(8);
 

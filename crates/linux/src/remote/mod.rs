@@ -18,7 +18,6 @@ mod helper;
 mod threads;
 mod wrappers;
 
-pub(crate) use helper::HELPER;
 pub use helper::Helper;
 pub use threads::Threads;
 pub use wrappers::{Wrappers, can_make_a_helper};
@@ -26,7 +25,7 @@ pub use wrappers::{Wrappers, can_make_a_helper};
 use crate::maps::Mapping;
 use crate::signals::{self, Deferred, SignalSet, Status, Watchdog};
 use crate::{Pid, Process, check};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use std::{cell::RefCell, io, time::Duration};
 
 const PTRACE_GET_SYSCALL_INFO: u32 = 0x420e;

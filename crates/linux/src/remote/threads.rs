@@ -2,7 +2,7 @@
 
 use super::{Access, Paused, RemoteError, arch};
 use crate::{Pid, Process};
-use pagefit_core::Address;
+use pagefit_types::Address;
 use std::{collections::HashMap, time::Duration};
 
 /// Each look reads this many threads, so thousands of idle ones cost no more than a few.

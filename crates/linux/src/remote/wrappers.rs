@@ -8,7 +8,7 @@
 use super::{AT_SYSCALL, Access, Helper, Paused, RemoteError, SyscallStop, request};
 use crate::process::ProcDir;
 use crate::{Pid, Process};
-use pagefit_core::Address;
+use pagefit_types::Address;
 use rustix::fs::OFlags;
 use std::collections::BTreeMap;
 use std::io::{self, Read};

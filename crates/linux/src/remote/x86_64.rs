@@ -2,7 +2,7 @@
 
 use super::{GET, RemoteError, SET, Snapshot, poke, register_set};
 use crate::{Pid, Process};
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::{Address, Bytes, Range};
 use rustix::fs::{FileType, OFlags};
 use std::io;
 

@@ -6,13 +6,14 @@ use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
 use crate::summary::Summary;
 use anyhow::Result;
-use pagefit_core::Bytes;
 use pagefit_engine::{Goal, HOLD_BACK, Start, Status, verdict};
 use pagefit_linux::remote::{self, RemoteError};
 use pagefit_linux::{Capabilities, Pid, Process, root};
-use pagefit_runtime::journal::{ATTACHED, END_THE_OTHER, Journals};
+use pagefit_runtime::END_THE_OTHER;
+use pagefit_runtime::journal::{ATTACHED, Journals};
 use pagefit_runtime::{Journaling, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::Source;
+use pagefit_types::Bytes;
 use std::rc::Rc;
 use std::time::Duration;
 

@@ -3,12 +3,12 @@
 use crate::cli;
 use crate::output::{self, VERSION, failure, note};
 use anyhow::Result;
-use pagefit_core::Budget;
 use pagefit_daemon::config::{Config, DEFAULT_PATH};
 use pagefit_daemon::{Daemon, PRESSURE, pods::Pods};
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, cgroup, remote};
 use pagefit_runtime::Runtime;
+use pagefit_types::Budget;
 use sd_notify::NotifyState;
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -5,7 +5,7 @@ use crate::files::Destination;
 use crate::output;
 use crate::samples::Samples;
 use anyhow::Result;
-use pagefit_core::{Address, Bytes};
+use pagefit_types::{Address, Bytes};
 
 /// Access counts number pages of this size, whatever the machine's.
 const PAGE: Bytes = Bytes::kib(4);

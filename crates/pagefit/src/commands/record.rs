@@ -5,16 +5,16 @@ use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
 use crate::summary;
 use anyhow::Result;
-use pagefit_core::planner::Request;
-use pagefit_core::profile::Profile;
 use pagefit_engine::verdict::{self, Verdict};
 use pagefit_engine::{Goal, Limits, ServiceId, Settings, Start};
 use pagefit_linux::launch::{self, Options};
 use pagefit_linux::pmu::Unit;
 use pagefit_linux::signals::{self, Status};
 use pagefit_linux::{Capabilities, Pid, faults, remote, root};
+use pagefit_planner::Request;
 use pagefit_runtime::{Findings, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::{Refusal, Source};
+use pagefit_types::profile::Profile;
 use serde::Serialize;
 use std::time::Duration;
 

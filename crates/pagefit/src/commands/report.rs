@@ -6,9 +6,9 @@ use crate::output::{self, VERSION, failure};
 use crate::page::{self, Page, Tuned};
 use crate::samples::Samples;
 use anyhow::Result;
-use pagefit_core::plan::Plan;
-use pagefit_core::{Bytes, StoredError, text};
 use pagefit_engine::verdict;
+use pagefit_types::plan::Plan;
+use pagefit_types::{Bytes, StoredError, text};
 use serde::Deserialize;
 use std::path::Path;
 

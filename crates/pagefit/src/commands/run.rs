@@ -4,13 +4,13 @@ use crate::files::{self, Destination};
 use crate::summary::Summary;
 use crate::{cli, output};
 use anyhow::Result;
-use pagefit_core::{Budget, Bytes};
 use pagefit_engine::{Goal, Limits, Settings, Start};
 use pagefit_linux::coalesce::{self, Coalescing};
 use pagefit_linux::launch::{self, Options, Verdict};
 use pagefit_linux::root;
 use pagefit_runtime::{Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::Source;
+use pagefit_types::{Budget, Bytes};
 use std::path::Path;
 
 pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {

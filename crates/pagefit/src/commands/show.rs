@@ -5,13 +5,13 @@ use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
 use crate::page_maps;
 use anyhow::Result;
-use pagefit_core::memory::Advice;
-use pagefit_core::{Address, Bytes, GROUP, PageSizes, Range};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::root;
 use pagefit_linux::thp::{self, Thp};
 use pagefit_linux::{Pid, Process};
 use pagefit_sim::Contiguity;
+use pagefit_types::memory::Advice;
+use pagefit_types::{Address, Bytes, GROUP, PageSizes, Range};
 use serde::Serialize;
 use std::collections::BTreeMap;
 

@@ -6,11 +6,11 @@ use crate::output::{self, VERSION, failure};
 use crate::page::schemes;
 use crate::page_maps::{self, open, unusable};
 use anyhow::Result;
-use pagefit_core::{Address, Bytes, Percent, Range, text};
 use pagefit_sim::{
     Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Promoted, Report, Touches,
     TraceError,
 };
+use pagefit_types::{Address, Bytes, Percent, Range, text};
 use serde::Serialize;
 use std::io::{self, Read, Write};
 use std::path::Path;

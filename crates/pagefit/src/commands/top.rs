@@ -3,15 +3,15 @@
 use crate::cli;
 use crate::output::{self, VERSION};
 use anyhow::Result;
-use pagefit_core::Bytes;
-use pagefit_core::planner::Request;
-use pagefit_core::profile::Profile;
 use pagefit_engine::verdict::{self, Finding};
 use pagefit_engine::{ProcessReport, WORTH_WATCHING};
 use pagefit_linux::process::{self, ProcDir};
 use pagefit_linux::{Pid, Process, remote, root};
+use pagefit_planner::Request;
 use pagefit_runtime::Tree;
 use pagefit_sample::sampler::Source;
+use pagefit_types::Bytes;
+use pagefit_types::profile::Profile;
 use serde::Serialize;
 use std::time::{Duration, Instant};
 

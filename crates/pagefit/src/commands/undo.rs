@@ -3,11 +3,11 @@
 use crate::cli;
 use crate::output::{self, VERSION, failure};
 use anyhow::Result;
-use pagefit_core::Bytes;
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::{Capabilities, Process, process, remote, root};
 use pagefit_runtime::journal::Journals;
 use pagefit_runtime::undo::{Undo, Undone};
+use pagefit_types::Bytes;
 use serde::Serialize;
 
 #[derive(Serialize)]

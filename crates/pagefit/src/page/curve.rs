@@ -2,7 +2,7 @@
 
 use super::Page;
 use maud::{Markup, html};
-use pagefit_core::{Address, Bytes};
+use pagefit_types::{Address, Bytes};
 use std::collections::BTreeMap;
 
 const WIDTH: f64 = 720.0;

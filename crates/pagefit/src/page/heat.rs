@@ -3,8 +3,8 @@
 use super::{Page, process};
 use crate::output::text;
 use maud::{Markup, html};
-use pagefit_core::profile::Region;
-use pagefit_core::{Address, Bytes, Range};
+use pagefit_types::profile::Region;
+use pagefit_types::{Address, Bytes, Range};
 
 const BANDS: usize = 8;
 const ROWS: f64 = 56.0;

@@ -9,12 +9,12 @@ mod tables;
 
 use crate::output::text;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use pagefit_core::Bytes;
-use pagefit_core::plan::Plan;
-use pagefit_core::planner::Histogram;
-use pagefit_core::profile::{Profile, Region, file_name};
 use pagefit_engine::MappingReport;
 use pagefit_engine::verdict::Verdict;
+use pagefit_types::Bytes;
+use pagefit_types::histogram::Histogram;
+use pagefit_types::plan::Plan;
+use pagefit_types::profile::{Profile, Region, file_name};
 use serde::Deserialize;
 
 /// The parts of a saved summary that the page shows.

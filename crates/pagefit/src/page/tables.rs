@@ -4,10 +4,10 @@ use super::{Page, process};
 use crate::commands::plan::runs;
 use crate::output::text;
 use maud::{Markup, html};
-use pagefit_core::plan::RegionIndex;
-use pagefit_core::profile::{Name, ProcessId, file_name};
-use pagefit_core::{Bytes, Range};
 use pagefit_engine::full_name;
+use pagefit_types::plan::RegionIndex;
+use pagefit_types::profile::{Name, ProcessId, file_name};
+use pagefit_types::{Bytes, Range};
 
 /// A table has at most this many rows.
 const LISTED: usize = 20;

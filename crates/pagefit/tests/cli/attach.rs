@@ -2,9 +2,9 @@
 //! `--pause-threads` to change them.
 
 use crate::support::{Stage, is_full, is_root, require};
-use pagefit_core::profile::Profile;
 use pagefit_linux::process::{ProcDir, descendants};
 use pagefit_linux::{Pid, signals};
+use pagefit_types::profile::Profile;
 use serde_json::Value;
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;

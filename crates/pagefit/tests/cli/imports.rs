@@ -2,8 +2,8 @@
 
 use crate::perf_file::*;
 use crate::support::{Stage, is_full, require};
-use pagefit_core::profile::Profile;
-use pagefit_sample::perf_data::{self, PerfError};
+use pagefit_import::perf_data::{self, PerfError};
+use pagefit_types::profile::Profile;
 use std::fs;
 use std::io::Write;
 use std::process::Stdio;

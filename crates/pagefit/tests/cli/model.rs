@@ -10,8 +10,8 @@ mod machine;
 use crate::support::Stage;
 use host::{Host, secs};
 use machine::FULL;
-use pagefit_core::{Budget, Bytes};
 use pagefit_engine::Limits;
+use pagefit_types::{Budget, Bytes};
 use serde_json::Value;
 
 /// Each of `mappings` has so many blocks, pages in each, and so much stall.

@@ -1,10 +1,10 @@
 //! The timer sampler against programs whose hot ranges are known.
 
 use crate::support::Stage;
-use pagefit_core::planner::Histogram;
-use pagefit_core::profile::Profile;
-use pagefit_core::{Bytes, Range};
-use pagefit_sample::text::{Content, read};
+use pagefit_import::text::{Content, read};
+use pagefit_types::histogram::Histogram;
+use pagefit_types::profile::Profile;
+use pagefit_types::{Bytes, Range};
 
 /// Records a program that names its hot ranges. Returns its misses, and those ranges.
 fn record(stage: &Stage, filter: &str, command: &str) -> (Histogram, Vec<Range>) {

@@ -1,5 +1,5 @@
-use pagefit_core::profile::Calibration;
 use pagefit_linux::thp::{Thp, base_page};
+use pagefit_types::profile::Calibration;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};

@@ -3,10 +3,10 @@
 //! This finds the pages in use, not those that miss: a page that is read once counts as much as one
 //! that is read a million times.
 
-use super::{Sink, Subject};
-use pagefit_core::Address;
-use pagefit_core::profile::{Kind, Sample};
+use super::subject::{Sink, Subject};
 use pagefit_linux::idle::{Frame, IdlePages};
+use pagefit_types::Address;
+use pagefit_types::profile::{Kind, Sample};
 use std::path::Path;
 use std::time::Duration;
 

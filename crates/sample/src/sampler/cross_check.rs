@@ -3,7 +3,7 @@
 //! Both sample the process at once for a while. They agree if they find about as much stalled
 //! time, in the same places. The check is then repeated at intervals.
 
-use pagefit_core::{Address, Range};
+use pagefit_types::{Address, Range};
 use std::time::Duration;
 
 /// A check that has too little evidence after this long changes nothing. At the full rate.
@@ -102,7 +102,7 @@ impl CrossCheck {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use pagefit_core::Bytes;
+    use pagefit_types::Bytes;
 
     /// `count` misses that stand for `seconds`, spread evenly over these MiB.
     fn spread(count: u64, seconds: f64, (from, to): (u64, u64)) -> Vec<Miss> {

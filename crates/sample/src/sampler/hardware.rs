@@ -1,13 +1,13 @@
 //! Samples the misses themselves, with Arm SPE, Intel PEBS or AMD IBS.
 
 use super::probes::Probes;
-use super::{DRAIN, Sink, Subject, holds};
-use crate::perf_data::event::{Event, Tlb};
-use crate::{spe, stall_ns};
-use pagefit_core::Address;
-use pagefit_core::profile::{Kind, Sample};
+use super::subject::{DRAIN, Sink, Subject, holds};
+use pagefit_import::perf_data::event::{Event, Tlb};
+use pagefit_import::{spe, stall_ns};
 use pagefit_linux::pmu::{Hardware, SAMPLE_TYPE, Unit};
 use pagefit_linux::ring::{Haul, Ring};
+use pagefit_types::Address;
+use pagefit_types::profile::{Kind, Sample};
 use std::time::Duration;
 
 pub struct Counters {

@@ -1,11 +1,11 @@
 //! Tells from a thread's registers whether it was waiting for memory, and for which.
 
-use super::{Layout, holds};
+use super::subject::{Layout, holds};
 use crate::decode::{self, Expr, Site, Value};
-use pagefit_core::profile::Kind;
-use pagefit_core::{Address, Bytes};
 use pagefit_linux::Process;
 use pagefit_linux::remote::Snapshot;
+use pagefit_types::profile::Kind;
+use pagefit_types::{Address, Bytes};
 use std::collections::HashMap;
 
 /// Nothing is mapped below this, so a smaller part of an address is an offset and no base.

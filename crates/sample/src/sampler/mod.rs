@@ -6,27 +6,24 @@ mod hardware;
 mod interpreter;
 mod probes;
 mod remainder;
+mod subject;
 mod ticker;
 mod timer;
 
 use access::AccessBits;
 use cross_check::{CrossCheck, Miss};
 use hardware::Counters;
-use pagefit_core::memory::Residency;
-use pagefit_core::profile::{Kind, Sample};
-use pagefit_core::{Address, Bytes, PageSizes, Range};
-use pagefit_linux::backend::Backend;
+use pagefit_linux::Capabilities;
 use pagefit_linux::idle::IdlePages;
 use pagefit_linux::pmu::{Hardware, Unit};
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process};
+use pagefit_types::profile::{Kind, Sample};
+use pagefit_types::{Bytes, Range};
 use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
+pub use subject::{Layout, Sink, Subject};
 use timer::{Method, Timer};
-
-/// How often rings are emptied at the full rate, and new busy threads are looked for.
-const DRAIN: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -72,33 +69,6 @@ impl Source {
         if self == Self::Access { Kind::Access } else { Kind::Miss }
     }
 }
-
-/// The mappings of the process, each list in address order.
-#[derive(Default)]
-pub struct Layout {
-    /// Where samples are wanted.
-    pub sampled: Vec<Range>,
-    /// Where a pointer may be read back without side effects.
-    pub readable: Vec<Range>,
-    /// The blocks that hold memory.
-    pub blocks: Vec<Residency>,
-}
-
-fn holds(ranges: &[Range], at: Address) -> bool {
-    !Range::at(at, Bytes(1)).overlapping(ranges, |r| *r).is_empty()
-}
-
-/// What is sampled, and when.
-pub struct Subject<'a> {
-    pub process: &'a Process,
-    pub backend: &'a mut Backend,
-    pub layout: &'a Layout,
-    pub pages: PageSizes,
-    pub now: Duration,
-}
-
-/// Takes a sample, and the address of the code that made it if that is known.
-pub type Sink<'a> = &'a mut dyn FnMut(Sample, Option<Address>);
 
 enum Means {
     Timer(Box<Timer>),

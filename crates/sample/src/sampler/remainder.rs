@@ -4,7 +4,7 @@
 //! The kernel counts the user time of the whole process. What the clocks' samples do not account
 //! for is shared out among the samples of a short burst on a few such threads.
 
-use super::DRAIN;
+use super::subject::DRAIN;
 use super::ticker::{BURST, burst_period};
 use pagefit_linux::perf::Clock;
 use pagefit_linux::remote::{Snapshot, Threads};

@@ -3,10 +3,10 @@
 use super::interpreter::{Finding, Interpreter};
 use super::probes::Probes;
 use super::remainder::Remainder;
+use super::subject::{DRAIN, Sink, Subject};
 use super::ticker::Ticker;
-use super::{DRAIN, Sink, Subject};
-use pagefit_core::profile::{Kind, Sample};
 use pagefit_linux::remote::{Paused, RemoteError, Snapshot};
+use pagefit_types::profile::{Kind, Sample};
 use std::time::Duration;
 
 const PTRACE_PERIOD: Duration = Duration::from_millis(3);

@@ -1,8 +1,8 @@
 //! Cases whose results can be worked out by hand.
 
 use crate::{load, map, preset, run};
-use pagefit_core::Bytes;
 use pagefit_sim::{Event, Geometry, Kind, Predictions, Report};
+use pagefit_types::Bytes;
 
 /// Each access to another page misses, and each walk reads every level for 100 cycles an entry.
 fn bare() -> Geometry {

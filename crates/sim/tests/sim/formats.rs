@@ -1,6 +1,6 @@
 use crate::{load, map, preset, seeded};
-use pagefit_core::tlb::PRESETS;
 use pagefit_sim::{Event, Geometry, HEADER, Kind, PageMap, read_trace};
+use pagefit_types::tlb::PRESETS;
 use proptest::prelude::*;
 
 fn encode(events: &[Event]) -> Vec<u8> {

@@ -3,8 +3,8 @@ mod formats;
 mod naive;
 mod placement;
 
-use pagefit_core::Tlb;
 use pagefit_sim::{Event, Geometry, Kind, Model, PageMap, Report};
+use pagefit_types::Tlb;
 use proptest::prelude::*;
 
 fn map(text: &str) -> PageMap {

@@ -1,6 +1,6 @@
 use crate::{map, seeded};
-use pagefit_core::{Address, Bytes, Range};
 use pagefit_sim::{PageMap, Placement, Run, place};
+use pagefit_types::{Address, Bytes, Range};
 use proptest::prelude::*;
 
 fn mib(start: u64, end: u64) -> Range {

@@ -1,0 +1,60 @@
+//! The hints that a process has, and the huge pages that they may yet bring.
+
+use crate::Memory;
+use pagefit_types::hints::Hint;
+use pagefit_types::journal::Entry;
+use pagefit_types::memory::SkipReason;
+use pagefit_types::{Address, Bytes};
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Default)]
+pub struct Hints {
+    /// The hints that an earlier pagefit left, and whether it handed the process to the BPF policy.
+    pub inherited: Vec<Hint>,
+    pub is_delegated: bool,
+    /// The blocks that those may make huge yet.
+    pub expected: BTreeSet<Address>,
+    /// The blocks that are hinted as huge and are not so yet, each with what a fault may add there.
+    pub awaited: BTreeMap<Address, Bytes>,
+    pub reserved: Memory,
+    /// The blocks that would be hinted as huge if there were room.
+    pub refused: BTreeSet<Address>,
+    pub is_near_limit: bool,
+}
+
+impl Hints {
+    pub fn new(journal: &[Entry]) -> Self {
+        let inherited = journal.iter().filter_map(Entry::hint).collect();
+        Self { inherited, is_delegated: journal.contains(&Entry::Delegated), ..Self::default() }
+    }
+
+    /// Takes a block that the journal lists, and that is not huge. Returns whether it may become so.
+    pub fn expect(&mut self, at: Address) -> bool {
+        (self.is_delegated || self.inherited.iter().any(|hint| hint.range.contains(at)))
+            && self.expected.insert(at)
+    }
+
+    pub fn awaits(&self, at: Address) -> bool {
+        self.awaited.contains_key(&at)
+    }
+
+    /// The blocks that the kernel may make huge on pagefit's word.
+    pub fn promised(&self) -> impl Iterator<Item = Address> {
+        self.awaited.keys().chain(&self.expected).copied()
+    }
+
+    pub fn arrived(&mut self, at: Address, huge: Bytes) {
+        self.expected.remove(&at);
+        self.reserved = self.reserved
+            - self.awaited.remove(&at).map_or(Memory::NONE, |added| Memory { added, huge });
+    }
+
+    /// Why a small block is so, if hints account for it.
+    pub fn explain(&self, at: Address) -> Option<SkipReason> {
+        let scarcity =
+            if self.is_near_limit { SkipReason::MemoryLimit } else { SkipReason::HugeBudget };
+        self.awaits(at)
+            .then_some(SkipReason::Hinted)
+            .or(self.refused.contains(&at).then_some(scarcity))
+    }
+}

@@ -1,0 +1,64 @@
+//! The hints that one process has from pagefit.
+
+use pagefit_linux::Process;
+use pagefit_linux::hints::{Hinter, MAX_RANGES};
+use pagefit_linux::idle::Frame;
+use pagefit_types::hints::Hint;
+use pagefit_types::{Address, PageSizes, Range};
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+pub struct Hints {
+    pub hinter: Hinter,
+    /// What pagefit has given, as far as it knows.
+    pub standing: BTreeSet<Hint>,
+    /// What is wanted where the program or another tool has a hint of its own, which stands.
+    pub barred: BTreeSet<Hint>,
+    pub next_renewal: Duration,
+    /// The blocks that were marked idle.
+    pub probes: Vec<(Address, Frame)>,
+}
+
+pub fn clear(hinter: &Hinter, hints: &[Hint]) -> io::Result<()> {
+    Range::merge(hints.iter().map(|hint| hint.range))
+        .chunks(MAX_RANGES)
+        .try_for_each(|ranges| hinter.clear(ranges))
+}
+
+impl Hints {
+    pub fn open(process: &Process, pages: PageSizes) -> Option<Self> {
+        let (standing, barred, next_renewal, probes) = Default::default();
+        Some(Self {
+            hinter: Hinter::open(process, pages).ok()?,
+            standing,
+            barred,
+            next_renewal,
+            probes,
+        })
+    }
+
+    /// All are of one size and rank. One that fails is found by halving.
+    pub fn give(&mut self, hints: &[Hint]) -> io::Result<()> {
+        match self
+            .hinter
+            .give(&Vec::from_iter(hints.iter().map(|hint| hint.range)), hints[0].kind())
+        {
+            Ok(()) => self.standing.extend(hints),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+            Err(_) if hints.len() > 1 => {
+                return hints.chunks(hints.len().div_ceil(2)).try_for_each(|half| self.give(half));
+            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => self.barred.extend(hints),
+            // The mapping has changed since the scan.
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Demotion replaces whatever hint it finds, and only pagefit's own may go.
+    pub fn demote(&self, block: Range, pages: PageSizes) -> bool {
+        self.standing.iter().any(|hint| hint.size == pages.base && hint.range.overlaps(block))
+            && self.hinter.demote(&[block]).is_ok()
+    }
+}
