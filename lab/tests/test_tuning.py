@@ -78,6 +78,23 @@ class Hints(GuestTest):
         self.assertEqual(sizes(seen["applied"])[HUGE_PAGE], HUGE_PAGE)
         self.assertLessEqual(max(sizes(seen["undone"])), SMALL_GROUP)
 
+    def test_the_daemon_gives_hints_and_takes_them_back(self):
+        seen = self.output("""
+            workload uniform 128 w &
+            await-file w >/dev/null; begin w
+            has() { lab-ask pages process $pid | grep -qE " ($1)( |$)"; }
+            printf 'interval = "1s"\\nstall_limit = "250ms"\\nlisten = "off"\\n' >settings
+            mkdir -m 700 state
+            pagefit daemon --config settings --state state >log 2>&1 &
+            for _ in $(seq 90); do has 33554432 && break || sleep 1; done; look tuned
+            echo 'others = "ignore"' >>settings; kill -HUP $!
+            for _ in $(seq 60); do grep -q left log && break || sleep 1; done
+            settle; look left; echo == log; cat log
+        """)
+        self.assertIn(HUGE_GROUP, sizes(seen["tuned"]), seen["log"])
+        self.assertIn("left, since its settings have changed", seen["log"])
+        self.assertLessEqual(max(sizes(seen["left"])), SMALL_GROUP)
+
     @only_in_full
     def test_run_hints_what_is_hot_and_then_by_its_plan(self):
         seen = self.output("""

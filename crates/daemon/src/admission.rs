@@ -132,10 +132,10 @@ impl Daemon {
         let tree = Tree::Admitted(Box::new(move |process| own.is_of(process)));
         let mut service = pagefit_runtime::Service::new(tree, Some(Source::Timer), journaling);
         [top].into_iter().chain(members).for_each(|process| service.admit(process));
-        // It must be able to take back all that it does, which advice and hints do not allow.
+        let code = self.treatment(&identity).code.filter(|_| goal == Goal::Tune);
         let id = self.runtime.add(
             service,
-            Settings { plan, lasting: false, hold_back, ..Settings::new(goal, start, limits) },
+            Settings { plan, code, hold_back, ..Settings::new(goal, start, limits) },
         );
         self.services.insert(id, Service { identity, label, plan_name, mode, limits, told: None });
         Some(())

@@ -1,5 +1,6 @@
 //! The daemon's settings, and what they say about one service.
 
+use pagefit_types::code::Threshold;
 use crate::identity::Identity;
 use pagefit_linux::cgroup;
 use pagefit_types::{Budget, Bytes, Percent, parse_duration, parse_stall_limit, text};
@@ -47,11 +48,12 @@ pub struct Treatment {
     pub mode: Mode,
     pub budget: Budget,
     pub huge_budget: Option<Budget>,
+    pub code: Option<Threshold>,
 }
 
 impl Treatment {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, budget: Budget::DEFAULT, huge_budget: None }
+        Self { mode, budget: Budget::DEFAULT, huge_budget: None, code: None }
     }
 }
 
@@ -68,6 +70,8 @@ pub struct Rule {
     budget: Option<Budget>,
     #[serde(default, deserialize_with = "budget")]
     huge_budget: Option<Budget>,
+    #[serde(default, deserialize_with = "threshold")]
+    code_threshold: Option<Threshold>,
 }
 
 impl Rule {
@@ -165,6 +169,15 @@ fn budget<'de, D: Deserializer<'de>, T: From<Budget>>(from: D) -> Result<T, D::E
         Budget::Fixed(Bytes(1..4096)) => Err(D::Error::custom("that is in bytes; add M, G or %")),
         budget => Ok(budget.into()),
     }
+}
+
+fn threshold<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Threshold>, D::Error> {
+    let text = match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        number => number.to_string(),
+    };
+    let threshold: Threshold = text.trim().parse().map_err(D::Error::custom)?;
+    Ok((threshold < Threshold::OFF).then_some(threshold))
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
@@ -286,7 +299,7 @@ impl Config {
                 Treatment {
                     mode: rule.mode,
                     budget: rule.budget.unwrap_or(Budget::DEFAULT),
-                    huge_budget: rule.huge_budget,
+                    huge_budget: rule.huge_budget, code: rule.code_threshold,
                 }
             });
         let mut treatment = ruled.or(wish).unwrap_or(Treatment::new(self.others));
@@ -365,6 +378,7 @@ mod tests {
             ("[[rule]]\nuid = 1\nothers = 'tune'", 3, "general settings first"),
             ("Interval = 5", 1, "interval = \"5s\""),
             ("huge_budget = '16'", 1, "in bytes"),
+            ("[[rule]]\nuid = 1\ncode_threshold = 33", 3, "from 1 to 32, or off"),
         ] {
             let found = fault(text.as_bytes()).unwrap();
             assert!(found.0 == line && found.1.contains(words), "{found:?}");

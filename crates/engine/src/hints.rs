@@ -201,7 +201,15 @@ impl Process {
         }
     }
 
+    /// What the kernel makes huge until it has heard of this is still pagefit's.
+    pub fn withdraw_hints(&mut self) -> Request {
+        self.hints.expected.extend(std::mem::take(&mut self.hints.awaited).into_keys());
+        self.hints.reserved = Memory::NONE;
+        Request::Hint { hints: Vec::new(), awaited: Vec::new() }
+    }
+
     pub fn observe_hints(&mut self, standing: Option<Vec<Hint>>) {
+        self.hints.any_stands = standing.as_ref().is_some_and(|hints| !hints.is_empty());
         match standing {
             Some(standing) => self.report.note_hints(&standing),
             None => (self.abilities.hints, self.hints) = (false, Hints::default()),

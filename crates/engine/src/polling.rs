@@ -220,10 +220,9 @@ impl Service {
                 tracing::debug!(pid, program = ?identity.program, %resident, "watching");
                 let is_able = abilities.collapse
                     || abilities.advise && (abilities.is_always || abilities.needs_advice);
-                abilities.advise &= self.settings.lasting
-                    && matches!(self.settings.goal, Goal::Tune | Goal::Everywhere);
+                abilities.advise &= matches!(self.settings.goal, Goal::Tune | Goal::Everywhere);
                 abilities.hints &=
-                    self.settings.lasting && matches!(self.settings.goal, Goal::Tune | Goal::Apply);
+                    matches!(self.settings.goal, Goal::Tune | Goal::Apply);
                 abilities.split &= changes_memory;
                 self.shared.block = abilities.pages.huge;
                 let mut process = Process::new(

@@ -100,7 +100,8 @@ impl Service {
             }
             _ => self.ledger().held.huge == Bytes::ZERO,
         };
-        self.standing.leaving.filter(|why| self.is_counted() && is_done(why))
+        let has_hints = || self.processes().any(|p| p.abilities.hints && p.hints.any_stands);
+        self.standing.leaving.filter(|why| self.is_counted() && is_done(why) && !has_hints())
     }
 
     /// Saves a plan each time that its huge pages have grown by a tenth, so none is spoilt as it ends.

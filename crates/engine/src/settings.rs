@@ -59,8 +59,6 @@ pub struct Settings {
     /// None leaves code alone.
     pub code: Option<Threshold>,
     pub start: Start,
-    /// Whether it may give advice and hints, which outlast pagefit.
-    pub lasting: bool,
     /// How long some hot blocks may stay small, to measure what the others gain.
     pub hold_back: Option<Duration>,
 }
@@ -80,8 +78,7 @@ pub enum Start {
 
 impl Settings {
     pub fn new(goal: Goal, start: Start, limits: Limits) -> Self {
-        let (plan, ranges, lasting) = (None, Vec::new(), true);
-        Self { goal, limits, plan, ranges, code: None, start, lasting, hold_back: None }
+        Self { goal, limits, plan: None, ranges: Vec::new(), code: None, start, hold_back: None }
     }
 }
 

@@ -20,12 +20,14 @@ pub struct Hints {
     /// The blocks that would be hinted as huge if there were room.
     pub refused: BTreeSet<Address>,
     pub is_near_limit: bool,
+    pub any_stands: bool,
 }
 
 impl Hints {
     pub fn new(journal: &[Entry]) -> Self {
-        let inherited = journal.iter().filter_map(Entry::hint).collect();
-        Self { inherited, is_delegated: journal.contains(&Entry::Delegated), ..Self::default() }
+        let inherited = Vec::from_iter(journal.iter().filter_map(Entry::hint));
+        let (any_stands, is_delegated) = (!inherited.is_empty(), journal.contains(&Entry::Delegated));
+        Self { inherited, any_stands, is_delegated, ..Self::default() }
     }
 
     /// Takes a block that the journal lists, and that is not huge. Returns whether it may become so.

@@ -57,6 +57,7 @@ impl Service {
                     limit: limit.unwrap_or(BATCH),
                 }
             }
+            Task::Hint if self.standing.leaving.is_some() => process.withdraw_hints(),
             Task::Hint => process.choose_hints(room, self.settings.start == Start::Launched),
             Task::Probe => process.demotion.probe(&process.space, now),
             Task::SaveJournal => {

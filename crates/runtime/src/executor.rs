@@ -48,7 +48,7 @@ struct Executor<'a> {
     facts: Facts,
     scanned: &'a [Mapping],
     journals: Option<&'a (Rc<Journal>, Rc<Journal>)>,
-    hints: Option<&'a Hints>,
+    hints: Option<&'a mut Hints>,
     pages: PageSizes,
     may_prefault: bool,
     /// A window lies in one mapping, so one check serves all of it.
@@ -214,6 +214,7 @@ impl Executor<'_> {
                 self.batch.collapse(Range::at(at, pages.huge))?.map(|()| Bytes::ZERO)?
             }
             Change::Split(at) | Change::Trim(at) => {
+                self.hints.iter_mut().for_each(|hints| hints.withdraw(block));
                 self.batch
                     .split(Range::at(at, pages.base))?
                     .then_some(())
@@ -226,7 +227,7 @@ impl Executor<'_> {
                 after_split(process, pages, at)?
             }
             Change::Demote(at) => {
-                self.hints
+                self.hints.as_ref()
                     .is_some_and(|hints| hints.demote(Range::at(at, pages.huge), pages))
                     .then_some(())
                     .ok_or(SkipReason::Busy)?;
@@ -272,7 +273,7 @@ impl Target {
             facts,
             scanned: &self.scanned,
             journals: self.journals.as_ref(),
-            hints: self.hints.as_ref(),
+            hints: self.hints.as_mut(),
             pages: self.pages,
             may_prefault: capabilities.prefault,
             has_prefaulted: false,

@@ -56,6 +56,15 @@ impl Hints {
         Ok(())
     }
 
+    /// The kernel would make a split block huge again while its hint stood. The next round of hints
+    /// gives back the rest of that hint's range.
+    pub fn withdraw(&mut self, block: Range) {
+        let covering = Vec::from_iter(self.standing.iter().filter(|h| h.range.overlaps(block)).copied());
+        if clear(&self.hinter, &covering).is_ok() {
+            self.standing.retain(|hint| !covering.contains(hint));
+        }
+    }
+
     /// Demotion replaces whatever hint it finds, and only pagefit's own may go.
     pub fn demote(&self, block: Range, pages: PageSizes) -> bool {
         self.standing.iter().any(|hint| hint.size == pages.base && hint.range.overlaps(block))

@@ -258,3 +258,23 @@ fn a_service_of_64_gib_is_tuned_at_once_and_gives_back_at_once() {
     host.run(secs(60));
     assert_eq!((huge(&host), released(&host)), (vec![0], vec![(0, Departure::Deselected)]));
 }
+
+#[test]
+fn a_service_gets_hints_and_leaves_with_none() {
+    let mut host = Host::new(1);
+    host.abilities.hints = true;
+    host.send(Event::Reconfigured(scheduling(Bytes::MAX)));
+    host.spawn(1, 0).age = secs(600);
+    host.map(1, 64, FULL, 0.5);
+    host.add(0, daemon());
+    host.run(secs(60));
+    assert!(host.processes[&1].hints.iter().any(|hint| hint.size > PAGES.huge));
+    let limits = Limits { is_selected: false, ..daemon().limits };
+    host.send(Event::Limited { service: ServiceId(0), limits });
+    for _ in 0..600 {
+        host.run(ms(50));
+        host.promote(1);
+    }
+    assert_eq!((huge(&host), released(&host)), (vec![0], vec![(0, Departure::Deselected)]));
+    assert_eq!(host.processes[&1].hints, []);
+}

@@ -579,6 +579,9 @@ impl Host {
             _ if region.is_forked || region.origin.segment().is_some() => Err(SkipReason::Shared),
             Change::SplitPartial(_) if !block.is_partial => Err(SkipReason::Cold),
             _ => {
+                if matches!(change, Change::Split(_)) {
+                    process.hints.retain(|hint| !hint.range.contains(change.address()));
+                }
                 if self.abilities.split_frees && (block.huge || block.is_partial) {
                     (block.touched, block.zeros) = (block.touched - block.zeros, 0);
                     block.resident = block.touched;
@@ -625,7 +628,6 @@ pub fn attach() -> Settings {
 pub fn daemon() -> Settings {
     let attach = attach();
     Settings {
-        lasting: false,
         limits: Limits { cold_after: Some(secs(3600)), ..attach.limits },
         ..attach
     }
