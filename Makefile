@@ -46,7 +46,8 @@ lint-scripts: $(VENV)/installed
 	$(VENV)/bin/ruff format --check --quiet $(PYTHON)
 	$(VENV)/bin/mypy --strict --ignore-missing-imports --no-error-summary bench packaging/image
 	cd lab && ../$(VENV)/bin/mypy --strict --no-error-summary host machines experiments run guest/*.py
-	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c
+	$(CC) -Wall -Werror -fsyntax-only bench/programs/*.c crates/pagefit/tests/programs/*.c \
+		crates/pagefit/src/commands/bench/*.c
 
 check: lint
 	MAKEFLAGS= cargo test --locked -- --skip '[cli]'
@@ -154,7 +155,9 @@ build/programs/%: bench/programs/%.c | toolchain
 	@mkdir -p $(@D)
 	$(CC) -O2 -Wall -o $@ $<
 
-build/programs/%.so: bench/programs/%.c | toolchain
+vpath %.c bench/programs crates/pagefit/src/commands/bench
+
+build/programs/%.so: %.c | toolchain
 	@mkdir -p $(@D)
 	$(CC) -O2 -Wall -shared -fPIC -o $@ $<
 

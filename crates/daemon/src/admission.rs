@@ -133,10 +133,9 @@ impl Daemon {
         let mut service = pagefit_runtime::Service::new(tree, Some(Source::Timer), journaling);
         [top].into_iter().chain(members).for_each(|process| service.admit(process));
         let code = self.treatment(&identity).code.filter(|_| goal == Goal::Tune);
-        let id = self.runtime.add(
-            service,
-            Settings { plan, code, hold_back, ..Settings::new(goal, start, limits) },
-        );
+        let id = self
+            .runtime
+            .add(service, Settings { plan, code, hold_back, ..Settings::new(goal, start, limits) });
         self.services.insert(id, Service { identity, label, plan_name, mode, limits, told: None });
         Some(())
     }

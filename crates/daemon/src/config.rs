@@ -1,8 +1,8 @@
 //! The daemon's settings, and what they say about one service.
 
-use pagefit_types::code::Threshold;
 use crate::identity::Identity;
 use pagefit_linux::cgroup;
+use pagefit_types::code::Threshold;
 use pagefit_types::{Budget, Bytes, Percent, parse_duration, parse_stall_limit, text};
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
@@ -299,7 +299,8 @@ impl Config {
                 Treatment {
                     mode: rule.mode,
                     budget: rule.budget.unwrap_or(Budget::DEFAULT),
-                    huge_budget: rule.huge_budget, code: rule.code_threshold,
+                    huge_budget: rule.huge_budget,
+                    code: rule.code_threshold,
                 }
             });
         let mut treatment = ruled.or(wish).unwrap_or(Treatment::new(self.others));

@@ -159,18 +159,4 @@ impl Process {
         });
         changes.into_iter().for_each(|change| self.queue.push_front(change));
     }
-
-    /// Advises huge pages for every large mapping. Small ones are left to merge, and are collapsed.
-    pub fn advise_everywhere(&mut self) {
-        self.queue.retain(|change| !matches!(change, Change::Advise { .. }));
-        for vma in self.space.vmas.iter().filter(|vma| self.abilities.advise && vma.is_open()) {
-            if vma.history.advice.is_none() && vma.range.size() >= self.space.pages.huge * 8 {
-                self.queue.push_front(Change::Advise {
-                    range: vma.range,
-                    from: None,
-                    to: Advice::Large,
-                });
-            }
-        }
-    }
 }

@@ -162,10 +162,7 @@ impl Process {
                             } else {
                                 SkipReason::Sparse
                             });
-                        } else if block.growth > Bytes::ZERO
-                            && most * 16 > size
-                            && terms.dense > Bytes::ZERO
-                        {
+                        } else if block.growth > Bytes::ZERO && most * 16 > size {
                             // It is still filling, and each page that is touched makes it cheaper.
                             block.skipped = Some(SkipReason::Sparse);
                         } else {
@@ -230,10 +227,10 @@ impl Service {
                 // The first few samples would otherwise look like a high rate.
                 watched: process.watched.max(0.25),
                 weight: process.sample_weight(),
-                dense: match goal {
-                    Goal::Everywhere => Bytes::ZERO,
-                    _ if trusts_density && !process.is_sampled => size.scale(DENSE),
-                    _ => Bytes::MAX,
+                dense: if trusts_density && !process.is_sampled {
+                    size.scale(DENSE)
+                } else {
+                    Bytes::MAX
                 },
                 cold: limits.cold_after.map_or(Duration::ZERO, |after| now.saturating_sub(after)),
             };

@@ -220,9 +220,8 @@ impl Service {
                 tracing::debug!(pid, program = ?identity.program, %resident, "watching");
                 let is_able = abilities.collapse
                     || abilities.advise && (abilities.is_always || abilities.needs_advice);
-                abilities.advise &= matches!(self.settings.goal, Goal::Tune | Goal::Everywhere);
-                abilities.hints &=
-                    matches!(self.settings.goal, Goal::Tune | Goal::Apply);
+                abilities.advise &= self.settings.goal == Goal::Tune;
+                abilities.hints &= matches!(self.settings.goal, Goal::Tune | Goal::Apply);
                 abilities.split &= changes_memory;
                 self.shared.block = abilities.pages.huge;
                 let mut process = Process::new(

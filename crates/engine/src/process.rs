@@ -295,18 +295,14 @@ impl Process {
     /// Begins what a scan has given cause for.
     pub fn after_scan(&mut self, settings: &Settings, shares_budgets: bool, now: Duration) {
         self.want(Task::InspectCode, self.code.next_inspection());
-        match settings.goal {
-            Goal::Everywhere => self.advise_everywhere(),
-            Goal::Tune if settings.start != Start::Running => {
-                // Scarce huge pages are for memory that is known to be hot.
-                let is_scarce = settings.limits.huge_budget.is_some() || shares_budgets;
-                if !is_scarce || settings.plan.is_some() {
-                    self.find_fills(now);
-                }
-                // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
-                self.want(Task::Inspect, if self.abilities.is_always { now } else { NEVER });
+        if settings.goal == Goal::Tune && settings.start != Start::Running {
+            // Scarce huge pages are for memory that is known to be hot.
+            let is_scarce = settings.limits.huge_budget.is_some() || shares_budgets;
+            if !is_scarce || settings.plan.is_some() {
+                self.find_fills(now);
             }
-            _ => {}
+            // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
+            self.want(Task::Inspect, if self.abilities.is_always { now } else { NEVER });
         }
     }
 

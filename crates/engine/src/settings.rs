@@ -17,8 +17,6 @@ pub enum Goal {
     Record,
     /// Carry out a plan without samples, and then leave.
     Apply,
-    /// Huge pages wherever there is memory, as a yardstick.
-    Everywhere,
 }
 
 /// The settings that may change while a service is watched.

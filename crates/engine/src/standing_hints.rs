@@ -26,7 +26,8 @@ pub struct Hints {
 impl Hints {
     pub fn new(journal: &[Entry]) -> Self {
         let inherited = Vec::from_iter(journal.iter().filter_map(Entry::hint));
-        let (any_stands, is_delegated) = (!inherited.is_empty(), journal.contains(&Entry::Delegated));
+        let (any_stands, is_delegated) =
+            (!inherited.is_empty(), journal.contains(&Entry::Delegated));
         Self { inherited, any_stands, is_delegated, ..Self::default() }
     }
 

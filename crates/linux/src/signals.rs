@@ -183,10 +183,11 @@ pub fn wait(pid: Option<Pid>, options: i32) -> io::Result<Option<(Pid, Status)>>
 }
 
 /// Waits for a child to end. Also returns the peak resident memory of the largest process that
-/// it was or waited for.
+/// it was or waited for, and the CPU time of them all.
 pub fn wait_and_measure(
     child: std::process::Child,
-) -> io::Result<(std::process::ExitStatus, pagefit_types::Bytes)> {
+) -> io::Result<(std::process::ExitStatus, pagefit_types::Bytes, Duration)> {
+    let time = |t: libc::timeval| Duration::new(t.tv_sec as u64, t.tv_usec as u32 * 1000);
     let mut status = 0;
     // SAFETY: both pointers are valid, and all zeros is a valid `rusage`.
     let usage = unsafe {
@@ -197,6 +198,7 @@ pub fn wait_and_measure(
     Ok((
         std::os::unix::process::ExitStatusExt::from_raw(status),
         pagefit_types::Bytes::kib(usage.ru_maxrss as u64),
+        time(usage.ru_utime) + time(usage.ru_stime),
     ))
 }
 

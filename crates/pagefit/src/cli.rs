@@ -34,7 +34,7 @@ pub enum Command {
     Top(Top),
     /// Watch the whole machine, and tune what gains most within one budget
     Daemon(Daemon),
-    /// Time a program with default pages, with huge pages everywhere, and under pagefit
+    /// Time a program as it is, under pagefit, and with the other ways to huge pages, and say which to use
     Bench(Bench),
     /// Find where a program misses the TLB, and whether pagefit would help; changes nothing
     #[command(override_usage = RECORD_USAGE)]
@@ -194,9 +194,6 @@ pub struct Run {
     /// Print the summary as one JSON object, on standard error
     #[arg(long, conflicts_with = "quiet")]
     pub json: bool,
-    /// The yardstick of `pagefit bench`: huge pages everywhere, whatever they cost
-    #[arg(long, hide = true)]
-    pub everywhere: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,
@@ -279,9 +276,18 @@ pub struct Daemon {
 
 #[derive(Args)]
 pub struct Bench {
-    /// How many times to run each of the three
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(2..=10_000))]
-    pub runs: u32,
+    /// How many times to run it in each way [default: 5, and more while the result is open]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..=10_000))]
+    pub runs: Option<u32>,
+    /// Add no runs to the first five that would end later than this
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration, conflicts_with = "runs")]
+    pub time_limit: Duration,
+    /// A shell command to run, untimed, before each run
+    #[arg(long, value_name = "CMD")]
+    pub prepare: Option<OsString>,
+    /// Give each run this file as its standard input
+    #[arg(long, value_name = "FILE")]
+    pub input: Option<PathBuf>,
     /// Give pagefit's runs this plan
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
@@ -289,7 +295,7 @@ pub struct Bench {
     pub budgets: Budgets,
     #[command(flatten)]
     pub output: Output,
-    /// The program and its arguments; it gets no input, and its output is dropped
+    /// The program and its arguments, or one string for the shell; its output is dropped
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
     pub command: Vec<OsString>,
 }

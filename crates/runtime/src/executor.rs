@@ -227,7 +227,8 @@ impl Executor<'_> {
                 after_split(process, pages, at)?
             }
             Change::Demote(at) => {
-                self.hints.as_ref()
+                self.hints
+                    .as_ref()
                     .is_some_and(|hints| hints.demote(Range::at(at, pages.huge), pages))
                     .then_some(())
                     .ok_or(SkipReason::Busy)?;
@@ -292,7 +293,7 @@ impl Target {
                 Ok(size) => outcomes.push(Ok(size)),
                 Err(Refusal::Skipped(reason)) => outcomes.push(Err(reason)),
                 // Hints get the same done, only later.
-                Err(Refusal::Unreachable(RemoteError::NoHelper)) if self.hints.is_some() => {
+                Err(Refusal::Unreachable(RemoteError::NoHelper)) if executor.hints.is_some() => {
                     outcomes.push(Err(SkipReason::Hinted))
                 }
                 Err(Refusal::Unreachable(error)) => {

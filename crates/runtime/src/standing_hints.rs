@@ -59,7 +59,8 @@ impl Hints {
     /// The kernel would make a split block huge again while its hint stood. The next round of hints
     /// gives back the rest of that hint's range.
     pub fn withdraw(&mut self, block: Range) {
-        let covering = Vec::from_iter(self.standing.iter().filter(|h| h.range.overlaps(block)).copied());
+        let covering =
+            Vec::from_iter(self.standing.iter().filter(|h| h.range.overlaps(block)).copied());
         if clear(&self.hinter, &covering).is_ok() {
             self.standing.retain(|hint| !covering.contains(hint));
         }

@@ -627,10 +627,7 @@ pub fn attach() -> Settings {
 
 pub fn daemon() -> Settings {
     let attach = attach();
-    Settings {
-        limits: Limits { cold_after: Some(secs(3600)), ..attach.limits },
-        ..attach
-    }
+    Settings { limits: Limits { cold_after: Some(secs(3600)), ..attach.limits }, ..attach }
 }
 
 pub fn scheduling(huge: Bytes) -> Scheduling {

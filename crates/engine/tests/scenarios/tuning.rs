@@ -302,21 +302,6 @@ fn a_settled_program_costs_little_and_a_growing_one_is_watched_closely() {
 }
 
 #[test]
-fn the_yardstick_makes_everything_huge() {
-    let mut host = Host::new(1);
-    host.has_sampler = false;
-    let (small, large) = (host.map(1, 7, 1, 0.0), host.map(1, 8, FULL, 0.0));
-    host.add(0, with_budget(Bytes::MAX, Settings { goal: Goal::Everywhere, ..run() }));
-    host.run(secs(1));
-    assert_eq!(
-        [small, large].map(|i| (host.regions[i].huge(), host.regions[i].advice.is_some())),
-        [(7, false), (8, true)]
-    );
-    let process = &host.finish(0).processes[0];
-    assert_eq!((process.sticky[0].advice, process.sticky.len()), ("MADV_HUGEPAGE", 1));
-}
-
-#[test]
 fn a_recording_changes_nothing_and_keeps_each_block_at_its_fullest() {
     let mut host = Host::new(1);
     let [hot, out] = [0.3, 0.3].map(|stall| host.map(1, 16, FULL, stall));

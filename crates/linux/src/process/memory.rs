@@ -4,7 +4,38 @@ use super::{Pid, ProcDir};
 use pagefit_types::Bytes;
 use std::{io, path::Path};
 
+/// What one process holds, or several.
+#[derive(Clone, Copy, Default)]
+pub struct Footprint {
+    /// Each page is divided among the processes that share it.
+    pub total: Bytes,
+    /// These two count shared pages whole.
+    pub anonymous: Bytes,
+    pub huge: Bytes,
+}
+
+impl std::iter::Sum for Footprint {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            total: a.total + b.total,
+            anonymous: a.anonymous + b.anonymous,
+            huge: a.huge + b.huge,
+        })
+    }
+}
+
 impl ProcDir {
+    /// This walks every page table.
+    pub fn footprint(&self) -> Option<Footprint> {
+        let text = self.text(&self.live("smaps_rollup")).ok()?;
+        let size = |key| crate::number(&text, key).map(Bytes::kib);
+        Some(Footprint {
+            total: size("Pss")?,
+            anonymous: size("Anonymous")?,
+            huge: size("AnonHugePages")?,
+        })
+    }
+
     /// The resident anonymous memory. Reading it takes no lock.
     pub fn anonymous(&self) -> io::Result<Bytes> {
         let mut text = self.text("statm")?;

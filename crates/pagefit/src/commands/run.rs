@@ -4,13 +4,12 @@ use crate::files::{self, Destination};
 use crate::summary::Summary;
 use crate::{cli, output};
 use anyhow::Result;
-use pagefit_engine::{Goal, Limits, Settings, Start};
+use pagefit_engine::{Goal, Start};
 use pagefit_linux::coalesce::{self, Coalescing};
 use pagefit_linux::launch::{self, Options, Verdict};
 use pagefit_linux::root;
 use pagefit_runtime::{Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::Source;
-use pagefit_types::{Budget, Bytes};
 use std::path::Path;
 
 pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
@@ -25,24 +24,10 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
         .as_deref()
         .map(|path| Destination::new(path)?.spares(inputs))
         .transpose()?;
-    let (settings, source) = if options.everywhere {
-        let limits = Limits { budget: Budget::Fixed(Bytes(1 << 60)), ..Limits::default() };
-        (Settings::new(Goal::Everywhere, Start::Launched, limits), None)
-    } else {
-        (
-            super::settings(
-                Goal::Tune,
-                Start::Launched,
-                options.budgets,
-                options.code,
-                plan.clone(),
-            ),
-            Some(Source::Auto),
-        )
-    };
+    let settings =
+        super::settings(Goal::Tune, Start::Launched, options.budgets, options.code, plan.clone());
 
-    let coalescing =
-        !options.everywhere && Coalescing::read(root()).is_some_and(Coalescing::request);
+    let coalescing = Coalescing::read(root()).is_some_and(Coalescing::request);
     if settings.code.is_some() {
         coalesce::request_alignment(root());
     }
@@ -58,7 +43,8 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     runtime.trace(trace.ok().flatten());
     // A planned program is known to be large, and the probes are quickest before it is busy.
     plan.as_ref().inspect(|_| _ = runtime.capabilities());
-    let id = runtime.add(Service::new(Tree::Launched(job.into()), source, None), settings);
+    let id =
+        runtime.add(Service::new(Tree::Launched(job.into()), Some(Source::Auto), None), settings);
     let status = runtime.follow(id);
     let summary = Summary::new(runtime.finish(id), plan.as_ref(), status, coalescing);
     if options.json {

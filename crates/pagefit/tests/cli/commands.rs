@@ -2,7 +2,6 @@
 
 use crate::support::Stage;
 use std::io::{BufRead, BufReader};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Stdio};
 
 const MIB: u64 = 1 << 20;
@@ -107,60 +106,4 @@ fn doctor_names_the_missing_permission() {
             && report.contains("cannot tune"),
         "{report}"
     );
-}
-
-#[test]
-fn bench_interleaves_three_variants_and_sees_bloat() {
-    let stage = Stage::paced(&["pattern"]);
-    let report = stage.json("pagefit bench --runs 2 --json -- pattern sparse 256 80");
-    let peak = |i: usize| report["variants"][i]["peak_resident"]["mean"].as_f64().unwrap();
-    assert!(peak(1) > 8.0 * peak(0) && peak(2) < 1.05 * peak(0), "{report}");
-    assert_eq!(report["variants"][2]["runs"].as_array().unwrap().len(), 2);
-    assert!(stage.fails("pagefit bench -- sh -c 'echo broken >&2; exit 3'", 1).contains("broken"));
-}
-
-#[test]
-fn bench_says_that_every_run_had_a_solvers_status() {
-    let (stage, bench) = (Stage::with(&[]), "pagefit bench --runs 2");
-    assert_eq!(stage.json(&format!("{bench} --json -- sh -c 'exit 20'"))["status"], 20);
-    assert!(stage.ok(&format!("{bench} -- sh -c 'exit 10'")).0.contains("with status 10"));
-    let (table, messages) = stage.ok(&format!("{bench} -- true"));
-    assert!(!table.contains("status") && messages.is_empty(), "{table}{messages}");
-}
-
-#[test]
-fn bench_explains_input_and_commands_that_need_a_shell() {
-    let stage = Stage::with(&[]);
-    for script in
-        ["echo a >in; pagefit bench --runs 2 sort <in", "true | pagefit bench --runs 2 sort"]
-    {
-        stage.says(script, "the program gets empty input");
-    }
-    for (command, words) in [
-        ("'ls | wc'", "pagefit bench -- sh -c 'ls | wc'"),
-        ("'A=1 ls'", "sh -c 'A=1 ls'"),
-        ("A=1", "env NAME=VALUE"),
-        ("nowhere", "no such program"),
-    ] {
-        assert!(stage.fails(&format!("pagefit bench {command}"), 1).contains(words), "{command}");
-    }
-}
-
-#[test]
-fn an_interrupted_bench_gives_its_whole_rounds_and_dies_of_the_signal() {
-    let stage = Stage::with(&[]);
-    // The warm-up is the first run, so the ninth is in the third round.
-    for (signal, target, run, rounds) in [(2, "0", 9, 2), (15, "$BENCH", 5, 1), (2, "0", 2, 0)] {
-        let program =
-            format!("echo >>runs; [ $(wc -l <runs) != {run} ] || kill -{signal} {target}");
-        let script = format!(
-            ": >runs; BENCH=$$ exec env --default-signal pagefit bench --json -- sh -c '{program}'"
-        );
-        let done = stage.command(&script).process_group(0).output().unwrap();
-        let said = String::from_utf8_lossy(&done.stderr);
-        assert_eq!(done.status.signal(), Some(signal), "{said}");
-        assert!(said.contains(&format!("after {rounds} of 5 rounds")), "{said}");
-        let report: serde_json::Value = serde_json::from_slice(&done.stdout).unwrap_or_default();
-        assert_eq!(report["runs"].as_u64().unwrap_or(0), rounds);
-    }
 }

@@ -251,7 +251,7 @@ fn peak(stage: &Stage, command: &str, head: &[u8], mut part: impl FnMut() -> Vec
     input.write_all(head).unwrap();
     (0..10_000).for_each(|_| input.write_all(&part()).unwrap());
     drop(input);
-    let (status, peak) = pagefit_linux::signals::wait_and_measure(child).unwrap();
+    let (status, peak, _) = pagefit_linux::signals::wait_and_measure(child).unwrap();
     assert!(status.success() && stage.json("cat result")["samples"] == 10_000_000);
     peak.0 >> 20
 }

@@ -6,6 +6,7 @@ extern crate pagefit_test_attribute;
 
 mod align;
 mod attach;
+mod bench;
 mod code;
 mod commands;
 mod conduct;

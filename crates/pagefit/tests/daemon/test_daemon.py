@@ -7,7 +7,7 @@ import subprocess
 import time
 import unittest
 
-from support import ADDRESS, IS_ROOT, PAGEFIT, ROOT, DaemonTest, get, huge
+from support import ADDRESS, IS_ROOT, PAGEFIT, ROOT, ROOT, DaemonTest, get, huge
 
 MIB = 1 << 20
 PSI = "some avg10={} avg60=0.00 avg300=0.00 total=1\n"
@@ -37,6 +37,20 @@ class Tuning(DaemonTest):
         self.assertEqual(self.metric("config_refused"), 0)
         for process in (daemon, tuned, seen):
             self.end(process)
+
+    def test_a_rule_can_put_code_on_huge_pages(self):
+        source = ROOT / "crates/pagefit/tests/programs/text.c"
+        self.check("cc", "-O2", "-rdynamic", "-fuse-ld=lld", "-o", "unaligned", source)
+        self.check(PAGEFIT, "align", "unaligned", "-o", "aligned")
+        # Larger writes may get huge pages from the file system itself.
+        for copy in ("program", "probe"):
+            self.check("sh", "-c", f"dd if=aligned of={copy} bs=4k conv=fsync && chmod +x {copy}")
+        if self.spawn("./probe", "collapse-itself", stdout=subprocess.DEVNULL).wait():
+            self.skipTest("this kernel or file system cannot collapse code")
+        daemon = self.daemon(rule("program"))
+        self.check("./program", "stays-small")
+        self.reload(daemon, rule("program") + "code_threshold = 8\n")
+        self.check("./program", "until-huge", "4")
 
     def test_observe_only_overrides_the_rules(self):
         service = self.serve("service")
