@@ -1,4 +1,4 @@
-"""Fails if the modules of a crate import each other in a circle. Cargo sees to that between crates."""
+"""Fails if the modules of a crate import each other in a circle."""
 
 import re
 import sys

@@ -7,7 +7,7 @@ import subprocess
 import time
 import unittest
 
-from support import ADDRESS, IS_ROOT, PAGEFIT, ROOT, ROOT, DaemonTest, get, huge
+from support import ADDRESS, IS_ROOT, PAGEFIT, ROOT, DaemonTest, get, huge
 
 MIB = 1 << 20
 PSI = "some avg10={} avg60=0.00 avg300=0.00 total=1\n"
