@@ -1,7 +1,7 @@
 # Each target installs what it needs. See docs/development.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so own_time.so)
+PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) \
 	$(addprefix packaging/,build static deb/build deb/postinst)
 PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/image
@@ -11,6 +11,9 @@ ROUNDS ?= 5
 # What the tests on this machine run, beside pagefit.
 TEST_PACKAGES := musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium \
 	iproute2 strace
+BENCH_PACKAGES := liblinear-tools jellyfish cadical libh2-java default-jre-headless esbuild zstd python3-igraph \
+	minimap2 llvm-14-dev python3-hnswlib python3-numpy ripgrep node-acorn argon2 xz-utils redis-server sqlite3 \
+	libjemalloc2 libmimalloc2.0 time
 UNITTEST := /usr/bin/python3 -m unittest
 SUBMAKE := $(MAKE) --no-print-directory
 
@@ -99,12 +102,13 @@ fuzz:
 	tools/fuzz 60
 
 bench: build $(PROGRAMS) build/python/duckdb
-	@tools/install liblinear-tools jellyfish redis-server zstd xz-utils cadical libh2-java \
-		default-jre-headless sqlite3 libjemalloc2 time
+	@tools/install $(BENCH_PACKAGES)
 	rm -f build/trials.jsonl
 	python3 bench/run.py build/trials.jsonl --rounds $(ROUNDS)
 	python3 bench/report.py build/trials.jsonl
-	python3 bench/estimates.py --rounds $(ROUNDS)
+	python3 bench/chart.py build/trials.jsonl >build/chart.svg
+	python3 bench/estimates.py build/trials.jsonl
+	python3 bench/curve.py --rounds $(ROUNDS)
 
 bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql

@@ -11,15 +11,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from report import Round, Trial, change, header, row
-from run import stage
+from report import change, header, mean, row
+from run import run_round, shell, stage
 from servers import TURN, Dictionary, PostgresLookups, Redis, Server
 from services import Turns, interval
-from turns import warm_free_memory
 
 VARIANTS = ("default", "everywhere", "daemon")
 # About what the three services hold. Each has huge pages for all of its own under `everywhere`.
@@ -110,7 +109,7 @@ def one_round(home: Path, draw: random.Random, loading: int) -> tuple[dict[str, 
     with ExitStack() as stack:
         for name, kind in kinds.items():
             (home / name).mkdir()
-            stage(home / name, {})
+            stage(home / name)
             lookups = home / name / "lookups.sql"
             rows = str(SmallPostgres.SCALE * 100_000)
             lookups.write_text(lookups.read_text().replace("4000000", rows))
@@ -150,7 +149,7 @@ def services(folder: Path, rounds: int, loading: int = 45) -> None:
     draw, results = random.Random(1), []
     for number in range(rounds):
         (home := folder / str(number)).mkdir()
-        stage(home, {})
+        stage(home)
         results.append(one_round(home, draw, loading))
         shutil.rmtree(home)
     names = list(results[0][0])
@@ -180,31 +179,18 @@ def settled(folder: Path, rounds: int) -> None:
 
 def restart(folder: Path, rounds: int) -> None:
     """The time from the start of a job that fills 1 GiB and reads it, until its end."""
-    warm = ["./pattern", "uniform", "1024"]
     settings = (
         'stall_limit = "100ms"\ninterval = "1s"\nothers = "ignore"\n[[rule]]\ncommand = "pattern"'
     )
     shutil.copy(folder / "pattern", folder / "untuned")
     commands = {"default": "./untuned", "daemon": "./pattern"}
     commands["everywhere"] = "env LD_PRELOAD=$PWD/everywhere.so ./untuned"
-    results: list[Round] = []
+    commands = {variant: f"{command} uniform 1024 100" for variant, command in commands.items()}
     with daemon(folder, settings):
-        with suppress(subprocess.TimeoutExpired):
-            subprocess.run([*warm, "99999"], cwd=folder, timeout=15, check=False)
-        for number in range(2 * rounds):
-            results.append({})
-            for variant in random.Random(number).sample(VARIANTS, 3):
-                warm_free_memory(1500)
-                began, command = time.monotonic(), f"{commands[variant]} uniform 1024 100"
-                subprocess.run(command, shell=True, cwd=folder, capture_output=True, check=True)
-                seconds = time.monotonic() - began
-                results[-1][variant] = Trial(
-                    workload="restart", variant=variant, round=number, seconds=seconds,
-                    peak_kib=0, huge=0, checksum=0, tuner_kib=0,
-                )  # fmt: skip
+        shell("timeout 15 ./pattern uniform 1024 99999 || true", folder)
+        results = [run_round(commands, folder) for _ in range(2 * rounds)]
     header("restart", *VARIANTS)
-    changes = (change(results, v, lambda trial: trial["seconds"]) for v in VARIANTS[1:])
-    row("time", f"{fmean(r['default']['seconds'] for r in results):.2f} s", *changes)
+    row("time", f"{mean(results, 'default'):.2f} s", *(change(results, v) for v in VARIANTS[1:]))
 
 
 def main() -> None:
@@ -219,7 +205,7 @@ def main() -> None:
         parser.error("it would tune every process here; run it under tools/isolated")
     for name in options.parts:
         with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder:
-            stage(Path(folder), {})
+            stage(Path(folder))
             parts[name](Path(folder), options.rounds)
 
 

@@ -1,19 +1,19 @@
-"""Trains liblinear, the SVM of the Elastic Translations paper, with and without pagefit."""
+"""Trains liblinear, the SVM of the Elastic Translations paper, under pagefit and its peers."""
 
 import subprocess
 import tempfile
 from pathlib import Path
-from statistics import fmean
 
-from report import Round, change
-from run import NOBODY, environment, measure, stage
-from workloads import Workload
+from report import Round, change, mean
+from run import NOBODY, commands_of, environment, run_round, stage
+from workloads import VARIANTS, WORKLOADS
 
-TRAINING = Workload("liblinear", "real", "liblinear-train -q -s 1 -e 1e-5 -c 10 -v 3 clicks.svm")
+TRAINING = next(workload for workload in WORKLOADS if workload.name == "liblinear")
 TITLES = {
     "default": "default",
+    "glibc": "glibc's tunable",
     "everywhere": "huge everywhere",
-    "online": "pagefit run",
+    "first": "pagefit run",
     "no-perf": "  with no perf",
 }
 ROUNDS = 4
@@ -22,28 +22,25 @@ ROUNDS = 4
 def print_table(rounds: list[Round]) -> None:
     print(f"\n{'':16}{'time':>8}  {'change':14}{'peak memory':>13}  change")
     for variant, title in TITLES.items():
-        seconds = fmean(r[variant]["seconds"] for r in rounds)
-        peak = fmean(r[variant]["peak_kib"] for r in rounds) / 1024
+        seconds, peak = mean(rounds, variant), mean(rounds, variant, "peak_kib") / 1024
         time, memory = "", ""
         if variant != "default":
-            time = change(rounds, variant, lambda trial: trial["seconds"])
-            memory = change(rounds, variant, lambda trial: trial["peak_kib"])
+            time, memory = change(rounds, variant), change(rounds, variant, "peak_kib")
         print(f"{title:16}{seconds:6.2f} s  {time:14}{peak:9.0f} MiB  {memory}")
-    print(f"\nMeasured in {ROUNDS} rounds, taking turns, with 95% intervals.")
+    print(f"\nMeasured in {ROUNDS} rounds of plain runs, with 95% intervals.")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="pagefit-demo") as name:
         folder = Path(name)
-        stage(folder, {"clicks.svm": "svm 300000"})
+        stage(folder, [TRAINING])
         print(f"$ pagefit run -- {TRAINING.command}", flush=True)
-        command = f"{NOBODY}./pagefit run -- {TRAINING.command}"
+        command = f"{NOBODY}{VARIANTS['first'].replace('--quiet', '')} {TRAINING.command}"
         subprocess.run(command, shell=True, cwd=folder, env=environment(folder), check=True)
-        rounds, variants = [], list(TITLES)
+        rounds = []
         for number in range(ROUNDS):
             print(f"timing round {number + 1} of {ROUNDS}", flush=True)
-            variants = variants[1:] + variants[:1]
-            rounds.append({t["variant"]: t for t in measure(TRAINING, variants, number, folder)})
+            rounds.append(run_round(commands_of(TRAINING, TITLES), folder))
         print_table(rounds)
 
 

@@ -1,75 +1,91 @@
-"""Turns a log of trials into the tables of docs/benchmarks.md."""
+"""Turns a log of runs into the tables of docs/benchmarks.md."""
 
 import json
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean, geometric_mean, stdev
-from typing import TypedDict
+from typing import Literal, TypedDict
 
-from workloads import VARIANTS, WORKLOADS
+from workloads import PAGEFIT, PEERS, WORKLOADS
 
 
 class Trial(TypedDict):
-    workload: str
-    variant: str
-    round: int
     seconds: float
+    cpu_seconds: float
     peak_kib: int
-    huge: float
     checksum: int
-    tuner_kib: int
 
 
-# One workload's trials that ran side by side, by variant.
+# One run of each variant of a workload.
 Round = dict[str, Trial]
+Results = dict[str, list[Round]]
+Figure = Literal["seconds", "cpu_seconds", "peak_kib"]
 
 # Student's t at 97.5%, by degrees of freedom. The nearest entry below is used.
 T_TABLE = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05}
+# A program has head-room if its best peer saves this share of its time.
+HEAD_ROOM = 0.05
 
 
-def student(freedom: int) -> float:
-    return T_TABLE[max(n for n in T_TABLE if n <= freedom)]
+def margin(values: Sequence[float]) -> float:
+    """Half the width of the 95% interval of their mean."""
+    student = T_TABLE[max(n for n in T_TABLE if n < len(values))]
+    return float(student * stdev(values) / len(values) ** 0.5)
 
 
-def change(rounds: list[Round], variant: str, figure: Callable[[Trial], float]) -> str:
-    """The paired change from the default, with its 95% interval."""
-    changes = [100 * (figure(r[variant]) / figure(r["default"]) - 1) for r in rounds]
-    if len(changes) < 2:
-        return f"{changes[0]:+.1f}%"
-    margin = student(len(changes) - 1) * stdev(changes) / len(changes) ** 0.5
-    return f"{fmean(changes):+.1f}% ± {margin:.1f}"
+def mean(rounds: list[Round], variant: str, figure: Figure = "seconds") -> float:
+    """Both copies of the default count as the default."""
+    names = ["default", "default-again"] if variant == "default" else [variant]
+    return fmean(r[name][figure] for r in rounds for name in names if name in r)
 
 
-def saved(rounds: list[Round], variant: str) -> float:
-    """The share of the default's time that a variant saves."""
-    total = sum(r["default"]["seconds"] for r in rounds)
-    return 1 - sum(r[variant]["seconds"] for r in rounds) / total
+def change(rounds: list[Round], variant: str, figure: Figure = "seconds") -> str:
+    """The change from the default of the same round, with its 95% interval."""
+
+    def base(trials: Round) -> float:
+        is_copy = variant == "default-again"
+        return trials["default"][figure] if is_copy else mean([trials], "default", figure)
+
+    changes = [100 * (r[variant][figure] / base(r) - 1) for r in rounds]
+    return f"{fmean(changes):+.1f}%" + (f" ± {margin(changes):.1f}" if len(changes) > 1 else "")
 
 
-def share(rounds: list[Round], variant: str) -> float:
-    """The share of the head-room. A loss is negative."""
-    return saved(rounds, variant) / max(saved(rounds, "everywhere"), 0.01)
+def saving(rounds: list[Round], variant: str) -> float:
+    """The share of the default's time that it saves, less what it saves on small pages too."""
+    default, small = mean(rounds, "default"), f"{variant}-small"
+    base = min(default, mean(rounds, small)) if small in rounds[0] else default
+    return (base - mean(rounds, variant)) / default
 
 
-def overall(shares: list[float]) -> float:
-    """The geometric mean. A loss has none, so then it is the worst share."""
-    return geometric_mean(shares) if min(shares) > 0 else min(shares)
+def best_peer(rounds: list[Round]) -> str:
+    return max((p for p in PEERS if p in rounds[0]), key=lambda peer: saving(rounds, peer))
 
 
-def mean_share(programs: list[list[Round]], variant: str) -> str:
-    """The geometric mean over programs. Its interval resamples each program's rounds."""
-    programs = [[r for r in rounds if variant in r] for rounds in programs]
-    mean = overall([share(rounds, variant) for rounds in programs])
-    if min(map(len, programs)) < 3:
-        return f"{mean:.0%} (too few rounds for an interval)"
+def over_programs(programs: list[list[Round]], figure: Callable[[list[list[Round]]], float]) -> str:
+    """A figure as a percentage. Its 95% interval resamples each program's rounds."""
     draw = random.Random(1)
-    resampled = sorted(
-        overall([share(draw.choices(rounds, k=len(rounds)), variant) for rounds in programs])
-        for _ in range(2000)
-    )
-    return f"{mean:.0%} ({resampled[50]:.0%} to {resampled[-50]:.0%})"
+    values = sorted(figure([draw.choices(r, k=len(r)) for r in programs]) for _ in range(1000))
+    return f"{100 * figure(programs):.1f}% ({100 * values[25]:.1f} to {100 * values[-25]:.1f})"
+
+
+def time_ratio(programs: list[list[Round]], variant: str, other: str = "default") -> float:
+    return geometric_mean(mean(rounds, variant) / mean(rounds, other) for rounds in programs)
+
+
+def time_change(programs: list[list[Round]], variant: str, other: str) -> str:
+    return over_programs(programs, lambda drawn: time_ratio(drawn, variant, other) - 1)
+
+
+def share(programs: list[list[Round]], variant: str) -> str:
+    """Of the best peers' saving. The geometric means are of times, since a saving can be a loss."""
+
+    def figure(drawn: list[list[Round]]) -> float:
+        best = geometric_mean(1 - saving(rounds, best_peer(rounds)) for rounds in drawn)
+        return (1 - time_ratio(drawn, variant)) / (1 - best)
+
+    return over_programs(programs, figure)
 
 
 def row(*cells: object) -> None:
@@ -82,69 +98,57 @@ def header(*names: str) -> None:
     row(*["---"] * len(names))
 
 
-def print_workloads(results: dict[str, list[Round]]) -> None:
-    header("workload", "variant", "runs", "time", "change", "peak", "change", "huge")
-    for name, all_rounds in results.items():
-        for variant in VARIANTS:
-            rounds = [r for r in all_rounds if variant in r]
-            if not rounds:
-                continue
-            is_base = variant == "default"
-            row(
-                name if is_base else "",
-                variant,
-                len(rounds),
-                f"{fmean(r[variant]['seconds'] for r in rounds):.2f} s",
-                "" if is_base else change(rounds, variant, lambda t: t["seconds"]),
-                f"{fmean(r[variant]['peak_kib'] for r in rounds) / 1024:.0f} MiB",
-                "" if is_base else change(rounds, variant, lambda t: t["peak_kib"]),
-                f"{abs(fmean(r[variant]['huge'] for r in rounds)):.0%}",
-            )
+def of_kinds(results: Results, *kinds: str) -> Results:
+    return {w.name: results[w.name] for w in WORKLOADS if w.kind in kinds and w.name in results}
 
 
-def print_shares(results: dict[str, list[Round]], names: list[str]) -> None:
-    programs = [[r for r in results[name] if "everywhere" in r] for name in names]
-    header("share of head-room", *names, "geometric mean")
-    for variant in list(VARIANTS)[2:]:
-        subsets = [[r for r in rounds if variant in r] for rounds in programs]
-        if all(subsets):
-            shares = [f"{share(rounds, variant):.0%}" for rounds in subsets]
-            row(variant, *shares, mean_share(programs, variant))
+def print_means(results: Results) -> None:
+    real = list(of_kinds(results, "tuning", "held-out").values())
+    ours = [variant for variant in PAGEFIT if variant in real[0][0]]
+    header("", *ours)
+    for kinds in (["tuning", "held-out"], ["tuning"], ["held-out"]):
+        programs = of_kinds(results, *kinds).values()
+        if judged := [r for r in programs if saving(r, best_peer(r)) >= HEAD_ROOM]:
+            title = f"share of the best peer's saving, {len(judged)} {' and '.join(kinds)} programs"
+            row(title, *(share(judged, variant) for variant in ours))
+    for other in (other for other in ("default", *PEERS) if other in real[0][0]):
+        row(f"time against {other}", *(time_change(real, variant, other) for variant in ours))
 
 
-def read(log: Path) -> dict[str, list[Round]]:
-    trials: list[Trial] = [json.loads(line) for line in log.read_text().splitlines()]
-    results: dict[str, list[Round]] = {}
-    for workload in WORKLOADS:
-        own = [t for t in trials if t["workload"] == workload.name]
-        if len({t["checksum"] for t in own}) > 1:
-            sys.exit(f"{workload.name} gave different output in different runs")
-        numbers = sorted({t["round"] for t in own if t["variant"] == "default"})
-        if numbers:
-            results[workload.name] = [
-                {t["variant"]: t for t in own if t["round"] == n} for n in numbers
-            ]
+def print_programs(results: Results) -> None:
+    shown = [v for v in ("default-again", *PEERS, *PAGEFIT) if v in next(iter(results.values()))[0]]
+    header("time", "rounds", "default", *shown)
+    for name, rounds in results.items():
+        times = (change(rounds, variant) for variant in shown)
+        row(name, len(rounds), f"{mean(rounds, 'default'):.3g} s", *times)
+
+
+def print_peaks(results: Results) -> None:
+    header("program", "best peer", "its saving", "first's share", "peak", "best peer", "pagefit")
+    for name, rounds in results.items():
+        best, peak = best_peer(rounds), mean(rounds, "default", "peak_kib")
+        saved = saving(rounds, best)
+        part = f"{saving(rounds, 'first') / saved:.0%}" if saved >= HEAD_ROOM else ""
+        ours = fmean(mean(rounds, v, "peak_kib") for v in PAGEFIT if v in rounds[0])
+        peaks = (f"{kib / peak - 1:+.1%}" for kib in (mean(rounds, best, "peak_kib"), ours))
+        row(name, best, f"{saved:.0%}", part, f"{peak / 1024:.0f} MiB", *peaks)
+
+
+def read(log: Path) -> Results:
+    results: Results = {}
+    for entry in map(json.loads, log.read_text().splitlines()):
+        results.setdefault(entry["workload"], []).append(entry["trials"])
     return results
 
 
 def main(log: Path) -> None:
     results = read(log)
-    trials = [trial for rounds in results.values() for r in rounds for trial in r.values()]
-    # One program with too few rounds would leave the mean without an interval.
-    least = min(3, max(len(results.get(w.name, [])) for w in WORKLOADS if w.training)) or 1
-
-    def has_head_room(name: str) -> bool:
-        rounds = [r for r in results.get(name, []) if "everywhere" in r]
-        return len(rounds) >= least and saved(rounds, "everywhere") >= 0.1
-
-    judged = [w.name for w in WORKLOADS if w.training and has_head_room(w.name)]
-    if len(judged) < 4:
-        print(f"Only {len(judged)} programs have 10% of head-room here. The targets need four.")
-    for names in (judged, [w.name for w in WORKLOADS if w.kind == "skewed" and w.name in results]):
-        if names:
-            print_shares(results, names)
-    print_workloads(results)
-    print(f"\nThe tuner's largest peak was {max(t['tuner_kib'] for t in trials) / 1024:.1f} MiB.")
+    if of_kinds(results, "tuning", "held-out"):
+        print_means(results)
+    for kinds in (["tuning", "held-out"], ["sparse"], ["control"]):
+        if chosen := of_kinds(results, *kinds):
+            print_programs(chosen)
+    print_peaks(of_kinds(results, "tuning", "held-out", "sparse"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Runs the workloads, interleaved and as an ordinary user, and appends each trial to a log."""
+"""Times the workloads as a user would, and appends each run to a log.
+
+The runs follow one another, in shuffled order, as an ordinary user.
+"""
 
 import argparse
 import json
@@ -8,26 +11,34 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
-from report import Trial
-from turns import Runner, run_in_turns
-from workloads import BASELINES, INPUTS, VARIANTS, WORKLOADS, Workload
+from report import Round, Trial
+from workloads import INPUTS, VARIANTS, WORKLOADS, Workload
 
 ROOT = Path(__file__).resolve().parent.parent
 NOBODY = "setpriv --reuid=65534 --regid=65534 --clear-groups " if os.geteuid() == 0 else ""
+STAGED = {
+    "build/programs": ".",
+    "build/python": ".",
+    "bench/scripts": ".",
+    "bench/code": "code",
+    "bench/programs": "sources",
+}
 
 
-def stage(folder: Path, inputs: dict[str, str]) -> None:
+def stage(folder: Path, workloads: Iterable[Workload] = ()) -> None:
     """Gathers what the workloads need where an ordinary user can reach it."""
-    for source in ("build/programs", "build/python", "bench/scripts"):
+    for source, target in STAGED.items():
         if (ROOT / source).exists():
-            shutil.copytree(ROOT / source, folder, dirs_exist_ok=True)
+            shutil.copytree(ROOT / source, folder / target, dirs_exist_ok=True)
     shutil.copy(ROOT / "target/release/pagefit", folder)
     folder.chmod(0o777)
-    for name, arguments in inputs.items():
-        shell(f"./generate {arguments} > {name}", folder)
+    for name in {name for w in workloads for name in INPUTS if name in w.command}:
+        shell(f"./generate {INPUTS[name]} > {name}", folder)
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -40,6 +51,7 @@ def shell(command: str, folder: Path, user: str = NOBODY) -> bytes:
         shell=True,
         cwd=folder,
         env=environment(folder),
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         check=False,
     )
@@ -48,96 +60,55 @@ def shell(command: str, folder: Path, user: str = NOBODY) -> bytes:
     return done.stdout
 
 
-def measure(workload: Workload, variants: list[str], round_: int, folder: Path) -> list[Trial]:
-    runners = []
-    for variant in variants:
-        (folder / f"{variant}.json").unlink(missing_ok=True)
-        timed = f"/usr/bin/time -o {variant}.peak -f %M {VARIANTS[variant]} {workload.command}"
-        names = {"WORKLOAD": workload.name, "VARIANT": variant}
-        runners.append(Runner(NOBODY + timed, environment(folder) | names, folder / variant))
-    run_in_turns(runners)
-    return [trial_of(runner, workload, round_) for runner in runners]
-
-
-def trial_of(runner: Runner, workload: Workload, round_: int) -> Trial:
-    file = runner.files.with_suffix
-    if not runner.process or runner.process.returncode:
-        sys.exit(f"failed: {runner.command}\n{file('.err').read_text()}")
-    lines = file(".out").read_bytes().splitlines()
-    summary = json.loads(file(".json").read_text()) if file(".json").exists() else {}
+def measure(command: str, folder: Path) -> Trial:
+    """The peak is the kernel's high-water mark for the command's largest process."""
+    began = time.monotonic()
+    shell(f"/usr/bin/time -o usage -f '%M %U %S' {command} >output", folder)
+    seconds = time.monotonic() - began
+    peak, user, system = (folder / "usage").read_text().split()
+    # The second line of H2's answer holds its own timing.
+    lines = (line for line in (folder / "output").read_bytes().splitlines() if b" ms)" not in line)
     return Trial(
-        workload=workload.name,
-        variant=runner.files.name,
-        round=round_,
-        seconds=runner.seconds,
-        peak_kib=int(file(".peak").read_text()),
-        huge=runner.huge_share(),
-        # The second line of H2's answer holds its own timing.
-        checksum=zlib.crc32(b"".join(line for line in lines if b" ms)" not in line)),
-        tuner_kib=summary.get("tuner_resident", 0) >> 10,
+        seconds=seconds,
+        cpu_seconds=float(user) + float(system),
+        peak_kib=int(peak),
+        checksum=zlib.crc32(b"".join(lines)),
     )
 
 
-def rounds_of(workload: Workload, variants: list[str]) -> list[list[str]]:
-    """Where not all variants fit in memory at once, each part has its own pair of baselines."""
-    baselines = [variant for variant in variants if variant in BASELINES]
-    others = [variant for variant in variants if variant not in BASELINES]
-    room = workload.together - len(baselines)
-    if room < 1 or not others:
-        return [variants]
-    return [baselines + others[i : i + room] for i in range(0, len(others), room)]
+def run_round(commands: dict[str, str], folder: Path) -> Round:
+    order = random.sample(list(commands), len(commands))
+    trials = {variant: measure(commands[variant], folder) for variant in order}
+    if len({trial["checksum"] for trial in trials.values()}) > 1:
+        sys.exit(f"the variants of this command gave different output: {commands[order[0]]}")
+    return trials
 
 
-def make_plan(workload: Workload, folder: Path) -> None:
-    """Plans from the smaller input, and checks the plan's claim against a second recording."""
-    name = workload.name
-    for profile in ("first", "second"):
-        shell(f"./pagefit record -o {profile} -- {workload.training}", folder)
-    plan = json.loads(shell(f"./pagefit plan first --check second --json -o {name}.plan", folder))
-    claimed, seen = plan["expected_coverage"], plan["checked_coverage"]
-    print(f"{name:12}plan claims {claimed:.1f}%; a separate run shows {seen:.1f}%", flush=True)
-
-
-def record(trials: list[Trial], log: Path) -> None:
-    with log.open("a") as file:
-        for trial in trials:
-            file.write(json.dumps(trial) + "\n")
-            figures = f"{trial['seconds']:6.2f} s {trial['peak_kib'] >> 10:5} MiB"
-            name = f"{trial['workload']:12}{trial['variant']:11}"
-            print(f"{name}{figures} {trial['huge']:5.0%} huge", flush=True)
+def commands_of(workload: Workload, variants: Iterable[str]) -> dict[str, str]:
+    return {v: f"{VARIANTS[v]} {workload.command}" for v in variants if v in workload.variants}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("log", type=Path)
+    parser.add_argument("log", type=Path, help="a later run adds rounds to it")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--workloads", help="names, separated by commas")
-    parser.add_argument("--variants", help="names, separated by commas")
+    parser.add_argument("--workloads", nargs="+", help="names or kinds")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
-    chosen = [w for w in WORKLOADS if w.name in (options.workloads or w.name).split(",")]
-
-    def wanted(workload: Workload) -> list[str]:
-        return [v for v in workload.variants if v in (options.variants or v).split(",")]
-
-    lines = options.log.read_text().splitlines() if options.log.exists() else []
+    chosen = [
+        w for w in WORKLOADS if not options.workloads or {w.name, w.kind} & {*options.workloads}
+    ]
+    variants = options.variants
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
         folder = Path(name)
-        stage(folder, INPUTS)
-        for workload in chosen:
-            if workload.training and "plan" in (options.variants or "plan"):
-                make_plan(workload, folder)
-        # Rounds go on from those in the log, so a later run narrows the same intervals.
-        first = 1 + max((json.loads(line)["round"] for line in lines), default=0)
-        rounds = [
-            (workload, variants)
-            for _ in range(options.rounds)
-            for workload in chosen
-            for variants in rounds_of(workload, wanted(workload)) * workload.repeats
-        ]
-        for round_, (workload, variants) in enumerate(rounds, first):
-            order = random.Random(round_).sample(variants, len(variants))
-            for batch in [order] if workload.together > 1 else [[variant] for variant in order]:
-                record(measure(workload, batch, round_, folder), options.log)
+        stage(folder, chosen)
+        for workload in chosen * options.rounds:
+            for _ in range(workload.repeats):
+                trials = run_round(commands_of(workload, variants), folder)
+                with options.log.open("a") as log:
+                    print(json.dumps({"workload": workload.name, "trials": trials}), file=log)
+            times = (f"{v} {trials[v]['seconds']:.2f}" for v in variants if v in trials)
+            print(f"{workload.name}:", ", ".join(times), flush=True)
 
 
 if __name__ == "__main__":

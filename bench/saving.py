@@ -94,7 +94,7 @@ def main() -> None:
         sys.exit("bench/saving.py needs root, to make a memory cgroup")
     header("round", "default", "attach", "change")
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-        stage(Path(name), {})
+        stage(Path(name))
         for number in range(1, options.rounds + 1):
             order = ["default", "attach"][:: 1 if number % 2 else -1]
             peaks = {variant: peak_mib(Path(name), variant) for variant in order}

@@ -12,10 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from run import NOBODY, environment, shell
-from turns import family
 from workloads import VARIANTS
 
 TURN = 0.5
+
+
+def family(root: int) -> list[int]:
+    pids = [root]
+    for pid in pids:
+        with suppress(OSError):
+            for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                pids += map(int, children.read_text().split())
+    return pids
 
 
 @dataclass

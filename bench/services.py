@@ -1,11 +1,12 @@
 """`pagefit attach` on servers under load: the gain, the latency while it tunes, and its own CPU.
 
 Three like servers take turns under load: one as it is, one with huge pages everywhere, and one that
-pagefit attaches to. pagefit and its clock run only in that one's turns.
+pagefit attaches to. pagefit runs all the time, so its clock counts the other servers' turns too.
 """
 
 import argparse
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,11 +17,11 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from report import header, row
-from run import NOBODY, environment, stage
+from run import stage
 from servers import Postgres, PostgresLookups, Redis, Server, Turn
-from turns import Runner, warm_free_memory
 
-DEADLINE = 60
+# A minute of load, since two servers take turns meanwhile.
+DEADLINE = 120
 # Tuning is over once nothing more has become huge for this many turns.
 SETTLED = 12
 MEASURED = 40
@@ -39,23 +40,10 @@ class Trial:
     cpu: float
 
 
-class Attached(Runner):
-    def serve(self, server: Server) -> None:
-        """Runs for one turn of its server."""
-        began = time.monotonic_ns()
-        if self.process:
-            self.frozen_time[0] += began - self.frozen_at
-            self.set_frozen(False)
-        self.process = self.process or self.start()
-        server.take_turn()
-        self.set_frozen(True)
-        self.frozen_at = time.monotonic_ns()
-        self.seconds += (self.frozen_at - began) / 1e9
-
-    def cpu_seconds(self) -> float:
-        if not self.process or self.process.poll() is not None:
-            raise SystemExit(self.files.with_suffix(".err").read_text())
-        return int(Path(f"/proc/{self.process.pid}/schedstat").read_text().split()[0]) / 1e9
+def cpu_seconds(process: subprocess.Popen[bytes]) -> float:
+    if process.poll() is not None:
+        sys.exit(f"failed: {process.args!r}")
+    return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> Trial:
@@ -66,25 +54,22 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
             stack.callback(server.stop)
             server.start()
         tuned = servers["attach"]
-        pagefit = f"env LD_PRELOAD=$PWD/own_time.so PAGEFIT_JOURNALS=journals {NOBODY} ./pagefit"
-        command = f"{pagefit} attach {tuned.pid} --pause-threads {flags}"
-        tuner = Attached(command, environment(folder), folder / "tuner")
-        stack.callback(tuner.finish)
+        attach = f"./pagefit attach {tuned.pid} --pause-threads {flags}"
+        tuner, began = tuned.spawn(f"env PAGEFIT_JOURNALS=journals {attach}"), time.monotonic()
 
         def take_turns(names: list[str]) -> None:
             for name in draw.sample(names, len(names)):
-                warm_free_memory(128)
-                tuner.serve(tuned) if name == "attach" else servers[name].take_turn()
+                servers[name].take_turn()
 
         sizes, times = [0], [0.0]
 
         def is_tuning() -> bool:
             sizes.append(tuned.huge_mib())
-            times.append(tuner.seconds)
+            times.append(time.monotonic() - began)
             return len(sizes) <= SETTLED or sizes[-SETTLED] < sizes[-1]
 
         take_turns(["default", "attach"])
-        while is_tuning() and tuner.seconds < DEADLINE:
+        while is_tuning() and times[-1] < DEADLINE:
             take_turns(["default", "attach"])
         busy = next(turn for turn, size in enumerate(sizes) if size >= 0.99 * sizes[-1])
         first, huge = len(sizes) - 1, (sizes[-1], servers["everywhere"].huge_mib())
@@ -92,10 +77,10 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
             take_turns(names)
         while is_tuning():
             take_turns(["attach"])
-        cpu, seconds = tuner.cpu_seconds(), tuner.seconds
+        cpu, seconds = cpu_seconds(tuner), time.monotonic()
         for _ in range(MEASURED):
             take_turns(["attach"])
-        cpu = (tuner.cpu_seconds() - cpu) / (tuner.seconds - seconds)
+        cpu = (cpu_seconds(tuner) - cpu) / (time.monotonic() - seconds)
         print(f"{kind.__name__}: MiB huge by turn:", *sizes[::4], file=sys.stderr)
         turns = {name: server.turns() for name, server in servers.items()}
         later = {name: own[0 if name == "everywhere" else first :] for name, own in turns.items()}
@@ -162,7 +147,7 @@ def main() -> None:
     draw = random.Random(1)
     for name in [options.server] if options.server else kinds:
         with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder:
-            stage(Path(folder), {})
+            stage(Path(folder))
             rounds = range(options.rounds)
             trials = [trial(kinds[name], Path(folder), options.flags, draw) for _ in rounds]
         header(name, "")

@@ -2,19 +2,13 @@
 
 import argparse
 import os
-import random
-import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 
-from report import Round, Trial, change, header, row
-from run import NOBODY, ROOT, environment, shell, stage, trial_of
-from turns import Runner, family, run_in_turns
-from workloads import Workload
+from report import Round, change, header, mean, row
+from run import run_round, shell, stage
 
 JDK = max(Path("/usr/lib/jvm").glob("java-17-*"))
 JVM = "lib/server/libjvm.so"
@@ -28,33 +22,17 @@ FILES = {
     "javac": [f"lib/jvm/{JDK.name}/{JVM}"],
     "build": ["lib/gcc/*/*/cc1plus"],
 }
-RUN = "env LD_PRELOAD=$PWD/../own_time.so ../pagefit run --quiet --code-threshold 8"
+RUN = "../pagefit run --quiet --code-threshold 8"
 # `after` runs without pagefit, on files that it has tuned once: that is the code's gain alone.
 VARIANTS = {
     "default": "",
-    "remap": 'env LD_PRELOAD="$PWD/../remap.so $JVM"',
+    "remap": "env LD_PRELOAD=$PWD/remap.so:{jvm}",
     "pagefit": RUN,
     "after": "",
 }
 # So many times the work makes a long run.
 LONG = 4
 KINDS = {"disk": "short, from disk", "fresh": "short, fresh", "long": "long, fresh"}
-
-
-class CodeRunner(Runner):
-    def weigh(self, root: int) -> None:
-        """Keeps the resident code and its huge part, of the process that has most."""
-        found = [(0, 0)]
-        for pid in family(root):
-            with suppress(OSError):
-                parts = re.split(r"(?m)^\w+-\w+ ", Path(f"/proc/{pid}/smaps").read_text())
-                code = "".join(part for part in parts if part[2:3] == "x")
-                resident, huge = (
-                    sum(map(int, re.findall(rf"(?m)^(?:{fields}): +(\d+)", code)))
-                    for fields in ("Rss", "FilePmdMapped|AnonHugePages")
-                )
-                found.append((resident, huge))
-        self.memory.append(max(found))
 
 
 def make_home(name: str, home: Path, scale: int) -> None:
@@ -85,11 +63,10 @@ def copy_files(name: str, home: Path, aligned: bool, from_disk: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def runner(name: str, variant: str, home: Path, prefix: str, scale: int) -> CodeRunner:
-    settings = {"VARIANT": variant, "COPY": str(home / "copy"), "SCALE": str(scale)}
-    settings["JVM"] = str(home / "copy" / JVM) if name == "javac" else ""
-    command = f"{NOBODY}/usr/bin/time -o {variant}.peak -f %M {prefix} ../code/load.sh {name}"
-    return CodeRunner(command, environment(home) | settings, home / variant)
+def command(name: str, home: Path, prefix: str, scale: int) -> str:
+    jvm = home / "copy" / JVM if name == "javac" else ""
+    settings = f"env -C {home} COPY={home}/copy SCALE={scale} JVM={jvm}"
+    return f"{settings} {prefix.format(jvm=jvm)} ../code/load.sh {name}"
 
 
 def measure(name: str, scale: int, from_disk: bool, folder: Path, rounds: int) -> list[Round]:
@@ -98,29 +75,21 @@ def measure(name: str, scale: int, from_disk: bool, folder: Path, rounds: int) -
     variants = [variant for variant in VARIANTS if scale == 1 or variant != "after"]
     homes = {variant: folder / f"{name}-{scale}-{variant}" for variant in variants}
     results: list[Round] = []
-    for number in range(rounds):
-        order = random.Random(number).sample(variants, len(variants))
-        for variant in order:
-            home = homes[variant]
+    for _ in range(rounds):
+        for variant, home in homes.items():
             if not home.exists():
                 make_home(name, home, scale)
             copy_files(name, home, variant in ("pagefit", "after"), from_disk)
             if scale == 1:
                 prefix = f"{RUN} --budget 64M" if variant == "after" else VARIANTS[variant]
-                run_in_turns([runner(name, variant, home, prefix, scale)])
-        runners: list[Runner] = [runner(name, v, homes[v], VARIANTS[v], scale) for v in order]
-        run_in_turns(runners)
-        trials: list[Trial] = [trial_of(r, Workload(name, "real", ""), number) for r in runners]
-        if len({trial["checksum"] for trial in trials}) > 1:
-            raise SystemExit(f"{name} gave different output in different variants")
-        results.append({trial["variant"]: trial for trial in trials})
+                shell(command(name, home, prefix, scale), folder)
+        commands = {v: command(name, home, VARIANTS[v], scale) for v, home in homes.items()}
+        results.append(run_round(commands, folder))
     return results
 
 
 def cell(rounds: list[Round], variant: str) -> str:
-    seconds = f"{fmean(r[variant]['seconds'] for r in rounds):.2f} s"
-    time = seconds if variant == "default" else change(rounds, variant, lambda t: t["seconds"])
-    return f"{time} ({fmean(r[variant]['huge'] for r in rounds):.0%})"
+    return f"{mean(rounds, variant):.2f} s" if variant == "default" else change(rounds, variant)
 
 
 def main() -> None:
@@ -132,9 +101,8 @@ def main() -> None:
     # Not in /tmp, which may be a tmpfs.
     with tempfile.TemporaryDirectory(prefix="pagefit-bench", dir="/var/tmp") as temporary:
         folder = Path(temporary)
-        stage(folder, {})
-        shutil.copytree(ROOT / "bench/code", folder / "code")
-        header("time (code on huge pages)", "run", *VARIANTS)
+        stage(folder)
+        header("program", "run", *VARIANTS)
         for name in options.names:
             for kind in options.kinds or KINDS:
                 scale = LONG if kind == "long" else 1

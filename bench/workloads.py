@@ -1,102 +1,92 @@
 """The programs that the benchmark runs, and the ways of running them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 PYTHON = "/usr/bin/python3"
 TUNABLE = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
-PAGEFIT = "env LD_PRELOAD=$PWD/own_time.so ./pagefit run --quiet --summary $VARIANT.json"
+JEMALLOC = "env LD_PRELOAD=libjemalloc.so.2"
+MIMALLOC = "env LD_PRELOAD=libmimalloc.so.2"
+FIRST_RUN = "./pagefit run --quiet"
 
 # What goes before a workload's command.
 VARIANTS = {
     "default": "",
-    "everywhere": f"env LD_PRELOAD=$PWD/everywhere.so {TUNABLE}",
+    "default-again": "",
     "glibc": f"env {TUNABLE}",
-    "jemalloc": "env LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=thp:always,metadata_thp:always",
-    "online": f"{PAGEFIT} --",
-    "plan": f"{PAGEFIT} --plan $WORKLOAD.plan --",
-    "no-perf": f"./deny perf_event_open errno {PAGEFIT} --",
-    "quarter": f"{PAGEFIT} --huge-budget 25% --",
-    "by-address": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=address",
-    "by-density": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=density",
-    "oracle": "env LD_PRELOAD=$PWD/partial.so PARTIAL_BY=oracle PATTERN_RANGES=hot.txt",
+    "everywhere": f"env LD_PRELOAD=$PWD/everywhere.so {TUNABLE}",
+    "jemalloc": f"{JEMALLOC} MALLOC_CONF=thp:always,metadata_thp:always",
+    "jemalloc-small": JEMALLOC,
+    "mimalloc": f"{MIMALLOC} MIMALLOC_LARGE_OS_PAGES=1",
+    "mimalloc-small": MIMALLOC,
+    "first": f"{FIRST_RUN} --",
+    "later": "./pagefit run --quiet --",
+    "no-perf": f"./deny perf_event_open errno {FIRST_RUN} --",
 }
-BASELINES = ("default", "everywhere")
-PEERS = (*BASELINES, "glibc", "jemalloc")
-FULL = (*PEERS, "online", "plan", "no-perf")
-BRIEF = (*PEERS, "online")
+PEERS = ("glibc", "everywhere", "jemalloc", "mimalloc")
+PAGEFIT = ("first", "later", "no-perf")
 
 # File name: the arguments of `generate`.
 INPUTS = {
-    "large.svm": "svm 460000",
-    "small.svm": "svm 100000",
-    "large.dna": "dna 42000000",
-    "small.dna": "dna 6000000",
-    "large.txt": "text 24000000",
-    "small.txt": "text 5000000",
+    "clicks.svm": "svm 200000",
+    "genome.fa": "dna 16000000",
+    "reads.fa": "reads 16000000",
+    "words.txt": "text 5000000",
+    "pages.txt": "text 40000000",
+    "names.txt": "names 300000",
     "problem.cnf": "sat 200000",
+    "program.js": "js 60000",
 }
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    # real, bloat, hot-sparse, skewed or control
-    kind: str
+    # pagefit is tuned on the `tuning` programs only. The `held-out` ones are timed for the report.
+    kind: Literal["tuning", "held-out", "sparse", "control"]
     command: str
-    variants: tuple[str, ...] = BRIEF
-    # The same program on a smaller input, from which its plan is made.
-    training: str = ""
+    variants: tuple[str, ...] = tuple(VARIANTS)
     # Controls are short and their target is narrow, so they run more often.
     repeats: int = 1
-    # How many of its variants fit in 3 GiB, and so can take turns. One that sleeps takes none.
-    together: int = 5
-
-
-def scaled(name: str, template: str, large: str, small: str, together: int) -> Workload:
-    command, training = template.format(large), template.format(small)
-    return Workload(name, "real", command, FULL, training, together=together)
 
 
 H2_QUERY = """
-    create table t(k bigint primary key, v bigint) as select x, x * 3 from system_range(1, 700000);
-    select sum(t.v) from system_range(1, 1000000) r
-        left join t on t.k = mod(r.x * 2654435761, 700000)"""
+    create table t(k bigint primary key, v bigint) as select x, x * 3 from system_range(1, 400000);
+    select sum(t.v) from system_range(1, 500000) r
+        left join t on t.k = mod(r.x * 2654435761, 400000)"""
 H2 = "java -Xmx2g -XX:+UseSerialGC -cp /usr/share/java/h2.jar org.h2.tools.Shell -url jdbc:h2:mem:b"
 SQLITE_QUERY = """
     with recursive n(i) as (select 1 union all select i + 1 from n where i < 2000000)
     select sum(i * i % 7) from n"""
+LLVM = "/usr/lib/llvm-14/lib/libLLVM[A-R]*.a"
+SPARSE = ("default", "glibc", "everywhere", "first", "later")
+CONTROL = ("default", "default-again", "first")
 
-# The scaled ones are sized for the online target, which is for runs of 20 s or more.
 WORKLOADS = [
-    scaled(
-        "liblinear", "liblinear-train -s 1 -e 0.00001 -c 10 -v 6 {}", "large.svm", "small.svm", 5
-    ),
-    scaled(
-        "jellyfish",
-        "jellyfish count -m 25 -t 1 -L 2 -o /dev/null {}",
-        "-s 100M large.dna",
-        "-s 25M small.dna",
-        4,
-    ),
-    scaled("redis", "./redis.sh read {}", "5000000 13000000", "1200000 2000000", 3),
-    scaled("zstd", "zstd -q -c --ultra -22 --single-thread {}", "large.txt", "small.txt", 7),
-    scaled("cpython", PYTHON + " dictionary.py {}", "5000000 18000000", "1200000 3000000", 4),
-    Workload("cadical", "real", "cadical -q -n -c 1000 problem.cnf"),
-    Workload("duckdb", "real", f"{PYTHON} join.py 8000000 20000000"),
-    Workload("h2", "real", f"{H2} -sql '{H2_QUERY}'"),
-    Workload("xz", "bloat", "xz -T1 -c --lzma2=preset=9,dict=192MiB small.txt"),
-    Workload("redis-churn", "bloat", "./redis.sh churn 10000 3", together=1),
-    Workload("sparse", "bloat", "./pattern sparse 1024 60"),
-    Workload("hot-sparse", "hot-sparse", "./pattern hot-sparse 2048 200", together=4),
+    Workload("liblinear", "tuning", "liblinear-train -q -s 1 -e 1e-5 -c 10 -v 3 clicks.svm"),
     Workload(
-        "skewed",
-        "skewed",
-        "./pattern skewed 750 300",
-        ("default", "everywhere", "quarter", "by-address", "by-density", "oracle"),
-        together=4,
+        "jellyfish", "tuning", "jellyfish count -m 25 -t 2 -L 2 -s 100M -o /dev/null genome.fa"
     ),
-    Workload("gzip", "control", "gzip -nc large.txt", ("default", "online"), repeats=5),
-    Workload(
-        "sqlite", "control", f"sqlite3 :memory: '{SQLITE_QUERY}'", ("default", "online"), repeats=5
-    ),
+    Workload("CaDiCaL", "tuning", "cadical -q -n -c 1000 problem.cnf"),
+    Workload("DuckDB", "tuning", f"{PYTHON} join.py 16000000 50000000"),
+    Workload("H2", "tuning", f"{H2} -sql '{H2_QUERY}'"),
+    Workload("Python pool", "tuning", f"{PYTHON} pool.py 2000000 3000000"),
+    Workload("esbuild", "tuning", "esbuild --minify --log-level=error program.js"),
+    Workload("zstd", "tuning", "zstd -q -c --ultra -22 --single-thread words.txt"),
+    Workload("igraph", "held-out", f"{PYTHON} graph.py 1000000 4000000"),
+    Workload("minimap2", "held-out", "minimap2 -t 2 -x map-ont -w 2 genome.fa reads.fa"),
+    Workload("ld", "held-out", f"ld.bfd -r -z muldefs -o /dev/null --whole-archive {LLVM}"),
+    Workload("g++", "held-out", "g++ -O2 -S -o - code/load.cc"),
+    Workload("hnswlib", "held-out", f"{PYTHON} vectors.py 150000 64"),
+    Workload("ripgrep", "held-out", "rg -c -F -f names.txt pages.txt"),
+    Workload("Acorn", "held-out", "acorn --ecma2020 --silent --locations program.js"),
+    Workload("Argon2", "held-out", "sh -c 'echo word | argon2 some-salt -d -t 1 -m 23 -p 2 -r'"),
+    Workload("xz", "sparse", "xz -T1 -c --lzma2=preset=9,dict=192MiB words.txt", SPARSE),
+    Workload("Redis, expiring keys", "sparse", "./redis.sh churn 10000 3", SPARSE),
+    Workload("sparse arena", "sparse", "./pattern sparse 1024 60", SPARSE),
+    Workload("hot part in a sparse heap", "sparse", "./pattern hot-sparse 2048 400", SPARSE),
+    Workload("true", "control", "/bin/true", CONTROL, repeats=20),
+    Workload("gzip", "control", "gzip -nc words.txt", CONTROL, repeats=5),
+    Workload("SQLite", "control", f"sqlite3 :memory: '{SQLITE_QUERY}'", CONTROL, repeats=5),
+    Workload("make -j2", "control", "make -s -B -j2 -f build.mk", CONTROL, repeats=5),
 ]

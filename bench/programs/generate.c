@@ -1,5 +1,5 @@
 /*
- * generate svm|sat|dna|text N
+ * generate svm|sat|dna|reads|text|names|js N
  * Writes a seeded input for one of the workloads to standard output.
  */
 #include <stdint.h>
@@ -56,17 +56,65 @@ static void dna(uint64_t bases)
 	}
 }
 
+/* Pieces of what dna() writes for this size, with one base in 16 changed. They cover it twice. */
+static void reads(uint64_t bases)
+{
+	enum { LENGTH = 2000 };
+	char *genome = malloc(bases);
+
+	for (uint64_t i = 0; i < bases; i++)
+		genome[i] = below(4);
+	for (uint64_t read = 0; read < 2 * bases / LENGTH; read++) {
+		uint64_t start = below(bases - LENGTH);
+
+		printf(">read%lu\n", read);
+		for (int i = 0; i < LENGTH; i++)
+			putchar("ACGT"[below(16) ? genome[start + i] : below(4)]);
+		putchar('\n');
+	}
+}
+
+/* Writes a word of the vocabulary, and returns its length. */
+static int word(uint64_t number)
+{
+	uint64_t letters = number * 0x9e3779b97f4a7c15;
+	int length = 3 + (letters >> 61);
+
+	for (int i = 0; i < length; i++, letters /= 26)
+		putchar('a' + letters % 26);
+	return length;
+}
+
 /* Words from a vocabulary of a million, with log-uniform (Zipf) frequencies. */
 static void text(int64_t bytes)
 {
 	while (bytes > 0) {
-		uint64_t word = (1 + below(2UL << below(20))) * 0x9e3779b97f4a7c15;
-		int length = 3 + (word >> 61);
-
-		bytes -= length + 1;
-		for (; length--; word /= 26)
-			putchar('a' + word % 26);
+		bytes -= word(1 + below(2UL << below(20))) + 1;
 		putchar(below(12) ? ' ' : '\n');
+	}
+}
+
+/* Pairs of words, one on each line, of which such a text holds few. */
+static void names(uint64_t count)
+{
+	while (count--) {
+		word(1 + below(1 << 20));
+		putchar(' ');
+		word(1 + below(1 << 20));
+		putchar('\n');
+	}
+}
+
+/* JavaScript functions that call earlier ones. */
+static void js(uint64_t functions)
+{
+	for (uint64_t i = 1; i <= functions; i++) {
+		printf("function f%lu(list, options) {\n  let total = %lu;\n", i, below(100));
+		for (int statement = 0; statement < 3; statement++) {
+			printf("  if (options.key%lu > total) ", below(1000));
+			printf("total += f%lu(list.map(x => x * 2), {depth: total});\n", 1 + below(i));
+		}
+		puts("  return total;\n}");
 	}
 }
 
@@ -83,7 +131,13 @@ int main(int argc, char **argv)
 		dna(n);
 	else if (!strcmp(kind, "text"))
 		text(n);
+	else if (!strcmp(kind, "reads"))
+		reads(n);
+	else if (!strcmp(kind, "names"))
+		names(n);
+	else if (!strcmp(kind, "js"))
+		js(n);
 	else
-		return fputs("usage: generate svm|sat|dna|text N\n", stderr), 2;
+		return fputs("usage: generate svm|sat|dna|reads|text|names|js N\n", stderr), 2;
 	return fflush(stdout) != 0;
 }

@@ -1,8 +1,7 @@
 /*
- * Preloaded library that spends a quarter of the footprint on huge pages without knowing where
- * the misses are. PARTIAL_BY=address takes the lowest blocks, and PARTIAL_BY=density the fullest,
- * in arbitrary order among equals. It acts once, when the process stops growing.
- * PARTIAL_BY=oracle is the ceiling for any choice: it is told the hot blocks, in PATTERN_RANGES.
+ * Preloaded library that puts PARTIAL_PERCENT of the footprint on huge pages, and the hot blocks
+ * first. It is told those, in the file PATTERN_RANGES, so no choice of blocks could do better.
+ * It acts once, when the process stops growing.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -17,29 +16,16 @@
 #define MADV_COLLAPSE 25
 #endif
 #define HUGE (2UL << 20)
-#define PAGES (HUGE / 4096)
 #define MAX_BLOCKS 8192
 
-static struct block {
-	unsigned long start, rank;
-} blocks[MAX_BLOCKS];
+static unsigned long blocks[MAX_BLOCKS];
 
-static int by_rank(const void *a, const void *b)
+static int is_resident(unsigned long start)
 {
-	const struct block *x = a, *y = b;
+	unsigned char resident = 0;
 
-	return (x->rank > y->rank) - (x->rank < y->rank);
-}
-
-static unsigned long absent_pages(unsigned long start)
-{
-	unsigned char resident[PAGES] = { 0 };
-	unsigned long absent = 0;
-
-	mincore((void *)start, HUGE, resident);
-	for (size_t i = 0; i < PAGES; i++)
-		absent += !(resident[i] & 1);
-	return absent;
+	mincore((void *)start, 1, &resident);
+	return resident & 1;
 }
 
 static int is_hot(unsigned long start)
@@ -54,17 +40,10 @@ static int is_hot(unsigned long start)
 	return hot;
 }
 
-static unsigned long rank(const char *order, unsigned long start, unsigned long absent)
-{
-	if (!strcmp(order, "oracle"))
-		return !is_hot(start);
-	return strcmp(order, "address") ? absent << 32 | random() : start;
-}
-
-static void *choose(void *order)
+static void *choose(void *percent)
 {
 	struct rusage usage = { 0 };
-	size_t count = 0;
+	size_t count = 0, left;
 	char line[512];
 	FILE *maps;
 	long last;
@@ -77,21 +56,23 @@ static void *choose(void *order)
 
 	maps = fopen("/proc/self/maps", "re");
 	while (fgets(line, sizeof(line), maps)) {
-		unsigned long at, end, absent;
+		unsigned long at, end;
 
 		if (sscanf(line, "%lx-%lx", &at, &end) != 2 || !strstr(line, " rw-p "))
 			continue;
-		for (at = (at + HUGE - 1) & -HUGE; at + HUGE <= end; at += HUGE) {
-			absent = absent_pages(at);
-			if (absent == PAGES || count == MAX_BLOCKS)
-				continue;
-			blocks[count].start = at;
-			blocks[count++].rank = rank(order, at, absent);
+		for (at = (at + HUGE - 1) & -HUGE; at + HUGE <= end; at += HUGE)
+			if (is_resident(at) && count < MAX_BLOCKS)
+				blocks[count++] = at;
+	}
+	left = count * atoi(percent) / 100;
+	for (int hot = 1; hot >= 0; hot--) {
+		for (size_t i = 0; i < count && left; i++) {
+			if (is_hot(blocks[i]) == hot) {
+				madvise((void *)blocks[i], HUGE, MADV_COLLAPSE);
+				left--;
+			}
 		}
 	}
-	qsort(blocks, count, sizeof(*blocks), by_rank);
-	for (size_t i = 0; i < count / 4; i++)
-		madvise((void *)blocks[i].start, HUGE, MADV_COLLAPSE);
 	return NULL;
 }
 
@@ -99,6 +80,6 @@ __attribute__((constructor)) static void start(void)
 {
 	pthread_t thread;
 
-	if (getenv("PARTIAL_BY"))
-		pthread_create(&thread, NULL, choose, getenv("PARTIAL_BY"));
+	if (getenv("PARTIAL_PERCENT"))
+		pthread_create(&thread, NULL, choose, getenv("PARTIAL_PERCENT"));
 }

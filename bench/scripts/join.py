@@ -6,7 +6,7 @@ import duckdb
 
 
 def main(rows: int, probes: int) -> None:
-    db = duckdb.connect(config={"threads": 1})
+    db = duckdb.connect(config={"threads": 2})
     db.execute("SET enable_progress_bar = false")
     query = f"""
         SELECT count(*), sum(b.v)

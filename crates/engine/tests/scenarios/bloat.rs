@@ -74,9 +74,10 @@ fn half_used_memory_is_given_back_only_if_it_is_known_to_be_cold() {
 }
 
 #[test]
-fn the_programs_own_advice_and_the_daemons_caution_leave_bloat_alone() {
+fn bloat_is_left_alone_where_the_program_advised_it_or_no_advice_can_be_given() {
     for (advice, settings) in [(Some(Advice::Large), attach()), (None, daemon())] {
         let mut host = always();
+        host.abilities.advise = advice.is_some();
         let arena = host.map(1, 64, 8, 0.0);
         host.regions[arena].advice = advice;
         host.add(0, settings);

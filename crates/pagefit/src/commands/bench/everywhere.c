@@ -33,7 +33,9 @@ void *mmap(void *at, size_t len, int prot, int flags, int fd, off_t off)
 }
 
 void *mmap64(void *at, size_t len, int prot, int flags, int fd, off_t off)
-	__attribute__((alias("mmap")));
+{
+	return mmap(at, len, prot, flags, fd, off);
+}
 
 /* Catches what the hook cannot: .bss, brk, and blocks that were first touched while half mapped. */
 static void sweep(void)
