@@ -168,6 +168,7 @@ impl Daemon {
     fn limits(&self, who: &Identity, mode: Mode) -> Limits {
         let treatment = self.treatment(who);
         Limits {
+            least_for_prefault: Bytes::ZERO,
             budget: treatment.budget,
             huge_budget: treatment.huge_budget,
             stall_limit: Some(self.config.stall_limit),

@@ -8,7 +8,7 @@ use crate::Change;
 use crate::constants::{CHANCE, HALF_LIFE, RETRY_BLOCK, back_off};
 use crate::process::{Process, Task};
 use crate::space::{Block, Vma};
-use pagefit_types::memory::{Advice, Fill};
+use pagefit_types::memory::Advice;
 use pagefit_types::{Address, Bytes, PageSizes};
 use std::time::Duration;
 
@@ -84,11 +84,11 @@ impl Process {
     pub fn observe_zeros(
         &mut self,
         blocks: &[Address],
-        seen: &[(Fill, Option<Bytes>)],
+        seen: &[Option<Bytes>],
         budget: Option<Bytes>,
         now: Duration,
     ) {
-        for (&at, &(_, zeros)) in blocks.iter().zip(seen) {
+        for (&at, &zeros) in blocks.iter().zip(seen) {
             let mut moved = self.space.moved;
             let was_repaid = self.space.update(at, |block| {
                 let before = block.added;

@@ -25,9 +25,10 @@ impl Process {
             Change::Collapse { at, most, .. } if self.hints.awaits(at) => {
                 Memory { added: most, huge: Bytes::ZERO }
             }
-            Change::Collapse { most, .. }
-            | Change::Prefault { most, .. }
-            | Change::CollapseFile { most, .. } => {
+            Change::Prefault(_) => {
+                Memory { added: self.space.pages.huge, huge: self.space.pages.huge }
+            }
+            Change::Collapse { most, .. } | Change::CollapseFile { most, .. } => {
                 Memory { added: most, huge: self.space.pages.huge }
             }
             _ => Memory::NONE,
@@ -114,8 +115,11 @@ impl Process {
         {
             vma.history.was_lifted = true;
         }
+        if let Change::Prefault(at) = change {
+            self.book_prefault(at, outcome);
+        }
         match (change, outcome) {
-            (Change::Collapse { .. } | Change::Prefault { .. }, Ok(added)) => {
+            (Change::Collapse { .. } | Change::Prefault(_), Ok(added)) => {
                 let is_shared = self.space.block(at).is_some_and(|block| block.is_shared);
                 if holds_back && matches!(change, Change::Collapse { .. }) {
                     self.space.update(at, |block| self.trial.enrol(block, now));
@@ -123,7 +127,7 @@ impl Process {
                 self.space.made_huge(at, if is_shared { Bytes::ZERO } else { added }, now);
                 self.hints.arrived(at, size);
                 self.report.added_to_shared += added * is_shared.into();
-                let is_ahead = matches!(change, Change::Prefault { .. });
+                let is_ahead = matches!(change, Change::Prefault(_));
                 self.space.update(at, |block| block.lent = now + LOAN * is_ahead.into());
                 *if is_ahead {
                     &mut self.report.filled_ahead
@@ -143,19 +147,7 @@ impl Process {
                     block.back_off(now);
                 })
             }
-            (Change::Prefault { most, .. }, Err(reason)) => {
-                // A sentinel is faulted in whole before its collapse can fail.
-                if most < size
-                    && matches!(
-                        reason,
-                        SkipReason::Busy | SkipReason::Fragmented | SkipReason::MemoryLimit
-                    )
-                {
-                    self.space.charge(at, most);
-                }
-                // The fill itself can be in the way of one block, which does not affect the next.
-                self.fills.retain(|fill| reason == SkipReason::Busy || !fill.window.contains(&at));
-            }
+            (Change::Prefault(_), Err(_)) => {}
             (Change::CollapseFile { .. } | Change::Remap(_), _) => {
                 self.code.book(change, outcome, now);
                 self.want(Task::InspectCode, self.code.next_inspection());
@@ -191,20 +183,22 @@ impl Service {
         (began, limit): (Duration, Duration),
         Context { now, costs, .. }: &mut Context,
     ) -> Option<()> {
-        let (outcomes, stall, checks, failure) = match reply {
-            Reply::Changed { outcomes, stall, checks, failure } => {
-                (outcomes, stall, checks, failure)
+        let (outcomes, stall, aside, checks, failure) = match reply {
+            Reply::Changed { outcomes, stall, aside, checks, failure } => {
+                (outcomes, stall, aside, checks, failure)
             }
-            _ => (Vec::new(), Duration::ZERO, Duration::ZERO, None),
+            _ => (Vec::new(), Duration::ZERO, Duration::ZERO, Duration::ZERO, None),
         };
         let (now, holds_back, stall_limit) =
             (*now, self.settings.hold_back.is_some(), self.stall_limit());
+        // What the host did beside the changes, such as warming pages, costs nothing on an idle core.
+        let cost = stall + aside.mul_f64(self.polling.crowding);
         let process = self.members.get_mut(&pid)?.process.as_mut()?;
         let holds_back = holds_back && process.may_hold_back();
         let (mut collapses, mut trouble, mut remaps) = (0, None, Vec::new());
         for (&change, &outcome) in changes.iter().zip(&outcomes) {
             process.book(change, outcome, holds_back, now);
-            let is_for_data = matches!(change, Change::Collapse { .. } | Change::Prefault { .. });
+            let is_for_data = matches!(change, Change::Collapse { .. } | Change::Prefault(_));
             trouble = trouble.or(outcome.err().filter(|r| {
                 is_for_data && matches!(r, SkipReason::Fragmented | SkipReason::MemoryLimit)
             }));
@@ -214,11 +208,11 @@ impl Service {
                 remaps.extend(others.into_iter().filter(|_| !process.abilities.remaps));
             }
         }
-        let is_window = matches!(changes.first(), Some(Change::Prefault { .. }));
-        let rest = changes.iter().skip(outcomes.len()).filter(|_| !is_window);
+        let is_prefault = matches!(changes.first(), Some(Change::Prefault(_)));
+        let rest = changes.iter().skip(outcomes.len()).filter(|_| !is_prefault);
         rest.rev().for_each(|&change| process.queue.push_front(change));
         if collapses > 0 && collapses == outcomes.len() {
-            costs.time_collapses(collapses, process.space.pages.huge, stall, now);
+            costs.time_collapses(collapses, process.space.pages.huge, cost, now);
         }
         let any_made = outcomes.iter().any(Result::is_ok);
         match (trouble.or((stall > limit + SLOW).then_some(SkipReason::Slow)), failure) {
@@ -238,20 +232,15 @@ impl Service {
             (None, None) if outcomes.is_empty() => process.back_off(Duration::ZERO, now),
             (None, None) => {}
         }
-        if is_window {
-            // The program waits for a window. Where that takes longer than its own faults and a later collapse would,
-            // as when a VM's host must back each huge page, the loss is kept to a small share of its time.
-            process
-                .fills
-                .iter_mut()
-                .filter(|fill| fill.moved == began)
-                .for_each(|fill| fill.moved = now);
+        if is_prefault {
+            // Where they take longer than the program's own faults and a later collapse would, as when a
+            // VM's host must back each huge page, the loss is kept to a small share of its time.
             let gib = process.space.pages.huge.share_of(Bytes::mib(1024));
             let collapse = Duration::from_secs_f64(costs.calibration.collapse.min(1e3) * gib);
             let saved =
-                process.fault_time.map_or(stall, |each| (each + collapse) * outcomes.len() as u32);
-            let loss = (stall + checks.saturating_sub(CHECK.least)).saturating_sub(saved);
-            process.rest(Task::Prefault, now + loss * RETRY_PROCESS.ratio);
+                process.fault_time.map_or(cost, |each| (each + collapse) * outcomes.len() as u32);
+            let loss = (cost + checks.saturating_sub(CHECK.least)).saturating_sub(saved);
+            process.prefault_rest = now + loss * RETRY_PROCESS.ratio;
         } else {
             self.throttle.next = now + CHECK.after(checks);
         }

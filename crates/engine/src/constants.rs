@@ -83,6 +83,8 @@ pub const POLL_STARTING: (Duration, Duration) = (Duration::from_micros(200), ms(
 /// The same while it has only brief jobs, and the bounds for a running service.
 pub const POLL_JOBS: Duration = ms(100);
 pub const POLL_RUNNING: (Duration, Duration) = (ms(160), ms(2560));
+/// Where no core is idle, pagefit's time is the program's, and a scan or a poll counts this many times.
+pub const CROWDED: f64 = 8.0;
 /// At the full rate, samples are taken this often. The samplers' rings hold twice as much.
 pub const SAMPLE_PERIOD: Duration = ms(40);
 /// Sampling slows down by one for each such time in which nothing changed. So a change is noticed
@@ -133,11 +135,13 @@ pub const SLOW: Duration = ms(100);
 /// The first wait after a failure of a block and of a process. Each further one doubles it.
 pub const RETRY_BLOCK: Duration = ms(250);
 pub const RETRY_PROCESS: Rest = Rest::new(100, 20);
-/// The most memory that is prefaulted at once, and the most fills that are followed.
-pub const MAX_WINDOW: Bytes = Bytes::mib(64);
+/// The most memory that is prefaulted ahead of a fill, and the most fills that are followed.
+pub const MAX_LEAD: Bytes = Bytes::mib(64);
 pub const MAX_FILLS: usize = 16;
-/// A window that takes longer than this to fill is large enough.
-pub const WINDOW_TIME: Duration = ms(100);
+/// A fill that has passed its lead is looked for in this many blocks.
+pub const LOOK_AHEAD: i64 = 8;
+/// A fill has ended when it has not moved for the time of this many blocks.
+pub const STALLED: u32 = 8;
 /// A prefaulted block that still holds zeros after this long must earn its place as any other.
 pub const LOAN: Duration = ms(2000);
 /// `apply` gives up after this long without progress.

@@ -1,61 +1,107 @@
-//! A program's way through memory that it fills in order, and the next window ahead of it.
+//! A program's way through memory that it fills in order, and the huge pages that wait ahead of it.
 
-use crate::constants::{MAX_WINDOW, WINDOW_TIME};
+use crate::constants::{LOOK_AHEAD, MAX_LEAD, POLL_STARTING, SETTLE, STALLED};
 use crate::space::AddressSpace;
 use crate::{Change, Memory};
-use pagefit_types::{Address, Bytes, Range};
+use pagefit_types::memory::Content;
+use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::time::Duration;
 
-/// A fill in progress.
 pub struct Fill {
-    pub sentinel: Address,
-    pub descending: bool,
-    /// The blocks that were made huge and are not yet inspected, and how many the last window had.
-    pub window: Vec<Address>,
-    pub size: u64,
-    /// What the sentinel held when the fill was seen there.
-    pub arrived: Option<Bytes>,
-    pub moved: Duration,
+    /// The prefaulted blocks that the program has not yet left, in its order.
+    pub lead: Vec<Address>,
+    /// The block after them.
+    pub next: Address,
+    descending: bool,
+    /// How many blocks the lead should have.
+    wanted: usize,
+    /// Whether it has been seen to write anything but zeros.
+    pub writes_data: bool,
+    /// When it was last seen in a new block, and how long it had taken for each.
+    moved: Duration,
+    pub pace: Option<Duration>,
+    /// When to look where it is. None just after a look, until the lead has been topped up.
+    pub look: Option<Duration>,
 }
 
 impl Fill {
-    /// The block `n` places beyond the sentinel, in the direction of the fill.
-    pub fn beyond(&self, n: i64, size: Bytes) -> Address {
-        let step = if self.descending { -n } else { n };
-        Address(self.sentinel.0.wrapping_add_signed(step * size.0 as i64))
+    /// One that has reached the block `at`.
+    pub fn new(at: Address, descending: bool, now: Duration) -> Self {
+        // The program is in one block, and the other is ready for it.
+        let wanted = 2;
+        let (lead, writes_data, pace) = Default::default();
+        Self { lead, next: at, descending, wanted, writes_data, moved: now, pace, look: Some(now) }
     }
 
-    /// Chooses the next window, which doubles while it fills quickly. The mapping's last block, and
-    /// the last of what a plan calls hot if `only_planned`, stays a sentinel.
-    pub fn advance(
+    /// The block `n` places beyond `next`, in the direction of the fill.
+    pub fn beyond(&self, n: i64, size: Bytes) -> Address {
+        let step = if self.descending { -n } else { n };
+        Address(self.next.0.wrapping_add_signed(step * size.0 as i64))
+    }
+
+    /// Whether a look could find the fill in this block.
+    pub fn covers(&self, at: Address, size: Bytes) -> bool {
+        (-1 - self.lead.len() as i64..LOOK_AHEAD).any(|n| self.beyond(n, size) == at)
+    }
+
+    pub fn has_stalled(&self, now: Duration) -> bool {
+        now > self.moved + self.pace.unwrap_or(POLL_STARTING.1) * STALLED + SETTLE
+    }
+
+    /// A few looks for each block leave time to replace the one that the program has left.
+    pub fn look_later(&mut self, now: Duration) {
+        let block_time = (now - self.moved).max(self.pace.unwrap_or_default());
+        self.look = Some(now + (block_time / 4).max(POLL_STARTING.0));
+    }
+
+    /// The page at which the fill enters each block of the lead, and the blocks beyond.
+    pub fn entrances(&self, pages: PageSizes) -> Vec<Address> {
+        let blocks =
+            self.lead.iter().copied().chain((0..LOOK_AHEAD).map(|n| self.beyond(n, pages.huge)));
+        blocks
+            .map(|at| at + (pages.huge.saturating_sub(pages.base)) * self.descending.into())
+            .collect()
+    }
+
+    /// Takes what those pages hold. Returns the blocks of data that the program has left, or None if
+    /// the fill is lost among memory that is in use.
+    pub fn observe(
         &mut self,
-        space: &AddressSpace,
-        room: Memory,
-        only_planned: bool,
+        seen: &[Content],
+        size: Bytes,
         now: Duration,
-    ) -> Vec<Change> {
-        let (size, used) = (space.pages.huge, self.arrived.take().unwrap_or_default());
-        let Some(vma) = space.vma(self.sentinel) else { return Vec::new() };
-        let is_free = |at: Address| vma.range.inner(size).contains(at) && space.block(at).is_none();
-        let is_wanted = |at: Address| {
+    ) -> Option<Vec<Address>> {
+        let (in_lead, beyond) = seen.split_at_checked(self.lead.len())?;
+        let overtaken = beyond.iter().position(|&content| content == Content::Absent)?;
+        let left = match overtaken {
+            0 => in_lead.iter().rposition(|&content| content == Content::Data).unwrap_or(0),
+            _ => self.lead.len(),
+        };
+        if overtaken > 0 && left > 0 {
+            self.wanted = (2 * self.wanted).min((MAX_LEAD / size) as usize);
+        }
+        if let Some(pace) = (now - self.moved).checked_div((left + overtaken) as u32) {
+            // A look that passes no lead may only be catching up with an old scan.
+            (self.moved, self.pace) = (now, if left > 0 { Some(pace) } else { self.pace });
+        }
+        self.writes_data |= seen[..self.lead.len() + overtaken].contains(&Content::Data);
+        (self.next, self.look) = (self.beyond(overtaken as i64, size), None);
+        let left = self.lead.drain(..left).zip(in_lead);
+        Some(left.filter(|(_, content)| **content == Content::Data).map(|(at, _)| at).collect())
+    }
+
+    /// The blocks that the lead lacks, as far as they fit, and a plan calls them hot if `only_planned`.
+    pub fn top_up(&self, space: &AddressSpace, room: Memory, only_planned: bool) -> Vec<Change> {
+        let size = space.pages.huge;
+        let Some(vma) = space.vma(self.beyond(-1, size)) else { return Vec::new() };
+        let is_free =
+            |&at: &Address| vma.range.inner(size).contains(at) && space.block(at).is_none();
+        let is_wanted = |&at: &Address| {
             !only_planned || !Range::at(at, size).overlapping(&vma.planned, |r| *r).is_empty()
         };
-        let wanted = (self.size * if now < self.moved + WINDOW_TIME { 2 } else { 1 }).max(1);
-        let most = wanted.min((room.added + used).min(room.huge).min(MAX_WINDOW) / size) as i64;
-        let count = (0..most)
-            .take_while(|&n| is_wanted(self.beyond(n, size)) && is_free(self.beyond(n + 1, size)))
-            .count();
-        if count == 0 {
-            return Vec::new();
-        }
-        // The empty blocks come first, since they save most.
-        let ahead =
-            (1..count as i64).map(|n| Change::Prefault { at: self.beyond(n, size), most: size });
-        let sentinel = Change::Prefault { at: self.sentinel, most: size.saturating_sub(used) };
-        let changes = Vec::from_iter(ahead.chain([sentinel]));
-        self.window.extend(changes.iter().map(|change| change.address()));
-        (self.sentinel, self.size, self.moved) =
-            (self.beyond(count as i64, size), count as u64, now);
-        changes
+        let count = (self.wanted.saturating_sub(self.lead.len()) as u64)
+            .min(room.added.min(room.huge) / size);
+        let blocks = (0..count as i64).map(|n| self.beyond(n, size));
+        blocks.take_while(|at| is_free(at) && is_wanted(at)).map(Change::Prefault).collect()
     }
 }

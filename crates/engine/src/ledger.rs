@@ -14,9 +14,10 @@ pub struct Ledger {
     pub returnable: Bytes,
     /// What its own budgets allow.
     pub cap: Memory,
-    /// How far it would be below its earlier peak on small pages. Under a percentage budget,
-    /// prefaulting may borrow that: it cannot raise the peak, and what stays unused is split and freed.
-    pub below_peak: Memory,
+    /// What prefaulting may add beyond that for a moment. Under a percentage budget it is how far the
+    /// service would be below its earlier peak on small pages, since that cannot raise the peak, and
+    /// what stays unused is split and freed. It is at least what the cap lacks of `least_for_prefault`.
+    pub loan: Memory,
 }
 
 impl Service {
@@ -53,8 +54,9 @@ impl Service {
             && !self.shares_budgets
             && self.processes().all(|process| process.abilities.split_frees);
         let below = self.polling.small.1.saturating_sub(self.polling.small.0);
-        let below_peak = Memory { added: below * may_borrow.into(), huge: Bytes::ZERO };
-        Ledger { resident, held, returnable, cap, below_peak }
+        let least = limits.least_for_prefault.saturating_sub(added);
+        let loan = Memory { added: (below * may_borrow.into()).max(least), huge: Bytes::ZERO };
+        Ledger { resident, held, returnable, cap, loan }
     }
 
     /// What it may hold at present. `grant` is its part of any budgets that it shares.

@@ -132,9 +132,10 @@ impl Engine {
             Event::Woken(service) => {
                 self.visit(service, now, actions, |service, _| service.wake(now))
             }
-            Event::Polled { service, cpu, usage, segments } => {
+            Event::Polled { service, cpu, is_crowded, usage, segments } => {
                 self.visit(service, now, actions, |service, _| {
                     service.pending = None;
+                    service.polling.observe_crowding(is_crowded, now);
                     service.observe_poll(cpu, &usage, segments.as_deref(), now);
                 })
             }

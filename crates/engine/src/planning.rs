@@ -220,7 +220,7 @@ impl Service {
         for process in self.processes_mut() {
             let size = process.space.pages.huge;
             let terms = Terms {
-                may_borrow: ledger.held.added <= (ledger.cap + ledger.below_peak).added,
+                may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
                 break_even: costs.break_even(size, process.age(now), now),
@@ -250,8 +250,8 @@ impl Service {
         if goal == Goal::Observe {
             return claims;
         }
-        // What cannot be given back is spent already, unless it is a window that has been borrowed.
-        let total = self.limit(&ledger) - (ledger.held - claims.held() - ledger.below_peak);
+        // What cannot be given back is spent already, unless it has been borrowed.
+        let total = self.limit(&ledger) - (ledger.held - claims.held() - ledger.loan);
         let mut left = total;
         for (i, count) in allocate(&claims.claims, &[Memory::ALL], total) {
             let ((pid, change), claim) = (claims.changes[i], &claims.claims[i]);

@@ -13,6 +13,16 @@ fn is_brief(age: Duration, size: Bytes) -> bool {
 }
 
 impl Polling {
+    pub fn observe_crowding(&mut self, is_crowded: bool, now: Duration) {
+        // One look is no more than a sample, however long ago the last one was.
+        let weight = (now - self.last).div_duration_f64(POLL_JOBS).min(0.25);
+        self.crowding += (f64::from(u8::from(is_crowded)) - self.crowding) * weight;
+    }
+
+    /// What the host's time counts as, for the rest after it.
+    pub fn weigh(&self, cpu: Duration) -> Duration {
+        cpu.mul_f64(CROWDED.powf(self.crowding))
+    }
     fn has_churn(&self) -> bool {
         self.brief >= 2
     }
@@ -110,9 +120,6 @@ impl Service {
             {
                 process.want(Task::Scan, now);
             }
-            if usage.anonymous != before.anonymous && !process.fills.is_empty() {
-                process.want(Task::Prefault, now);
-            }
         } else {
             // A recording must be able to say that the time goes to mapped files.
             let has_files = settings.goal == Goal::Record && usage.files >= WORTH_WATCHING * 4;
@@ -196,7 +203,7 @@ impl Service {
         }
         (polling.last, polling.wait, polling.has_polled) = (now, wait, true);
         polling.due = match is_starting {
-            true => now + wait.max(cpu * 2),
+            true => now + wait.max(polling.weigh(cpu) * 2),
             // It shares a wake-up with the samples.
             false => wait * (((now + cpu * 100).as_nanos() / wait.as_nanos()) as u32 + 1),
         };

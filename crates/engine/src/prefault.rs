@@ -1,17 +1,16 @@
 //! Huge pages ahead of a program that fills memory in order.
 //!
-//! One huge page costs a tenth of the 512 small faults that it replaces, but only before the first
-//! touch. So a window of blocks ahead of the fill is made huge, and all of it is charged to the
-//! budget. The block after it, the sentinel, stays small. When the fill arrives there, the window is
-//! inspected, and what the program has written is no longer charged. So the budget holds whatever
-//! the program does, and however late pagefit is. Only below the program's earlier peak may a window be larger.
+//! One huge page costs a fraction of the 512 small faults that it replaces, but only before the first
+//! touch. So a few empty blocks ahead of the fill, its lead, are made huge and charged to the budget.
+//! Each is inspected when the program has left it, and what was written there is no longer charged.
+//! That makes room for the next. So the budget holds whatever the program does, and however late pagefit is.
 
-use crate::constants::{MAX_FILLS, MAX_WINDOW, SETTLE, SLOW, WINDOW_TIME};
+use crate::constants::{BATCH, MAX_FILLS, NEVER};
 use crate::fill::Fill;
 use crate::process::{Process, Task};
 use crate::space::Vma;
-use crate::{Change, Memory, Request};
-use pagefit_types::memory::{self, Advice};
+use crate::{Change, Memory, Outcome, Request};
+use pagefit_types::memory::{Advice, Content, SkipReason};
 use pagefit_types::{Address, Bytes};
 use std::time::Duration;
 
@@ -21,23 +20,16 @@ impl Process {
     pub fn find_fills(&mut self, now: Duration) {
         let (space, size) = (&self.space, self.space.pages.huge);
         let resident = |at: Address| space.block(at).map_or(Bytes::ZERO, |block| block.resident);
-        self.fills.retain(|fill| now < fill.moved + 300 * WINDOW_TIME);
-        let growing = space.blocks.iter().filter(|block| block.growth > Bytes::ZERO && !block.huge);
+        let growing = space.blocks.iter().filter(|block| block.filled == now && !block.huge);
         for (block, descending) in growing.flat_map(|block| [(block, false), (block, true)]) {
             // Hints from a plan give the faults themselves the right size.
             let is_open =
                 |vma: &&Vma| vma.is_open() && vma.sized.is_empty() && vma.history.advice.is_none();
             let Some(vma) = space.vma(block.at).filter(is_open) else { continue };
-            let mut fill = Fill {
-                sentinel: block.at,
-                descending,
-                window: Vec::new(),
-                size: 0,
-                arrived: None,
-                moved: now,
-            };
-            fill.sentinel = fill.beyond((block.resident == size).into(), size);
-            let [behind, here, ahead] = [-1, 0, 1].map(|n| fill.beyond(n, size));
+            let mut fill = Fill::new(block.at, descending, now);
+            let is_full = block.resident == size;
+            let [behind, here, ahead] =
+                [-1, 0, 1].map(|n| fill.beyond(n + i64::from(is_full), size));
             let is_fill =
                 resident(behind) == size && resident(here) < size && resident(ahead) == Bytes::ZERO;
             let advice = Change::Advise { range: vma.range, from: None, to: Advice::Large };
@@ -50,83 +42,89 @@ impl Process {
                 self.queue.push_front(advice);
             } else if self.abilities.prefault
                 && self.fills.len() < MAX_FILLS
-                && self.fills.iter().all(|f| f.sentinel != here)
+                && !self.fills.iter().any(|other| other.covers(here, size))
             {
+                fill.next = here;
                 self.fills.push(fill);
             }
         }
+        self.want(Task::Prefault, self.next_look());
     }
 
-    /// Until when a fill is likely to need its next window, which other changes would delay.
-    pub fn filling_until(&self) -> Duration {
+    pub fn next_look(&self) -> Duration {
+        let looks = self.fills.iter().map(|fill| fill.look.unwrap_or_default());
+        looks.chain((!self.passed.is_empty()).then_some(Duration::ZERO)).min().unwrap_or(NEVER)
+    }
+
+    /// Whether a fill would use up its lead during a batch of other changes.
+    pub fn is_filling_fast(&self) -> bool {
         self.fills
             .iter()
-            .filter(|fill| fill.size > 1)
-            .map(|fill| fill.moved + SETTLE)
-            .max()
-            .unwrap_or_default()
+            .any(|fill| !fill.lead.is_empty() && fill.pace.is_some_and(|pace| pace < BATCH))
     }
 
-    /// Takes the page tables of each sentinel.
-    pub fn observe_sentinels(&mut self, seen: &[(memory::Fill, Option<Bytes>)], now: Duration) {
-        let (space, mut seen, mut any_moved) = (&self.space, seen.iter(), false);
-        let (size, page) = (space.pages.huge, space.pages.base);
-        self.fills.retain_mut(|fill| {
-            let Some((pages, _)) = seen.next() else { return true };
-            let run = if fill.descending { pages.high } else { pages.low };
-            if pages.own == size {
-                fill.sentinel = fill.beyond(1, size);
-            } else if run >= page * 4 {
-                fill.arrived = Some(pages.own);
-            }
-            any_moved |= pages.own == size || fill.arrived.is_some();
-            let is_in_order =
-                pages.own.saturating_sub(run) <= page * 16 && pages.swapped == Bytes::ZERO;
-            is_in_order
-                && space
-                    .vma(fill.sentinel)
-                    .is_some_and(|vma| vma.range.inner(size).contains(fill.sentinel))
-        });
-        // Two may have been found of one fill, before and after it was overtaken.
-        self.fills.sort_by_key(|fill| (fill.sentinel, std::cmp::Reverse(fill.size)));
-        self.fills.dedup_by_key(|fill| fill.sentinel);
-        if any_moved {
-            self.want(Task::Prefault, now);
+    /// The fill that was looked at is the first.
+    pub fn observe_entrances(&mut self, seen: &[Content], now: Duration) {
+        let size = self.space.pages.huge;
+        match self.fills.first_mut().map(|fill| fill.observe(seen, size, now)) {
+            Some(Some(left)) => self.passed.extend(left),
+            Some(None) => self.passed.extend(self.fills.remove(0).lead),
+            None => {}
         }
     }
 
-    /// The next step: read the sentinels, inspect a window that was passed, or make the next one.
+    /// A fill has turned sparse if it has left most of a block unused.
+    pub fn observe_passed(&mut self, asked: &[Address], answers: usize) {
+        let (size, (blocks, rest)) =
+            (self.space.pages.huge, asked.split_at(answers.min(asked.len())));
+        self.passed.extend(rest);
+        if blocks.iter().any(|&at| self.space.block(at).is_some_and(|b| b.added * 4 > size * 3)) {
+            self.fills.retain(|fill| fill.look.is_some());
+        }
+    }
+
+    pub fn book_prefault(&mut self, at: Address, outcome: Outcome) {
+        let size = self.space.pages.huge;
+        self.fills.retain_mut(|fill| {
+            if fill.next != at {
+                return true;
+            }
+            fill.lead.extend(outcome.is_ok().then_some(at));
+            fill.next = fill.beyond(1, size);
+            // The program may have come first, which does not affect the next block.
+            matches!(outcome, Ok(_) | Err(SkipReason::Busy))
+        });
+    }
+
+    /// The next step: inspect what a fill has passed, top up its lead, or look where one is.
     pub fn follow_fills(
         &mut self,
         room: Memory,
         only_planned: bool,
         now: Duration,
     ) -> Option<Request> {
-        let Some(fill) = self.fills.iter_mut().find(|fill| fill.arrived.is_some()) else {
-            let blocks = Vec::from_iter(self.fills.iter().map(|fill| fill.sentinel));
-            return (!blocks.is_empty() && now >= self.retry)
-                .then_some(Request::Inspect { blocks, zeros: false });
-        };
-        // The fill does not wait, so the inspection is left for later while there is room without it.
-        let is_short = room.added < (self.space.pages.huge * (2 * fill.size)).min(MAX_WINDOW);
-        fill.window.retain(|&at| {
-            self.space.block(at).is_some_and(|b| b.is_worth_inspecting(self.space.pages))
-        });
-        let window = if is_short { std::mem::take(&mut fill.window) } else { Vec::new() };
-        let request = match window {
-            blocks if blocks.is_empty() => {
-                let changes = fill.advance(&self.space, room, only_planned, now);
-                (!changes.is_empty()).then_some(Request::Change { changes, limit: SLOW })
+        if !self.passed.is_empty() {
+            return Some(Request::Inspect(std::mem::take(&mut self.passed)));
+        }
+        self.fills.sort_by_key(|fill| fill.look);
+        let fill = self.fills.first_mut().filter(|fill| fill.look.is_none_or(|due| due <= now))?;
+        if fill.look.is_some() {
+            return Some(Request::Peek(fill.entrances(self.space.pages)));
+        } else if fill.has_stalled(now) {
+            let fill = self.fills.remove(0);
+            self.passed.extend(fill.lead.first().filter(|_| fill.writes_data));
+            // A lead of zeros may have been used, and its end would not show.
+            if fill.writes_data
+                && self.abilities.split_frees
+                && room.added < self.space.pages.huge * 2
+            {
+                self.queue.extend(fill.lead.into_iter().map(Change::Trim));
             }
-            blocks => Some(Request::Inspect { blocks, zeros: true }),
-        };
-        if request.is_none() && room.added * 2 < self.space.pages.huge {
-            // Only a growing budget or an inspection can make room.
-            self.rest(Task::Prefault, now + SETTLE);
+            return None;
         }
-        if self.fills.iter().any(|fill| fill.arrived.is_some()) {
-            self.want(Task::Prefault, now);
-        }
-        request
+        fill.look_later(now);
+        let changes = fill.top_up(&self.space, room, only_planned);
+        (!changes.is_empty() && now >= self.retry.max(self.prefault_rest))
+            .then_some(Request::Change { changes, limit: BATCH })
     }
 }

@@ -79,6 +79,9 @@ pub struct Process {
     pub failures: u32,
     pub retry: Duration,
     pub fills: Vec<Fill>,
+    /// The prefaulted blocks that are to be inspected, and until when no more are made.
+    pub passed: Vec<Address>,
+    pub prefault_rest: Duration,
     /// The most that the small faults of one block can have cost it, once that has been seen.
     pub fault_time: Option<Duration>,
     pub trial: Trial,
@@ -120,6 +123,8 @@ impl Process {
             failures: 0,
             retry: Duration::ZERO,
             fills: Vec::new(),
+            passed: Vec::new(),
+            prefault_rest: Duration::ZERO,
             fault_time: None,
             trial: Trial::default(),
             code: Code::default(),

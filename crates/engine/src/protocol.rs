@@ -8,7 +8,7 @@ use crate::{Limits, Memory, Scheduling, Settings};
 use pagefit_types::code::Occupancy;
 use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Fill, Origin, Residency, SkipReason};
+use pagefit_types::memory::{Advice, Content, Origin, Residency, SkipReason};
 use pagefit_types::plan::Plan;
 use pagefit_types::profile::Sample;
 use pagefit_types::tlb::CodeTlb;
@@ -40,10 +40,11 @@ pub enum Event {
     Reconfigured(Scheduling),
     /// The service has begun to grow, or has new processes.
     Woken(ServiceId),
-    /// `cpu` is what the action cost the host.
+    /// `cpu` is what the action cost the host, and `is_crowded` says that it kept another task off a core.
     Polled {
         service: ServiceId,
         cpu: Duration,
+        is_crowded: bool,
         usage: Vec<Usage>,
         segments: Option<Vec<u64>>,
     },
@@ -147,11 +148,10 @@ pub enum Request {
     },
     /// Read the flags of its mappings.
     Flags,
-    /// Read the page tables of these blocks, and if asked count their pages of zeros.
-    Inspect {
-        blocks: Vec<Address>,
-        zeros: bool,
-    },
+    /// Count the pages of zeros in these blocks.
+    Inspect(Vec<Address>),
+    /// Say whether each of these pages is in use.
+    Peek(Vec<Address>),
     InspectCode(Vec<Address>),
     /// Make these in order, for about that long at most.
     Change {
@@ -181,11 +181,8 @@ pub enum Change {
         most: Bytes,
         lift: Option<Range>,
     },
-    /// The same for a block that the program is about to fill.
-    Prefault {
-        at: Address,
-        most: Bytes,
-    },
+    /// Give a huge page to a block that the program is about to fill, if it is still empty.
+    Prefault(Address),
     /// Collapse a region of a file's code in the page cache.
     CollapseFile {
         at: Address,
@@ -211,7 +208,7 @@ pub enum Change {
 impl Change {
     pub fn address(self) -> Address {
         match self {
-            Self::Collapse { at, .. } | Self::Prefault { at, .. } => at,
+            Self::Collapse { at, .. } | Self::Prefault(at) => at,
             Self::CollapseFile { at, .. } | Self::Remap(at) | Self::Split(at) => at,
             Self::Trim(at) | Self::SplitPartial(at) | Self::Demote(at) => at,
             Self::Advise { range, .. } => range.start,
@@ -223,7 +220,7 @@ impl std::fmt::Display for Change {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let verb = match self {
             Self::Collapse { .. } => "collapse",
-            Self::Prefault { .. } => "prefault",
+            Self::Prefault(_) => "prefault",
             Self::CollapseFile { .. } => "collapse the file at",
             Self::Remap(_) => "remap",
             Self::Split(_) => "split",
@@ -257,13 +254,16 @@ pub enum Reply {
     Scanned(Scan),
     Sampled(Sampled),
     /// For the first so many of the blocks. Zeros are unknown in a block that is shared or swapped.
-    Inspected(Vec<(Fill, Option<Bytes>)>),
+    Inspected(Vec<Option<Bytes>>),
+    Peeked(Vec<Content>),
     CodeInspected(Vec<Option<Occupancy>>),
     /// For the first so many of the changes. `stall` is the time that the program may have waited,
-    /// and `checks` the CPU time before that in which the guards read its mappings.
+    /// `aside` the time for work that did not hold it up, and `checks` the CPU time before both in
+    /// which the guards read its mappings.
     Changed {
         outcomes: Vec<Outcome>,
         stall: Duration,
+        aside: Duration,
         checks: Duration,
         failure: Option<Failure>,
     },

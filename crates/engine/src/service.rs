@@ -48,6 +48,8 @@ pub struct Polling {
     pub spared: u32,
     /// What the service would hold on small pages at the last poll, and the most at any.
     pub small: (Bytes, Bytes),
+    /// The share of the recent time in which no core was idle.
+    pub crowding: f64,
     /// When the service last grew by a tenth, and to what size.
     pub grown: (Duration, Bytes),
 }
@@ -210,12 +212,14 @@ impl Service {
                     .min(process.sampler_due)
             }),
             // A burst of samples would go on for as long as the changes take.
-            Task::Change if process.queue.is_empty() || is_bursting => NEVER,
-            Task::Change => process
-                .retry
-                .max(process.filling_until())
-                .max(self.throttle.next)
-                .max(self.planned.unwrap_or_default()),
+            Task::Change
+                if process.queue.is_empty() || is_bursting || process.is_filling_fast() =>
+            {
+                NEVER
+            }
+            Task::Change => {
+                process.retry.max(self.throttle.next).max(self.planned.unwrap_or_default())
+            }
             Task::Prefault if self.settings.limits.stall_limit.is_some() => {
                 process.due(task).max(self.throttle.next)
             }

@@ -3,7 +3,7 @@
 use crate::Memory;
 use pagefit_types::code::Threshold;
 use pagefit_types::plan::Plan;
-use pagefit_types::{Budget, Range};
+use pagefit_types::{Budget, Bytes, Range};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -23,6 +23,8 @@ pub enum Goal {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub budget: Budget,
+    /// Prefaulting may add this much, however little the budget comes to.
+    pub least_for_prefault: Bytes,
     pub huge_budget: Option<Budget>,
     /// The time that changes may take in each quarter of a second. None for as fast as can be.
     pub stall_limit: Option<Duration>,
@@ -38,6 +40,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             budget: Budget::DEFAULT,
+            least_for_prefault: Bytes::ZERO,
             huge_budget: None,
             stall_limit: None,
             cold_after: None,
@@ -63,6 +66,10 @@ pub struct Settings {
 
 /// The usual value of [`Settings::hold_back`]. A few thousand samples come in that time.
 pub const HOLD_BACK: Duration = Duration::from_secs(10);
+
+/// The value of [`Limits::least_for_prefault`] under the default budget. It is the lead of one fill,
+/// and a block to spare. With pagefit's own memory, it stays near 8 MiB.
+pub const LEAST_FOR_PREFAULT: Bytes = Bytes::mib(6);
 
 /// How a service came to be watched. One that is starting is polled often, and prefaulted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ impl Service {
         let extra = match task {
             // Hints choose anew what to do with the room that they have reserved.
             Task::Hint => self.process_mut(pid)?.hints.reserved,
-            Task::Prefault => self.ledger().below_peak,
+            Task::Prefault => self.ledger().loan,
             _ => Memory::NONE,
         };
         let room = self.room(context.available, extra);
@@ -36,15 +36,14 @@ impl Service {
             }
             Task::Flags => Request::Flags,
             Task::Sample => Request::Sample { slowdown, code },
-            Task::Inspect => {
-                Request::Inspect { blocks: process.due_for_inspection(budget, now)?, zeros: true }
-            }
+            Task::Inspect => Request::Inspect(process.due_for_inspection(budget, now)?),
             Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),
-            Task::Prefault => process.follow_fills(
-                room,
-                self.settings.limits.huge_budget.is_some() || self.shares_budgets,
-                now,
-            )?,
+            Task::Prefault => {
+                let is_scarce = self.settings.limits.huge_budget.is_some() || self.shares_budgets;
+                let request = process.follow_fills(room, is_scarce, now);
+                process.want(task, if request.is_some() { now } else { process.next_look() });
+                request?
+            }
             Task::Change => {
                 self.news = self.news.or((process
                     .queue
@@ -126,16 +125,10 @@ impl Service {
         match task {
             Task::Scan => {
                 // Prefaulting explains growth, so scans can wait while it keeps up.
-                let is_explained =
-                    process.fills.iter().any(|fill| now < fill.moved + 2 * SETTLE && fill.size > 0);
-                process.rest(
-                    task,
-                    now + pace.scan.after(cpu).max(if is_explained {
-                        SETTLE
-                    } else {
-                        Duration::ZERO
-                    }),
-                );
+                let least = SETTLE * process.is_filling_fast().into();
+                // Bloat grows until a scan finds it, whoever needs the core.
+                let cost = if process.abilities.is_always { cpu } else { self.polling.weigh(cpu) };
+                process.rest(task, now + pace.scan.after(cost).max(least));
                 let calm = if settings.start == Start::Running { slowdown } else { 1 };
                 let routine = Rest { least: pace.routine_scan.least * calm, ..pace.routine_scan };
                 process.want(task, now + routine.after(cpu));
@@ -168,15 +161,16 @@ impl Service {
                 self.news.get_or_insert(now);
                 self.observe_samples(pid, sampled, now);
             }
-            (Request::Inspect { blocks, zeros }, Reply::Inspected(seen)) => match (task, zeros) {
-                (Task::Prefault, false) => process.observe_sentinels(&seen, now),
-                _ => process.observe_zeros(
-                    &blocks,
-                    &seen,
-                    (task == Task::Inspect).then_some(cap.added),
-                    now,
-                ),
-            },
+            (Request::Inspect(blocks), Reply::Inspected(seen)) if task == Task::Prefault => {
+                process.observe_zeros(&blocks, &seen, None, now);
+                process.observe_passed(&blocks, seen.len());
+            }
+            (Request::Inspect(blocks), Reply::Inspected(seen)) => {
+                process.observe_zeros(&blocks, &seen, Some(cap.added), now)
+            }
+            (_, Reply::Peeked(seen)) => process.observe_entrances(&seen, now),
+            // The process has gone, and its fills would be looked for without end.
+            (Request::Peek(_), _) => process.fills.clear(),
             (Request::InspectCode(regions), Reply::CodeInspected(seen)) => {
                 process.observe_code(&regions, &seen, settings);
                 process.want(task, process.code.next_inspection());

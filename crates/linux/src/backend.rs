@@ -111,7 +111,12 @@ impl<'a> Batch<'a> {
 
     /// Readies the page that the next collapse will take, unless another thread is to make that.
     pub fn warm(&mut self, size: Bytes) {
-        if self.backend.direct.is_some() && self.paused.is_none() {
+        if let Some(helper) = self.backend.helper() {
+            if std::env::var_os("NOPIN").is_none() {
+                helper.move_here();
+            }
+            crate::warm::warm_a_page(size);
+        } else if self.backend.direct.is_some() && self.paused.is_none() {
             crate::warm::warm_a_page(size);
         }
     }

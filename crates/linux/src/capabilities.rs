@@ -4,8 +4,7 @@
 use crate::coalesce::{Coalescing, Switch};
 use crate::pmu::Hardware;
 use crate::process::ProcDir;
-use crate::signals::works;
-use crate::signals::{self};
+use crate::signals;
 use crate::thp::{self, Mode, Thp};
 use crate::{Pid, Process, advice, check};
 use pagefit_types::{Address, Range, Tlb};
@@ -123,10 +122,16 @@ impl Capabilities {
         };
         let own = ProcDir::open(root, Pid::this()).and_then(Process::open).ok();
         let status = own.as_ref().and_then(|own| own.dir.text("status").ok()).unwrap_or_default();
+        let seccomp_filters = crate::number(&status, "Seccomp_filters").unwrap_or(0);
+        // Each throw-away child takes as long as a starting program needs to fill a megabyte.
+        let is_unfiltered = crate::number(&status, "Seccomp") == Some(0);
+        let works = |attempt: &dyn Fn() -> bool| {
+            if is_unfiltered { attempt() } else { signals::works(attempt) }
+        };
         // An empty range tests only whether the advice is known and allowed.
         let known = |advice: i32| madvise(Range::default(), advice).is_ok();
-        let collapse = works(|| known(advice::COLLAPSE));
-        let advise = works(|| {
+        let collapse = works(&|| known(advice::COLLAPSE));
+        let advise = works(&|| {
             [libc::MADV_HUGEPAGE, libc::MADV_NOHUGEPAGE, libc::MADV_COLD].into_iter().all(known)
         });
         let first_page = Range::at(Address(0), thp.pages.base);
@@ -142,36 +147,37 @@ impl Capabilities {
             tlb: crate::cpu::tlb(),
             coalescing,
             hints: coalescing.is_some_and(|c| c.switch().min(c.promote) != Switch::Never)
-                && works(|| crate::hints::are_known(thp.pages)),
+                && works(&|| crate::hints::are_known(thp.pages)),
             collapse,
             advise,
-            inspect: works(|| {
+            inspect: works(&|| {
                 _ = crate::process::share_memory(Pid::this(), Pid::this());
                 _ = crate::stacks::robust_list(Pid::this());
                 true
             }),
-            perf: works(|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),
+            perf: works(&|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),
             hardware: Hardware::find(root).map(|found| Hardware {
-                permitted: works(|| found.events.iter().all(|e| e.open_event(Pid(0), 1).is_ok())),
+                permitted: works(&|| found.events.iter().all(|e| e.open_event(Pid(0), 1).is_ok())),
                 ..found
             }),
-            ptrace: works(can_trace_a_child),
+            ptrace: works(&can_trace_a_child),
             may_pause: false,
-            process_madvise: works(|| {
+            process_madvise: works(&|| {
                 let nothing = [advice::iovec(Range::default())];
                 advice::pidfd(Pid::this())
                     .and_then(|fd| advice::process_madvise(&fd, &nothing, libc::MADV_COLD, 0))
                     .is_ok()
             }),
             sys_nice: crate::mask(&status, "CapEff") >> CAP_SYS_NICE & 1 == 1,
-            prefault: works(|| advice::prefault(Pid::this(), first_page)),
+            prefault: works(&|| advice::prefault(Pid::this(), first_page)),
             pagemap_scan: own
                 .as_ref()
                 .is_some_and(|own| own.resident_runs(first_page, |_, _| {}).is_ok()),
             split_frees: collapse && advise && frees(),
             several_nodes,
-            move_pages: several_nodes && works(|| crate::numa::query(Pid(0), &[], &mut []).is_ok()),
-            seccomp_filters: crate::number(&status, "Seccomp_filters").unwrap_or(0),
+            move_pages: several_nodes
+                && works(&|| crate::numa::query(Pid(0), &[], &mut []).is_ok()),
+            seccomp_filters,
             perf_event_paranoid: setting("perf_event_paranoid"),
             yama_ptrace_scope: setting("yama/ptrace_scope"),
             thp,

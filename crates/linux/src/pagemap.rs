@@ -6,7 +6,7 @@ use crate::Process;
 use crate::idle::Frame;
 use crate::process::ProcDir;
 use pagefit_types::code::{CLUSTERS, Occupancy};
-use pagefit_types::memory::{Fill, Residency};
+use pagefit_types::memory::{Content, Fill, Residency};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use rustix::fs::OFlags;
 use std::io;
@@ -171,8 +171,6 @@ impl Process {
             own: size(entries.iter().filter(is_own).count()),
             borrowed: size(entries.iter().filter(|e| *e & PRESENT != 0 && !is_own(e)).count()),
             swapped: size(entries.iter().filter(|e| *e & SWAPPED != 0).count()),
-            low: size(entries.iter().take_while(is_own).count()),
-            high: size(entries.iter().rev().take_while(is_own).count()),
         })
     }
 
@@ -219,6 +217,16 @@ impl Process {
         // Most pages of data show that in their first bytes.
         let is_zeros = |content: &mut [u8]| self.read(at, content) && is_zero(content);
         is_zeros(&mut [0; 64]) && is_zeros(&mut vec![0; page.0 as usize])
+    }
+
+    /// An absent page is not read, since that would fault it in.
+    pub fn content(&self, at: Address, page: Bytes) -> io::Result<Content> {
+        let is_present = self.entries(Range::at(at, page), page)?.iter().any(|e| e & PRESENT != 0);
+        Ok(match is_present {
+            false => Content::Absent,
+            true if !self.can_read() || self.is_blank(at, page) => Content::Zeros,
+            true => Content::Data,
+        })
     }
 
     /// How much of a block's own memory holds only zeros. Absent pages are not read, since that

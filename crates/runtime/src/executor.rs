@@ -51,8 +51,6 @@ struct Executor<'a> {
     hints: Option<&'a mut Hints>,
     pages: PageSizes,
     may_prefault: bool,
-    /// A window lies in one mapping, so one check serves all of it.
-    has_prefaulted: bool,
     /// The time that went to writing files out, which stalls no one.
     aside: Duration,
 }
@@ -138,18 +136,18 @@ impl Executor<'_> {
             self.guard.check_block(self.process, &mut self.facts, at, segment, lift.is_some())?;
         if added > most {
             return Err(SkipReason::Sparse.into());
+        } else if is_ahead && added < size {
+            // A collapse fails where pages keep arriving.
+            return Err(SkipReason::Busy.into());
         } else if segment.is_none() {
             self.announce(Entry::Collapsed { at, added })?;
         }
         if is_ahead {
             // A read from outside fails where a userfaultfd would be asked, and a prefault would ask it.
-            let ends = [at, block.end - self.pages.base];
-            let is_readable =
-                self.has_prefaulted || ends.iter().all(|&page| self.process.read(page, &mut [0]));
-            self.has_prefaulted = is_readable.then_some(true).ok_or(SkipReason::Userfaultfd)?;
-            // A collapse needs one page. It fails where pages keep arriving, so a block that the program
-            // is in gets all.
-            self.batch.prefault(if most == size { Range::at(at, self.pages.base) } else { block });
+            let is_readable = self.process.read(at, &mut [0]);
+            is_readable.then_some(()).ok_or(SkipReason::Userfaultfd)?;
+            // A collapse needs one page.
+            self.batch.prefault(Range::at(at, self.pages.base));
         }
         match self.collapse_lifting(block, lift) {
             Err(Refusal::Skipped(reason @ (SkipReason::Refused | SkipReason::MemoryLimit))) => {
@@ -206,7 +204,7 @@ impl Executor<'_> {
                 Err(SkipReason::Busy)?
             }
             Change::Collapse { at, most, lift } => self.collapse(at, most, lift, false)?,
-            Change::Prefault { at, most } => self.collapse(at, most, None, true)?,
+            Change::Prefault(at) => self.collapse(at, pages.huge, None, true)?,
             Change::CollapseFile { at, most } => self.collapse_file(at).map(|()| most)?,
             // A hole that was punched since would be filled, which a quota may not afford.
             Change::Remap(at) if self.unchanged(at)?.has_quota() => Err(SkipReason::Quota)?,
@@ -265,8 +263,9 @@ impl Target {
             return Reply::Nothing;
         };
         let (checks, began) = (own_cpu_time() - cpu, Instant::now());
-        // A launched program's time is all that counts, and warming would only add to it.
-        let warms = self.journals.is_some() && limit <= WARMING;
+        // Without a journal, the time is that of a launched program, which has other work waiting.
+        let most_aside = if self.journals.is_some() { WARMING } else { limit };
+        let may_warm = limit <= WARMING && facts.headroom > self.pages.huge * 2;
         let mut executor = Executor {
             process: &self.process,
             batch: self.backend.batch(&self.process),
@@ -277,17 +276,19 @@ impl Target {
             hints: self.hints.as_mut(),
             pages: self.pages,
             may_prefault: capabilities.prefault,
-            has_prefaulted: false,
+
             aside: Duration::ZERO,
         };
         let (mut outcomes, mut failure, mut stall) = (Vec::new(), None, Duration::ZERO);
         for &change in changes {
             // It may be slow, so it comes before the checks.
-            if warms && matches!(change, Change::Collapse { .. }) {
-                let cold = Instant::now();
+            let takes_a_page = matches!(change, Change::Collapse { .. } | Change::Prefault(_));
+            let cold = Instant::now();
+            if may_warm && takes_a_page && self.warming.is_needed() {
                 executor.batch.warm(self.pages.huge);
-                executor.aside += cold.elapsed();
             }
+            let warming = cold.elapsed();
+            executor.aside += warming;
             let fail = |cause: String, is_transient| Some(Failure { cause, is_transient });
             match executor.make(change) {
                 Ok(size) => outcomes.push(Ok(size)),
@@ -306,6 +307,9 @@ impl Target {
             // The time of the last change tells how long the next will take.
             let before =
                 std::mem::replace(&mut stall, began.elapsed().saturating_sub(executor.aside));
+            if takes_a_page {
+                self.warming.time(warming.max(stall.saturating_sub(before)));
+            }
             let is_short = matches!(
                 outcomes.last(),
                 Some(Err(SkipReason::Fragmented | SkipReason::MemoryLimit))
@@ -313,11 +317,11 @@ impl Target {
             if failure.is_some()
                 || is_short
                 || stall * 2 > limit + before
-                || executor.aside > WARMING
+                || executor.aside > most_aside
             {
                 break;
             }
         }
-        Reply::Changed { outcomes, stall, checks, failure }
+        Reply::Changed { outcomes, stall, aside: executor.aside, checks, failure }
     }
 }

@@ -15,6 +15,7 @@ mod standing_hints;
 mod target;
 pub mod trace;
 pub mod undo;
+mod warming;
 
 pub use error::{END_THE_OTHER, Error};
 pub use hints::Delegation;
@@ -53,6 +54,8 @@ pub struct Runtime {
     notices: Vec<Action>,
     trace: Option<trace::Writer>,
     next_id: u32,
+    /// Those that pagefit and what it starts may use.
+    cores: LazyCell<usize>,
 }
 
 /// What the engine learnt of a command's one service.
@@ -86,6 +89,7 @@ impl Runtime {
             notices: Vec::new(),
             trace: None,
             next_id: 0,
+            cores: LazyCell::new(|| std::thread::available_parallelism().map_or(1, usize::from)),
         }
     }
 
@@ -159,7 +163,8 @@ impl Runtime {
             Some(Action::Poll { service, extras }) => {
                 let polled = self.services.get_mut(&service).map(|s| s.poll(extras, &self.shared));
                 let (usage, segments) = polled.unwrap_or_default();
-                self.send(Event::Polled { service, cpu: cpu(), usage, segments });
+                let is_crowded = process::runnable(root()).is_none_or(|tasks| tasks > *self.cores);
+                self.send(Event::Polled { service, cpu: cpu(), is_crowded, usage, segments });
             }
             Some(Action::Request { service, pid, request }) => {
                 let answer = self

@@ -315,7 +315,8 @@ impl Service {
                 (code, self.is_recorded),
                 shared,
             )),
-            Request::Inspect { blocks, zeros } => Reply::Inspected(target.inspect(&blocks, zeros)?),
+            Request::Inspect(blocks) => Reply::Inspected(target.inspect(&blocks)?),
+            Request::Peek(pages) => Reply::Peeked(target.peek(&pages)?),
             Request::InspectCode(regions) => Reply::CodeInspected(
                 regions
                     .into_iter()

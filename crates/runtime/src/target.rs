@@ -6,6 +6,7 @@ use crate::guard::Guard;
 use crate::guard::mapping_at;
 use crate::journal::Journal;
 use crate::standing_hints::Hints;
+use crate::warming::Warming;
 use pagefit_engine::{Abilities, CodeVma, Sampled, Scan, WORTH_WATCHING};
 use pagefit_import::symbols::{GENERATED, Sites};
 use pagefit_linux::backend::{Backend, Starter};
@@ -14,7 +15,7 @@ use pagefit_linux::process::Stat;
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::Fill;
+use pagefit_types::memory::Content;
 use pagefit_types::profile::{Kind, Sample};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::rc::Rc;
@@ -29,6 +30,7 @@ pub struct Target {
     pub pages: PageSizes,
     pub guard: Guard,
     pub alarms: Alarms,
+    pub warming: Warming,
     pub hints: Option<Hints>,
     /// Its own, and the one that takes the changes to shared memory.
     pub journals: Option<(Rc<Journal>, Rc<Journal>)>,
@@ -72,6 +74,7 @@ impl Target {
             pages,
             guard: Guard::new(capabilities, is_trusted),
             alarms: Alarms::default(),
+            warming: Warming::default(),
             hints: (capabilities.hints && is_trusted)
                 .then(|| Hints::open(&process, pages))
                 .flatten(),
@@ -222,11 +225,15 @@ impl Target {
         }
     }
 
-    pub fn inspect(&self, blocks: &[Address], zeros: bool) -> Option<Vec<(Fill, Option<Bytes>)>> {
+    pub fn peek(&self, pages: &[Address]) -> Option<Vec<Content>> {
+        pages.iter().map(|&at| self.process.content(at, self.pages.base).ok()).collect()
+    }
+
+    pub fn inspect(&self, blocks: &[Address]) -> Option<Vec<Option<Bytes>>> {
         let began = Instant::now();
         let inspect = |(_, &at): (usize, &Address)| {
             let fill = self.process.fill(at, self.pages).ok()?;
-            Some((fill, zeros.then(|| self.process.zeros(at, fill, self.pages)).flatten()))
+            Some(self.process.zeros(at, fill, self.pages))
         };
         // Bloat is judged by three blocks that are read together.
         blocks

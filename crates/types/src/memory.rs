@@ -69,9 +69,14 @@ pub struct Fill {
     /// Resident but not the process's alone: shared after a fork, or the kernel's zero page.
     pub borrowed: Bytes,
     pub swapped: Bytes,
-    /// The unbroken runs of own pages at its two ends.
-    pub low: Bytes,
-    pub high: Bytes,
+}
+
+/// What one page holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Content {
+    Absent,
+    Zeros,
+    Data,
 }
 
 /// Why memory stayed in small pages.

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use pagefit_engine::*;
 use pagefit_types::code::Occupancy;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{self, Advice, Residency, SkipReason};
+use pagefit_types::memory::{Advice, Content, Residency, SkipReason};
 use pagefit_types::profile::{Calibration, Kind, Sample};
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::BTreeMap;
@@ -40,6 +40,9 @@ pub struct Host {
     pub hung: Option<ServiceId>,
     /// Whether the machine is short of huge pages.
     pub is_short: bool,
+    /// Whether all cores are busy, and the time that each new huge page takes beside its collapse.
+    pub is_crowded: bool,
+    pub warming_time: Duration,
     /// The actions under way, by when they end.
     pending: BTreeMap<(Duration, ServiceId), Action>,
     /// All that were for the caller, and if `is_logging` all others too.
@@ -71,6 +74,8 @@ impl Host {
             has_sampler: true,
             is_logging: true,
             tries: 0,
+            is_crowded: false,
+            warming_time: Duration::ZERO,
             now,
             regions,
             processes,
@@ -275,7 +280,7 @@ impl Host {
                     .into_iter()
                     .map(|pid| self.usage(pid))
                     .collect();
-                Event::Polled { service, cpu, usage, segments }
+                Event::Polled { service, cpu, is_crowded: self.is_crowded, usage, segments }
             }
             Action::Request { service, pid, request } => {
                 let reads_flags = matches!(request, Request::Flags | Request::Change { .. });
@@ -328,10 +333,13 @@ impl Host {
             Request::Sample { slowdown, code } => {
                 return Reply::Sampled(self.sample(pid, slowdown, code));
             }
-            Request::Inspect { blocks, zeros } => {
+            Request::Inspect(blocks) => {
                 return Reply::Inspected(
-                    blocks.iter().take(64).map(|&at| self.inspect(pid, at, zeros)).collect(),
+                    blocks.iter().take(64).map(|&at| self.inspect(pid, at)).collect(),
                 );
+            }
+            Request::Peek(pages) => {
+                return Reply::Peeked(pages.iter().map(|&at| self.peek(pid, at)).collect());
             }
             Request::InspectCode(regions) => {
                 let occupancy = |at: &Address| {
@@ -469,20 +477,20 @@ impl Host {
         }
     }
 
-    fn inspect(&self, pid: Pid, at: Address, zeros: bool) -> (memory::Fill, Option<Bytes>) {
-        let Some((region, block)) =
-            self.find(pid, at).map(|(i, b)| (&self.regions[i], self.regions[i].blocks[b]))
-        else {
-            return Default::default();
-        };
-        let (own, descending) =
-            (PAGES.base * block.resident, region.fill.map(|fill| fill.descending));
-        let run = |end: bool| {
-            if descending == Some(end) || block.resident == FULL { own } else { Bytes::ZERO }
-        };
-        let fill = memory::Fill { own, low: run(false), high: run(true), ..Default::default() };
+    fn inspect(&self, pid: Pid, at: Address) -> Option<Bytes> {
+        let (region, block) =
+            self.find(pid, at).map(|(i, b)| (&self.regions[i], self.regions[i].blocks[b]))?;
         let blank = block.resident.saturating_sub(block.touched - block.zeros);
-        (fill, (zeros && !region.is_forked && block.resident > 0).then(|| PAGES.base * blank))
+        (!region.is_forked && block.resident > 0).then(|| PAGES.base * blank)
+    }
+
+    /// A block's touched pages are taken to begin at the one that is asked for.
+    fn peek(&self, pid: Pid, at: Address) -> Content {
+        match self.find(pid, at).map(|(i, b)| self.regions[i].blocks[b]) {
+            Some(block) if block.touched > block.zeros => Content::Data,
+            Some(block) if block.resident > 0 => Content::Zeros,
+            _ => Content::Absent,
+        }
     }
 
     fn change(&mut self, pid: Pid, changes: &[Change], stall: Duration) -> Reply {
@@ -511,7 +519,8 @@ impl Host {
                 self.peak.huge.max(if after.huge > before.huge { after.huge } else { Bytes::ZERO });
             self.stalls.push((self.now - stall, stall));
         }
-        Reply::Changed { outcomes, stall, checks: Duration::ZERO, failure }
+        let aside = self.warming_time * outcomes.len() as u32;
+        Reply::Changed { outcomes, stall, aside, checks: Duration::ZERO, failure }
     }
 
     fn make(&mut self, pid: Pid, change: Change) -> Outcome {
@@ -536,7 +545,8 @@ impl Host {
         };
         let block = &mut region.blocks[i];
         match change {
-            Change::Collapse { most, .. } | Change::Prefault { most, .. } => {
+            Change::Prefault(_) if block.resident > 0 => Err(SkipReason::Busy),
+            Change::Collapse { .. } | Change::Prefault(_) => {
                 let (added, is_lifted) = (
                     PAGES.base * (FULL - block.resident),
                     matches!(change, Change::Collapse { lift: Some(_), .. }),
@@ -549,7 +559,10 @@ impl Host {
                         SkipReason::OptedOut,
                     ),
                     (region.has_lazy_free, SkipReason::LazilyFreed),
-                    (added > most, SkipReason::Sparse),
+                    (
+                        matches!(change, Change::Collapse { most, .. } if added > most),
+                        SkipReason::Sparse,
+                    ),
                 ];
                 guards
                     .into_iter()

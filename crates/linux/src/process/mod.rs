@@ -8,7 +8,7 @@ mod tree;
 
 pub(crate) use memory::share_memory;
 pub use memory::{Footprint, lazy_frees, machine_memory};
-pub use tree::{all_pids, descendants, everyone, newest_pid};
+pub use tree::{all_pids, descendants, everyone, newest_pid, runnable};
 
 use crate::maps::{self, Mapping};
 use pagefit_types::Address;

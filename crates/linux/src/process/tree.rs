@@ -59,6 +59,12 @@ pub fn newest_pid(root: &Path) -> Option<Pid> {
     text.split_whitespace().last()?.parse().ok().map(Pid)
 }
 
+/// The tasks that are on a core or waiting for one, with the caller.
+pub fn runnable(root: &Path) -> Option<usize> {
+    let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
+    text.split([' ', '/']).nth(3)?.parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

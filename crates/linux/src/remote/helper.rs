@@ -19,6 +19,7 @@ use crate::process::ProcDir;
 use crate::signals::{self, Status};
 use crate::{Pid, Process};
 use pagefit_types::{Address, Bytes, Range};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use std::cell::Cell;
 use std::io;
 use std::time::{Duration, Instant};
@@ -156,6 +157,13 @@ impl Helper {
     fn call(&self, number: i64, arguments: [u64; 3]) -> Result<io::Result<u64>, RemoteError> {
         self.id().ok_or(RemoteError::NoHelper)?;
         self.task.call(number, arguments).inspect_err(|_| self.end())
+    }
+
+    /// Has its next calls run on this core, which the caller leaves free meanwhile.
+    pub fn move_here(&self) {
+        let mut here = CpuSet::new();
+        here.set(sched_getcpu());
+        _ = sched_setaffinity(rustix::thread::Pid::from_raw(self.task.id.0), &here);
     }
 
     pub fn madvise(&self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {

@@ -22,7 +22,7 @@ use crate::cli::{Budgets, Code};
 use crate::files::Destination;
 use crate::output::{self, failure};
 use anyhow::Result;
-use pagefit_engine::{Goal, Limits, Settings, Start};
+use pagefit_engine::{Goal, LEAST_FOR_PREFAULT, Limits, Settings, Start};
 use pagefit_linux::launch::LaunchError;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Pid, Process, root};
@@ -76,8 +76,10 @@ fn settings(
 ) -> Settings {
     let planned_code =
         plan.as_ref().and_then(|plan| plan.code.as_ref()).filter(|code| !code.regions.is_empty());
+    let budget = budgets.budget.or(plan.as_ref().and_then(|p| p.budget));
     let limits = Limits {
-        budget: budgets.budget.or(plan.as_ref().and_then(|p| p.budget)).unwrap_or(Budget::DEFAULT),
+        budget: budget.unwrap_or(Budget::DEFAULT),
+        least_for_prefault: LEAST_FOR_PREFAULT * budget.is_none().into(),
         huge_budget: budgets.huge_budget.or(plan.as_ref().and_then(|p| p.huge_budget)),
         ..Limits::default()
     };
