@@ -9,7 +9,7 @@ from report import change, header, of_kinds, read, row, saving
 from run import shell, stage
 from workloads import WORKLOADS
 
-RECORD = "env PAGEFIT_CALIBRATION=cache/calibration ./pagefit record --json -o profile --"
+RECORD = "./pagefit record --json -o profile --"
 QUIET = "sh -c 'exec \"$@\" >/dev/null' sh"
 
 

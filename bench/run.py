@@ -37,12 +37,13 @@ def stage(folder: Path, workloads: Iterable[Workload] = ()) -> None:
             shutil.copytree(ROOT / source, folder / target, dirs_exist_ok=True)
     shutil.copy(ROOT / "target/release/pagefit", folder)
     folder.chmod(0o777)
+    shell("mkdir -p cache", folder)
     for name in {name for w in workloads for name in INPUTS if name in w.command}:
         shell(f"./generate {INPUTS[name]} > {name}", folder)
 
 
 def environment(folder: Path) -> dict[str, str]:
-    return {"PATH": "/usr/bin:/bin", "HOME": str(folder)}
+    return {"PATH": "/usr/bin:/bin", "HOME": str(folder), "XDG_CACHE_HOME": str(folder / "cache")}
 
 
 def shell(command: str, folder: Path, user: str = NOBODY) -> bytes:
@@ -102,6 +103,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
         folder = Path(name)
         stage(folder, chosen)
+        for workload in chosen:
+            # Each `later` run follows an earlier one, and the inputs are in the page cache.
+            run_round(commands_of(workload, ["later"]), folder)
         for workload in chosen * options.rounds:
             for _ in range(workload.repeats):
                 trials = run_round(commands_of(workload, variants), folder)

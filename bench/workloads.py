@@ -7,7 +7,7 @@ PYTHON = "/usr/bin/python3"
 TUNABLE = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
 JEMALLOC = "env LD_PRELOAD=libjemalloc.so.2"
 MIMALLOC = "env LD_PRELOAD=libmimalloc.so.2"
-FIRST_RUN = "./pagefit run --quiet"
+FIRST_RUN = "./pagefit run --quiet --no-history"
 
 # What goes before a workload's command.
 VARIANTS = {

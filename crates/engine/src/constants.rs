@@ -78,7 +78,7 @@ pub const READ_FLAGS: Rest = Rest::new(20, 100);
 pub const CHECK: Rest = Rest::new(2, 10);
 
 /// A starting program is polled each time that it should have grown by this much, within these times.
-pub const GROWTH_PER_POLL: Bytes = Bytes::kib(256);
+pub const GROWTH_PER_POLL: Bytes = Bytes::mib(1);
 pub const POLL_STARTING: (Duration, Duration) = (Duration::from_micros(200), ms(25));
 /// The same while it has only brief jobs, and the bounds for a running service.
 pub const POLL_JOBS: Duration = ms(100);

@@ -71,9 +71,13 @@ impl CostModel {
             (before + (each - before) * count as f64 / (count + 32) as f64, now);
     }
 
-    /// The gain, in seconds a second, at which collapsing `size` repays itself in a process of this age.
-    pub fn break_even(&self, size: Bytes, age: Duration, now: Duration) -> f64 {
-        self.collapse(now) * size.share_of(GIB)
-            / (HORIZON.0.as_secs_f64() + HORIZON.1 * age.as_secs_f64())
+    /// The gain, in seconds a second, at which collapsing `size` repays itself within `horizon`.
+    pub fn break_even(&self, size: Bytes, horizon: Duration, now: Duration) -> f64 {
+        self.collapse(now) * size.share_of(GIB) / horizon.as_secs_f64()
     }
+}
+
+/// How much longer a process of this age is expected to run.
+pub fn horizon(age: Duration) -> Duration {
+    HORIZON.0 + age.mul_f64(HORIZON.1)
 }

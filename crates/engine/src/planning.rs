@@ -5,7 +5,8 @@
 //! 2. The cost model says what share of that a huge page removes. That is the block's gain.
 //! 3. A small block makes a claim if its gain repays the collapse while the process is likely to run.
 //!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
-//!    was held back from a collapse that it had won, or it is dense and nothing can sample the process.
+//!    was held back from a collapse that it had won, or it is dense, and either nothing can sample the
+//!    process or an earlier run of the command gained enough.
 //! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining.
 //! 5. The allocator ranks the claims by gain for each byte. Small blocks that win are collapsed, and
 //!    huge ones that lose are split.
@@ -15,7 +16,7 @@
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
 use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
-use crate::cost::{CostModel, Heat};
+use crate::cost::{CostModel, Heat, horizon};
 use crate::hints::rank_for;
 use crate::process::Process;
 use crate::service::Service;
@@ -217,17 +218,28 @@ impl Service {
         let waiting = self.processes().map(|process| process.queue.len()).sum();
         // Where services compete, none takes memory without evidence of a gain.
         let trusts_density = goal == Goal::Tune && !self.shares_budgets;
+        // Whether the mean gain of a block in the earlier run would repay it in the rest of this one.
+        let (earlier, age) = (self.settings.earlier, now - self.standing.since);
+        let recalled = |size: Bytes| {
+            earlier.filter(|run| run.length > age && limits.huge_budget.is_none()).is_some_and(
+                |run| {
+                    let gain = run.gain * size.share_of(run.peak) / run.length.as_secs_f64();
+                    gain > costs.break_even(size, run.length - age, now)
+                },
+            )
+        };
         for process in self.processes_mut() {
             let size = process.space.pages.huge;
             let terms = Terms {
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
-                break_even: costs.break_even(size, process.age(now), now),
+                break_even: costs.break_even(size, horizon(process.age(now)), now),
+
                 // The first few samples would otherwise look like a high rate.
                 watched: process.watched.max(0.25),
                 weight: process.sample_weight(),
-                dense: if trusts_density && !process.is_sampled {
+                dense: if trusts_density && (!process.is_sampled || recalled(size)) {
                     size.scale(DENSE)
                 } else {
                     Bytes::MAX

@@ -84,12 +84,10 @@ impl Service {
     /// Returns by how much it grew, if that should hasten the next poll.
     fn observe_member(&mut self, usage: Usage, now: Duration) -> Bytes {
         let (may_spare, settings, polling) = (self.may_spare(), &self.settings, &mut self.polling);
-        // What was running before pagefit has long since settled.
-        let watch = if polling.has_polled || settings.start == Start::Launched {
-            now + SETTLE
-        } else {
-            now
-        };
+        // What was running before pagefit has long since settled, and so has what it saw call `exec`.
+        let is_new =
+            if settings.start == Start::Launched { usage.is_job } else { polling.has_polled };
+        let watch = now + SETTLE * is_new.into();
         let member = self.members.entry(usage.pid).or_insert_with(|| Member {
             usage: Usage::default(),
             inherited: Bytes::MAX,

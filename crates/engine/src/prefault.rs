@@ -5,7 +5,7 @@
 //! Each is inspected when the program has left it, and what was written there is no longer charged.
 //! That makes room for the next. So the budget holds whatever the program does, and however late pagefit is.
 
-use crate::constants::{BATCH, MAX_FILLS, NEVER};
+use crate::constants::{BATCH, FULL, MAX_FILLS, NEVER};
 use crate::fill::Fill;
 use crate::process::{Process, Task};
 use crate::space::Vma;
@@ -30,8 +30,9 @@ impl Process {
             let is_full = block.resident == size;
             let [behind, here, ahead] =
                 [-1, 0, 1].map(|n| fill.beyond(n + i64::from(is_full), size));
-            let is_fill =
-                resident(behind) == size && resident(here) < size && resident(ahead) == Bytes::ZERO;
+            let is_fill = resident(behind) >= size.scale(FULL)
+                && resident(here) < size
+                && resident(ahead) == Bytes::ZERO;
             let advice = Change::Advise { range: vma.range, from: None, to: Advice::Large };
             if !is_fill || !vma.range.inner(size).contains(ahead) {
                 continue;

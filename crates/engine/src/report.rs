@@ -13,6 +13,8 @@ use std::collections::BTreeMap;
 #[derive(Default)]
 pub struct Report {
     pub peak_resident: Bytes,
+    /// The CPU seconds that huge pages saved, or would have in the hot blocks that stayed small.
+    pub gain: f64,
     /// Largest first.
     pub processes: Vec<ProcessReport>,
     /// Whether a large process was left alone for being brief.

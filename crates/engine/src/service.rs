@@ -342,7 +342,8 @@ impl Service {
 
     fn replan(&mut self, Context { now, costs, .. }: &mut Context) {
         let (now, settings) = (*now, &self.settings);
-        (self.planned, self.news) = (Some(now), None);
+        let since = self.planned.replace(now).map_or(Duration::ZERO, |last| now - last);
+        self.news = None;
         let (goal, patience, changes_memory) =
             (settings.goal, settings.hold_back, self.changes_memory());
         if goal == Goal::Record {
@@ -350,6 +351,7 @@ impl Service {
         }
         self.processes_mut().for_each(|process| process.review_trial(patience, costs, now));
         let claims = self.plan(costs, now);
+        self.report.gain += (claims.gain + claims.unmet_gain) * since.as_secs_f64();
         if self.shares_budgets {
             self.standing.take(claims, self.ledger().held);
         }

@@ -62,6 +62,16 @@ pub struct Settings {
     pub start: Start,
     /// How long some hot blocks may stay small, to measure what the others gain.
     pub hold_back: Option<Duration>,
+    pub earlier: Option<EarlierRun>,
+}
+
+/// What a run of the same command found. It changes what is worth a huge page, and never a budget.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EarlierRun {
+    pub length: Duration,
+    /// The CPU seconds that huge pages saved or could have saved over all of it, and its peak.
+    pub gain: f64,
+    pub peak: Bytes,
 }
 
 /// The usual value of [`Settings::hold_back`]. A few thousand samples come in that time.
@@ -83,7 +93,8 @@ pub enum Start {
 
 impl Settings {
     pub fn new(goal: Goal, start: Start, limits: Limits) -> Self {
-        Self { goal, limits, plan: None, ranges: Vec::new(), code: None, start, hold_back: None }
+        let (plan, ranges, code, hold_back, earlier) = Default::default();
+        Self { goal, limits, plan, ranges, code, start, hold_back, earlier }
     }
 }
 

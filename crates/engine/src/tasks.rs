@@ -153,9 +153,11 @@ impl Service {
                 self.shared.observe(pid, &mut process.space, &skip, member.usage.shared);
                 flags.iter().for_each(|flags| process.space.observe_flags(flags));
                 process.after_scan(settings, self.shares_budgets, now);
-                // Without a plan, only samples could change a choice.
-                self.news =
-                    self.news.or((settings.plan.is_some() || !process.is_sampled).then_some(now));
+                // Without a plan or an earlier run, only samples could change a choice.
+                self.news = self.news.or((settings.plan.is_some()
+                    || settings.earlier.is_some()
+                    || !process.is_sampled)
+                    .then_some(now));
             }
             (_, Reply::Sampled(sampled)) => {
                 self.news.get_or_insert(now);

@@ -183,6 +183,9 @@ pub struct Run {
     pub code: Code,
     #[command(flatten)]
     pub pauses: Pauses,
+    /// Do not use what earlier runs of this command showed, and keep nothing of this one
+    #[arg(long)]
+    pub no_history: bool,
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,

@@ -1,6 +1,6 @@
 //! Measures once what huge pages save and cost on this machine, and keeps that in the user's cache.
 
-use crate::journal::{home, make_private};
+use crate::cache;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Capabilities, latency, limits, root};
 use pagefit_types::profile::Calibration;
@@ -20,17 +20,14 @@ fn path() -> Option<PathBuf> {
             info.lines().filter(|line| line.starts_with("model") || line.starts_with("CPU part"));
         let release = rustix::system::uname().release().to_bytes().to_vec();
         let name = pagefit_types::working_set::digest(model.flat_map(str::bytes).chain(release));
-        Some(
-            home(rustix::process::geteuid().as_raw())?
-                .join(format!(".cache/pagefit/calibration-{name}.json")),
-        )
+        Some(cache::folder()?.join(format!("calibration-{name}.json")))
     };
     std::env::var_os("PAGEFIT_CALIBRATION").map(PathBuf::from).or_else(cache)
 }
 
 /// None if there is none yet, or it cannot be read.
 pub fn cached() -> Option<Calibration> {
-    let calibration: Calibration = serde_json::from_slice(&std::fs::read(path()?).ok()?).ok()?;
+    let calibration: Calibration = cache::load(&path()?)?;
     Some(calibration)
         .filter(|found| found.collapse > 0.0 && found.removed.is_sorted_by(|a, b| a.0 < b.0))
 }
@@ -49,14 +46,7 @@ pub fn cached_or_measured(capabilities: &Capabilities) -> Option<Calibration> {
             "measuring what a TLB miss costs on this machine, which takes a few seconds"
         );
         let measured = latency::calibrate(capabilities.thp.pages)?;
-        let save = |path: PathBuf| {
-            let draft = tempfile::NamedTempFile::new_in(
-                path.parent().filter(|folder| make_private(folder))?,
-            )
-            .ok()?;
-            serde_json::to_writer(&draft, &measured).ok().and_then(|()| draft.persist(path).ok())
-        };
-        path().and_then(save);
+        path().and_then(|path| cache::save(&path, &measured));
         Some(measured)
     })
 }

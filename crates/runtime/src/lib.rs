@@ -4,11 +4,13 @@
 #![forbid(unsafe_code)]
 
 mod alarms;
+mod cache;
 pub mod calibration;
 mod error;
 mod executor;
 mod guard;
 mod hints;
+mod history;
 pub mod journal;
 mod service;
 mod standing_hints;
@@ -19,6 +21,7 @@ mod warming;
 
 pub use error::{END_THE_OTHER, Error};
 pub use hints::Delegation;
+pub use history::History;
 pub use service::{Journaling, MAX_MEMBERS, Service, Tree};
 
 use pagefit_engine::{Action, Engine, Event, Goal, Report, ServiceId, Settings, Status};

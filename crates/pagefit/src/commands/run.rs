@@ -4,11 +4,11 @@ use crate::files::{self, Destination};
 use crate::summary::Summary;
 use crate::{cli, output};
 use anyhow::Result;
-use pagefit_engine::{Goal, Start};
+use pagefit_engine::{EarlierRun, Goal, Report, Start};
 use pagefit_linux::coalesce::{self, Coalescing};
 use pagefit_linux::launch::{self, Options, Verdict};
 use pagefit_linux::root;
-use pagefit_runtime::{Runtime, Service, Tree, calibration};
+use pagefit_runtime::{History, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::Source;
 use std::path::Path;
 
@@ -24,7 +24,7 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
         .as_deref()
         .map(|path| Destination::new(path)?.spares(inputs))
         .transpose()?;
-    let settings =
+    let mut settings =
         super::settings(Goal::Tune, Start::Launched, options.budgets, options.code, plan.clone());
 
     let coalescing = Coalescing::read(root()).is_some_and(Coalescing::request);
@@ -41,12 +41,21 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let calibration = calibration::cached().unwrap_or_default();
     let mut runtime = Runtime::new(calibration, options.pauses.pause_threads);
     runtime.trace(trace.ok().flatten());
-    // A planned program is known to be large, and the probes are quickest before it is busy.
-    plan.as_ref().inspect(|_| _ = runtime.capabilities());
+    let history = (!options.no_history).then(|| History::of(&options.command)).flatten();
+    settings.earlier = history.as_ref().and_then(History::load);
+    // Such a program is known to be large, and the probes are quickest before it is busy.
+    if plan.is_some() || settings.earlier.is_some() {
+        runtime.capabilities();
+    }
     let id =
         runtime.add(Service::new(Tree::Launched(job.into()), Some(Source::Auto), None), settings);
     let status = runtime.follow(id);
-    let summary = Summary::new(runtime.finish(id), plan.as_ref(), status, coalescing);
+    let findings = runtime.finish(id);
+    if let Some(history) = history.filter(|_| !findings.report.processes.is_empty()) {
+        let Report { gain, peak_resident: peak, .. } = findings.report;
+        history.save(EarlierRun { length: findings.elapsed, gain, peak });
+    }
+    let summary = Summary::new(findings, plan.as_ref(), status, coalescing);
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {
