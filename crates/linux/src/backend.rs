@@ -35,6 +35,7 @@ impl Backend {
             Starter::Other => (None, 0),
         };
         helper.iter().flat_map(|helper| helper.id()).for_each(|id| process.read_through(id));
+        helper.iter().filter(|_| capabilities.affinity).for_each(|helper| helper.share_core());
         let mut threads = Threads::default();
         threads.refresh(process);
         let mappings = capabilities.may_pause.then(|| process.mappings().ok()).flatten();
@@ -109,14 +110,10 @@ impl<'a> Batch<'a> {
         Ok(self.madvise(range, COLLAPSE)?.map_err(reason_for))
     }
 
-    /// Readies the page that the next collapse will take, unless another thread is to make that.
+    /// Readies the page that the next collapse will take, unless a thread of the program is to make that.
     pub fn warm(&mut self, size: Bytes) {
-        if let Some(helper) = self.backend.helper() {
-            if std::env::var_os("NOPIN").is_none() {
-                helper.move_here();
-            }
-            crate::warm::warm_a_page(size);
-        } else if self.backend.direct.is_some() && self.paused.is_none() {
+        if self.backend.helper().is_some() || self.backend.direct.is_some() && self.paused.is_none()
+        {
             crate::warm::warm_a_page(size);
         }
     }

@@ -42,6 +42,9 @@ pub struct Capabilities {
     /// Whether `kcmp` and `get_robust_list` may be called, though they may fail.
     #[serde(skip)]
     pub inspect: bool,
+    /// Whether `sched_setaffinity` may be called.
+    #[serde(skip)]
+    pub affinity: bool,
     /// `PAGEMAP_SCAN`, from Linux 6.7.
     pub pagemap_scan: bool,
     /// Whether splitting a huge page frees its unused parts, from Linux 6.12.
@@ -153,6 +156,11 @@ impl Capabilities {
             inspect: works(&|| {
                 _ = crate::process::share_memory(Pid::this(), Pid::this());
                 _ = crate::stacks::robust_list(Pid::this());
+                true
+            }),
+            // No task has this id.
+            affinity: works(&|| {
+                crate::cpu::move_here(Pid(i32::MAX));
                 true
             }),
             perf: works(&|| crate::perf::open(Pid(0), Duration::from_secs(1)).is_ok()),

@@ -35,3 +35,13 @@ pub fn tlb() -> Tlb {
     let midr = midr.ok().and_then(|text| text.trim().parse::<pagefit_types::Address>().ok());
     Tlb::of_arm(midr.unwrap_or_default().0)
 }
+
+/// Keeps a task on the core that the caller is on. A failure costs only speed.
+pub(crate) fn move_here(task: crate::Pid) {
+    use rustix::thread::{CpuSet, Pid, sched_getcpu, sched_setaffinity};
+    let (mut here, core) = (CpuSet::new(), sched_getcpu());
+    if core < CpuSet::MAX_CPU {
+        here.set(core);
+        _ = sched_setaffinity(Pid::from_raw(task.0), &here);
+    }
+}

@@ -19,7 +19,7 @@ use crate::process::ProcDir;
 use crate::signals::{self, Status};
 use crate::{Pid, Process};
 use pagefit_types::{Address, Bytes, Range};
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
 use std::cell::Cell;
 use std::io;
 use std::time::{Duration, Instant};
@@ -92,6 +92,7 @@ pub struct Helper {
     /// The program, and where its stack began. That changes when it calls `exec` or exits.
     owner: (ProcDir, u64),
     has_ended: Cell<bool>,
+    shares_core: Cell<bool>,
 }
 
 impl Helper {
@@ -123,7 +124,8 @@ impl Helper {
         let thread =
             reaped.and_then(|_| leader.clone_with(libc::CLONE_THREAD | libc::CLONE_SIGHAND));
         let task = thread.inspect_err(|_| leader.kill())?;
-        let helper = Self { task, owner, has_ended: Cell::new(false) };
+        let helper =
+            Self { task, owner, has_ended: Cell::new(false), shares_core: Cell::new(false) };
         super::detach(leader.id, AT_SYSCALL);
         let options = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_EXITKILL) as u64;
         request(libc::PTRACE_SETOPTIONS as _, helper.task.id, 0, options)?;
@@ -154,16 +156,18 @@ impl Helper {
         (!self.has_ended.get()).then_some(self.task.id)
     }
 
-    fn call(&self, number: i64, arguments: [u64; 3]) -> Result<io::Result<u64>, RemoteError> {
-        self.id().ok_or(RemoteError::NoHelper)?;
-        self.task.call(number, arguments).inspect_err(|_| self.end())
+    /// Has its calls run on pagefit's core, which is free while pagefit waits for them. It then takes
+    /// no core from the program, and gets the page that pagefit has just [warmed](crate::warm).
+    pub(crate) fn share_core(&self) {
+        self.shares_core.set(true);
     }
 
-    /// Has its next calls run on this core, which the caller leaves free meanwhile.
-    pub fn move_here(&self) {
-        let mut here = CpuSet::new();
-        here.set(sched_getcpu());
-        _ = sched_setaffinity(rustix::thread::Pid::from_raw(self.task.id.0), &here);
+    fn call(&self, number: i64, arguments: [u64; 3]) -> Result<io::Result<u64>, RemoteError> {
+        let id = self.id().ok_or(RemoteError::NoHelper)?;
+        if self.shares_core.get() {
+            crate::cpu::move_here(id);
+        }
+        self.task.call(number, arguments).inspect_err(|_| self.end())
     }
 
     pub fn madvise(&self, range: Range, advice: i32) -> Result<io::Result<()>, RemoteError> {
