@@ -37,13 +37,13 @@ def stage(folder: Path, workloads: Iterable[Workload] = ()) -> None:
             shutil.copytree(ROOT / source, folder / target, dirs_exist_ok=True)
     shutil.copy(ROOT / "target/release/pagefit", folder)
     folder.chmod(0o777)
-    shell("mkdir -p cache", folder)
+    
     for name in {name for w in workloads for name in INPUTS if name in w.command}:
         shell(f"./generate {INPUTS[name]} > {name}", folder)
 
 
 def environment(folder: Path) -> dict[str, str]:
-    return {"PATH": "/usr/bin:/bin", "HOME": str(folder), "XDG_CACHE_HOME": str(folder / "cache")}
+    return {"PATH": "/usr/bin:/bin", "HOME": str(folder)}
 
 
 def shell(command: str, folder: Path, user: str = NOBODY) -> bytes:

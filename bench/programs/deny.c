@@ -25,6 +25,7 @@ static const struct {
 	{ "process_vm_writev", SYS_process_vm_writev },
 	{ "move_pages", SYS_move_pages },
 	{ "kcmp", SYS_kcmp },
+	{ "sched_setaffinity", SYS_sched_setaffinity },
 	{ "get_robust_list", SYS_get_robust_list },
 	{ "close_range", SYS_close_range },
 	{ "restart_syscall", SYS_restart_syscall },

@@ -116,7 +116,7 @@ impl Process {
             vma.history.was_lifted = true;
         }
         if let Change::Prefault(at) = change {
-            self.book_prefault(at, outcome);
+            self.book_prefault(at, outcome, now);
         }
         match (change, outcome) {
             (Change::Collapse { .. } | Change::Prefault(_), Ok(added)) => {
@@ -237,10 +237,10 @@ impl Service {
             // VM's host must back each huge page, the loss is kept to a small share of its time.
             let gib = process.space.pages.huge.share_of(Bytes::mib(1024));
             let collapse = Duration::from_secs_f64(costs.calibration.collapse.min(1e3) * gib);
-            let saved =
-                process.fault_time.map_or(cost, |each| (each + collapse) * outcomes.len() as u32);
+            let each = process.fault_time.unwrap_or(collapse) + collapse;
+            let saved = each * outcomes.len() as u32;
             let loss = (cost + checks.saturating_sub(CHECK.least)).saturating_sub(saved);
-            process.prefault_rest = now + loss * RETRY_PROCESS.ratio;
+            process.prefault_rest = process.prefault_rest.max(now + loss * RETRY_PROCESS.ratio);
         } else {
             self.throttle.next = now + CHECK.after(checks);
         }

@@ -2,8 +2,8 @@
 
 use crate::constants::{LOOK_AHEAD, MAX_LEAD, POLL_STARTING, SETTLE, STALLED};
 use crate::space::AddressSpace;
-use crate::{Change, Memory};
-use pagefit_types::memory::Content;
+use crate::{Change, Memory, Outcome};
+use pagefit_types::memory::{Content, SkipReason};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ pub struct Fill {
     descending: bool,
     /// How many blocks the lead should have.
     wanted: usize,
+    /// The blocks in a row that could not be prefaulted.
+    missed: i64,
     /// Whether it has been seen to write anything but zeros.
     pub writes_data: bool,
     /// When it was last seen in a new block, and how long it had taken for each.
@@ -29,8 +31,18 @@ impl Fill {
     pub fn new(at: Address, descending: bool, now: Duration) -> Self {
         // The program is in one block, and the other is ready for it.
         let wanted = 2;
-        let (lead, writes_data, pace) = Default::default();
-        Self { lead, next: at, descending, wanted, writes_data, moved: now, pace, look: Some(now) }
+        let (lead, missed, writes_data, pace) = Default::default();
+        Self {
+            lead,
+            next: at,
+            descending,
+            wanted,
+            missed,
+            writes_data,
+            moved: now,
+            pace,
+            look: Some(now),
+        }
     }
 
     /// The block `n` places beyond `next`, in the direction of the fill.
@@ -88,6 +100,15 @@ impl Fill {
         (self.next, self.look) = (self.beyond(overtaken as i64, size), None);
         let left = self.lead.drain(..left).zip(in_lead);
         Some(left.filter(|(_, content)| **content == Content::Data).map(|(at, _)| at).collect())
+    }
+
+    /// Takes what became of prefaulting `next`. Returns whether to go on.
+    pub fn book(&mut self, outcome: Outcome, size: Bytes) -> bool {
+        self.lead.extend(outcome.is_ok().then_some(self.next));
+        self.missed = if outcome.is_ok() { 0 } else { self.missed + 1 };
+        self.next = self.beyond(1, size);
+        // The program may have come first, which does not affect the next block.
+        matches!(outcome, Ok(_) | Err(SkipReason::Busy)) && self.missed < LOOK_AHEAD
     }
 
     /// The blocks that the lead lacks, as far as they fit, and a plan calls them hot if `only_planned`.

@@ -5,12 +5,12 @@
 //! Each is inspected when the program has left it, and what was written there is no longer charged.
 //! That makes room for the next. So the budget holds whatever the program does, and however late pagefit is.
 
-use crate::constants::{BATCH, FULL, MAX_FILLS, NEVER};
+use crate::constants::{BATCH, FULL, MAX_FILLS, NEVER, RETRY_PROCESS};
 use crate::fill::Fill;
 use crate::process::{Process, Task};
 use crate::space::Vma;
 use crate::{Change, Memory, Outcome, Request};
-use pagefit_types::memory::{Advice, Content, SkipReason};
+use pagefit_types::memory::{Advice, Content};
 use pagefit_types::{Address, Bytes};
 use std::time::Duration;
 
@@ -84,17 +84,12 @@ impl Process {
         }
     }
 
-    pub fn book_prefault(&mut self, at: Address, outcome: Outcome) {
-        let size = self.space.pages.huge;
-        self.fills.retain_mut(|fill| {
-            if fill.next != at {
-                return true;
-            }
-            fill.lead.extend(outcome.is_ok().then_some(at));
-            fill.next = fill.beyond(1, size);
-            // The program may have come first, which does not affect the next block.
-            matches!(outcome, Ok(_) | Err(SkipReason::Busy))
-        });
+    pub fn book_prefault(&mut self, at: Address, outcome: Outcome, now: Duration) {
+        let (size, before) = (self.space.pages.huge, self.fills.len());
+        self.fills.retain_mut(|fill| fill.next != at || fill.book(outcome, size));
+        if self.fills.len() < before {
+            self.prefault_rest = now + RETRY_PROCESS.least;
+        }
     }
 
     /// The next step: inspect what a fill has passed, top up its lead, or look where one is.

@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 /// No file that pagefit writes there is longer.
 const MAX_LENGTH: u64 = 1 << 16;
 
-/// `sudo` may leave another user's folders in the environment, and those are passed over.
+/// `sudo` may leave another user's folders in the environment, and root passes over those.
 pub fn folder() -> Option<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let is_own = |path: &PathBuf| {
         let owner = path.ancestors().find_map(|path| path.metadata().ok()).map(|found| found.uid());
-        path.is_absolute() && owner == Some(user)
+        path.is_absolute() && (user != 0 || owner == Some(0))
     };
     let named = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(is_own);
     let in_home = || Some(named("HOME").or_else(|| home(user))?.join(".cache"));

@@ -31,9 +31,51 @@ fn a_fill_in_order_is_met_by_huge_pages_in_either_direction() {
             (PAGES.huge * huge as u64, Bytes::ZERO)
         );
         assert_eq!(process.added, Bytes::ZERO);
-        assert!(host.peak.added > Bytes::mib(14) && host.peak.added <= Bytes::mib(16));
-        assert!(host.stalls.len() < 40, "the window did not grow");
+        assert!(host.peak.added <= Bytes::mib(4), "a lead of two blocks is enough");
     }
+}
+
+#[test]
+fn a_fill_that_overtakes_its_lead_gets_a_longer_one() {
+    let host = filled(with_budget(Bytes::mib(32), run()), |host, fill| {
+        (host.delay, fill.pages_per_second) = (ms(2), 500_000.0)
+    });
+    assert!(host.peak.added > Bytes::mib(8) && host.peak.added <= Bytes::mib(32));
+    assert!(host.regions[1].huge() > 220, "{}", host.regions[1].huge());
+}
+
+#[test]
+fn under_the_default_budget_a_small_program_has_room_for_a_lead() {
+    let huge = [Bytes::ZERO, LEAST_FOR_PREFAULT].map(|least_for_prefault| {
+        let limits = Limits { least_for_prefault, ..run().limits };
+        let host = filled(Settings { limits, ..run() }, |_, _| {});
+        assert!(host.peak.added <= host.status(0).resident.scale(0.02));
+        host.regions[1].huge_in(0..50)
+    });
+    assert!(huge[0] < 3 && huge[1] > 40, "{huge:?}");
+}
+
+#[test]
+fn a_fill_that_ends_early_leaves_the_budget_to_the_next() {
+    let mut host =
+        filled(with_budget(Bytes::mib(4), run()), |_, fill| (fill.run, fill.gap) = (20, 999));
+    assert!(host.regions[1].huge() > 10);
+    assert_eq!(host.held().added, Bytes::ZERO);
+    let second = host.map(1, 64, 0, 0.0);
+    host.regions[second].fill = Some(Fill::new(host.now));
+    host.run(secs(1));
+    assert!(host.regions[second].huge() > 45, "{}", host.regions[second].huge());
+}
+
+#[test]
+fn slow_new_pages_hold_prefaulting_back_only_where_no_core_is_idle() {
+    let huge = [false, true].map(|is_crowded| {
+        let slow = |host: &mut Host, _: &mut Fill| {
+            (host.is_crowded, host.warming_time) = (is_crowded, ms(20))
+        };
+        filled(with_budget(Bytes::mib(16), run()), slow).regions[1].huge()
+    });
+    assert!(huge[0] > 240 && huge[1] < 40, "{huge:?}");
 }
 
 /// A11.
@@ -71,29 +113,32 @@ fn prefaulting_that_takes_longer_than_the_faults_is_tried_only_now_and_then() {
 }
 
 #[test]
-fn a_sentinel_that_was_faulted_in_but_not_collapsed_is_charged() {
-    let host = filled(with_budget(Bytes::mib(8), run()), |host, fill| {
-        (host.refusal, fill.writes_zeros) = (Some(SkipReason::Busy), true)
-    });
-    assert!(host.tries < 30 && host.status(0).held.added > Bytes::mib(6), "{}", host.tries);
+fn a_fill_is_given_up_where_no_block_can_be_prefaulted() {
+    let host =
+        filled(with_budget(Bytes::mib(8), run()), |host, _| host.refusal = Some(SkipReason::Busy));
+    assert!((8..80).contains(&host.tries), "{}", host.tries);
 }
 
 #[test]
 fn below_its_earlier_peak_a_program_may_borrow_the_difference_for_a_moment() {
     for (split_frees, gap) in [(true, 0), (true, 24), (false, 0)] {
-        let mut host = filled(run(), |host, _| host.abilities.split_frees = split_frees);
+        let mut host = filled(run(), |host, fill| {
+            (host.abilities.split_frees, fill.writes_zeros) = (split_frees, true)
+        });
         let (first, peak) = (host.regions[1].huge(), host.status(0).resident);
         host.regions[1].free(0..256, 0);
         host.run(ms(100));
         host.regions[1].fill =
-            Some(Fill { run: 40, gap, writes_zeros: false, ..Fill::new(host.now) });
+            Some(Fill { run: 40, gap, writes_zeros: true, ..Fill::new(host.now) });
+        let mut most = 0;
         for _ in 0..400 {
             host.run(ms(10));
+            most = most.max(host.regions[1].huge());
             assert!(host.regions[0].resident() + host.regions[1].resident() <= peak.scale(1.02));
         }
         assert!(host.held().added <= host.status(0).resident.scale(0.02));
         assert_eq!(host.peak.added > Bytes::mib(16), split_frees);
-        assert!(gap > 0 || (host.regions[1].huge() > first + 10) == split_frees);
+        assert!(gap > 0 || (most > first + 100) == split_frees, "{first} {most}");
     }
 }
 
@@ -102,7 +147,7 @@ fn a_refusal_ends_a_fill_until_the_next_scan_finds_it() {
     let host = filled(with_budget(Bytes::mib(16), run()), |host, _| {
         host.regions[1].advice = Some(Advice::Small)
     });
-    assert_eq!((host.regions[1].huge(), host.changes().count()), (0, 1));
+    assert_eq!((host.regions[1].huge(), host.stalls.len()), (0, 1));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod daemon;
 mod fills;
 mod hazards;
 mod hints;
+mod history;
 mod host;
 mod machine;
 mod plans;

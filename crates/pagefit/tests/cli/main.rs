@@ -13,6 +13,7 @@ mod conduct;
 mod files;
 mod hardware;
 mod hazards;
+mod history;
 mod imports;
 mod jobs;
 mod model;

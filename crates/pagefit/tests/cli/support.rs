@@ -202,6 +202,7 @@ impl Stage {
             .env_clear()
             .env("PATH", path)
             .env("PAGEFIT_JOURNALS", self.path("journals"))
+            .env("XDG_CACHE_HOME", self.path("cache"))
             .env("PAGEFIT_CALIBRATION", FOLDER.wait().join("calibration"))
             .envs(thp_is_always().then_some(("SMALL_PAGES", "1")))
             .envs(std::env::var_os("SLOW").map(|slow| ("SLOW", slow)))

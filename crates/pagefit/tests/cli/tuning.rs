@@ -20,7 +20,7 @@ scenarios! {
     a_program_whose_main_thread_has_exited_is_tuned: "pagefit run -- memory main-exits", "of 128 MiB on huge";
     a_buffer_above_a_guard_is_no_stack: "pagefit run -- memory guarded", "on huge pages";
     added_memory_stays_counted_when_its_mapping_is_protected: "pagefit run --budget 8M -- memory sealed", "would exceed --budget";
-    it_tunes_where_looking_into_processes_is_punished: "deny kcmp,get_robust_list,process_vm_writev kill pagefit run -- memory guarded", "on huge pages";
+    it_tunes_where_looking_into_processes_is_punished: "deny kcmp,get_robust_list,process_vm_writev,sched_setaffinity kill pagefit run -- memory guarded", "on huge pages";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
@@ -50,6 +50,11 @@ scenarios! {
 #[test]
 fn a_fill_in_order_is_met_by_huge_pages() {
     Stage::paced(&["memory"]).says("pagefit run -- memory fill", "on huge pages");
+}
+
+#[test]
+fn so_is_one_in_a_small_program_under_the_default_budget() {
+    Stage::paced(&["memory"]).says("pagefit run -- memory small-fill", "on huge pages");
 }
 
 #[test]

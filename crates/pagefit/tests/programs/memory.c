@@ -146,6 +146,27 @@ static void fill(char **unused)
 	expect(huge(p, 4 * SIZE) >= SIZE);
 }
 
+/* The same in a program too small for 2% to pay for one block, which stops in the middle of an arena. */
+static void small_fill(char **unused)
+{
+	char *p = reserve(16 * SIZE);
+	size_t before;
+
+	settle();
+	before = peak();
+	fill_slowly(p, SIZE);
+	usleep(100000);
+	expect(huge(p, SIZE) >= SIZE / 2);
+	expect(peak() - before <= SIZE + 6.5 * MIB);
+}
+
+/* Holds dense memory that it never reads. */
+static void idle(char **unused)
+{
+	scattered(SIZE);
+	compute(0.7);
+}
+
 /* Dense runs between holes, which tempt a tuner to fill ahead into them. */
 static void runs(char **unused)
 {
@@ -624,6 +645,7 @@ int main(int argc, char **argv)
 		{ "main-exits", main_exits }, { "guarded", guarded }, { "read-only", read_only },
 		{ "sealed", sealed }, { "workers", workers }, { "vforks", vforks }, { "capped", capped },
 		{ "pieces", pieces }, { "after-fork", after_fork }, { "gaps", gaps },
+		{ "small-fill", small_fill }, { "idle", idle },
 		{ NULL },
 	};
 

@@ -1,0 +1,47 @@
+//! What an earlier run of the same command changes.
+
+use crate::host::*;
+use crate::machine::*;
+use pagefit_engine::*;
+use pagefit_types::Bytes;
+
+/// A table of 512 MiB, with so many pages touched in each block, that is not yet read.
+fn before_the_reads(earlier: Option<EarlierRun>, pages: u64) -> Host {
+    let mut host = Host::new(1);
+    host.map(1, 256, pages, 0.0);
+    host.add(0, Settings { earlier, ..run() });
+    host.run(secs(1));
+    host
+}
+
+fn first_run(stall: f64) -> EarlierRun {
+    let mut host = before_the_reads(None, FULL);
+    assert_eq!(host.regions[0].huge(), 0);
+    host.regions[0].heat = vec![(0..256, stall)];
+    host.run(secs(9));
+    let Report { gain, peak_resident: peak, .. } = host.finish(0);
+    EarlierRun { length: secs(10), gain, peak }
+}
+
+#[test]
+fn memory_that_was_hot_later_on_is_huge_before_its_first_miss() {
+    let earlier = first_run(0.5);
+    assert!((1.0..2.5).contains(&earlier.gain), "{earlier:?}");
+    assert_eq!(before_the_reads(Some(earlier), FULL).regions[0].huge(), 256);
+}
+
+#[test]
+fn a_run_that_gained_little_or_ended_soon_brings_no_huge_page() {
+    for earlier in [first_run(0.001), EarlierRun { length: ms(1), gain: 1e-4, ..first_run(0.5) }] {
+        assert!(before_the_reads(Some(earlier), FULL).regions[0].huge() == 0, "{earlier:?}");
+    }
+}
+
+#[test]
+fn a_wrong_guess_keeps_to_the_budget() {
+    let earlier = EarlierRun { length: secs(10), gain: 1e9, peak: Bytes::mib(512) };
+    for pages in [1, 32, 256, 450] {
+        let host = before_the_reads(Some(earlier), pages);
+        assert!(host.peak.added <= (PAGES.base * pages * 256).scale(0.02), "{pages}");
+    }
+}
