@@ -184,13 +184,13 @@ impl Process {
 
     /// The trial ends when no block has joined it for `patience`, and none is waiting to.
     pub fn review_trial(&mut self, patience: Option<Duration>, costs: &CostModel, now: Duration) {
-        let Some(patience) = patience.filter(|_| self.trial.is_under_way()) else {
-            return self.compare(costs);
-        };
-        let _process = tracing::debug_span!("trial", pid = self.report.pid).entered();
-        let stale = now.saturating_sub(if self.queue.is_empty() { patience } else { NEVER });
-        let (reach, weight) = (self.abilities.tlb_reach, self.sample_weight());
-        self.trial.review(&mut self.space, reach, weight, stale);
+        if let Some(patience) = patience.filter(|_| self.trial.is_under_way()) {
+            let _process = tracing::debug_span!("trial", pid = self.report.pid).entered();
+            let stale = now.saturating_sub(if self.queue.is_empty() { patience } else { NEVER });
+            let (reach, weight) = (self.abilities.tlb_reach, self.sample_weight());
+            self.trial.review(&mut self.space, reach, weight, stale);
+        }
+        self.compare(costs);
     }
 
     /// The seconds that one sample stands for.

@@ -13,7 +13,7 @@ const EXAGGERATE: &str =
 fn a_later_run_makes_dense_memory_huge_unless_history_is_off() {
     let stage = Stage::tunable(&["memory"]);
     let collapsed = |flags: &str| {
-        let summary = stage.json(&format!("pagefit run {flags} --json -- memory idle 2>&1"));
+        let summary = stage.json(&format!("pagefit run {flags} --json -- memory unread 2>&1"));
         summary["processes"][0]["collapsed"].as_u64().unwrap() >> 20
     };
     assert_eq!((collapsed("--no-history"), stage.ok(COUNT).0.trim()), (0, "0"));
@@ -39,7 +39,7 @@ fn each_command_is_remembered_apart_and_none_by_its_words() {
     stage.ok(&format!("{RUN} -- true"));
     assert_eq!(stage.ok(COUNT).0.trim(), "0", "a small program leaves nothing");
     let digests = ["one-secret", "two-secrets", "one-secret"].map(|script| {
-        stage.ok(&format!("echo 'exec memory idle' >{script}; {RUN} -- sh {script}"));
+        stage.ok(&format!("echo 'exec memory unread' >{script}; {RUN} -- sh {script}"));
         let entry = stage.ok("cat $(ls -t cache/pagefit/runs/* | head -1)").0;
         assert!(!entry.contains("secret"), "{entry}");
         serde_json::from_str::<serde_json::Value>(&entry).unwrap()["command"].clone()
@@ -50,7 +50,7 @@ fn each_command_is_remembered_apart_and_none_by_its_words() {
 #[test]
 fn a_damaged_or_unwritable_cache_changes_nothing() {
     let stage = Stage::tunable(&["memory"]);
-    let run = format!("{RUN} -- memory idle");
+    let run = format!("{RUN} -- memory unread");
     stage.ok(&run);
     for damage in [
         "echo '{' >$f",

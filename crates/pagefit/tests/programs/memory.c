@@ -161,7 +161,7 @@ static void small_fill(char **unused)
 }
 
 /* Holds dense memory that it never reads. */
-static void idle(char **unused)
+static void unread(char **unused)
 {
 	scattered(SIZE);
 	compute(0.7);
@@ -645,7 +645,7 @@ int main(int argc, char **argv)
 		{ "main-exits", main_exits }, { "guarded", guarded }, { "read-only", read_only },
 		{ "sealed", sealed }, { "workers", workers }, { "vforks", vforks }, { "capped", capped },
 		{ "pieces", pieces }, { "after-fork", after_fork }, { "gaps", gaps },
-		{ "small-fill", small_fill }, { "idle", idle },
+		{ "small-fill", small_fill }, { "unread", unread },
 		{ NULL },
 	};
 

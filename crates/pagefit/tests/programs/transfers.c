@@ -51,8 +51,6 @@ int main(int argc, char **argv)
 {
 	int small = PAGE, tuned = 0;
 	double end = seconds() + DEADLINE;
-	/* Under emulation the calls would leave the sampler nothing else to see. */
-	long steps = getenv("SLOW") ? 20000 : 200;
 	pthread_t thread;
 
 	expect(argc == 2 && !pipe(pipes) && !pipe(spliced));
@@ -67,7 +65,8 @@ int main(int argc, char **argv)
 			expect(tuned || seconds() < end);
 			for (int i = 0; i < 200; i++) {
 				transfer();
-				at = follow_links(at, tuned ? 200 : steps);
+				/* The calls alone would leave the sampler too little else to see. */
+				at = follow_links(at, tuned ? 200 : 20000);
 			}
 		} while (huge(p, SIZE) < SIZE && (calls < atol(argv[1]) || !tuned));
 		tuned += huge(p, SIZE) == SIZE;
