@@ -26,15 +26,14 @@ def main(log: Path) -> None:
         stage(folder, chosen)
         for workload in chosen:
             rounds = results[workload.name]
+            measured = 100 * saving(rounds, "everywhere")
             verdict = json.loads(shell(f"{RECORD} {QUIET} {workload.command}", folder))
             row(
                 workload.name,
                 change(rounds, "everywhere"),
                 f"{-verdict['gain']:+.1f}%",
                 *(f"{verdict[key]:.1f}%" for key in ("stalled", "faulting", "converting")),
-                "yes"
-                if is_close(verdict["gain"], 100 * saving(rounds, "everywhere"))
-                else "**no**",
+                "yes" if is_close(verdict["gain"], measured) else "**no**",
             )
 
 

@@ -21,6 +21,8 @@ class Trial(TypedDict):
 # One run of each variant of a workload.
 Round = dict[str, Trial]
 Results = dict[str, list[Round]]
+# A figure of several programs together.
+Overall = Callable[[list[list[Round]]], float]
 Figure = Literal["seconds", "cpu_seconds", "peak_kib"]
 
 # Student's t at 97.5%, by degrees of freedom. The nearest entry below is used.
@@ -63,11 +65,16 @@ def best_peer(rounds: list[Round]) -> str:
     return max((p for p in PEERS if p in rounds[0]), key=lambda peer: saving(rounds, peer))
 
 
-def over_programs(programs: list[list[Round]], figure: Callable[[list[list[Round]]], float]) -> str:
-    """A figure as a percentage. Its 95% interval resamples each program's rounds."""
+def interval(programs: list[list[Round]], figure: Overall) -> tuple[float, float, float]:
+    """A figure between the ends of its 95% interval, which resamples each program's rounds."""
     draw = random.Random(1)
     values = sorted(figure([draw.choices(r, k=len(r)) for r in programs]) for _ in range(1000))
-    return f"{100 * figure(programs):.1f}% ({100 * values[25]:.1f} to {100 * values[-25]:.1f})"
+    return values[25], figure(programs), values[-25]
+
+
+def over_programs(programs: list[list[Round]], figure: Overall) -> str:
+    low, middle, high = (100 * value for value in interval(programs, figure))
+    return f"{middle:.1f}% ({low:.1f} to {high:.1f})"
 
 
 def time_ratio(programs: list[list[Round]], variant: str, other: str = "default") -> float:

@@ -37,7 +37,7 @@ def stage(folder: Path, workloads: Iterable[Workload] = ()) -> None:
             shutil.copytree(ROOT / source, folder / target, dirs_exist_ok=True)
     shutil.copy(ROOT / "target/release/pagefit", folder)
     folder.chmod(0o777)
-    
+
     for name in {name for w in workloads for name in INPUTS if name in w.command}:
         shell(f"./generate {INPUTS[name]} > {name}", folder)
 

@@ -59,7 +59,7 @@ SQLITE_QUERY = """
     with recursive n(i) as (select 1 union all select i + 1 from n where i < 2000000)
     select sum(i * i % 7) from n"""
 LLVM = "/usr/lib/llvm-14/lib/libLLVM[A-R]*.a"
-SPARSE = ("default", "glibc", "everywhere", "first", "later")
+SPARSE = ("default", *PEERS, "first", "later")
 CONTROL = ("default", "default-again", "first")
 
 WORKLOADS = [

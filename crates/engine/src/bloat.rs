@@ -154,8 +154,9 @@ impl Process {
                 });
             }
         }
-        self.queue.retain(|change| {
-            !matches!(change, Change::Trim(_) | Change::Advise { to: Advice::Small, .. })
+        self.queue.retain(|change| match change {
+            Change::Trim(at) => self.space.block(*at).is_some_and(|block| block.ours),
+            _ => !matches!(change, Change::Advise { to: Advice::Small, .. }),
         });
         changes.into_iter().for_each(|change| self.queue.push_front(change));
     }

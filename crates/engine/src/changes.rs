@@ -215,7 +215,7 @@ impl Service {
             costs.time_collapses(collapses, process.space.pages.huge, cost, now);
         }
         let any_made = outcomes.iter().any(Result::is_ok);
-        match (trouble.or((stall > limit + SLOW).then_some(SkipReason::Slow)), failure) {
+        match (trouble.or((stall + aside > limit + SLOW).then_some(SkipReason::Slow)), failure) {
             (_, Some(Failure { cause, is_transient: true })) => {
                 process.report.note_transient(cause);
                 process.retry = now + CHECK.least;
@@ -226,7 +226,7 @@ impl Service {
             }
             (Some(reason), None) => {
                 process.report.held_up = Some(reason);
-                process.back_off(stall, now);
+                process.back_off(stall + aside, now);
             }
             (None, None) if any_made => (process.failures, process.report.obstacle) = (0, None),
             (None, None) if outcomes.is_empty() => process.back_off(Duration::ZERO, now),

@@ -90,7 +90,7 @@ impl Fill {
             _ => self.lead.len(),
         };
         if overtaken > 0 && left > 0 {
-            self.wanted = (2 * self.wanted).min((MAX_LEAD / size) as usize);
+            self.wanted = (2 * self.wanted).min((MAX_LEAD / size) as usize).max(self.wanted);
         }
         if let Some(pace) = (now - self.moved).checked_div((left + overtaken) as u32) {
             // A look that passes no lead may only be catching up with an old scan.
@@ -114,7 +114,10 @@ impl Fill {
     /// The blocks that the lead lacks, as far as they fit, and a plan calls them hot if `only_planned`.
     pub fn top_up(&self, space: &AddressSpace, room: Memory, only_planned: bool) -> Vec<Change> {
         let size = space.pages.huge;
-        let Some(vma) = space.vma(self.beyond(-1, size)) else { return Vec::new() };
+        let Some(vma) = space.vma(self.beyond(-1, size)).filter(|vma| vma.may_be_prefaulted())
+        else {
+            return Vec::new();
+        };
         let is_free =
             |&at: &Address| vma.range.inner(size).contains(at) && space.block(at).is_none();
         let is_wanted = |&at: &Address| {

@@ -8,7 +8,7 @@
 use crate::constants::{BATCH, FULL, MAX_FILLS, NEVER, RETRY_PROCESS};
 use crate::fill::Fill;
 use crate::process::{Process, Task};
-use crate::space::Vma;
+
 use crate::{Change, Memory, Outcome, Request};
 use pagefit_types::memory::{Advice, Content};
 use pagefit_types::{Address, Bytes};
@@ -22,10 +22,9 @@ impl Process {
         let resident = |at: Address| space.block(at).map_or(Bytes::ZERO, |block| block.resident);
         let growing = space.blocks.iter().filter(|block| block.filled == now && !block.huge);
         for (block, descending) in growing.flat_map(|block| [(block, false), (block, true)]) {
-            // Hints from a plan give the faults themselves the right size.
-            let is_open =
-                |vma: &&Vma| vma.is_open() && vma.sized.is_empty() && vma.history.advice.is_none();
-            let Some(vma) = space.vma(block.at).filter(is_open) else { continue };
+            let Some(vma) = space.vma(block.at).filter(|vma| vma.may_be_prefaulted()) else {
+                continue;
+            };
             let mut fill = Fill::new(block.at, descending, now);
             let is_full = block.resident == size;
             let [behind, here, ahead] =
@@ -62,6 +61,12 @@ impl Process {
         self.fills
             .iter()
             .any(|fill| !fill.lead.is_empty() && fill.pace.is_some_and(|pace| pace < BATCH))
+    }
+
+    /// Collapses can wait for such a fill, but not what gives memory back.
+    pub fn defers_changes(&self) -> bool {
+        self.is_filling_fast()
+            && self.queue.iter().all(|&change| self.cost_of(change) != Memory::NONE)
     }
 
     /// The fill that was looked at is the first.

@@ -191,7 +191,7 @@ pub enum Change {
     /// Map whole a huge page that a file or shared memory has already.
     Remap(Address),
     Split(Address),
-    /// Split a huge page of the kernel's, if a quarter of it is still zeros, which that frees.
+    /// Split a huge page, if a quarter of it is still zeros, which that frees.
     Trim(Address),
     /// Split a huge page that is only partly mapped, which frees the rest of it.
     SplitPartial(Address),

@@ -212,9 +212,7 @@ impl Service {
                     .min(process.sampler_due)
             }),
             // A burst of samples would go on for as long as the changes take.
-            Task::Change
-                if process.queue.is_empty() || is_bursting || process.is_filling_fast() =>
-            {
+            Task::Change if process.queue.is_empty() || is_bursting || process.defers_changes() => {
                 NEVER
             }
             Task::Change => {

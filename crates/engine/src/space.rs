@@ -51,6 +51,11 @@ impl Vma {
             .or(self.segment.and_then(|s| s.barred(huge)))
     }
 
+    /// Advice, or hints from a plan, give the faults themselves the right size.
+    pub fn may_be_prefaulted(&self) -> bool {
+        self.is_open() && self.sized.is_empty() && self.history.advice.is_none()
+    }
+
     /// Whether it is private, and the program has made no choice of pages for it.
     pub fn is_open(&self) -> bool {
         self.segment.is_none() && self.history.own_choice.is_none() && !self.is_unsuitable
@@ -192,21 +197,14 @@ impl AddressSpace {
         Some(result)
     }
 
-    /// Records memory that pagefit has added, which may be in a block that was empty.
-    pub fn charge(&mut self, at: Address, added: Bytes) {
+    /// Records a new huge page of pagefit's, which may be in a block that was empty.
+    pub fn made_huge(&mut self, at: Address, added: Bytes, now: Duration) {
         if let Err(i) = self.blocks.binary_search_by_key(&at, |b| b.at) {
             self.blocks.insert(i, Block { at, ..Block::default() });
         }
         let size = self.pages.huge;
         self.update(at, |block| {
-            (block.resident, block.added) = (size, (block.added + added).min(size))
-        });
-    }
-
-    /// Records a new huge page of pagefit's.
-    pub fn made_huge(&mut self, at: Address, added: Bytes, now: Duration) {
-        self.charge(at, added);
-        self.update(at, |block| {
+            (block.resident, block.added) = (size, (block.added + added).min(size));
             (block.huge, block.ours, block.was_copied, block.skipped) = (true, true, false, None);
             (block.sampled, block.inspections, block.was_held_back) = (now, 0, false);
             block.next_inspection = now + RETRY_BLOCK;

@@ -118,13 +118,13 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Makes pages resident, with their content as it is.
-    pub fn prefault(&mut self, pages: Range) {
-        // The kernel pins at least this much before it tries to copy.
-        const PINNED: Bytes = Bytes::mib(2);
-        let task = self.backend.helper().and_then(Helper::id).unwrap_or(self.process.pid());
-        for at in pages.steps(PINNED).take_while(|_| self.process.is_current()) {
-            prefault(task, Range::at(at, PINNED).intersect(pages));
+    /// Makes one page resident, with its content as it is.
+    pub fn prefault(&mut self, page: Range) {
+        if self.process.is_current() {
+            prefault(
+                self.backend.helper().and_then(Helper::id).unwrap_or(self.process.pid()),
+                page,
+            );
         }
     }
 

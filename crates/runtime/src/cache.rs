@@ -18,7 +18,8 @@ pub fn folder() -> Option<PathBuf> {
         path.is_absolute() && (user != 0 || owner == Some(0))
     };
     let named = |name: &str| std::env::var_os(name).map(PathBuf::from).filter(is_own);
-    let in_home = || Some(named("HOME").or_else(|| home(user))?.join(".cache"));
+    let in_home =
+        || Some(named("HOME").filter(|home| home.is_dir()).or_else(|| home(user))?.join(".cache"));
     Some(named("XDG_CACHE_HOME").or_else(in_home)?.join("pagefit"))
 }
 

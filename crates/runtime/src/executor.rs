@@ -5,6 +5,7 @@ use crate::guard::{Facts, Guard};
 use crate::journal::Journal;
 use crate::standing_hints::Hints;
 use crate::target::Target;
+use crate::warming::LARGEST_WARMED;
 use pagefit_engine::{Change, Failure, Outcome, Reply};
 use pagefit_linux::backend::Batch;
 use pagefit_linux::maps::Mapping;
@@ -265,7 +266,9 @@ impl Target {
         let (checks, began) = (own_cpu_time() - cpu, Instant::now());
         // Without a journal, the time is that of a launched program, which has other work waiting.
         let most_aside = if self.journals.is_some() { WARMING } else { limit };
-        let may_warm = limit <= WARMING && facts.headroom > self.pages.huge * 2;
+        let may_warm = limit <= WARMING
+            && self.pages.huge <= LARGEST_WARMED
+            && facts.headroom > self.pages.huge * 2;
         let mut executor = Executor {
             process: &self.process,
             batch: self.backend.batch(&self.process),

@@ -1,6 +1,10 @@
 //! Knows whether new huge pages are slow to come, as where a VM's host must first back each one.
 
+use pagefit_types::Bytes;
 use std::time::Duration;
+
+/// For a moment a warmed page is memory that no budget counts, so none is larger than this.
+pub const LARGEST_WARMED: Bytes = Bytes::mib(2);
 
 /// Making a huge page of backed memory takes half of this, and of unbacked memory twice it or more.
 const SLOW: Duration = Duration::from_millis(1);

@@ -4,8 +4,8 @@ use crate::host::*;
 use crate::machine::*;
 use crate::tuning::{capped, with_budget};
 use pagefit_engine::*;
-use pagefit_types::Bytes;
 use pagefit_types::memory::{Advice, SkipReason};
+use pagefit_types::{Bytes, Range};
 
 fn filled(settings: Settings, shape: impl FnOnce(&mut Host, &mut Fill)) -> Host {
     let mut host = Host::new(1);
@@ -160,4 +160,30 @@ fn where_only_advice_brings_large_pages_a_mapping_that_fills_gets_it() {
         (host.regions[0].advice, host.regions[1].advice, host.changes().count()),
         (None, Some(Advice::Large), 1)
     );
+}
+
+#[test]
+fn a_fast_fill_does_not_hold_up_the_split_of_what_is_freed_behind_it() {
+    let mut host = Host::new(1);
+    host.map(1, 8, FULL, 0.0);
+    let table = host.map(1, 256, 0, 0.0);
+    host.regions[table].fill = Some(Fill::new(host.now));
+    host.add(0, with_budget(Bytes::mib(16), run()));
+    host.run(ms(150));
+    assert!(host.regions[1].huge_in(0..40) > 25 && host.regions[1].fill.is_some());
+    host.regions[1].free(0..40, 1);
+    host.run(ms(50));
+    assert!(host.regions[1].fill.is_some());
+    assert!(host.regions[1].blocks.iter().all(|block| !block.is_partial));
+}
+
+#[test]
+fn a_fill_does_not_go_on_into_shared_memory() {
+    let host = filled(with_budget(Bytes::mib(16), run()), |host, _| {
+        let next = host.map(1, 16, 0, 0.0);
+        host.regions[next].range = Range::at(host.regions[1].range.end, PAGES.huge * 16);
+        host.regions[next].share();
+        host.regions[next].touch(0, 1, false);
+    });
+    assert!(host.regions[1].huge() > 240 && host.regions[2].huge() == 0);
 }

@@ -44,7 +44,7 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let history = (!options.no_history).then(|| History::of(&options.command)).flatten();
     settings.earlier = history.as_ref().and_then(History::load);
     // Such a program is known to be large, and the probes are quickest before it is busy.
-    if plan.is_some() || settings.earlier.is_some() {
+    if plan.is_some() || settings.earlier.is_some_and(|run| run.gain > 0.0) {
         runtime.capabilities();
     }
     let id =

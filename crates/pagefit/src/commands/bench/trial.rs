@@ -121,7 +121,7 @@ impl<'a> Runner<'a> {
             }
             Variant::Pagefit => {
                 command = Command::new(std::env::current_exe()?);
-                command.args(["run", "--quiet"]);
+                command.args(["run", "--quiet", "--no-history"]);
                 command.args(
                     options.plan.iter().flat_map(|plan| ["--plan".as_ref(), plan.as_os_str()]),
                 );
