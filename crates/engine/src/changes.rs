@@ -214,8 +214,11 @@ impl Service {
         if collapses > 0 && collapses == outcomes.len() {
             costs.time_collapses(collapses, process.space.pages.huge, cost, now);
         }
+        // Only a new huge page can wait for compaction, in its warming or in its collapse.
+        let is_slow = stall.max(aside) > limit + SLOW
+            && changes.iter().take(outcomes.len()).any(|&c| process.cost_of(c) != Memory::NONE);
         let any_made = outcomes.iter().any(Result::is_ok);
-        match (trouble.or((stall + aside > limit + SLOW).then_some(SkipReason::Slow)), failure) {
+        match (trouble.or(is_slow.then_some(SkipReason::Slow)), failure) {
             (_, Some(Failure { cause, is_transient: true })) => {
                 process.report.note_transient(cause);
                 process.retry = now + CHECK.least;
