@@ -1,4 +1,4 @@
-"""What the model expects of 2 MiB pages, for programs whose gain `make bench` measures."""
+"""What the model expects of 2 MiB pages, for four real programs."""
 
 import tempfile
 from collections import Counter
@@ -16,7 +16,7 @@ REDIS_LOOP = """while true do local keys = {}
     for i = 1, 50 do keys[i] = string.format("key:%d", math.random(5000000) - 1) end
     redis.call("exists", unpack(keys)) end"""
 # The arguments of `generate`, and a script that sets `pid` and returns when the main loop runs.
-# The inputs are those of bench/workloads.py.
+# The inputs come from bench/programs/generate.c.
 PROGRAMS = {
     "liblinear": (
         "svm 460000",

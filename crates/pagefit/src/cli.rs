@@ -132,7 +132,8 @@ pub struct Output {
 
 #[derive(Args, Clone, Copy)]
 pub struct Budgets {
-    /// The most resident memory that pagefit may add, as a size or a percentage [default: 2%]
+    /// The most resident memory that pagefit may add, as a size or a percentage
+    /// [default: 2%, and for `run` up to 6 MiB ahead of a fill]
     #[arg(long, value_name = "SIZE")]
     pub budget: Option<Budget>,
     /// The most memory to put in large pages, as a size or a percentage [default: no cap]
