@@ -86,10 +86,10 @@ class Hints(GuestTest):
             printf 'interval = "1s"\\nstall_limit = "250ms"\\nlisten = "off"\\n' >settings
             mkdir -m 700 state
             pagefit daemon --config settings --state state >log 2>&1 &
-            for _ in $(seq 90); do has 33554432 && break || sleep 1; done; look tuned
+            for _ in $(seq 60); do has 33554432 && break || sleep 1; done; look tuned
             echo 'others = "ignore"' >>settings; kill -HUP $!
             for _ in $(seq 60); do grep -q left log && break || sleep 1; done
-            settle; look left; echo == log; cat log
+            sleep 1; look left; echo == log; cat log
         """)
         self.assertIn(HUGE_GROUP, sizes(seen["tuned"]), seen["log"])
         self.assertIn("left, since its settings have changed", seen["log"])

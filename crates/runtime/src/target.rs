@@ -75,9 +75,7 @@ impl Target {
             guard: Guard::new(capabilities, is_trusted),
             alarms: Alarms::default(),
             warming: Warming::default(),
-            hints: (capabilities.hints && is_trusted)
-                .then(|| Hints::open(&process, pages))
-                .flatten(),
+            hints: capabilities.hints.then(|| Hints::open(&process, pages)).flatten(),
             journals: None,
             scanned: Vec::new(),
             layout: Layout::default(),
