@@ -1,5 +1,5 @@
 # A parallel build of many short compiles.
-all: $(addsuffix .s,$(addprefix copy,1 2 3 4 5 6 7 8))
+all: 1 2 3 4 5 6 7 8
 
-%.s:
+1 2 3 4 5 6 7 8:
 	@cc -O2 -S -o /dev/null sources/generate.c

@@ -138,7 +138,7 @@ pub const RETRY_PROCESS: Rest = Rest::new(100, 20);
 /// The most memory that is prefaulted ahead of a fill, and the most fills that are followed.
 pub const MAX_LEAD: Bytes = Bytes::mib(64);
 pub const MAX_FILLS: usize = 16;
-/// A fill that has passed its lead is looked for in this many blocks.
+/// A fill that has passed its lead is looked for in this many blocks at a time.
 pub const LOOK_AHEAD: i64 = 8;
 /// A fill has ended when it has not moved for the time of this many blocks.
 pub const STALLED: u32 = 8;

@@ -75,16 +75,10 @@ impl Fill {
             .collect()
     }
 
-    /// Takes what those pages hold. Returns the blocks of data that the program has left, or None if
-    /// the fill is lost among memory that is in use.
-    pub fn observe(
-        &mut self,
-        seen: &[Content],
-        size: Bytes,
-        now: Duration,
-    ) -> Option<Vec<Address>> {
-        let (in_lead, beyond) = seen.split_at_checked(self.lead.len())?;
-        let overtaken = beyond.iter().position(|&content| content == Content::Absent)?;
+    /// Takes what those pages hold. Returns the blocks of data that the program has left.
+    pub fn observe(&mut self, seen: &[Content], size: Bytes, now: Duration) -> Vec<Address> {
+        let (in_lead, beyond) = seen.split_at(self.lead.len().min(seen.len()));
+        let overtaken = beyond.iter().take_while(|&&content| content != Content::Absent).count();
         let left = match overtaken {
             0 => in_lead.iter().rposition(|&content| content == Content::Data).unwrap_or(0),
             _ => self.lead.len(),
@@ -96,10 +90,12 @@ impl Fill {
             // A look that passes no lead may only be catching up with an old scan.
             (self.moved, self.pace) = (now, if left > 0 { Some(pace) } else { self.pace });
         }
-        self.writes_data |= seen[..self.lead.len() + overtaken].contains(&Content::Data);
-        (self.next, self.look) = (self.beyond(overtaken as i64, size), None);
+        self.writes_data |= seen[..in_lead.len() + overtaken].contains(&Content::Data);
+        // It may be further on still, as after a long scan.
+        let look = (overtaken as i64 == LOOK_AHEAD).then_some(now);
+        (self.next, self.look) = (self.beyond(overtaken as i64, size), look);
         let left = self.lead.drain(..left).zip(in_lead);
-        Some(left.filter(|(_, content)| **content == Content::Data).map(|(at, _)| at).collect())
+        left.filter(|(_, content)| **content == Content::Data).map(|(at, _)| at).collect()
     }
 
     /// Takes what became of prefaulting `next`. Returns whether to go on.

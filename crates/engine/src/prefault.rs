@@ -71,11 +71,12 @@ impl Process {
 
     /// The fill that was looked at is the first.
     pub fn observe_entrances(&mut self, seen: &[Content], now: Duration) {
-        let size = self.space.pages.huge;
-        match self.fills.first_mut().map(|fill| fill.observe(seen, size, now)) {
-            Some(Some(left)) => self.passed.extend(left),
-            Some(None) => self.passed.extend(self.fills.remove(0).lead),
-            None => {}
+        let Some(fill) = self.fills.first_mut() else { return };
+        self.passed.extend(fill.observe(seen, self.space.pages.huge, now));
+        // A search ends where it runs into memory that was in use before.
+        let is_new = self.space.vma(fill.next).is_some() && self.space.block(fill.next).is_none();
+        if fill.look.is_some() && !is_new {
+            self.fills.remove(0);
         }
     }
 

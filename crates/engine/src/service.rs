@@ -215,6 +215,14 @@ impl Service {
             Task::Change if process.queue.is_empty() || is_bursting || process.defers_changes() => {
                 NEVER
             }
+            // The kernel would join again what is split while hints stand.
+            Task::Change
+                if self.standing.leaving.is_some()
+                    && process.abilities.hints
+                    && process.hints.any_stands =>
+            {
+                NEVER
+            }
             Task::Change => {
                 process.retry.max(self.throttle.next).max(self.planned.unwrap_or_default())
             }

@@ -218,7 +218,11 @@ impl Executor<'_> {
                     .split(Range::at(at, pages.base))?
                     .then_some(())
                     .ok_or(SkipReason::Busy)?;
-                after_split(process, pages, at)?
+                match after_split(process, pages, at)? {
+                    // A block that the pagefit kernel is moving looks empty, and comes back huge.
+                    Bytes::ZERO if self.hints.is_some() => Err(SkipReason::Busy)?,
+                    resident => resident,
+                }
             }
             Change::SplitPartial(at) if is_forked(process, pages, at) => Err(SkipReason::Shared)?,
             Change::SplitPartial(at) => {

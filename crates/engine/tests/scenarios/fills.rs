@@ -187,3 +187,13 @@ fn a_fill_does_not_go_on_into_shared_memory() {
     });
     assert!(host.regions[1].huge() > 240 && host.regions[2].huge() == 0);
 }
+
+#[test]
+fn a_fill_that_has_moved_far_since_the_scan_that_found_it_is_caught_up_with() {
+    let mut host = Host::new(1);
+    let table = host.map(1, 4096, 0, 0.0);
+    (host.regions[table].fill, host.scan_delay) = (Some(Fill::new(host.now)), ms(40));
+    host.add(0, with_budget(Bytes::mib(64), run()));
+    host.run(secs(2));
+    assert!(host.regions[table].huge() > 700, "{}", host.regions[table].huge());
+}

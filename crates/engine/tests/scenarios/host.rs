@@ -36,6 +36,8 @@ pub struct Host {
     /// The chance that a change fails, and the most that an answer is late.
     pub flakiness: f64,
     pub delay: Duration,
+    /// How late the answer to a scan is, after the page tables were read.
+    pub scan_delay: Duration,
     /// It gets no answers.
     pub hung: Option<ServiceId>,
     /// Whether the machine is short of huge pages.
@@ -74,6 +76,7 @@ impl Host {
             has_sampler: true,
             is_logging: true,
             tries: 0,
+            scan_delay: Duration::ZERO,
             is_crowded: false,
             warming_time: Duration::ZERO,
             now,
@@ -329,7 +332,11 @@ impl Host {
                     journal,
                 };
             }
-            Request::Scan { skip, code, .. } => return Reply::Scanned(self.scan(pid, &skip, code)),
+            Request::Scan { skip, code, .. } => {
+                let scan = self.scan(pid, &skip, code);
+                self.now += self.scan_delay;
+                return Reply::Scanned(scan);
+            }
             Request::Sample { slowdown, code } => {
                 return Reply::Sampled(self.sample(pid, slowdown, code));
             }
