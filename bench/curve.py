@@ -12,7 +12,7 @@ from report import change, header, row
 from run import run_round, stage
 from workloads import FIRST_RUN
 
-PROGRAM = "./pattern skewed 750 300"
+PROGRAM = "./pattern skewed 750 150"
 SHARES = (10, 25, 50, 100)
 TOLD = "env LD_PRELOAD=$PWD/partial.so PATTERN_RANGES=hot.txt PARTIAL_PERCENT="
 

@@ -58,7 +58,11 @@ pub fn calibrate(pages: PageSizes) -> Option<Calibration> {
             let collapse = median((0..half).step_by(huge).map(collapse).collect::<Option<_>>()?);
             let (large, small) =
                 std::slice::from_raw_parts(start.cast(), half / 4).split_at(half / 8);
-            let removed = SIZES.map(|size| (size, removed(small, large, size))).into();
+            // These reads leave the page tables in the cache, where a real program pushes them out. So
+            // they give a lower bound, which can raise the usual share but not lower it.
+            let usual = |size| Calibration::default().removed(size);
+            let removed =
+                SIZES.map(|size| (size, removed(small, large, size).max(usual(size)))).into();
             Some(Calibration {
                 removed,
                 collapse: collapse * Bytes::mib(1024).share_of(pages.huge),
