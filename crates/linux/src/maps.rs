@@ -112,14 +112,12 @@ impl Mapping {
             && (self.name.is_empty() || self.name == "[heap]" || self.name.starts_with("[anon:"))
     }
 
-    /// Thread libraries put a small guard under each stack. One of glibc's arenas can lie above
-    /// another's small unused tail, but those are aligned to 64 MiB.
+    /// Thread libraries put a small guard under each stack. Other memory can lie above one too.
     pub fn is_stack_above(&self, below: &Self) -> bool {
         below.range.end == self.range.start
             && &below.permissions == b"---p"
             && below.range.size() <= Bytes::kib(64)
             && self.range.size() <= Bytes::mib(256)
-            && self.range.start.align_down(Bytes::mib(64)) != self.range.start
     }
 }
 
@@ -196,7 +194,7 @@ mod tests {
 01000000-02000000 rw-p 00000000 00:00 0 [heap]
 7f0000100000-7f0000101000 ---p 00000000 00:00 0 
 7f0000101000-7f0000901000 rw-p 00000000 00:00 0 
-7f0003fff000-7f0004000000 ---p 00000000 00:00 0 
+7f0003f00000-7f0004000000 ---p 00000000 00:00 0 
 7f0004000000-7f0005000000 rw-p 00000000 00:00 0 
 7f1000000000-7f1001000000 rw-s 00000000 08:01 9 /var/data
 7ff000000000-7ff001000000 rw-p 00000000 00:00 0 [stack]

@@ -187,6 +187,7 @@ impl Service {
         let measures = is_first
             && self.members.len() > 1
             && matches!(self.tree, Tree::Below(_) | Tree::Admitted(_));
+        let before = self.members.len();
         self.members.retain(|&pid, Member { dir, usage, target, .. }| {
             let Ok(anonymous) = dir.anonymous() else { return false };
             let was_resized = std::mem::replace(&mut usage.anonymous, anonymous) != anonymous;
@@ -209,6 +210,8 @@ impl Service {
             }
             anonymous > Bytes::ZERO || dir.stat().is_some_and(|stat| stat.state != 'Z')
         });
+        // A process looks as if it had ended while another of its threads calls `exec`.
+        self.newest_pid.take_if(|_| self.members.len() < before);
         (
             self.members.values().map(|member| member.usage).collect(),
             extras.segments.then(|| self.segments()),
