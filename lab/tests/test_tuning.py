@@ -78,6 +78,7 @@ class Hints(GuestTest):
         self.assertEqual(sizes(seen["applied"])[HUGE_PAGE], HUGE_PAGE)
         self.assertLessEqual(max(sizes(seen["undone"])), SMALL_GROUP)
 
+    @only_in_full
     def test_the_daemon_gives_hints_and_takes_them_back(self):
         seen = self.output("""
             workload uniform 128 w &
@@ -85,7 +86,7 @@ class Hints(GuestTest):
             has() { lab-ask pages process $pid | grep -qE " ($1)( |$)"; }
             printf 'interval = "1s"\\nstall_limit = "250ms"\\nlisten = "off"\\n' >settings
             mkdir -m 700 state
-            pagefit daemon --config settings --state state >log 2>&1 &
+            pagefit daemon -v --config settings --state state >log 2>&1 &
             for _ in $(seq 60); do has 33554432 && break || sleep 1; done; look tuned
             echo 'others = "ignore"' >>settings; kill -HUP $!
             for _ in $(seq 60); do grep -q left log && break || sleep 1; done
@@ -93,7 +94,7 @@ class Hints(GuestTest):
         """)
         self.assertIn(HUGE_GROUP, sizes(seen["tuned"]), seen["log"])
         self.assertIn("left, since its settings have changed", seen["log"])
-        self.assertLessEqual(max(sizes(seen["left"])), SMALL_GROUP)
+        self.assertLessEqual(max(sizes(seen["left"])), SMALL_GROUP, seen["log"])
 
     @only_in_full
     def test_run_hints_what_is_hot_and_then_by_its_plan(self):

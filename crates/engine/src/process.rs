@@ -257,6 +257,8 @@ impl Process {
         let found = self.space.observe(&mut scan, now);
         self.leads.clear();
         self.resume(&scan, now);
+        // The kernel may take long to move a hinted block, which is still pagefit's when it is back.
+        self.hints.expected.extend(found.partly_mapped.iter().filter(|_| self.hints.any_stands));
         self.note_promotions(now);
         let partly_mapped = self.partly_mapped.drain(..).chain(found.partly_mapped);
         self.queue.extend(partly_mapped.filter(|_| self.abilities.split).map(Change::SplitPartial));
