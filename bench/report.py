@@ -13,7 +13,6 @@ from workloads import PAGEFIT, PEERS, WORKLOADS
 
 class Trial(TypedDict):
     seconds: float
-    cpu_seconds: float
     peak_kib: int
     checksum: int
 
@@ -23,7 +22,7 @@ Round = dict[str, Trial]
 Results = dict[str, list[Round]]
 # A figure of several programs together.
 Overall = Callable[[list[list[Round]]], float]
-Figure = Literal["seconds", "cpu_seconds", "peak_kib"]
+Figure = Literal["seconds", "peak_kib"]
 
 # Student's t at 97.5%, by degrees of freedom. The nearest entry below is used.
 T_TABLE = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05}

@@ -64,14 +64,13 @@ def shell(command: str, folder: Path, user: str = NOBODY) -> bytes:
 def measure(command: str, folder: Path) -> Trial:
     """The peak is the kernel's high-water mark for the command's largest process."""
     began = time.monotonic()
-    shell(f"/usr/bin/time -o usage -f '%M %U %S' {command} >output", folder)
+    shell(f"/usr/bin/time -o usage -f %M {command} >output", folder)
     seconds = time.monotonic() - began
-    peak, user, system = (folder / "usage").read_text().split()
+    peak = (folder / "usage").read_text()
     # The second line of H2's answer holds its own timing.
     lines = (line for line in (folder / "output").read_bytes().splitlines() if b" ms)" not in line)
     return Trial(
         seconds=seconds,
-        cpu_seconds=float(user) + float(system),
         peak_kib=int(peak),
         checksum=zlib.crc32(b"".join(lines)),
     )

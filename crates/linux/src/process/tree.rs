@@ -55,14 +55,18 @@ pub fn descendants(root: &Path, ancestor: Pid) -> Vec<ProcDir> {
 
 /// Changes whenever a process or a thread starts, which makes it a cheap cue to look for them.
 pub fn newest_pid(root: &Path) -> Option<Pid> {
-    let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
-    text.split_whitespace().last()?.parse().ok().map(Pid)
+    load_field(root, 5).map(Pid)
 }
 
 /// The tasks that are on a core or waiting for one, with the caller.
 pub fn runnable(root: &Path) -> Option<usize> {
+    load_field(root, 3)
+}
+
+/// The fields of `loadavg` are three averages, the runnable tasks, all tasks, and the newest pid.
+fn load_field<T: std::str::FromStr>(root: &Path, index: usize) -> Option<T> {
     let text = std::fs::read_to_string(root.join("proc/loadavg")).ok()?;
-    text.split([' ', '/']).nth(3)?.parse().ok()
+    text.trim_end().split([' ', '/']).nth(index)?.parse().ok()
 }
 
 #[cfg(test)]
