@@ -17,7 +17,7 @@ from statistics import fmean, geometric_mean
 
 from report import change, header, mean, row
 from run import run_round, shell, stage
-from servers import TURN, Dictionary, PostgresLookups, Redis, Server
+from servers import TURN, Dictionary, PostgresLookups, Redis, Server, cpu_seconds
 from services import Turns, interval
 
 VARIANTS = ("default", "everywhere", "daemon")
@@ -47,10 +47,6 @@ def daemon(folder: Path, config: str) -> Iterator[Path]:
         process.terminate()
         if process.wait():
             raise SystemExit((folder / "daemon.log").read_text())
-
-
-def cpu_seconds(proc: Path) -> float:
-    return sum(int(p.read_text().split()[0]) for p in proc.glob("task/*/schedstat")) / 1e9
 
 
 def mib(proc: Path, field: str) -> float:

@@ -17,6 +17,10 @@ from workloads import VARIANTS
 TURN = 0.5
 
 
+def cpu_seconds(proc: Path) -> float:
+    return sum(int(p.read_text().split()[0]) for p in proc.glob("task/*/schedstat")) / 1e9
+
+
 def family(root: int) -> list[int]:
     pids = [root]
     for pid in pids:

@@ -18,7 +18,7 @@ from statistics import fmean, geometric_mean
 
 from report import header, row
 from run import stage
-from servers import Postgres, PostgresLookups, Redis, Server, Turn
+from servers import Postgres, PostgresLookups, Redis, Server, Turn, cpu_seconds
 
 # A minute of load, since two servers take turns meanwhile.
 DEADLINE = 120
@@ -40,10 +40,10 @@ class Trial:
     cpu: float
 
 
-def cpu_seconds(process: subprocess.Popen[bytes]) -> float:
+def tuner_seconds(process: subprocess.Popen[bytes]) -> float:
     if process.poll() is not None:
         sys.exit(f"failed: {process.args!r}")
-    return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) / 1e9
+    return cpu_seconds(Path(f"/proc/{process.pid}"))
 
 
 def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> Trial:
@@ -77,10 +77,10 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
             take_turns(names)
         while is_tuning():
             take_turns(["attach"])
-        cpu, seconds = cpu_seconds(tuner), time.monotonic()
+        cpu, seconds = tuner_seconds(tuner), time.monotonic()
         for _ in range(MEASURED):
             take_turns(["attach"])
-        cpu = (cpu_seconds(tuner) - cpu) / (time.monotonic() - seconds)
+        cpu = (tuner_seconds(tuner) - cpu) / (time.monotonic() - seconds)
         print(f"{kind.__name__}: MiB huge by turn:", *sizes[::4], file=sys.stderr)
         turns = {name: server.turns() for name, server in servers.items()}
         later = {name: own[0 if name == "everywhere" else first :] for name, own in turns.items()}
