@@ -116,7 +116,7 @@ impl Journals {
 
     /// It differs for a later process with the same pid, and after an `exec`.
     fn name(&self, process: &ProcDir) -> Option<String> {
-        let stat = process.stat().filter(|stat| stat.state != 'Z')?;
+        let stat = process.stat().filter(|_| !process.has_ended())?;
         Some(format!(
             "{}{}-{}-{:x}",
             self.namespace,

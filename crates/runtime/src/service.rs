@@ -60,8 +60,9 @@ pub struct Service {
     pub(crate) tunes_code: bool,
     pub delegation: Option<Delegation>,
     members: BTreeMap<Pid, Member>,
-    /// It changes whenever the machine starts a process or a thread.
-    newest_pid: Option<Pid>,
+    /// It changes whenever the machine starts a process or a thread. /proc lists that a moment
+    /// later, so this is as of the last two looks.
+    newest_pid: [Option<Pid>; 2],
     has_polled: bool,
 }
 
@@ -140,7 +141,9 @@ impl Service {
 
     fn discover(&mut self) {
         let newest = process::newest_pid(root());
-        if std::mem::replace(&mut self.newest_pid, newest) == newest && newest.is_some() {
+        let [before, last] = self.newest_pid;
+        self.newest_pid = [last, newest];
+        if before == newest && newest.is_some() {
             return;
         }
         let found = match &mut self.tree {
@@ -187,9 +190,8 @@ impl Service {
         let measures = is_first
             && self.members.len() > 1
             && matches!(self.tree, Tree::Below(_) | Tree::Admitted(_));
-        let before = self.members.len();
         self.members.retain(|&pid, Member { dir, usage, target, .. }| {
-            let Ok(anonymous) = dir.anonymous() else { return false };
+            let anonymous = dir.anonymous().unwrap_or_default();
             let was_resized = std::mem::replace(&mut usage.anonymous, anonymous) != anonymous;
             usage.is_replaced = target.take_if(|target| !target.process.is_current()).is_some();
             let proportional =
@@ -208,10 +210,8 @@ impl Service {
                     .into_iter()
                     .for_each(|target| target.alarms.update(was_resized, &target.backend.threads));
             }
-            anonymous > Bytes::ZERO || dir.stat().is_some_and(|stat| stat.state != 'Z')
+            anonymous > Bytes::ZERO || !dir.has_ended()
         });
-        // A process looks as if it had ended while another of its threads calls `exec`.
-        self.newest_pid.take_if(|_| self.members.len() < before);
         (
             self.members.values().map(|member| member.usage).collect(),
             extras.segments.then(|| self.segments()),

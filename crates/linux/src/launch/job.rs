@@ -141,7 +141,7 @@ impl Job {
             match signals::wait(None, PEEK).ok().flatten() {
                 Some((pid, Status::Trapped(stop))) => match &mut self.wrappers {
                     Some(wrappers) if !remote::is_stray(pid) => wrappers.resume(pid, stop),
-                    _ => remote::detach(pid, stop),
+                    _ => _ = remote::detach(pid, stop),
                 },
                 Some((pid, status)) if pid == self.program.pid => return Some(Some(status)),
                 Some((pid, _)) => {

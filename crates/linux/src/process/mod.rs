@@ -168,9 +168,11 @@ impl ProcDir {
         })
     }
 
-    /// Whether all its threads have exited.
+    /// Whether all its threads have exited, or it is only a helper. A thread that calls `exec` ends
+    /// the main thread and then takes its place, and a file that is opened just then cannot be read.
     pub fn has_ended(&self) -> bool {
-        self.stat().is_none_or(|stat| stat.state == 'Z' && self.threads().len() <= 1)
+        let is_over = |stat: Stat| stat.state == 'Z' && (stat.threads == 1 || stat.name == HELPER);
+        self.stat().or_else(|| self.stat()).is_none_or(is_over)
     }
 
     pub(crate) fn is_stopped(&self) -> bool {

@@ -81,6 +81,19 @@ mod tests {
     }
 
     #[test]
+    fn a_process_has_not_ended_while_a_thread_takes_the_place_of_its_main_one() {
+        let root = tempfile::tempdir().unwrap();
+        add(root.path(), 5, 1, "a");
+        let process = ProcDir::open(root.path(), Pid(5)).unwrap();
+        // The kernel counts no threads for a task that it has just released.
+        for (threads, has_ended) in [(2, false), (0, false), (1, true)] {
+            let stat = format!("5 (a) Z 1 1 1 0 -1 0 0 0 0 0 30 20 0 0 20 0 {threads}\n");
+            std::fs::write(root.path().join("proc/5/stat"), stat).unwrap();
+            assert_eq!(process.has_ended(), has_ended);
+        }
+    }
+
+    #[test]
     fn descendants_are_found_without_children_files_and_despite_odd_names() {
         let root = tempfile::tempdir().unwrap();
         for (pid, parent, name) in

@@ -123,9 +123,9 @@ fn is_job_control(stop: i32) -> bool {
     [libc::SIGSTOP, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU].contains(&(stop & 0xff))
 }
 
-/// Lets a thread go from `stop`, with that signal.
-pub(crate) fn detach(thread: Pid, stop: i32) {
-    _ = request(libc::PTRACE_DETACH as _, thread, 0, signal_of(stop));
+/// Lets a thread go from `stop`, with that signal. It fails if the thread has been killed since.
+pub(crate) fn detach(thread: Pid, stop: i32) -> bool {
+    request(libc::PTRACE_DETACH as _, thread, 0, signal_of(stop)).is_ok()
 }
 
 /// What a system call returned.
@@ -172,10 +172,7 @@ fn next_stop(task: Pid, options: i32, mut is_lost: impl FnMut() -> bool) -> Opti
 pub fn release_strays() {
     let is_awaited = |&thread: &Pid| match signals::wait(Some(thread), PEEK) {
         Ok(None) => true,
-        Ok(Some((_, Status::Trapped(stop)))) => {
-            detach(thread, stop);
-            false
-        }
+        Ok(Some((_, Status::Trapped(stop)))) => !detach(thread, stop),
         _ => false,
     };
     STRAYS.with_borrow_mut(|strays| strays.retain(is_awaited));
@@ -288,7 +285,8 @@ impl<'a> Paused<'a> {
                 _ => RemoteError::Denied,
             });
         }
-        request(libc::PTRACE_INTERRUPT as _, thread, 0, 0)?;
+        // This fails if the thread has called `exec` since, which the wait sees to.
+        _ = request(libc::PTRACE_INTERRUPT as _, thread, 0, 0);
         paused.wait(INTERRUPTED)?;
         if !process.is_current()
             || process.dir.file(&format!("task/{thread}"), rustix::fs::OFlags::PATH).is_err()
@@ -308,6 +306,7 @@ impl<'a> Paused<'a> {
         // A thread that calls `exec` takes over its leader's id.
         if signals::wait(Some(self.thread), PEEK).is_err() && self.thread != self.process.pid() {
             self.thread = self.process.pid();
+            _ = request(libc::PTRACE_INTERRUPT as _, self.thread, 0, 0);
             found = next_stop(self.thread, libc::WNOWAIT, || self.is_lost());
         }
         match found {
@@ -320,6 +319,7 @@ impl<'a> Paused<'a> {
                 _ = signals::wait(Some(self.thread), libc::WEXITED | libc::WNOHANG)
             }
             Some(_) => {}
+            None if self.is_lost() => {}
             None => STRAYS.with_borrow_mut(|strays| strays.push(self.thread)),
         }
         (self.stop, self.diverted) = (None, None);
@@ -369,21 +369,17 @@ impl<'a> Paused<'a> {
     }
 
     /// Whether a thread still needs the stub as it is: its pagefit was killed, or is still at work.
-    fn is_stub_in_use(&self, own_ip: Address, access: Access) -> bool {
+    fn is_stub_in_use(&self, own_ip: Address) -> bool {
         let Some((thread, stub)) = arch::Diversion::user(self.process, self.stubs) else {
             return false;
         };
         let Ok(call) = self.process.dir.text(&format!("task/{thread}/syscall")) else {
             return false;
         };
-        // The last word is where a thread waits. One that runs must be paused to tell.
-        let ip = match call.split_whitespace().last() {
-            _ if thread == self.thread => Some(own_ip),
-            Some("running") => {
-                Paused::new(self.process, thread, access).ok().and_then(|p| Some(p.saved?.ip()))
-            }
-            word => word.and_then(|word| word.parse().ok()),
-        };
+        // The last word is where a thread waits. One that runs tells only in its own turn, since an
+        // attach while this one is paused could wait for ever behind an `exec`.
+        let waits_at = || call.split_whitespace().last()?.parse().ok();
+        let ip = if thread == self.thread { Some(own_ip) } else { waits_at() };
         ip.is_none_or(|ip| stub.contains(ip))
     }
 
@@ -398,7 +394,7 @@ impl<'a> Paused<'a> {
             return Err(RemoteError::Filtered);
         } else if self.process.dir.is_frozen()
             || self.is_in_critical_section(saved.ip())
-            || self.is_stub_in_use(saved.ip(), access)
+            || self.is_stub_in_use(saved.ip())
         {
             return Err(RemoteError::NotNow);
         }
@@ -439,8 +435,10 @@ impl Drop for Paused<'_> {
             // If this fails the stub does the same.
             _ = diversion.undo(self.thread);
         }
-        if let Some(stop) = self.stop {
-            detach(self.thread, stop);
+        // A thread that another's `exec` has killed stops once more. The `exec` waits for it, and
+        // the next attach would wait for the `exec`.
+        while let Some(stop) = self.stop.filter(|&stop| !detach(self.thread, stop)) {
+            _ = self.wait(stop);
         }
     }
 }

@@ -115,7 +115,16 @@ impl Threads {
         access: Access,
     ) -> Result<Paused<'a>, RemoteError> {
         let mut outcome = Err(RemoteError::NotNow);
-        for thread in self.callers(process) {
+        // Only the thread that a killed pagefit left in the stub can show that it is out again.
+        let user = access.stubs.and_then(|stubs| arch::Diversion::user(process, stubs));
+        let mut callers = self.callers(process);
+        let is_running =
+            |thread: &Pid| process.dir.thread_stat(*thread).is_some_and(|s| s.state == 'R');
+        callers.extend(
+            user.map(|(thread, _)| thread)
+                .filter(|t| is_running(t) && self.stays_quiet(process, *t)),
+        );
+        for thread in callers {
             outcome = Paused::new(process, thread, access)
                 .and_then(|mut paused| paused.divert(access).map(|()| paused));
             if outcome.is_ok() {

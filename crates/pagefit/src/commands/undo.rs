@@ -77,9 +77,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         }
         super::attach::check_access(&process, &capabilities)?;
         let failed = undo.take_back(&mut process, journal).err();
-        if let Some(error) =
-            failed.filter(|_| process.dir.stat().is_some_and(|stat| stat.state != 'Z'))
-        {
+        if let Some(error) = failed.filter(|_| !process.dir.has_ended()) {
             let fix = match error {
                 RemoteError::NoHelper => "undo again with --pause-threads; your journal is kept",
                 _ => "undo again while it is at work; your journal is kept",
