@@ -9,10 +9,10 @@ thp=/sys/kernel/mm/transparent_hugepage coalesce=/sys/kernel/mm/coalesce failed=
 near=
 [ ! -d /sys/devices/system/node/node1 ] || near='numactl --preferred=0'
 
-# check NAME WORDS SCRIPT: as an ordinary user, SCRIPT must succeed and say WORDS.
+# check NAME WORDS SCRIPT: as an ordinary user or as $user, SCRIPT must succeed and say WORDS.
 check() {
 	# shellcheck disable=SC2086 # a command and its option
-	if ${under-} $near busybox su user -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
+	if ${under-} $near busybox su "${user-user}" -c "export PATH=$PATH SLOW=1; cd /tmp; $3" >/log 2>&1 && grep -q "$2" /log; then
 		echo "ok      $(uname -mr): $1"
 	else
 		echo "FAILED  $(uname -mr): $1"
@@ -106,8 +106,26 @@ else
 	check 'bloat is stopped' 'stop bloat' 'pagefit run -- memory bloat kept'
 fi
 
+# shellcheck disable=SC2016 # the inner shell expands these
+user=root check 'what was freed of a huge page is found and given back' '^112 0$' '
+	wasted() { pagefit show --json $p | awk "/wasted/ { print int(\$2 / 1048576); exit }"; }
+	mkfifo in out; NO_ADVICE=1 waste holds 64 freed <in >out & p=$!; exec 3>in; read -r _ <out
+	before=$(wasted); pagefit attach $p --for 5s --stall-limit 100ms && echo $before $(wasted)'
+if pagefit doctor | grep -q '^ok  giving back'; then
+	# shellcheck disable=SC2016
+	user=root check 'attach gives back what THP always wastes, and stops no thread' 'given back' '
+		mkfifo ready; NO_ADVICE=1 waste shrinks 64 >ready & p=$!; read -r _ <ready; rm ready
+		pagefit attach $p --stall-limit 100ms && wait $p'
+fi
+echo 96M >/sys/fs/cgroup/tight/memory.max
+echo $$ >/sys/fs/cgroup/tight/cgroup.procs
+check 'THP always has a service killed in a cgroup that would fit it' 137 'env NO_ADVICE=1 waste grows 12; echo $?'
+check 'under pagefit it survives' survived 'NO_ADVICE=1 pagefit run -- waste grows 12'
+echo $$ >/sys/fs/cgroup/cgroup.procs
+
 echo never >$thp/enabled
 check 'THP never is respected' 'set to never' 'pagefit run -- memory untouched'
+check 'a flag overrides it' '64 MiB of' 'pagefit run --despite-never -- memory chase'
 if [ -e $thp/hugepages-64kB/enabled ]; then
 	echo madvise >$thp/hugepages-64kB/enabled
 	check 'an mTHP size is used' 'advised to take' 'pagefit run -- memory mthp'

@@ -1,8 +1,8 @@
 //! Finds the processes that the settings select, and makes services of them.
 
-use crate::config::{Mode, Treatment};
+use crate::config::{Config, Mode, Treatment};
 use crate::identity::Identity;
-use crate::pods::Pod;
+use crate::pods::{Pod, Pods};
 use crate::{BACK_OFF, Daemon, Service};
 use pagefit_engine::{Event, Goal, HOLD_BACK, ServiceId, Settings, Start, WORTH_WATCHING};
 use pagefit_linux::launch::TUNER;
@@ -38,23 +38,27 @@ fn is_under_pagefit(process: &ProcDir) -> bool {
     line.any(|stat| stat.name == "pagefit" || stat.name == TUNER)
 }
 
-impl Daemon {
-    fn pod_of(&self, who: &Identity) -> Option<Pod> {
-        self.pods.as_ref()?.get(&cgroup::pod(&who.cgroup)?)
-    }
+fn pod_of(pods: Option<&Pods>, who: &Identity) -> Option<Pod> {
+    pods?.get(&cgroup::pod(&who.cgroup)?)
+}
 
-    fn workload_of(&self, who: &Identity) -> Option<String> {
-        Some(self.pod_of(who)?.workload)
+fn treatment(config: &Config, pods: Option<&Pods>, who: &Identity) -> Treatment {
+    // A cgroup outside this namespace has limits that cannot be read.
+    if who.cgroup.starts_with("/..") {
+        return Treatment::new(Mode::Ignore);
+    }
+    let is_pod = pods.is_some() && cgroup::pod(&who.cgroup).is_some();
+    let wish = || pod_of(pods, who).map_or(Treatment::new(Mode::Ignore), |pod| pod.wish);
+    config.treatment(who, is_pod.then(wish))
+}
+
+impl Daemon {
+    pub(crate) fn workload_of(&self, who: &Identity) -> Option<String> {
+        Some(pod_of(self.pods.as_ref(), who)?.workload)
     }
 
     pub(crate) fn treatment(&self, who: &Identity) -> Treatment {
-        // A cgroup outside this namespace has limits that cannot be read.
-        if who.cgroup.starts_with("/..") {
-            return Treatment::new(Mode::Ignore);
-        }
-        let is_pod = self.pods.is_some() && cgroup::pod(&who.cgroup).is_some();
-        let wish = || self.pod_of(who).map_or(Treatment::new(Mode::Ignore), |pod| pod.wish);
-        self.config.treatment(who, is_pod.then(wish))
+        treatment(&self.config, self.pods.as_ref(), who)
     }
 
     /// Returns whether any of its processes is left.
@@ -92,7 +96,9 @@ impl Daemon {
 
     pub(crate) fn back_off(&mut self, who: Identity, intervals: u32) {
         if self.backed_off.len() < MAX_BACKED_OFF {
-            self.backed_off.insert(who, self.runtime.now() + self.config.interval * intervals);
+            let wasted = self.survey.services().get(&who).map_or(Bytes::ZERO, |found| found.0);
+            self.backed_off
+                .insert(who, (self.runtime.now() + self.config.interval * intervals, wasted));
         }
     }
 
@@ -194,11 +200,28 @@ impl Daemon {
         }
     }
 
-    pub(crate) fn admit_busy(&mut self) {
+    /// Takes on the services that waste more than their budget, and then the busy ones.
+    pub(crate) fn admit(&mut self) {
         let now = self.runtime.now();
-        self.backed_off.retain(|_, until| now < *until);
         let busy = self.discovery.sweep(now);
-        for (who, (load, pids)) in self.group(busy) {
+        let pids = (&self.discovery.pids()[..], &Vec::from_iter(busy.iter().map(|b| b.0))[..]);
+        let may_read =
+            |who: &_| treatment(&self.config, self.pods.as_ref(), who).mode != Mode::Ignore;
+        self.survey.advance(pids, now, may_read);
+        let mut wasteful = self.survey.services();
+        wasteful.retain(|who, (wasted, size, _)| {
+            let Treatment { mode, budget, .. } = self.treatment(who);
+            mode == Mode::Tune
+                && *wasted > budget.of(size.saturating_sub(*wasted)).max(WORTH_WATCHING)
+        });
+        // What it was left with could not be taken back, but new waste may be.
+        self.backed_off.retain(|who, (until, kept)| {
+            now < *until && wasteful.get(who).is_none_or(|found| found.0 <= *kept * 2)
+        });
+        // Such a process counts as one that keeps a core busy.
+        let wasteful = wasteful.into_values().flat_map(|found| found.2).map(|pid| (pid, 1.0));
+        let chosen = BTreeMap::from_iter(busy.into_iter().chain(wasteful));
+        for (who, (load, pids)) in self.group(chosen) {
             let treatment = self.treatment(&who);
             if load >= BUSY && self.has_room_for(&who) && treatment.mode != Mode::Ignore {
                 self.adopt_group(who, &pids, treatment.mode);

@@ -49,11 +49,12 @@ pub struct Treatment {
     pub budget: Budget,
     pub huge_budget: Option<Budget>,
     pub code: Option<Threshold>,
+    pub splits_vms: bool,
 }
 
 impl Treatment {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, budget: Budget::DEFAULT, huge_budget: None, code: None }
+        Self { mode, budget: Budget::DEFAULT, huge_budget: None, code: None, splits_vms: false }
     }
 }
 
@@ -72,6 +73,8 @@ pub struct Rule {
     huge_budget: Option<Budget>,
     #[serde(default, deserialize_with = "threshold")]
     code_threshold: Option<Threshold>,
+    #[serde(default)]
+    split_vm_memory: bool,
 }
 
 impl Rule {
@@ -301,6 +304,7 @@ impl Config {
                     budget: rule.budget.unwrap_or(Budget::DEFAULT),
                     huge_budget: rule.huge_budget,
                     code: rule.code_threshold,
+                    splits_vms: rule.split_vm_memory,
                 }
             });
         let mut treatment = ruled.or(wish).unwrap_or(Treatment::new(self.others));

@@ -26,6 +26,11 @@ impl Discovery {
         self.used.len()
     }
 
+    /// Those of the last sweep, in ascending order.
+    pub fn pids(&self) -> Vec<Pid> {
+        self.used.iter().map(|entry| entry.0).collect()
+    }
+
     /// The processes that were busy since the last sweep, each with its share of a core.
     pub fn sweep(&mut self, now: Duration) -> Vec<(Pid, f64)> {
         let others = process::all_pids(root()).filter(|&pid| pid != Pid::this());

@@ -10,6 +10,7 @@ mod identity;
 mod metrics;
 mod plans;
 pub mod pods;
+mod survey;
 
 pub use error::Error;
 
@@ -29,6 +30,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
+use survey::Survey;
 use tracing::{error, info, warn};
 
 pub const PRESSURE: &str = "/proc/pressure/memory";
@@ -64,9 +66,12 @@ pub struct Daemon {
     config: Config,
     runtime: Runtime,
     services: BTreeMap<ServiceId, Service>,
-    /// The services that were given up, and until when.
-    backed_off: BTreeMap<Identity, Duration>,
+    /// The services that were given up, until when, and the waste that they had then.
+    backed_off: BTreeMap<Identity, (Duration, Bytes)>,
     discovery: Discovery,
+    survey: Survey,
+    /// The waste that the services which have left gave back.
+    returned: Bytes,
     plans: Plans,
     journals: Rc<Journals>,
     _lock: Option<std::fs::File>,
@@ -109,6 +114,8 @@ impl Daemon {
                 .transpose()?,
             journals,
             board: Board::serve(config.listen)?,
+            survey: Survey::new(&runtime.capabilities().thp),
+            returned: Bytes::ZERO,
             config,
             runtime,
             services: BTreeMap::new(),
@@ -173,6 +180,7 @@ impl Daemon {
             huge_budget: treatment.huge_budget,
             stall_limit: Some(self.config.stall_limit),
             cold_after: Some(self.config.cold_after),
+            splits_vms: treatment.splits_vms,
             is_pressed: self.troubles.is_pressed
                 || self.is_pressed(&format!("{}{}/memory.pressure", cgroup::MOUNT, who.cgroup)),
             is_selected: treatment.mode == mode,
@@ -225,7 +233,10 @@ impl Daemon {
             return;
         };
         info!("{label}: left, since {}", describe(why));
-        self.runtime.remove(id).into_iter().for_each(|(service, _)| service.release());
+        if let Some((service, report)) = self.runtime.remove(id) {
+            self.returned += report.returned;
+            service.release();
+        }
         match why {
             Departure::Ended if plan_name.as_ref().is_some_and(|name| self.plans.has(name)) => {
                 (self.expects_restart, self.next_look) =
@@ -249,7 +260,7 @@ impl Daemon {
             self.journals.sweep();
             self.update_services();
             self.resume();
-            self.admit_busy();
+            self.admit();
             self.next_round = self.runtime.now() + self.config.interval;
             self.metrics_due.get_or_insert(self.next_round);
         }

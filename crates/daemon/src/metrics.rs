@@ -4,6 +4,7 @@ use crate::config::Mode;
 use crate::{Daemon, Service, Troubles};
 use pagefit_engine::{Memory, Status};
 use pagefit_linux::process;
+use pagefit_types::Bytes;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 use std::sync::atomic::AtomicU64;
@@ -24,6 +25,10 @@ const OF_SERVICES: [(&str, &str, Figure); 8] = [
     }),
 ];
 
+fn labels(name: String, mode: Mode) -> Vec<(&'static str, String)> {
+    vec![("name", name), ("mode", if mode == Mode::Tune { "tune" } else { "observe" }.into())]
+}
+
 impl Daemon {
     pub(crate) fn metrics(&mut self) -> String {
         let (now, used) = (self.runtime.now(), process::own_cpu_time());
@@ -35,11 +40,25 @@ impl Daemon {
         let (budgets, held) = (self.budgets(), services.iter().map(|s| s.1.held).sum::<Memory>());
         let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;
         let is_cut_off = self.pods.as_ref().is_some_and(|pods| !pods.is_current());
+        let mut wasteful =
+            Vec::from_iter(self.survey.services().into_iter().map(|(who, found)| (found.0, who)));
+        let wasted: Bytes = wasteful.iter().map(|service| service.0).sum();
+        let returned = services.iter().fold(self.returned, |sum, s| sum + s.1.returned);
         for (name, help, value) in [
             ("added_budget_bytes", "The memory that pagefit may add", budgets.added.0 as f64),
             ("huge_budget_bytes", "The memory that it may make huge", budgets.huge.0 as f64),
             ("added_bytes", "The memory that it has added", held.added.0 as f64),
             ("huge_bytes", "The memory that it has made huge", held.huge.0 as f64),
+            (
+                "wasted_bytes",
+                "An estimate of the memory that only huge pages keep resident",
+                wasted.0 as f64,
+            ),
+            (
+                "returned_bytes",
+                "The waste that it has given back since it started",
+                returned.0 as f64,
+            ),
             ("processes", "The processes on the machine", self.discovery.count() as f64),
             ("cpu_cores", "The daemon's own CPU in the last interval", cpu),
             ("plans", "The plans that it remembers", self.plans.count() as f64),
@@ -55,11 +74,20 @@ impl Daemon {
         for (name, help, figure) in OF_SERVICES.into_iter().filter(|_| !services.is_empty()) {
             let family = Gauges::default();
             for (service, status) in &services {
-                let mode = if service.mode == Mode::Tune { "tune" } else { "observe" };
-                let labels = vec![("name", service.label.clone()), ("mode", mode.into())];
+                let labels = labels(service.label.clone(), service.mode);
                 family.get_or_create(&labels).inc_by(figure(service, status));
             }
             registry.register(format!("service_{name}"), help, family);
+        }
+        wasteful.sort_by(|a, b| b.cmp(a));
+        let family = Gauges::default();
+        for (wasted, who) in wasteful.iter().take(self.config.services) {
+            let labels =
+                labels(who.label(self.workload_of(who).as_deref()), self.treatment(who).mode);
+            family.get_or_create(&labels).inc_by(wasted.0 as f64);
+        }
+        if !wasteful.is_empty() {
+            registry.register("service_wasted_bytes", "Its part of the waste", family);
         }
         let mut text = String::new();
         _ = prometheus_client::encoding::text::encode(&mut text, &registry);

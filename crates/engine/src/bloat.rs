@@ -1,163 +1,216 @@
-//! Finds the memory in large pages that the program does not use, and stops it growing.
+//! Finds the waste in the huge pages that the kernel or the program made, and stops it growing.
 //!
-//! Page tables cannot tell which parts of a large page were touched. Pages that still hold only
-//! zeros are the best sign. A dense table can hold zeros too, so the kernel's own huge pages are
-//! taken away only where they are mostly zeros, or are cold.
+//! Pages of zeros stand for the untouched ones, but a table in use can hold zeros too. So they count
+//! against the budget only in a mapping that is mostly waste, that is cold, or whose samples avoid
+//! them. `planning.rs` then splits the huge pages that the budget does not cover.
 
-use crate::Change;
-use crate::constants::{CHANCE, HALF_LIFE, RETRY_BLOCK, back_off};
+use crate::constants::*;
+use crate::inspection::in_turn;
 use crate::process::{Process, Task};
 use crate::space::{Block, Vma};
-use pagefit_types::memory::Advice;
-use pagefit_types::{Address, Bytes, PageSizes};
+use crate::{Change, Request};
+use pagefit_types::memory::{Advice, Content, Waste};
+use pagefit_types::{Address, Bytes, Range};
 use std::time::Duration;
 
-/// This many sparse blocks are read again before their mapping is stopped.
-const RECHECKED: usize = 8;
+/// How many of a mapping's samples fell on zeros, and how many would if those were used as the rest is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ZeroReads {
+    seen: f64,
+    expected: f64,
+}
 
-impl Block {
-    /// An inspection cannot be sure to find fewer pages of zeros than this.
-    pub fn is_worth_inspecting(&self, pages: PageSizes) -> bool {
-        self.added > pages.base * 8 || self.may_be_moved
+impl ZeroReads {
+    fn add(&mut self, content: Content, share_of_zeros: f64) {
+        // Old samples fade, so that a new phase takes over.
+        let kept = 1.0 - share_of_zeros / (8.0 * AVOIDED.0);
+        self.seen = self.seen * kept + f64::from(u8::from(content == Content::Zeros));
+        self.expected = self.expected * kept + share_of_zeros;
     }
 
-    /// Whether this share of it is zeros. A block of nothing else was probably cleared by the
-    /// program, so it proves nothing.
-    fn has_zeros(&self, share: f64) -> bool {
-        !self.ours && self.zeros < self.resident && self.zeros >= self.resident.scale(share)
+    fn are_avoided(self) -> bool {
+        self.expected >= AVOIDED.0 && self.seen < self.expected * AVOIDED.1
+    }
+}
+
+impl Block {
+    /// Whether it is a private huge page that pagefit did not make.
+    pub fn is_others(&self) -> bool {
+        self.huge && !self.ours && !self.is_shared
+    }
+
+    pub fn wasted(&self) -> Bytes {
+        self.waste.freed + self.waste.zeros * self.is_others().into()
     }
 
     fn is_sparse(&self) -> bool {
-        self.has_zeros(0.75)
+        !self.ours && self.waste.zeros * 4 >= self.resident * 3
+    }
+
+    /// Whether its zeros have lasted, and are not those of a table that is being filled.
+    pub fn has_settled(&self, vma: &Vma) -> bool {
+        self.inspections > if vma.history.is_bloated && self.is_sparse() { 1 } else { 2 }
+    }
+
+    fn observe_waste(&mut self, waste: Option<Waste>, now: Duration) {
+        let is_filling = waste.is_some_and(|waste| waste.zeros < self.waste.zeros);
+        self.waste = waste.unwrap_or_default();
+        if is_filling || self.next_inspection <= now {
+            self.inspections = if is_filling { 1 } else { self.inspections + 1 };
+            // A dense block can still be freed and faulted in again between two scans.
+            let is_dense = waste == Some(Waste::default());
+            let steps = if is_dense { u32::MAX } else { 2 * (self.inspections - 1) };
+            self.next_inspection = now + back_off(RETRY_BLOCK, steps);
+        }
     }
 }
 
 impl Process {
-    /// Whether the kernel gives this mapping large pages at its faults, and pagefit could stop that.
-    fn is_eager(&self, vma: &Vma) -> bool {
-        self.abilities.advise
-            && vma.is_open()
-            && (self.abilities.is_always || vma.history.advice.is_some())
+    /// Whether the kernel gives it large pages at its faults, by a setting or by its own advice.
+    pub fn may_bloat(&self) -> bool {
+        self.abilities.is_always || self.space.totals.others > Bytes::ZERO
     }
 
-    /// The sparse blocks of a mapping that is mostly waste, as far as it has been inspected.
+    /// Whether waste must go at once, whatever that costs.
+    pub fn is_short_of_memory(&self) -> bool {
+        self.is_near_limit && self.may_reclaim && self.space.totals.wasted > Bytes::ZERO
+    }
+
+    pub fn has_unused_zeros(&self, vma: &Vma) -> bool {
+        let blocks = self.space.blocks_in(vma.range);
+        let is_cold = || {
+            self.is_sampled
+                && self.watched > HALF_LIFE.as_secs_f64() / 2.0
+                && blocks.iter().fold(vma.history.heat.count, |n, b| n + b.heat.count) <= CHANCE
+        };
+        vma.history.is_bloated || vma.history.zero_reads.are_avoided() || is_cold()
+    }
+
+    fn private_vmas(&self) -> impl Iterator<Item = &Vma> {
+        let all = self.space.vmas.iter().filter(|_| self.may_reclaim);
+        all.filter(|vma| vma.segment.is_none() && !vma.is_unsuitable)
+    }
+
+    /// The blocks that may hold large pages which pagefit did not make.
+    fn candidates(&self) -> impl Iterator<Item = &Block> {
+        let pages = self.space.pages;
+        self.private_vmas().flat_map(move |vma| {
+            let advice = vma.history.advice.or(vma.history.own_choice);
+            let is_eager =
+                advice.map_or(self.abilities.is_always, |advice| advice == Advice::Large);
+            self.space.blocks_in(vma.range).iter().filter(move |block| {
+                let may_be_left = self.abilities.sees_freed
+                    && block.inspections == 0
+                    && block.resident < pages.huge;
+                !block.ours
+                    && !block.is_worth_inspecting(pages)
+                    && (block.huge || is_eager || may_be_left)
+            })
+        })
+    }
+
+    /// The sparse blocks of a mapping that looks mostly waste, until that has been confirmed.
     fn sparse_blocks(&self, vma: &Vma, budget: Bytes) -> Vec<&Block> {
-        let known = self.space.blocks_in(vma.range).iter().filter(|block| block.inspections > 0);
+        let known = self.space.blocks_in(vma.range).iter().filter(|b| b.inspections > 0 || !b.huge);
         let sparse = Vec::from_iter(known.clone().filter(|block| block.is_sparse()));
-        let waste: Bytes = sparse.iter().map(|block| block.zeros).sum();
+        let waste: Bytes = sparse.iter().map(|block| block.waste.zeros).sum();
         // A fill in order leaves one part-used block at each end.
         let is_bloated =
             sparse.len() > 2 && waste * 2 > known.map(|b| b.resident).sum() && waste * 4 > budget;
-        if is_bloated && vma.history.advice != Some(Advice::Small) { sparse } else { Vec::new() }
+        if is_bloated && !vma.history.is_bloated { sparse } else { Vec::new() }
     }
 
-    /// The blocks that hold added memory, and those where the kernel made large pages unasked.
-    pub fn due_for_inspection(&self, budget: Bytes, now: Duration) -> Option<Vec<Address>> {
-        let (pages, mut due, mut again) = (self.space.pages, Vec::new(), Vec::new());
-        let has_added = self.space.totals.added + self.space.moved > Bytes::ZERO;
-        for vma in self.space.vmas.iter().filter(|vma| has_added || self.is_eager(vma)) {
-            let (is_eager, is_stopped) =
-                (self.is_eager(vma), vma.history.advice == Some(Advice::Small));
-            let is_unasked = |b: &Block| {
-                let is_settled =
-                    b.inspections > 0 && b.zeros == Bytes::ZERO && b.growth == Bytes::ZERO;
-                let is_spared = is_settled || is_stopped && b.resident < pages.huge;
-                is_eager && !b.ours && !is_spared
-            };
-            let is_due = |b: &&Block| {
-                b.next_inspection <= now && (b.is_worth_inspecting(pages) || is_unasked(b))
-            };
-            due.extend(self.space.blocks_in(vma.range).iter().filter(is_due));
-            // A fill in order makes each block look sparse in its turn, and old looks must not add up.
-            if is_eager && now >= self.retry {
-                again.extend(self.sparse_blocks(vma, budget).into_iter().take(RECHECKED));
-            }
+    pub fn estimate(&mut self, budget: Bytes, now: Duration) -> Option<Request> {
+        let mut pages = std::mem::take(&mut self.sampled_pages);
+        pages.retain(|_| self.may_reclaim && self.space.totals.wasted > budget);
+        // A fill in order makes each block look sparse in its turn, and old looks must not add up.
+        let again = self.private_vmas().filter(|_| now >= self.retry);
+        let again =
+            again.flat_map(|vma| self.sparse_blocks(vma, budget).into_iter().take(RECHECKED));
+        let due = in_turn(self.candidates().filter(|block| block.next_inspection <= now));
+        let blocks = Vec::from_iter(again.map(|block| block.at).chain(due));
+        if blocks.is_empty() && pages.is_empty() {
+            self.want(Task::Estimate, self.next_estimate());
+            return None;
         }
-        // What is growing now comes first, since only that can still be stopped. The rest is spread
-        // evenly, so that the first few are a fair sample.
-        due.sort_by_key(|b| (b.inspections, b.growth == Bytes::ZERO, b.at.0.reverse_bits()));
-        Some(Vec::from_iter(again.into_iter().chain(due).take(1024).map(|block| block.at)))
-            .filter(|all| !all.is_empty())
+        Some(Request::Estimate { blocks, pages })
     }
 
-    /// `budget` is given for a routine inspection, after which bloat is dealt with.
-    pub fn observe_zeros(
+    fn next_estimate(&self) -> Duration {
+        self.candidates().map(|block| block.next_inspection).min().unwrap_or(NEVER)
+    }
+
+    /// Returns whether it found waste that is still to be judged.
+    pub fn observe_waste(
         &mut self,
         blocks: &[Address],
-        seen: &[Option<Bytes>],
-        budget: Option<Bytes>,
+        seen: &[Option<Waste>],
+        budget: Bytes,
         now: Duration,
-    ) {
-        for (&at, &zeros) in blocks.iter().zip(seen) {
-            let mut moved = self.space.moved;
-            let was_repaid = self.space.update(at, |block| {
-                let before = block.added;
-                if let Some(zeros) = zeros {
-                    let found = if std::mem::take(&mut block.may_be_moved) {
-                        zeros.min(moved)
-                    } else {
-                        Bytes::ZERO
-                    };
-                    (block.zeros, block.added, moved) =
-                        (zeros, (block.added + found).min(zeros), moved.saturating_sub(found));
-                }
-                if block.next_inspection <= now || budget.is_none() {
-                    block.next_inspection = now + back_off(RETRY_BLOCK, block.inspections.min(8));
-                    block.inspections += 1;
-                }
-                block.added != before
+    ) -> bool {
+        let mut any_new = false;
+        for (&at, &waste) in blocks.iter().zip(seen) {
+            self.space.update(at, |block| {
+                block.observe_waste(waste, now);
+                any_new |= block.wasted() > Bytes::ZERO && block.inspections <= 3;
             });
-            self.space.moved = moved;
-            if was_repaid == Some(true) {
-                self.want(Task::SaveJournal, now);
-            }
         }
-        if let Some(budget) = budget {
-            self.stop_bloat(&blocks[..seen.len().min(blocks.len())], budget);
-            if seen.len() < blocks.len() {
-                self.want(Task::Inspect, now);
-            }
+        self.stop_bloat(&blocks[..seen.len().min(blocks.len())], budget);
+        self.want(Task::Estimate, self.next_estimate());
+        any_new && self.space.totals.wasted > budget
+    }
+
+    /// Takes what the sampled pages hold.
+    pub fn observe_reads(&mut self, pages: &[Address], contents: &[Content]) {
+        for i in 0..self.space.vmas.len() {
+            let range = self.space.vmas[i].range;
+            let blocks = self.space.blocks_in(range);
+            let zeros: Bytes = blocks.iter().filter(|b| b.is_others()).map(|b| b.waste.zeros).sum();
+            let share = zeros.share_of(blocks.iter().map(|block| block.resident).sum());
+            let own =
+                pages.iter().zip(contents).filter(|(at, _)| share > 0.0 && range.contains(**at));
+            own.for_each(|(_, &content)| self.space.vmas[i].history.zero_reads.add(content, share));
         }
     }
 
-    /// There is no way back from the advice: a program's own opt-out, made later, would look the same.
-    fn stop_bloat(&mut self, inspected: &[Address], budget: Bytes) {
-        let (size, mut changes) = (self.space.pages.huge, Vec::new());
-        for vma in self.space.vmas.iter().filter(|vma| self.is_eager(vma)) {
-            let blocks = self.space.blocks_in(vma.range);
-            // Later inspections spare a table that was only beginning to fill at the first.
-            let is_cold = self.is_sampled
-                && self.watched > HALF_LIFE.as_secs_f64() / 2.0
-                && blocks.iter().fold(vma.history.heat.count, |n, b| n + b.heat.count) <= CHANCE;
-            let is_unused = |b: &&Block| {
-                b.inspections > 1 && b.is_sparse()
-                    || b.inspections > 2 && is_cold && b.has_zeros(0.25)
-            };
-            let unused = Vec::from_iter(blocks.iter().filter(is_unused));
-            if vma.history.advice == Some(Advice::Small) {
-                let can_free = |b: &&&Block| {
-                    self.abilities.split_frees && b.resident == size && b.failures == 0
-                };
-                changes.extend(unused.iter().filter(can_free).map(|block| Change::Trim(block.at)));
-                continue;
-            }
+    fn stop_bloat(&mut self, read_together: &[Address], budget: Bytes) {
+        let is_bloated = |vma: &&Vma| {
             let sparse = self.sparse_blocks(vma, budget);
-            if sparse.iter().filter(|block| inspected.contains(&block.at)).count() > 2
-                || is_cold
-                    && unused.len() > 2
-                    && unused.iter().map(|block| block.zeros).sum::<Bytes>() > budget
+            sparse.iter().filter(|block| read_together.contains(&block.at)).count() > 2
+        };
+        let bloated: Vec<Range> =
+            self.private_vmas().filter(is_bloated).map(|vma| vma.range).collect();
+        for range in bloated {
+            self.space
+                .vma_mut(range.start)
+                .into_iter()
+                .for_each(|vma| vma.history.is_bloated = true);
+        }
+        self.advise_bloated();
+    }
+
+    /// Advice is for a mapping's exact range, so it is chosen anew after each scan.
+    pub fn advise_bloated(&mut self) {
+        self.queue.retain(|change| !matches!(change, Change::Advise { to: Advice::Small, .. }));
+        for Vma { range, history, .. } in
+            self.space.vmas.iter().filter(|vma| vma.history.is_bloated)
+        {
+            if self.abilities.advise && history.advice.or(history.own_choice) != Some(Advice::Small)
             {
-                changes.push(Change::Advise {
-                    range: vma.range,
-                    from: vma.history.advice,
+                self.queue.push_front(Change::Advise {
+                    range: *range,
+                    from: history.advice,
                     to: Advice::Small,
                 });
             }
         }
-        self.queue.retain(|change| match change {
-            Change::Trim(at) => self.space.block(*at).is_some_and(|block| block.ours),
-            _ => !matches!(change, Change::Advise { to: Advice::Small, .. }),
-        });
-        changes.into_iter().for_each(|change| self.queue.push_front(change));
+    }
+
+    /// Whether a mapping that pagefit stopped has come to be mostly full blocks.
+    pub fn has_turned_dense(&self, vma: &Vma) -> bool {
+        let blocks = self.space.blocks_in(vma.range);
+        let is_full = |b: &&Block| b.resident == self.space.pages.huge && !b.is_sparse();
+        vma.history.advice == Some(Advice::Small)
+            && blocks.iter().filter(is_full).count() * 2 > blocks.len()
     }
 }

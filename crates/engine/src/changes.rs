@@ -6,7 +6,7 @@ use crate::service::{Context, Service};
 use crate::space::Block;
 use crate::{Abilities, Change, Failure, Memory, Outcome, Pid, Reply};
 use pagefit_types::Bytes;
-use pagefit_types::memory::SkipReason;
+use pagefit_types::memory::{Advice, SkipReason};
 use std::time::Duration;
 
 impl Block {
@@ -20,6 +20,12 @@ impl Block {
 }
 
 impl Process {
+    /// Whether it frees waste in a huge page that pagefit did not make.
+    pub fn is_of_others(&self, change: Change) -> bool {
+        matches!(change, Change::Trim { .. } | Change::SplitPartial(_))
+            && self.space.block(change.address()).is_some_and(|block| block.wasted() > Bytes::ZERO)
+    }
+
     pub fn cost_of(&self, change: Change) -> Memory {
         match change {
             Change::Collapse { at, most, .. } if self.hints.awaits(at) => {
@@ -76,8 +82,12 @@ impl Process {
 
     fn book_split(&mut self, change: Change, outcome: Outcome, now: Duration) {
         let (size, is_whole) = (self.space.pages.huge, !matches!(change, Change::SplitPartial(_)));
+        let is_ours = !self.is_of_others(change);
         self.space.update(change.address(), |block| {
             if let Ok(resident) = outcome {
+                let freed = std::mem::take(&mut block.waste).freed
+                    + block.resident.saturating_sub(resident);
+                self.report.returned += freed * (!is_ours).into();
                 block.added = block.added.saturating_sub(block.resident.saturating_sub(resident));
                 block.skipped =
                     Some(if resident < size { SkipReason::Sparse } else { SkipReason::Cold });
@@ -85,10 +95,14 @@ impl Process {
                 block.resident = resident.max(Bytes(1));
                 (block.huge, block.ours, block.hint_rank, block.arm) = Default::default();
             }
-            if is_whole {
+            // What khugepaged joins again must not stay for ever longer.
+            if if is_ours { is_whole } else { outcome.is_err() } {
                 block.back_off(now);
             }
         });
+        if !is_ours {
+            return;
+        }
         // The kernel splits no page that a forked child shares.
         self.partly_mapped
             .extend((!is_whole && outcome == Err(SkipReason::Shared)).then_some(change.address()));
@@ -153,16 +167,20 @@ impl Process {
                 self.want(Task::InspectCode, self.code.next_inspection());
             }
             (
-                Change::Split(_) | Change::Trim(_) | Change::SplitPartial(_) | Change::Demote(_),
+                Change::Split(_)
+                | Change::Trim { .. }
+                | Change::SplitPartial(_)
+                | Change::Demote(_),
                 _,
             ) => self.book_split(change, outcome, now),
             (Change::Advise { range, to, .. }, Ok(_)) => {
                 self.space.vma_mut(at).into_iter().for_each(|vma| {
-                    (vma.history.advice, vma.history.own_choice) = (Some(to), None)
+                    (vma.history.advice, vma.history.own_choice) = (Some(to), None);
+                    vma.history.is_bloated = to == Advice::Small;
                 });
                 self.report.note_advice(range, to);
             }
-            (Change::Advise { .. }, Err(_)) => self.rest(Task::Inspect, now + RETRY_BLOCK),
+            (Change::Advise { .. }, Err(_)) => {}
         }
     }
 
@@ -197,7 +215,9 @@ impl Service {
         let holds_back = holds_back && process.may_hold_back();
         let (mut collapses, mut trouble, mut remaps) = (0, None, Vec::new());
         for (&change, &outcome) in changes.iter().zip(&outcomes) {
+            let before = process.report.returned;
             process.book(change, outcome, holds_back, now);
+            self.report.returned += process.report.returned.saturating_sub(before);
             let is_for_data = matches!(change, Change::Collapse { .. } | Change::Prefault(_));
             trouble = trouble.or(outcome.err().filter(|r| {
                 is_for_data && matches!(r, SkipReason::Fragmented | SkipReason::MemoryLimit)

@@ -47,6 +47,8 @@ pub struct Pace {
     pub scan: Rest,
     pub routine_scan: Rest,
     pub inspect: Rest,
+    /// An estimate that found no new waste. One that did is followed by a starting program's rest.
+    pub estimate: Rest,
     pub hint: Rest,
     /// The most that sampling slows down.
     pub slowest: u32,
@@ -58,6 +60,7 @@ pub const STARTING: Pace = Pace {
     scan: Rest::new(1, 8),
     routine_scan: Rest::new(400, 200),
     inspect: Rest::new(2, 20),
+    estimate: Rest::new(2, 20),
     hint: Rest::new(10, 20),
     slowest: 16,
 };
@@ -67,6 +70,7 @@ pub const RUNNING: Pace = Pace {
     scan: Rest::new(100, 100),
     routine_scan: Rest::new(400, 2000),
     inspect: Rest::new(160, 100),
+    estimate: Rest::new(160, 1000),
     hint: Rest::new(250, 200),
     slowest: 256,
 };
@@ -147,6 +151,17 @@ pub const LOAN: Duration = ms(2000);
 /// `apply` gives up after this long without progress.
 pub const PATIENCE: Duration = ms(2000);
 
+// Waste in the huge pages of others.
+
+/// This many sparse blocks are read again before their mapping is stopped.
+pub const RECHECKED: usize = 8;
+/// Zeros count as unused once so many samples should have fallen on them, and under this share has.
+pub const AVOIDED: (f64, f64) = (8.0, 0.25);
+/// The most sampled pages that one estimate looks at.
+pub const MAX_SAMPLED_PAGES: usize = 256;
+/// The rest after an estimate while a limit is near.
+pub const URGENT: Rest = Rest::new(2, 1);
+
 // Measuring the gain.
 
 /// One hot block in this many is held back, and together they must be so many times the TLB's reach.
@@ -161,7 +176,8 @@ pub const NO_HELP: f64 = 0.05;
 
 /// A restart is over once the service has not grown for the first time, or after the second.
 pub const RESTART: (Duration, Duration) = (ms(10_000), ms(600_000));
-/// The stall limit until then, while it has few requests to be late for.
+/// The stall limit until then, while it has few requests to be late for. A service that is near its
+/// memory limit has it too.
 pub const RESTART_STALL: Duration = ms(100);
 /// A service is judged once it has not grown for this many intervals.
 pub const PROBATION: u32 = 6;

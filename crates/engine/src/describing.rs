@@ -35,7 +35,7 @@ impl Process {
                 let own = block.skipped.or(report.held_up);
                 let hinted = self
                     .hints
-                    .explain(block.at)
+                    .explain(block.at, self.is_near_limit)
                     .filter(|&r| own.is_none() || r != SkipReason::Hinted);
                 let reason =
                     vma.barred(space.pages.huge).or(hinted).or(own).unwrap_or(SkipReason::Waiting);

@@ -153,7 +153,7 @@ impl Process {
                 .for_each(|group| sheet.wish(Hint::new(0, base, group.intersect(vma.range))));
         }
         // A huge page is charged before the small ones that it replaces are freed.
-        let room = if self.hints.is_near_limit { Memory::NONE } else { room };
+        let room = if self.is_near_limit { Memory::NONE } else { room };
         let (granted, refused) = self.grant(room, at_faults, &mut sheet);
         for group in granted.chunk_by(|a, b| a.range.outer(huge_group) == b.range.outer(huge_group))
         {

@@ -34,7 +34,8 @@ impl Service {
         let held =
             self.processes().map(|p| p.held()).sum::<Memory>() + self.shared.held() + self.reserved;
         let limits = &self.settings.limits;
-        let small = resident.saturating_sub(held.added);
+        let wasted = self.processes().map(|p| p.space.totals.wasted).sum();
+        let small = resident.saturating_sub(held.added + wasted);
         // A forked child has its parent's huge pages, and does not know them for pagefit's.
         let returnable = self.processes().map(|p| p.space.totals.ours).sum();
         let private = |m: &Member| {
@@ -73,6 +74,7 @@ impl Service {
     /// `available` is what the other services leave of the budgets that they share.
     pub(crate) fn room(&self, available: Memory, extra: Memory) -> Memory {
         let ledger = self.ledger();
-        self.limit(&ledger).min(available) + extra - ledger.held
+        let kept = Memory { added: self.kept_waste, huge: Bytes::ZERO };
+        self.limit(&ledger).min(available) + extra - ledger.held - kept
     }
 }

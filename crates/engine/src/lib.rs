@@ -23,6 +23,7 @@ mod demotion;
 mod describing;
 mod fill;
 mod hints;
+mod inspection;
 mod ledger;
 mod planning;
 mod plans;

@@ -7,7 +7,8 @@
 //!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
 //!    was held back from a collapse that it had won, or it is dense, and either nothing can sample the
 //!    process or an earlier run of the command gained enough.
-//! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining.
+//! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining. So does
+//!    one that the kernel or the program made, for the waste that `bloat.rs` has found in it.
 //! 5. The allocator ranks the claims by gain for each byte. Small blocks that win are collapsed, and
 //!    huge ones that lose are split.
 //!
@@ -42,6 +43,8 @@ struct Terms {
     cold: Duration,
     /// Whether all that was added fits the budget, with what prefaulting may borrow.
     may_borrow: bool,
+    /// Whether waste is taken back from huge pages that pagefit did not make.
+    reclaims: bool,
 }
 
 /// What neighbouring blocks have in common. The stalls are for one block.
@@ -109,6 +112,7 @@ impl Process {
         self.trial.hot = Bytes::ZERO;
         for i in 0..self.space.vmas.len() {
             let span = self.space.span(self.space.vmas[i].range);
+            let has_waste = terms.reclaims && self.has_unused_zeros(&self.space.vmas[i]);
             let (vma, blocks) = (&self.space.vmas[i], &mut self.space.blocks[span]);
             // Some samples tell only which mapping they fell in.
             let resident: Bytes = blocks.iter().map(|block| block.resident).sum();
@@ -122,23 +126,44 @@ impl Process {
                     if block.ours {
                         claims.gain += terms.realised(block.heat.stall + spread);
                     }
-                    if block.retry > terms.now
-                        || block.is_held_back()
-                        || block.ours && terms.may_borrow && block.lent > terms.now
-                    {
-                        continue;
-                    } else if block.ours && block.may_be_split(&self.abilities) {
+                    let gain_if_huge = |block: &Block| {
                         // Its neighbours' mean, unless its own samples rule that out.
                         let stall =
                             pool.most.clamp(block.heat.stall, block.heat.at_most(terms.weight));
-                        let gain = match self.is_sampled {
+                        match self.is_sampled {
                             true => {
                                 INCUMBENCY
                                     * (terms.realised(stall + spread) + terms.presumed(block))
                             }
                             // Nothing could show that another block is better.
                             false => 1.0,
-                        };
+                        }
+                    };
+                    if block.retry > terms.now
+                        || block.is_held_back()
+                        || block.ours && terms.may_borrow && block.lent > terms.now
+                    {
+                        continue;
+                    } else if terms.reclaims && block.waste.freed > Bytes::ZERO {
+                        self.queue.push_front(Change::SplitPartial(at));
+                    } else if terms.reclaims
+                        && self.abilities.split_frees
+                        && block.wasted() > Bytes::ZERO
+                    {
+                        let added = block.wasted();
+                        let trim = Change::Trim { at, least: added.scale(0.5) };
+                        if self.is_near_limit {
+                            self.queue.push_front(trim);
+                        } else if has_waste && block.has_settled(vma) {
+                            claims.push(
+                                gain_if_huge(block),
+                                Memory { added, huge: Bytes::ZERO },
+                                pid,
+                                trim,
+                            );
+                        }
+                    } else if block.ours && block.may_be_split(&self.abilities) {
+                        let gain = gain_if_huge(block);
                         let added =
                             if self.abilities.split_frees { block.added } else { Bytes::ZERO };
                         match pool.is_cold {
@@ -198,9 +223,10 @@ impl Process {
                         block.hint_rank.or(skipped.is_none().then(|| rank_for(claim.gain)));
                 })
             }
+            Change::Trim { .. } => {}
             _ => self.code.skip(change.address(), skipped),
         }
-        let is_split = matches!(change, Change::Split(_));
+        let is_split = change.is_split();
         if is_split == skipped.is_some() && (is_split || self.abilities.collapse) {
             let (pid, gain) = (self.report.pid, 1e6 * claim.gain);
             tracing::trace!(pid, adds = %claim.cost.added, "chose to {change}, whose huge page gains {gain:.0} µs a second");
@@ -228,9 +254,11 @@ impl Service {
                 },
             )
         };
+        let stays = self.standing.leaving.is_none();
         for process in self.processes_mut() {
             let size = process.space.pages.huge;
             let terms = Terms {
+                reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
@@ -246,18 +274,20 @@ impl Service {
                 },
                 cold: limits.cold_after.map_or(Duration::ZERO, |after| now.saturating_sub(after)),
             };
-            process.queue.retain(|c| {
+            let mut queue = std::mem::take(&mut process.queue);
+            queue.retain(|&c| {
                 !matches!(
                     c,
                     Change::Collapse { .. } | Change::CollapseFile { .. } | Change::Split(_)
-                )
+                ) && !process.is_of_others(c)
             });
+            process.queue = queue;
             process.claim_code(&mut claims);
             process.claim_blocks(&terms, &mut claims);
         }
         // While memory is short, no small block can win.
         for (claim, (_, change)) in claims.claims.iter_mut().zip(&claims.changes) {
-            claim.count = u64::from(!limits.is_pressed || matches!(change, Change::Split(_)));
+            claim.count = u64::from(!limits.is_pressed || change.is_split());
         }
         if goal == Goal::Observe {
             return claims;
@@ -265,9 +295,13 @@ impl Service {
         // What cannot be given back is spent already, unless it has been borrowed.
         let total = self.limit(&ledger) - (ledger.held - claims.held() - ledger.loan);
         let mut left = total;
+        self.kept_waste = Bytes::ZERO;
         for (i, count) in allocate(&claims.claims, &[Memory::ALL], total) {
             let ((pid, change), claim) = (claims.changes[i], &claims.claims[i]);
             left = left - claim.cost.times(count);
+            if matches!(change, Change::Trim { .. }) {
+                self.kept_waste += claim.cost.added * count;
+            }
             let skipped = match count {
                 _ if claim.count == 0 => Some(SkipReason::MemoryLimit),
                 0 if claim.cost.added > left.added => Some(SkipReason::Sparse),

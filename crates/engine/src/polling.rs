@@ -228,6 +228,9 @@ impl Service {
                 abilities.advise &= self.settings.goal == Goal::Tune;
                 abilities.hints &= matches!(self.settings.goal, Goal::Tune | Goal::Apply);
                 abilities.split &= changes_memory;
+                // The scans of a program that pagefit started show when a huge page comes apart.
+                abilities.sees_freed &=
+                    self.settings.start != Start::Launched || abilities.is_always;
                 self.shared.block = abilities.pages.huge;
                 let mut process = Process::new(
                     ProcessReport::new(pid, identity, resident),

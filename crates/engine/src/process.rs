@@ -1,8 +1,7 @@
 //! One watched process: its tasks, and what the replies to them mean.
 
 use crate::code::Code;
-use crate::constants::CONTROLS;
-use crate::constants::{HALF_LIFE, MAX_PRIOR_AGE, NEVER, SAMPLE_PERIOD, pools};
+use crate::constants::*;
 use crate::cost::{CostModel, Heat};
 use crate::demotion::Demotion;
 use crate::fill::Fill;
@@ -27,6 +26,7 @@ pub enum Task {
     Flags,
     Sample,
     Inspect,
+    Estimate,
     InspectCode,
     Change,
     Hint,
@@ -35,9 +35,21 @@ pub enum Task {
 }
 
 impl Task {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 11] = {
         use Task::*;
-        [Prefault, Scan, Flags, Sample, Inspect, InspectCode, Change, Hint, Probe, SaveJournal]
+        [
+            Prefault,
+            Scan,
+            Flags,
+            Sample,
+            Inspect,
+            Estimate,
+            InspectCode,
+            Change,
+            Hint,
+            Probe,
+            SaveJournal,
+        ]
     };
 }
 
@@ -60,6 +72,11 @@ pub struct Process {
     pub inherited: Vec<Entry>,
     /// Blocks that drew samples although no scan had found them.
     pub leads: Vec<Address>,
+    /// Whether the waste in huge pages that pagefit did not make is taken back.
+    pub may_reclaim: bool,
+    pub is_near_limit: bool,
+    /// Pages that drew samples, until an estimate has seen whether they hold zeros.
+    pub sampled_pages: Vec<Address>,
     /// Whether samples stand for most of its time.
     pub is_sampled: bool,
     /// When samples were last taken, and when the sampler needs its next call.
@@ -110,6 +127,9 @@ impl Process {
             scanned_size: None,
             largest_scan: Bytes::ZERO,
             leads: inherited.iter().filter_map(Entry::block).collect(),
+            may_reclaim: false,
+            is_near_limit: false,
+            sampled_pages: Vec::new(),
             is_sampled: true,
             last_sampled: None,
             sampler_due: NEVER,
@@ -267,7 +287,10 @@ impl Process {
         {
             self.want(task, if is_needed { now } else { NEVER });
         }
-        self.hints.is_near_limit = scan.is_near_limit;
+        self.is_near_limit = scan.is_near_limit;
+        self.may_reclaim = settings.goal == Goal::Tune
+            && self.abilities.split
+            && (!scan.runs_a_vm || settings.limits.splits_vms);
         self.code.observe(scan.code, self.space.pages.huge);
         self.follow(settings, now);
         if settings.goal == Goal::Record {
@@ -308,9 +331,10 @@ impl Process {
             if !is_scarce || settings.plan.is_some() {
                 self.find_fills(now);
             }
-            // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
-            self.want(Task::Inspect, if self.abilities.is_always { now } else { NEVER });
         }
+        // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
+        self.want(Task::Estimate, now);
+        self.advise_bloated();
     }
 
     pub fn is_near_peak(&self) -> bool {
@@ -364,6 +388,11 @@ impl Process {
                 let block = &mut self.space.blocks[i];
                 (block.heat, block.sampled) = (block.heat.plus(heat), now);
                 self.trial.add(block, heat.stall, since);
+                if self.space.totals.wasted > Bytes::ZERO
+                    && self.sampled_pages.len() < MAX_SAMPLED_PAGES
+                {
+                    self.sampled_pages.push(sample.address.align_down(self.space.pages.base));
+                }
                 if self.abilities.hints {
                     self.demotion.note_use(at);
                 }
@@ -396,8 +425,11 @@ impl Process {
         let is_changed = |b: &&Block| !b.is_shared && (b.ours || b.was_copied);
         let changed =
             self.space.blocks.iter().filter(is_changed).map(|block| (block.at, block.added));
-        let queued =
-            self.queue.iter().filter(|c| matches!(c, Change::SplitPartial(_))).map(|c| c.address());
+        let queued = self
+            .queue
+            .iter()
+            .filter(|&&c| matches!(c, Change::SplitPartial(_)) && !self.is_of_others(c))
+            .map(|c| c.address());
         let others = queued.chain(self.partly_mapped.iter().copied()).chain(self.hints.promised());
         changed.chain(others.map(|at| (at, Bytes::ZERO))).collect()
     }

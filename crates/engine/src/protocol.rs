@@ -8,7 +8,7 @@ use crate::{Limits, Memory, Scheduling, Settings};
 use pagefit_types::code::Occupancy;
 use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Content, Origin, Residency, SkipReason};
+use pagefit_types::memory::{Advice, Content, Origin, Residency, SkipReason, Waste};
 use pagefit_types::plan::Plan;
 use pagefit_types::profile::Sample;
 use pagefit_types::tlb::CodeTlb;
@@ -150,6 +150,11 @@ pub enum Request {
     Flags,
     /// Count the pages of zeros in these blocks.
     Inspect(Vec<Address>),
+    /// Estimate the waste in these blocks, and say what these pages hold.
+    Estimate {
+        blocks: Vec<Address>,
+        pages: Vec<Address>,
+    },
     /// Say whether each of these pages is in use.
     Peek(Vec<Address>),
     InspectCode(Vec<Address>),
@@ -191,13 +196,17 @@ pub enum Change {
     /// Map whole a huge page that a file or shared memory has already.
     Remap(Address),
     Split(Address),
-    /// Split a huge page, if a quarter of it is still zeros, which that frees.
-    Trim(Address),
+    /// Split a huge page, if it still holds `least` of zeros, which that frees.
+    Trim {
+        at: Address,
+        least: Bytes,
+    },
     /// Split a huge page that is only partly mapped, which frees the rest of it.
     SplitPartial(Address),
     /// Have the pagefit kernel split a huge page into scattered frames.
     Demote(Address),
-    /// Only if the mapping has exactly this range, and the advice `from`.
+    /// Only if the mapping has exactly this range, and the advice `from`. Small pages may also replace
+    /// the program's own wish for huge ones.
     Advise {
         range: Range,
         from: Option<Advice>,
@@ -206,11 +215,16 @@ pub enum Change {
 }
 
 impl Change {
+    /// Whether it is what a huge page's claim leads to if it loses.
+    pub(crate) fn is_split(self) -> bool {
+        matches!(self, Self::Split(_) | Self::Trim { .. })
+    }
+
     pub fn address(self) -> Address {
         match self {
             Self::Collapse { at, .. } | Self::Prefault(at) => at,
             Self::CollapseFile { at, .. } | Self::Remap(at) | Self::Split(at) => at,
-            Self::Trim(at) | Self::SplitPartial(at) | Self::Demote(at) => at,
+            Self::Trim { at, .. } | Self::SplitPartial(at) | Self::Demote(at) => at,
             Self::Advise { range, .. } => range.start,
         }
     }
@@ -224,7 +238,7 @@ impl std::fmt::Display for Change {
             Self::CollapseFile { .. } => "collapse the file at",
             Self::Remap(_) => "remap",
             Self::Split(_) => "split",
-            Self::Trim(_) => "free the zeros in",
+            Self::Trim { .. } => "free the zeros in",
             Self::SplitPartial(_) => "split what is left of",
             Self::Demote(_) => "demote",
             Self::Advise { to: Advice::Large, .. } => "advise huge pages for",
@@ -255,6 +269,11 @@ pub enum Reply {
     Sampled(Sampled),
     /// For the first so many of the blocks. Zeros are unknown in a block that is shared or swapped.
     Inspected(Vec<Option<Bytes>>),
+    /// For the first so many of the blocks too, and for all the pages.
+    Estimated {
+        blocks: Vec<Option<Waste>>,
+        pages: Vec<Content>,
+    },
     Peeked(Vec<Content>),
     CodeInspected(Vec<Option<Occupancy>>),
     /// For the first so many of the changes. `stall` is the time that the program may have waited,
@@ -305,6 +324,8 @@ pub struct Abilities {
     pub split: bool,
     /// Whether a split frees pages of zeros, from Linux 6.12.
     pub split_frees: bool,
+    /// Whether it can see that a huge page is only partly mapped, which takes root.
+    pub sees_freed: bool,
     /// Whether a collapse of shared memory reaches the other processes, from Linux 6.6.
     pub remaps: bool,
     pub advise: bool,
@@ -324,8 +345,9 @@ pub struct Scan {
     pub code: Vec<CodeVma>,
     /// The large mappings of data files, with their paths.
     pub files: Vec<(Range, String)>,
-    /// Whether its cgroup or the machine is near the memory limit. Only hints need to know.
+    /// Whether its cgroup or the machine is near the memory limit. Only hints and huge pages need to know.
     pub is_near_limit: bool,
+    pub runs_a_vm: bool,
 }
 
 /// An executable mapping.

@@ -15,6 +15,8 @@ pub struct Report {
     pub peak_resident: Bytes,
     /// The CPU seconds that huge pages saved, or would have in the hot blocks that stayed small.
     pub gain: f64,
+    /// The waste that it gave back.
+    pub returned: Bytes,
     /// Largest first.
     pub processes: Vec<ProcessReport>,
     /// Whether a large process was left alone for being brief.
@@ -32,6 +34,8 @@ pub struct Status {
     /// In huge pages, whoever made them.
     pub huge: Bytes,
     pub held: Memory,
+    /// All the waste that it has given back.
+    pub returned: Bytes,
     /// The CPU seconds in a second that pagefit's huge pages save, and that more of them would.
     pub gain: f64,
     pub unmet_gain: f64,
@@ -109,6 +113,8 @@ pub struct ProcessReport {
     pub collapsed: Bytes,
     pub filled_ahead: Bytes,
     pub split: Bytes,
+    /// The waste that was given back from huge pages which pagefit had not made.
+    pub returned: Bytes,
     pub demoted: Bytes,
     pub sticky: Vec<Sticky>,
     /// The memory that has hints on the pagefit kernel, by translation size.
@@ -183,6 +189,7 @@ impl ProcessReport {
 
     pub(crate) fn note_advice(&mut self, range: Range, advice: Advice) {
         let advice = if advice == Advice::Large { "MADV_HUGEPAGE" } else { "MADV_NOHUGEPAGE" };
+        self.sticky.retain(|earlier| !earlier.range.overlaps(range));
         self.sticky.extend((self.sticky.len() < 1000).then_some(Sticky { range, advice }));
     }
 

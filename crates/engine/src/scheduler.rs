@@ -29,6 +29,7 @@ impl Service {
             // Sizes are read more often than page tables, which may still show what was freed.
             huge: self.processes().map(|p| p.space.totals.huge).sum::<Bytes>().min(ledger.resident),
             held: ledger.held - self.reserved,
+            returned: self.report.returned,
             gain: standing.gain,
             unmet_gain: standing.unmet_gain,
             is_leaving: standing.leaving.is_some(),
@@ -42,13 +43,16 @@ impl Service {
             || now < self.polling.grown.0.max(self.standing.since) + interval * PROBATION
     }
 
-    /// Whether to give it up, by its own figures.
-    fn verdict(&self) -> Option<Departure> {
+    /// Whether to give it up, by its own figures. Waste comes back, so one that had any since `lately` stays.
+    fn verdict(&self, lately: Duration) -> Option<Departure> {
         let status = self.status();
         let largest = self.processes().max_by_key(|process| process.space.totals.ours);
         if largest.is_some_and(|process| process.trial.shows_no_help()) {
             Some(Departure::NoBetter)
-        } else if status.held.huge == Bytes::ZERO && status.unmet_gain < LEAST_GAIN {
+        } else if status.held.huge == Bytes::ZERO
+            && status.unmet_gain < LEAST_GAIN
+            && self.standing.wasteful < Some(lately)
+        {
             Some(if status.obstacle.is_some() {
                 Departure::Obstructed
             } else {
@@ -71,7 +75,9 @@ impl Service {
             .leaving
             .is_none_or(|why| why == Departure::Deselected || standing.stuck.0 > MEMORY)
         {
-            self.standing.leaving = self.verdict().filter(|_| !self.is_on_probation(interval, now));
+            self.standing.leaving = self
+                .verdict(now.saturating_sub(interval * MEMORY))
+                .filter(|_| !self.is_on_probation(interval, now));
         }
     }
 
@@ -132,7 +138,12 @@ pub fn review(
         Vec::from_iter(services.values().filter(|s| s.standing.leaving.is_none()).map(|s| s.id));
     services.values_mut().for_each(|service| service.judge(scheduling.interval, now));
     let is_settled = |s: &&mut Service| {
-        s.standing.leaving.is_none() && !s.is_on_probation(scheduling.interval, now)
+        // Waste gives it no rank, so it is not displaced before it has had time to give that back.
+        let is_returning =
+            s.standing.wasteful > Some(now.saturating_sub(scheduling.interval * PROBATION));
+        s.standing.leaving.is_none()
+            && !s.is_on_probation(scheduling.interval, now)
+            && !is_returning
     };
     let mut settled = Vec::from_iter(services.values_mut().filter(is_settled));
     settled.sort_by(|a, b| {

@@ -89,6 +89,8 @@ pub struct Service {
     /// What the batch under way may take, and its part of any budgets that it shares.
     pub reserved: Memory,
     pub grant: Option<Memory>,
+    /// The waste in others' huge pages that the last plan spent the budget on.
+    pub kept_waste: Bytes,
     pub standing: Standing,
     /// When it last grew by much, or had pages to change. Until then it is sampled closely.
     pub active: Duration,
@@ -122,6 +124,7 @@ impl Service {
             pending: None,
             reserved: Memory::NONE,
             grant: None,
+            kept_waste: Bytes::ZERO,
             standing: Standing::new(now, saved),
             active: now,
             planned: None,
@@ -166,7 +169,7 @@ impl Service {
         let (mut small, mut queued, mut samples, mut is_measuring) = (Bytes(1), 0, 0, false);
         for process in self.processes() {
             let totals = process.space.totals;
-            small += totals.resident.saturating_sub(totals.huge);
+            small += totals.resident.saturating_sub(totals.huge) + totals.wasted;
             (queued, samples) = (
                 queued + process.queue.len() as u64,
                 samples.max(process.report.samples.max(process.code.samples)),
@@ -370,6 +373,8 @@ impl Service {
                 continue;
             }
             process.want(Task::Inspect, if goal == Goal::Tune { now } else { NEVER });
+            process
+                .want(Task::Estimate, if process.sampled_pages.is_empty() { NEVER } else { now });
             process.want(Task::Hint, if process.abilities.hints { now } else { NEVER });
         }
         // A stray block now and then is no new phase.
@@ -379,10 +384,11 @@ impl Service {
     }
 
     pub fn stall_limit(&self) -> Option<Duration> {
-        let is_restarting = self.settings.start == Start::Restarted;
+        let is_urgent = self.settings.start == Start::Restarted
+            || self.processes().any(Process::is_short_of_memory);
         self.settings
             .limits
             .stall_limit
-            .map(|limit| if is_restarting { RESTART_STALL } else { limit })
+            .map(|limit| if is_urgent { limit.max(RESTART_STALL) } else { limit })
     }
 }

@@ -30,6 +30,8 @@ pub struct Limits {
     pub stall_limit: Option<Duration>,
     /// Huge pages that have had no miss for this long are split.
     pub cold_after: Option<Duration>,
+    /// Whether the waste in a running VM's memory is taken back too.
+    pub splits_vms: bool,
     /// While memory is short, nothing is taken, and what was added is given back.
     pub is_pressed: bool,
     /// A service that is not selected gives everything back.
@@ -44,6 +46,7 @@ impl Default for Limits {
             huge_budget: None,
             stall_limit: None,
             cold_after: None,
+            splits_vms: false,
             is_pressed: false,
             is_selected: true,
         }

@@ -1,10 +1,11 @@
 //! What is known of one address space: its mappings, and their blocks that hold memory.
 
+use crate::bloat::ZeroReads;
 use crate::constants::{RETRY_BLOCK, back_off};
 use crate::cost::Heat;
 use crate::{Scan, VmaFlags};
 use pagefit_types::hints::Hint;
-use pagefit_types::memory::{Advice, Origin, Residency, Segment, SkipReason};
+use pagefit_types::memory::{Advice, Origin, Residency, Segment, SkipReason, Waste};
 use pagefit_types::profile::Name;
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::time::Duration;
@@ -35,6 +36,9 @@ pub struct History {
     /// Whether pagefit has lifted its advice for a collapse, which may have left it lifted.
     pub was_lifted: bool,
     pub has_lazy_free: bool,
+    /// Whether its large pages were found to be mostly waste.
+    pub is_bloated: bool,
+    pub zero_reads: ZeroReads,
     /// The samples that fell somewhere in it, and when the last of them came.
     pub heat: Heat,
     pub sampled: Duration,
@@ -96,8 +100,9 @@ pub struct Block {
     pub was_held_back: bool,
     pub failures: u32,
     pub retry: Duration,
-    /// Its pages of zeros at the last inspection, the number of those, and when the next is due.
-    pub zeros: Bytes,
+    /// In large pages that pagefit did not make, at the last estimate.
+    pub waste: Waste,
+    /// The inspections or estimates since it last changed, and when the next is due.
     pub inspections: u32,
     pub next_inspection: Duration,
 }
@@ -119,6 +124,7 @@ pub struct Totals {
     /// The private memory in pagefit's huge pages, and in those of the program or the kernel.
     pub ours: Bytes,
     pub others: Bytes,
+    pub wasted: Bytes,
 }
 
 impl Totals {
@@ -129,7 +135,8 @@ impl Totals {
         count(&mut self.resident, true);
         count(&mut self.huge, block.huge);
         count(&mut self.ours, block.ours && !block.is_shared);
-        count(&mut self.others, block.huge && !block.ours && !block.is_shared);
+        count(&mut self.others, block.is_others());
+        self.wasted = join(self.wasted, block.wasted());
         self.added = join(self.added, block.added);
     }
 }
@@ -207,6 +214,7 @@ impl AddressSpace {
             (block.resident, block.added) = (size, (block.added + added).min(size));
             (block.huge, block.ours, block.was_copied, block.skipped) = (true, true, false, None);
             (block.sampled, block.inspections, block.was_held_back) = (now, 0, false);
+            block.waste = Waste::default();
             block.next_inspection = now + RETRY_BLOCK;
         });
     }
@@ -351,6 +359,13 @@ impl AddressSpace {
             if block.growth * 8 >= self.pages.huge {
                 // Its samples were of first touches, which will not come again.
                 (block.heat, block.filled) = (Heat::default(), now);
+            }
+            if !block.ours && (huge, seen.resident) != (block.huge, block.resident) {
+                // The kernel keeps all of a huge page until it is split.
+                let is_left = block.is_others() || block.waste.freed > Bytes::ZERO;
+                let freed = self.pages.huge.saturating_sub(seen.resident) * is_left.into();
+                block.waste = Waste { zeros: Bytes::ZERO, freed };
+                (block.inspections, block.next_inspection) = Default::default();
             }
             if block.huge && !huge {
                 block.back_off(now);

@@ -19,6 +19,8 @@ pub struct Standing {
     pub unmet_gain: f64,
     /// Both together, with the first counted twice, over the last few minutes.
     pub worth: f64,
+    /// When it was last found to have new waste, beyond its budget.
+    pub wasteful: Option<Duration>,
     pub leaving: Option<Departure>,
     /// For how many intervals it has been leaving without giving anything back, and what it held then.
     pub stuck: (u32, Bytes),

@@ -19,7 +19,7 @@ pub struct Hints {
     pub reserved: Memory,
     /// The blocks that would be hinted as huge if there were room.
     pub refused: BTreeSet<Address>,
-    pub is_near_limit: bool,
+
     pub any_stands: bool,
 }
 
@@ -53,9 +53,8 @@ impl Hints {
     }
 
     /// Why a small block is so, if hints account for it.
-    pub fn explain(&self, at: Address) -> Option<SkipReason> {
-        let scarcity =
-            if self.is_near_limit { SkipReason::MemoryLimit } else { SkipReason::HugeBudget };
+    pub fn explain(&self, at: Address, is_near_limit: bool) -> Option<SkipReason> {
+        let scarcity = if is_near_limit { SkipReason::MemoryLimit } else { SkipReason::HugeBudget };
         self.awaits(at)
             .then_some(SkipReason::Hinted)
             .or(self.refused.contains(&at).then_some(scarcity))

@@ -36,7 +36,8 @@ impl Service {
             }
             Task::Flags => Request::Flags,
             Task::Sample => Request::Sample { slowdown, code },
-            Task::Inspect => Request::Inspect(process.due_for_inspection(budget, now)?),
+            Task::Inspect => Request::Inspect(process.due_for_inspection(now)?),
+            Task::Estimate => process.estimate(budget, now)?,
             Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),
             Task::Prefault => {
                 let is_scarce = self.settings.limits.huge_budget.is_some() || self.shares_budgets;
@@ -127,7 +128,7 @@ impl Service {
                 // Prefaulting explains growth, so scans can wait while it keeps up.
                 let least = SETTLE * process.is_filling_fast().into();
                 // Bloat grows until a scan finds it, whoever needs the core.
-                let cost = if process.abilities.is_always { cpu } else { self.polling.weigh(cpu) };
+                let cost = if process.may_bloat() { cpu } else { self.polling.weigh(cpu) };
                 process.rest(task, now + pace.scan.after(cost).max(least));
                 let calm = if settings.start == Start::Running { slowdown } else { 1 };
                 let routine = Rest { least: pace.routine_scan.least * calm, ..pace.routine_scan };
@@ -164,11 +165,32 @@ impl Service {
                 self.observe_samples(pid, sampled, now);
             }
             (Request::Inspect(blocks), Reply::Inspected(seen)) if task == Task::Prefault => {
-                process.observe_zeros(&blocks, &seen, None, now);
+                process.observe_zeros(&blocks, &seen, now);
                 process.observe_passed(&blocks, seen.len());
             }
             (Request::Inspect(blocks), Reply::Inspected(seen)) => {
-                process.observe_zeros(&blocks, &seen, Some(cap.added), now)
+                process.observe_zeros(&blocks, &seen, now);
+                process.want(task, if seen.len() < blocks.len() { now } else { NEVER });
+            }
+            (
+                Request::Estimate { blocks, pages },
+                Reply::Estimated { blocks: seen, pages: contents },
+            ) => {
+                process.observe_reads(&pages, &contents);
+                let any_new = process.observe_waste(&blocks, &seen, cap.added, now);
+                self.standing.wasteful = self.standing.wasteful.max(any_new.then_some(now));
+                let rest = match any_new {
+                    true if process.is_short_of_memory() => URGENT,
+                    true => STARTING.estimate,
+                    false => pace.estimate,
+                };
+                process.rest(task, now + rest.after(cpu));
+                if process.is_short_of_memory() {
+                    self.hurry(now);
+                } else if process.space.totals.wasted > cap.added {
+                    (self.news, self.active) =
+                        (self.news.or(Some(now)), self.active.max(self.throttle.last));
+                }
             }
             (_, Reply::Peeked(seen)) => process.observe_entrances(&seen, now),
             // The process has gone, and its fills would be looked for without end.

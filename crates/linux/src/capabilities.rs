@@ -14,6 +14,14 @@ use std::{io, path::Path, ptr, time::Duration};
 
 const CAP_SYS_NICE: u32 = 23;
 
+/// What pagefit does only when its user asks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Consent {
+    pub pauses: bool,
+    /// To make huge pages although THP is set to `never`.
+    pub despite_never: bool,
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Capabilities {
     pub thp: Thp,
@@ -34,6 +42,8 @@ pub struct Capabilities {
     /// Whether it may also stop a running thread, which the user must ask for.
     #[serde(skip)]
     pub may_pause: bool,
+    #[serde(skip)]
+    pub despite_never: bool,
     /// Whether `process_madvise` may be called. Another process's memory needs `CAP_SYS_NICE` too.
     pub process_madvise: bool,
     pub sys_nice: bool,
@@ -170,6 +180,7 @@ impl Capabilities {
             }),
             ptrace: works(&can_trace_a_child),
             may_pause: false,
+            despite_never: false,
             process_madvise: works(&|| {
                 let nothing = [advice::iovec(Range::default())];
                 advice::pidfd(Pid::this())
@@ -192,15 +203,18 @@ impl Capabilities {
         }
     }
 
-    /// The same, for a user who has said whether running threads may be paused.
-    pub fn with_pauses(self, allowed: bool) -> Self {
-        Self { may_pause: allowed && self.ptrace, ..self }
+    pub fn with(self, consent: Consent) -> Self {
+        Self {
+            may_pause: consent.pauses && self.ptrace,
+            despite_never: consent.despite_never,
+            ..self
+        }
     }
 
     /// Whether pagefit makes huge pages here. The kernel would collapse even under `never`, but
     /// that is the administrator's choice.
     pub fn makes_huge_pages(&self) -> bool {
-        self.collapse && self.thp.huge != Some(Mode::Never)
+        self.collapse && (self.thp.huge != Some(Mode::Never) || self.despite_never)
     }
 
     /// Whether other processes can be changed without pausing them.
@@ -216,7 +230,7 @@ impl Capabilities {
         } else if self.thp.huge == Some(Mode::Never) {
             Some((
                 "transparent huge pages are set to never",
-                "echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled",
+                "echo madvise | sudo tee /sys/kernel/mm/transparent_hugepage/enabled, or give run or attach --despite-never",
             ))
         } else if self.thp.huge.is_some() && !self.advise {
             Some((

@@ -51,6 +51,8 @@ pub fn calibrate(pages: PageSizes) -> Option<Calibration> {
             madvise(start, 2 * half, Advice::LinuxPopulateWrite).ok()?;
             madvise(start, half, Advice::LinuxHugepage).ok()?;
             let collapse = |at: usize| {
+                // As before a program's collapses.
+                crate::warm::warm_a_page(pages.huge);
                 let began = Instant::now();
                 (libc::madvise(start.byte_add(at), huge, COLLAPSE) == 0)
                     .then(|| began.elapsed().as_secs_f64())

@@ -29,8 +29,9 @@ pub mod stacks;
 pub mod text;
 pub mod thp;
 mod warm;
+pub mod waste;
 
-pub use capabilities::Capabilities;
+pub use capabilities::{Capabilities, Consent};
 pub use process::{Pid, Process};
 
 /// Where /proc and /sys are. Tests of the readers give them another folder.

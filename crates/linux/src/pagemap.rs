@@ -229,9 +229,9 @@ impl Process {
         })
     }
 
-    /// How much of a block's own memory holds only zeros. Absent pages are not read, since that
-    /// would fault them in. None if it is gone, or some of it is shared, swapped or unreadable.
-    pub fn zeros(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Bytes> {
+    /// The pages of a block that are its own. None if it is gone, or some of it is shared, swapped
+    /// or unreadable. Absent pages must not be read, since that would fault them in.
+    fn readable_pages(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Vec<Address>> {
         if fill.own == Bytes::ZERO
             || fill.swapped > Bytes::ZERO
             || self.is_shared(at, fill, pages)
@@ -240,16 +240,29 @@ impl Process {
             return None;
         }
         let block = Range::at(at, pages.huge);
-        let entries = self.entries(block, pages.base).ok()?;
-        let own: Vec<Address> = block
-            .steps(pages.base)
-            .zip(entries)
-            .filter(|(_, e)| e & EXCLUSIVE != 0)
-            .map(|(at, _)| at)
-            .collect();
-        let blank = |at: &&Address| self.is_blank(**at, pages.base);
+        let all = block.steps(pages.base).zip(self.entries(block, pages.base).ok()?);
+        Some(all.filter(|(_, entry)| entry & EXCLUSIVE != 0).map(|(at, _)| at).collect())
+    }
+
+    /// The share of these pages that holds only zeros, by a few of them.
+    fn share_of_zeros(&self, own: &[Address], page: Bytes) -> f64 {
         // An odd step cannot fall in with a program's power-of-two stride.
-        if !own.iter().rev().step_by(13).any(|at| blank(&at)) {
+        let few = own.iter().rev().step_by(13);
+        few.clone().filter(|&&at| self.is_blank(at, page)).count() as f64 / few.len().max(1) as f64
+    }
+
+    /// About how much of a block's own memory holds only zeros. It gives all of it only if that is so.
+    pub fn estimate_zeros(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Bytes> {
+        let own = self.readable_pages(at, fill, pages)?;
+        let share = self.share_of_zeros(&own, pages.base);
+        let is_nearly_all = share == 1.0 && !own.iter().all(|&at| self.is_blank(at, pages.base));
+        Some(pages.base * ((own.len() as f64 * share) as u64 - u64::from(is_nearly_all)))
+    }
+
+    /// How much of it does.
+    pub fn zeros(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Bytes> {
+        let own = self.readable_pages(at, fill, pages)?;
+        if self.share_of_zeros(&own, pages.base) == 0.0 {
             return Some(Bytes::ZERO);
         }
         let (mut content, page, mut count) = (Vec::new(), pages.base.0 as usize, 0);
@@ -259,6 +272,21 @@ impl Process {
             count += content.chunks(page).filter(|page| is_zero(page)).count();
         }
         Some(pages.base * count as u64)
+    }
+
+    /// For each of a block's own pages that lies as it would in a huge page, that one's first frame.
+    pub(crate) fn possible_heads(&self, at: Address, pages: PageSizes) -> io::Result<Vec<Frame>> {
+        let entries = self.entries(Range::at(at, pages.huge), pages.base)?;
+        let is_in_step = |&(entry, nth): &(&u64, u64)| {
+            entry & (PRESENT | EXCLUSIVE) == PRESENT | EXCLUSIVE
+                && (entry & FRAME) % entries.len() as u64 == nth
+        };
+        Ok(entries
+            .iter()
+            .zip(0..)
+            .filter(is_in_step)
+            .map(|(entry, nth)| Frame((entry & FRAME) - nth))
+            .collect())
     }
 
     /// The frame of a resident page. The kernel tells only those who have `CAP_SYS_ADMIN`.

@@ -1,7 +1,7 @@
 //! The command line.
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
-use pagefit_linux::Pid;
+use pagefit_linux::{Consent, Pid};
 use pagefit_planner::MAX_SIZES;
 use pagefit_types::code::Threshold;
 use pagefit_types::{Address, Budget, Bytes, Percent, Tlb, parse_duration, parse_stall_limit, tlb};
@@ -30,7 +30,7 @@ pub enum Command {
     Run(Run),
     /// Tune a running process and its children, or take that back
     Attach(Attach),
-    /// List the processes that would gain most
+    /// List the processes that would gain most, and the memory that huge pages waste
     Top(Top),
     /// Watch the whole machine, and tune what gains most within one budget
     Daemon(Daemon),
@@ -132,7 +132,7 @@ pub struct Output {
 
 #[derive(Args, Clone, Copy)]
 pub struct Budgets {
-    /// The most resident memory that pagefit may add, as a size or a percentage
+    /// The most memory to hold beyond what small pages would, as a size or a percentage
     /// [default: 2%, and for `run` up to 6 MiB ahead of a fill]
     #[arg(long, value_name = "SIZE")]
     pub budget: Option<Budget>,
@@ -155,6 +155,29 @@ pub struct Pauses {
     /// pause can cut a system call short, and make a debugger's attach or a leak check fail
     #[arg(long)]
     pub pause_threads: bool,
+}
+
+impl Pauses {
+    pub fn consent(self) -> Consent {
+        Consent { pauses: self.pause_threads, despite_never: false }
+    }
+}
+
+/// What pagefit otherwise leaves to the machine's owner.
+#[derive(Args, Clone, Copy)]
+pub struct Overrides {
+    /// Make huge pages even where transparent huge pages are set to never
+    #[arg(long)]
+    pub despite_never: bool,
+    /// Also give back what huge pages waste in a running KVM guest, which may slow the guest
+    #[arg(long)]
+    pub split_vm_memory: bool,
+}
+
+impl Overrides {
+    pub fn consent(self, pauses: Pauses) -> Consent {
+        Consent { despite_never: self.despite_never, ..pauses.consent() }
+    }
 }
 
 #[derive(Args)]
@@ -184,6 +207,8 @@ pub struct Run {
     pub code: Code,
     #[command(flatten)]
     pub pauses: Pauses,
+    #[command(flatten)]
+    pub overrides: Overrides,
     /// Do not use what earlier runs of this command showed, and keep nothing of this one
     #[arg(long)]
     pub no_history: bool,
@@ -231,6 +256,8 @@ pub struct Attach {
     pub undo: bool,
     #[command(flatten)]
     pub pauses: Pauses,
+    #[command(flatten)]
+    pub overrides: Overrides,
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,

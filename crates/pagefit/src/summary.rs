@@ -93,6 +93,9 @@ impl Display for Text<'_, ProcessReport> {
                 process.huge_already
             )?;
         }
+        if process.returned > Bytes::ZERO {
+            write!(f, "\n  {} that huge pages had wasted was given back", process.returned)?;
+        }
         for (reason, size) in
             process.left_small.iter().filter(|(_, size)| size.share_of(process.resident) >= 0.02)
         {
@@ -148,6 +151,7 @@ pub struct Summary {
     resident: Bytes,
     huge: Bytes,
     added: Bytes,
+    returned: Bytes,
     /// The peak resident memory of the tuner itself.
     tuner_resident: Option<Bytes>,
     tuner_cpu_seconds: f64,
@@ -208,6 +212,7 @@ impl Summary {
             resident: processes.iter().map(|p| p.resident).sum(),
             huge: processes.iter().map(|p| p.huge).sum(),
             added: processes.iter().map(|p| p.added).sum(),
+            returned: findings.report.returned,
             tuner_resident: ProcDir::open(root(), Pid::this())
                 .ok()
                 .and_then(|own| own.peak_resident()),

@@ -194,14 +194,23 @@ impl Executor<'_> {
         let is_own = || {
             block.overlapping(&self.facts.mappings, |m| m.range).iter().all(Mapping::is_anonymous)
         };
-        let zeros = |at| process.zeros(at, process.fill(at, pages).ok()?, pages);
+        let zeros = |at| process.estimate_zeros(at, process.fill(at, pages).ok()?, pages);
         Ok(match change {
-            Change::Split(_) | Change::Trim(_) | Change::SplitPartial(_) | Change::Demote(_)
+            Change::Split(_)
+            | Change::Trim { .. }
+            | Change::SplitPartial(_)
+            | Change::Demote(_)
                 if !is_own() =>
             {
                 Err(SkipReason::Unsuitable)?
             }
-            Change::Trim(at) if zeros(at).is_none_or(|zeros| zeros * 4 < pages.huge) => {
+            // Some kernels forget that a page was write-protected when they free it for holding zeros.
+            Change::Trim { at, .. } | Change::SplitPartial(at)
+                if self.guard.has_userfaultfd(at) =>
+            {
+                Err(SkipReason::Userfaultfd)?
+            }
+            Change::Trim { at, least } if zeros(at).is_none_or(|zeros| zeros < least) => {
                 Err(SkipReason::Busy)?
             }
             Change::Collapse { at, most, lift } => self.collapse(at, most, lift, false)?,
@@ -212,7 +221,7 @@ impl Executor<'_> {
             Change::Remap(at) => {
                 self.batch.collapse(Range::at(at, pages.huge))?.map(|()| Bytes::ZERO)?
             }
-            Change::Split(at) | Change::Trim(at) => {
+            Change::Split(at) | Change::Trim { at, .. } => {
                 self.hints.iter_mut().for_each(|hints| hints.withdraw(block));
                 self.batch
                     .split(Range::at(at, pages.base))?
@@ -240,7 +249,8 @@ impl Executor<'_> {
             Change::Advise { range, from, to } => {
                 let mapping =
                     mapping_at(&self.facts.mappings, range.start).ok_or(SkipReason::Unsuitable)?;
-                (mapping.advice == from).then_some(()).ok_or(SkipReason::OptedOut)?;
+                let stops_own = (mapping.advice, to) == (Some(Advice::Large), Advice::Small);
+                (mapping.advice == from || stops_own).then_some(()).ok_or(SkipReason::OptedOut)?;
                 self.announce(Entry::Advised(range, to))?;
                 self.batch.advise(range, to)?.then_some(Bytes::ZERO).ok_or(SkipReason::Busy)?
             }

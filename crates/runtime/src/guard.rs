@@ -26,6 +26,8 @@ pub struct Guard {
     lazy_frees: Option<u64>,
     /// Whether the whole process had opted out then.
     is_opted_out: bool,
+    /// The mappings that had a userfaultfd then.
+    userfaultfds: Vec<Range>,
     /// What `smaps` showed, until the engine has been told.
     news: Option<Vec<VmaFlags>>,
     headroom: Option<(Bytes, Instant)>,
@@ -49,9 +51,19 @@ impl Guard {
     pub fn new(capabilities: &Capabilities, is_trusted: bool) -> Self {
         let is_always =
             capabilities.thp.huge == Some(Mode::Always) && capabilities.coalescing.is_none();
-        let (lazy_frees, is_opted_out, news, headroom) = Default::default();
+        let (lazy_frees, is_opted_out, userfaultfds, news, headroom) = Default::default();
         let (pages, stacks) = (capabilities.thp.pages, Stacks::new(capabilities));
-        Self { pages, stacks, is_trusted, is_always, lazy_frees, is_opted_out, news, headroom }
+        Self {
+            pages,
+            stacks,
+            is_trusted,
+            is_always,
+            lazy_frees,
+            is_opted_out,
+            userfaultfds,
+            news,
+            headroom,
+        }
     }
 
     pub fn tunable(&mut self, process: &Process, mappings: &[Mapping]) -> Vec<(Range, Origin)> {
@@ -88,6 +100,8 @@ impl Guard {
         self.is_opted_out = Self::has_opted_out(process, backend);
         let mappings = process.detailed_mappings().ok()?;
         self.lazy_frees = count.filter(|_| mappings.iter().all(|m| m.lazily_freed == Bytes::ZERO));
+        self.userfaultfds =
+            mappings.iter().filter(|m| m.has_userfaultfd).map(|m| m.range).collect();
         let flags = |m: &Mapping| {
             let has_lazy_free = m.lazily_freed > Bytes::ZERO;
             VmaFlags {
@@ -101,6 +115,10 @@ impl Guard {
             mappings.iter().filter(|m| m.range.size() >= self.pages.huge).map(flags).collect(),
         );
         Some(mappings)
+    }
+
+    pub fn has_userfaultfd(&self, at: Address) -> bool {
+        !Range::at(at, self.pages.huge).overlapping(&self.userfaultfds, |range| *range).is_empty()
     }
 
     pub fn take_news(&mut self) -> Option<Vec<VmaFlags>> {

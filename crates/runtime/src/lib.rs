@@ -29,7 +29,7 @@ use pagefit_import::symbols::Sites;
 use pagefit_linux::launch::Wake;
 use pagefit_linux::process::{self, own_cpu_time};
 use pagefit_linux::signals::{self, SignalSet};
-use pagefit_linux::{Capabilities, Pid, remote, root};
+use pagefit_linux::{Capabilities, Consent, Pid, remote, root};
 use pagefit_sample::sampler::Source;
 use pagefit_types::journal::Entry;
 use pagefit_types::profile::{Calibration, Profile};
@@ -74,10 +74,9 @@ pub struct Findings {
 }
 
 impl Runtime {
-    /// It stops no running thread unless `may_pause`.
-    pub fn new(calibration: Calibration, may_pause: bool) -> Self {
+    pub fn new(calibration: Calibration, consent: Consent) -> Self {
         process::raise_descriptor_limit();
-        let probe = move || Capabilities::probe(root()).with_pauses(may_pause);
+        let probe = move || Capabilities::probe(root()).with(consent);
         let (sites, demand) = Default::default();
         Self {
             engine: Engine::new(calibration),

@@ -319,6 +319,7 @@ impl Service {
                 shared,
             )),
             Request::Inspect(blocks) => Reply::Inspected(target.inspect(&blocks)?),
+            Request::Estimate { blocks, pages } => target.estimate(&blocks, &pages)?,
             Request::Peek(pages) => Reply::Peeked(target.peek(&pages)?),
             Request::InspectCode(regions) => Reply::CodeInspected(
                 regions

@@ -7,11 +7,12 @@ use crate::guard::mapping_at;
 use crate::journal::Journal;
 use crate::standing_hints::Hints;
 use crate::warming::Warming;
-use pagefit_engine::{Abilities, CodeVma, Sampled, Scan, WORTH_WATCHING};
+use pagefit_engine::{Abilities, CodeVma, Reply, Sampled, Scan, WORTH_WATCHING};
 use pagefit_import::symbols::{GENERATED, Sites};
 use pagefit_linux::backend::{Backend, Starter};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Stat;
+use pagefit_linux::waste::{self, Estimator};
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use pagefit_types::journal::Entry;
@@ -37,6 +38,7 @@ pub struct Target {
     /// Its code and shared memory at the last scan, which is what the engine's changes are about.
     pub scanned: Vec<Mapping>,
     layout: Layout,
+    estimator: Estimator,
     sampler: Option<Sampler>,
     /// When it was opened, and when it was last seen.
     stats: Option<(Stat, Stat)>,
@@ -79,6 +81,7 @@ impl Target {
             journals: None,
             scanned: Vec::new(),
             layout: Layout::default(),
+            estimator: Estimator::new(&capabilities.thp),
             sampler: None,
             stats: process.dir.stat().map(|stat| (stat.clone(), stat)),
             process,
@@ -110,12 +113,13 @@ impl Target {
                 && !capabilities.several_nodes,
             split: capabilities.advise,
             split_frees: capabilities.split_frees,
+            sees_freed: self.estimator.sees_freed(),
             // 6.7's `PAGEMAP_SCAN` is the nearest feature that can be probed.
             remaps: capabilities.pagemap_scan,
             advise: capabilities.advise && self.backend.can_advise(),
             hints: self.hints.is_some(),
             is_always: thp.is_always(),
-            needs_advice: thp.needs_advice(),
+            needs_advice: thp.needs_advice() && !capabilities.makes_huge_pages(),
         }
     }
 
@@ -158,7 +162,10 @@ impl Target {
         let large =
             all.iter().filter(is_data_file).filter(|m| m.range.size() >= huge.max(WORTH_WATCHING));
         scan.files = large.map(|mapping| (mapping.range, mapping.name.clone())).collect();
-        scan.is_near_limit = self.hints.is_some() && self.guard.headroom(&self.process) < huge * 2;
+        let may_waste = scan.blocks.iter().any(|block| block.huge != Some(false));
+        scan.is_near_limit =
+            (self.hints.is_some() || may_waste) && self.guard.headroom(&self.process) < huge * 2;
+        scan.runs_a_vm = waste::runs_a_vm(&all);
         // An exit or an exec during the scan makes everything look empty.
         self.process.is_current().then_some(())?;
 
@@ -228,17 +235,22 @@ impl Target {
     }
 
     pub fn inspect(&self, blocks: &[Address]) -> Option<Vec<Option<Bytes>>> {
-        let began = Instant::now();
-        let inspect = |(_, &at): (usize, &Address)| {
+        let inspect = |at| {
             let fill = self.process.fill(at, self.pages).ok()?;
             Some(self.process.zeros(at, fill, self.pages))
         };
-        // Bloat is judged by three blocks that are read together.
-        blocks
-            .iter()
-            .enumerate()
-            .take_while(|(i, _)| *i < 3 || began.elapsed() < INSPECTION)
-            .map(inspect)
-            .collect()
+        in_time(blocks).map(inspect).collect()
     }
+
+    pub fn estimate(&self, blocks: &[Address], pages: &[Address]) -> Option<Reply> {
+        let blocks = in_time(blocks).map(|at| self.estimator.block(&self.process, at)).collect();
+        Some(Reply::Estimated { blocks, pages: self.peek(pages)? })
+            .filter(|_| self.process.is_current())
+    }
+}
+
+/// As many blocks as one inspection has time for. Bloat is judged by three that are read together.
+fn in_time(blocks: &[Address]) -> impl Iterator<Item = Address> {
+    let (began, all) = (Instant::now(), blocks.iter().enumerate());
+    all.take_while(move |(i, _)| *i < 3 || began.elapsed() < INSPECTION).map(|(_, &at)| at)
 }

@@ -71,6 +71,15 @@ pub struct Fill {
     pub swapped: Bytes,
 }
 
+/// The memory in one block that is resident only because of a large page.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waste {
+    /// Pages that hold only zeros.
+    pub zeros: Bytes,
+    /// Pages that the program has freed, and that the kernel keeps with the rest of their huge page.
+    pub freed: Bytes,
+}
+
 /// What one page holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {

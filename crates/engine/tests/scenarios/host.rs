@@ -5,7 +5,7 @@ use fastrand::Rng;
 use pagefit_engine::*;
 use pagefit_types::code::Occupancy;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Content, Residency, SkipReason};
+use pagefit_types::memory::{Advice, Content, Residency, SkipReason, Waste};
 use pagefit_types::profile::{Calibration, Kind, Sample};
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::BTreeMap;
@@ -18,6 +18,10 @@ pub fn ms(count: u64) -> Duration {
 pub fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
 }
+
+/// The blocks that an estimate has time for, and the time of each.
+const ESTIMATED: usize = 32;
+const ESTIMATE: Duration = Duration::from_micros(125);
 
 pub struct Host {
     pub now: Duration,
@@ -250,6 +254,9 @@ impl Host {
                         + regions.map(|&i| 100 * self.regions[i].blocks.len() as u64).sum::<u64>(),
                 )
             }
+            Action::Request { request: Request::Estimate { blocks, .. }, .. } => {
+                ESTIMATE * blocks.len().clamp(1, ESTIMATED) as u32
+            }
             _ => Duration::from_micros(20),
         }
     }
@@ -391,6 +398,14 @@ impl Host {
                     .journal
                     .extend(blocks.into_iter().map(|(at, added)| Entry::Collapsed { at, added }));
             }
+            Request::Estimate { blocks, pages } => {
+                let blocks =
+                    blocks.iter().take(ESTIMATED).map(|&at| self.estimate(pid, at)).collect();
+                return Reply::Estimated {
+                    blocks,
+                    pages: pages.iter().map(|&at| self.content(pid, at)).collect(),
+                };
+            }
             Request::Flags => {}
         }
         Reply::Nothing
@@ -424,7 +439,11 @@ impl Host {
             is_open: true,
         };
         scan.code.extend((code && !range.is_empty()).then_some(text));
-        Scan { is_near_limit: self.refusal == Some(SkipReason::MemoryLimit), ..scan }
+        Scan {
+            is_near_limit: self.refusal == Some(SkipReason::MemoryLimit),
+            runs_a_vm: process.runs_a_vm,
+            ..scan
+        }
     }
 
     fn sample(&mut self, pid: Pid, slowdown: u32, code: bool) -> Sampled {
@@ -456,7 +475,8 @@ impl Host {
             if let Some((region, block)) =
                 stalled.map(|(region, heat)| (region, rng.usize(heat.0.clone())))
             {
-                let at = region.at(if region.is_inexact { 0 } else { block });
+                let page = PAGES.base * rng.u64(..region.blocks[block].touched.max(1));
+                let at = if region.is_inexact { region.at(0) } else { region.at(block) + page };
                 // Hot blocks that fit the TLB between them do not miss it.
                 let hit = if region.blocks[block].huge { 1.0 } else { fitting };
                 let is_removed = rng.f64() < self.removed * hit;
@@ -489,6 +509,24 @@ impl Host {
             self.find(pid, at).map(|(i, b)| (&self.regions[i], self.regions[i].blocks[b]))?;
         let blank = block.resident.saturating_sub(block.touched - block.zeros);
         (!region.is_forked && block.resident > 0).then(|| PAGES.base * blank)
+    }
+
+    fn estimate(&self, pid: Pid, at: Address) -> Option<Waste> {
+        let block = self.find(pid, at).map(|(i, b)| self.regions[i].blocks[b])?;
+        let is_large = block.huge || block.is_partial;
+        let zeros = self.inspect(pid, at)? * (is_large && block.touched > block.zeros).into();
+        let is_left = block.is_partial && self.abilities.sees_freed;
+        Some(Waste { zeros, freed: PAGES.base * (FULL - block.resident) * is_left.into() })
+    }
+
+    /// A block's data comes first, and then the zeros that the program uses.
+    fn content(&self, pid: Pid, at: Address) -> Content {
+        let (block, page) =
+            (at.align_down(PAGES.huge), at.since(at.align_down(PAGES.huge)) / PAGES.base);
+        match self.find(pid, block).map(|(i, b)| self.regions[i].blocks[b]) {
+            Some(block) if page < block.touched - block.zeros => Content::Data,
+            _ => Content::Zeros,
+        }
     }
 
     /// A block's touched pages are taken to begin at the one that is asked for.
@@ -589,7 +627,8 @@ impl Host {
                 Ok(added)
             }
             Change::Advise { range, from, to } => {
-                (region.advice == from && region.range == range)
+                let stops_own = (region.advice, to) == (Some(Advice::Large), Advice::Small);
+                ((region.advice == from || stops_own) && region.range == range)
                     .then_some(())
                     .ok_or(SkipReason::OptedOut)?;
                 region.advice = Some(to);

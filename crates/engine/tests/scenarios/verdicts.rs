@@ -18,11 +18,7 @@ fn recorded(heat: &[(std::ops::Range<usize>, f64)]) -> Profile {
     host.run(secs(4));
     let report = host.finish(0);
     let (cpu_seconds, peak_resident) = (report.processes[0].cpu_seconds, report.peak_resident);
-    let mut regions = report.regions;
-    // The model's samples are at the starts of their blocks.
-    for sample in regions.iter_mut().flat_map(|region| &mut region.samples) {
-        sample.address = sample.address + Bytes(host.rng.u64(..PAGES.huge.0));
-    }
+    let regions = report.regions;
     Profile { cpu_seconds, peak_resident, regions, ..Profile::new("timer", PAGES) }
 }
 

@@ -88,6 +88,12 @@ pub fn machine_memory(root: &Path) -> Option<Bytes> {
     crate::number(&text, "MemTotal").map(Bytes::kib)
 }
 
+/// Whether any process has anonymous huge pages.
+pub fn has_huge_pages(root: &Path) -> bool {
+    let text = std::fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
+    crate::number(&text, "AnonHugePages") > Some(0)
+}
+
 /// Changes whenever any process calls `MADV_FREE`: a cheap cue to find out whether ours did.
 pub fn lazy_frees(root: &Path) -> Option<u64> {
     crate::number(&std::fs::read_to_string(root.join("proc/vmstat")).ok()?, "pglazyfree")

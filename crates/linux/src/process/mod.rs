@@ -7,7 +7,7 @@ mod memory;
 mod tree;
 
 pub(crate) use memory::share_memory;
-pub use memory::{Footprint, lazy_frees, machine_memory};
+pub use memory::{Footprint, has_huge_pages, lazy_frees, machine_memory};
 pub use tree::{all_pids, descendants, everyone, newest_pid, runnable};
 
 use crate::maps::{self, Mapping};

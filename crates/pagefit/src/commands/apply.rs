@@ -79,7 +79,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     };
     remote::prepare();
     let (pid, process) = (options.pid, super::open(options.pid)?);
-    let mut runtime = Runtime::new(Default::default(), options.pauses.pause_threads);
+    let mut runtime = Runtime::new(Default::default(), options.pauses.consent());
     let (capabilities, refused) = (runtime.capabilities(), |cause: &str, fix| {
         failure(format!("cannot change process {pid}: {cause}"), fix)
     });

@@ -68,7 +68,7 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
     output::note(&format!("sampling process {pid} for {duration:?}; nothing will be changed"));
     let profile = record::watch(pid, Source::Auto, Some(duration), options.pauses)?;
     let verdict = verdict::judge(&profile, &super::plan::request(None, options.budgets));
-    let capabilities = Capabilities::probe(root()).with_pauses(options.pauses.pause_threads);
+    let capabilities = Capabilities::probe(root()).with(options.overrides.consent(options.pauses));
     if let Some((cause, fix)) = capabilities.obstacle() {
         output::note(&format!("warning: attach could not tune it: {cause}\n  fix: {fix}"));
     } else if let Some(error) =
@@ -117,8 +117,10 @@ pub fn attach(options: cli::Attach) -> Result<()> {
             "warning: user {user} has tuned it before; your budgets and --undo leave that out"
         ));
     }
-    let mut runtime =
-        Runtime::new(calibration::cached().unwrap_or_default(), options.pauses.pause_threads);
+    let mut runtime = Runtime::new(
+        calibration::cached().unwrap_or_default(),
+        options.overrides.consent(options.pauses),
+    );
     let capabilities = runtime.capabilities();
     if let Some((cause, fix)) = capabilities.obstacle() {
         return Err(failure(format!("cannot tune process {pid}: {cause}"), fix));
@@ -132,6 +134,7 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     let mut settings =
         super::settings(Goal::Tune, Start::Running, options.budgets, options.code, plan.clone());
     settings.limits.stall_limit = Some(options.stall_limit);
+    settings.limits.splits_vms = options.overrides.split_vm_memory;
     settings.hold_back = Some(options.duration.map_or(HOLD_BACK, |all| HOLD_BACK.min(all / 4)));
     let journaling = Journaling { journals: Rc::new(journals), top };
     let id = runtime.add(
@@ -140,9 +143,15 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     );
     let mut told = (Duration::ZERO, Bytes::ZERO);
     runtime.watch(id, options.duration, |runtime| {
-        let (Status { huge, resident, .. }, now) = (runtime.status(id), runtime.now());
+        let (Status { huge, resident, returned, .. }, now) = (runtime.status(id), runtime.now());
         if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(resident) >= 0.05 {
-            output::note(&format!("{:>4} s: {huge} of {resident} on huge pages", now.as_secs()));
+            let returned = (returned > Bytes::ZERO)
+                .then(|| format!(", {returned} given back"))
+                .unwrap_or_default();
+            output::note(&format!(
+                "{:>4} s: {huge} of {resident} on huge pages{returned}",
+                now.as_secs()
+            ));
             told = (now, huge);
         }
     });

@@ -77,7 +77,7 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
         signals::set_ignored(signal, true);
     }
     // The daemon measures the gain in each service, and so needs no calibration.
-    let mut runtime = Runtime::new(Default::default(), false);
+    let mut runtime = Runtime::new(Default::default(), Default::default());
     warn_of_limits(runtime.capabilities());
     runtime.trace(super::open_trace(options.tracing.trace.as_deref())?);
     let pods = options.node.as_deref().map(|node| Pods::follow(node, &options.service_account));

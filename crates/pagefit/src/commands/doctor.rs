@@ -23,6 +23,8 @@ struct Report<'a> {
     version: u32,
     /// Whether `pagefit run` can tune programs here.
     ready: bool,
+    /// What pagefit can do for this machine.
+    outlook: &'static str,
     checks: Vec<Check>,
     capabilities: &'a Capabilities,
 }
@@ -184,12 +186,32 @@ fn checks(c: &Capabilities) -> Vec<Check> {
             "giving back",
             c.split_frees,
             "a split huge page frees its unused parts",
-            "bloat can be stopped, but not undone",
+            "bloat can be stopped, but only freed memory is given back",
             "use Linux 6.12 or later",
         ),
         check("TLB", true, &tlb, "", ""),
     ]);
     all
+}
+
+fn outlook(c: &Capabilities) -> &'static str {
+    match (c.thp.huge, c.split_frees) {
+        (Some(Mode::Always), true) => {
+            "Every program gets huge pages here, so it has their speed already. pagefit can give back the memory that they waste.\nNext: sudo pagefit top"
+        }
+        (Some(Mode::Always), false) => {
+            "Every program gets huge pages here, so it has their speed already. pagefit can show the memory that they waste, stop that growing under run, and give back what programs have freed. The rest takes Linux 6.12.\nNext: sudo pagefit top"
+        }
+        (Some(Mode::Never), _) if c.collapse => {
+            "Huge pages are off here by the administrator's choice. With --despite-never, run and attach make them all the same, for one program."
+        }
+        _ if c.obstacle().is_some() => {
+            "pagefit can do nothing for this machine until the first fix above is made."
+        }
+        _ => {
+            "Programs get small pages here unless they ask. pagefit can speed up those that wait for a lot of memory.\nNext: pagefit bench -- ./program, or sudo pagefit top"
+        }
+    }
 }
 
 pub fn doctor(options: cli::Output) -> Result<()> {
@@ -201,6 +223,7 @@ pub fn doctor(options: cli::Output) -> Result<()> {
     let report = Report {
         version: VERSION,
         ready,
+        outlook: outlook(&capabilities),
         checks: checks(&capabilities),
         capabilities: &capabilities,
     };
@@ -217,5 +240,5 @@ pub fn doctor(options: cli::Output) -> Result<()> {
     } else {
         "\npagefit run will start programs here, but cannot tune them.\n"
     };
-    output::print(&text)
+    output::print(&format!("{text}{}\n", report.outlook))
 }

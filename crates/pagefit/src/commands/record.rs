@@ -10,7 +10,7 @@ use pagefit_engine::{Goal, Limits, ServiceId, Settings, Start};
 use pagefit_linux::launch::{self, Options};
 use pagefit_linux::pmu::Unit;
 use pagefit_linux::signals::{self, Status};
-use pagefit_linux::{Capabilities, Pid, faults, remote, root};
+use pagefit_linux::{Capabilities, Consent, Pid, faults, remote, root};
 use pagefit_planner::Request;
 use pagefit_runtime::{Findings, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::{Refusal, Source};
@@ -51,7 +51,8 @@ fn profile(findings: Findings, source: Source) -> Result<Profile> {
 /// Sets the engine to record these processes.
 pub fn begin(tree: Tree, source: Source, may_pause: bool) -> (Runtime, ServiceId) {
     let start = if matches!(tree, Tree::Launched(_)) { Start::Launched } else { Start::Running };
-    let mut runtime = Runtime::new(Default::default(), may_pause);
+    let mut runtime =
+        Runtime::new(Default::default(), Consent { pauses: may_pause, ..Consent::default() });
     let id = runtime.add(
         Service::new(tree, Some(source), None),
         Settings::new(Goal::Record, start, Limits::default()),
@@ -102,7 +103,7 @@ pub fn record(options: cli::Record) -> Result<()> {
     let pauses = options.pauses.pause_threads;
     // The probes need SIGCHLD, and the command must still get the signal state that pagefit got.
     let ignored = signals::set_ignored(libc::SIGCHLD, false);
-    let capabilities = Capabilities::probe(root()).with_pauses(pauses);
+    let capabilities = Capabilities::probe(root()).with(Consent { pauses, ..Consent::default() });
     source.check(&capabilities).map_err(refused)?;
     signals::set_ignored(libc::SIGCHLD, ignored);
     if source == Source::Access {

@@ -27,6 +27,8 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let mut settings =
         super::settings(Goal::Tune, Start::Launched, options.budgets, options.code, plan.clone());
 
+    settings.limits.splits_vms = options.overrides.split_vm_memory;
+
     let coalescing = Coalescing::read(root()).is_some_and(Coalescing::request);
     if settings.code.is_some() {
         coalesce::request_alignment(root());
@@ -39,7 +41,7 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let trace = super::open_trace(options.tracing.trace.as_deref())
         .inspect_err(|error| tracing::warn!("{error}"));
     let calibration = calibration::cached().unwrap_or_default();
-    let mut runtime = Runtime::new(calibration, options.pauses.pause_threads);
+    let mut runtime = Runtime::new(calibration, options.overrides.consent(options.pauses));
     runtime.trace(trace.ok().flatten());
     let history = (!options.no_history).then(|| History::of(&options.command)).flatten();
     settings.earlier = history.as_ref().and_then(History::load);

@@ -8,6 +8,7 @@ use anyhow::Result;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::root;
 use pagefit_linux::thp::{self, Thp};
+use pagefit_linux::waste::{Estimator, SAMPLES};
 use pagefit_linux::{Pid, Process};
 use pagefit_sim::Contiguity;
 use pagefit_types::memory::Advice;
@@ -24,6 +25,8 @@ struct Row {
     end: Address,
     name: String,
     resident: Bytes,
+    /// An estimate. None if its memory may not be read.
+    wasted: Option<Bytes>,
     /// Resident bytes by translation size.
     sizes: BTreeMap<u64, Bytes>,
     advice: Option<&'static str>,
@@ -38,6 +41,7 @@ struct Report {
     program: String,
     resident: Bytes,
     huge: Bytes,
+    wasted: Option<Bytes>,
     /// Of all its mappings together.
     contiguity: Option<Contiguity>,
     /// Of a process of its guest, through both stages.
@@ -71,6 +75,7 @@ fn row(process: &Process, mapping: Mapping, pages: PageSizes, runs: &mut Vec<Byt
         start: mapping.range.start,
         end: mapping.range.end,
         resident: mapping.resident + mapping.hugetlb,
+        wasted: None,
         sizes: sizes
             .into_iter()
             .filter(|s| s.1 > Bytes::ZERO)
@@ -104,21 +109,27 @@ fn table(report: &Report) -> String {
         vec![
             Range::new(row.start, row.end).to_string(),
             row.resident.to_string(),
+            row.wasted.map_or("?".into(), |size| size.to_string()),
             sizes.join(", "),
             contiguity,
             format!("{name}{advice}"),
         ]
     };
     let mut text = format!(
-        "{} ({}): {} resident, {} in huge pages\n",
+        "{} ({}): {} resident, {} in huge pages{}\n",
         output::text(&report.program),
         report.pid,
         report.resident,
-        report.huge
+        report.huge,
+        report
+            .wasted
+            .filter(|&size| size > Bytes::ZERO)
+            .map(|size| format!(", about {size} wasted by huge pages"))
+            .unwrap_or_default()
     );
     if !listed.is_empty() {
         text += &output::table(
-            &["range", ">resident", "pages", "contiguous runs", "mapping"],
+            &["range", ">resident", ">wasted", "pages", "contiguous runs", "mapping"],
             listed.iter().map(cells),
         );
     }
@@ -139,7 +150,8 @@ fn table(report: &Report) -> String {
 }
 
 pub fn show(options: cli::Show) -> Result<()> {
-    let (process, pages) = (super::open(options.pid)?, Thp::read(root(), thp::base_page()).pages);
+    let (process, thp) = (super::open(options.pid)?, Thp::read(root(), thp::base_page()));
+    let pages = thp.pages;
     let mut mappings = process.detailed_mappings().unwrap_or_default();
     if mappings.is_empty() {
         return Err(failure(
@@ -155,6 +167,8 @@ pub fn show(options: cli::Show) -> Result<()> {
     }
     let through = |path| page_maps::through_vmm(&process, &mappings, pages, path, &options);
     let guest = options.guest_pages.as_deref().map(through).transpose()?;
+    // More samples than for a total, since they are divided among the mappings.
+    let wasted = Estimator::new(&thp).mappings(&process, &mappings, 4 * SAMPLES);
     let mut runs = Vec::new();
     let mut report = Report {
         version: VERSION,
@@ -162,10 +176,16 @@ pub fn show(options: cli::Show) -> Result<()> {
         program: process.dir.program().unwrap_or_default(),
         resident: mappings.iter().map(|m| m.resident + m.hugetlb).sum(),
         huge: mappings.iter().map(|m| m.huge + m.hugetlb).sum(),
+        wasted: wasted.as_ref().map(|all| all.iter().copied().sum()),
         contiguity: None,
         guest: guest.and_then(|map| map.contiguity()),
         mappings: mappings.into_iter().map(|m| row(&process, m, pages, &mut runs)).collect(),
     };
+    report
+        .mappings
+        .iter_mut()
+        .zip(wasted.into_iter().flatten())
+        .for_each(|(row, size)| row.wasted = Some(size));
     report.contiguity = (!runs.is_empty()).then(|| Contiguity::of(runs));
     output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
 }

@@ -6,17 +6,25 @@ use anyhow::Result;
 use pagefit_engine::verdict::{self, Finding};
 use pagefit_engine::{ProcessReport, WORTH_WATCHING};
 use pagefit_linux::process::{self, ProcDir};
-use pagefit_linux::{Pid, Process, remote, root};
+use pagefit_linux::thp::{self, Thp};
+use pagefit_linux::waste::{Estimator, SAMPLES};
+use pagefit_linux::{Pid, Process, cgroup, remote, root};
 use pagefit_planner::Request;
 use pagefit_runtime::Tree;
 use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
 use pagefit_types::profile::Profile;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 /// How long the CPU times are watched, to choose whom to sample.
 const GLANCE: Duration = Duration::from_millis(300);
+
+/// The blocks that are sampled for waste over the whole machine, and the fewest in one process.
+const SAMPLED_BLOCKS: (usize, usize) = (16 * SAMPLES, 8);
+/// The text lists this many cgroups.
+const LISTED: usize = 8;
 
 #[derive(Serialize)]
 struct Row {
@@ -24,6 +32,8 @@ struct Row {
     name: String,
     resident: Bytes,
     huge: Bytes,
+    /// An estimate. None if its memory may not be read.
+    wasted: Option<Bytes>,
     /// In percent of one core.
     cpu: f64,
     /// Both in percent of its own CPU time. None if it could not be sampled.
@@ -33,10 +43,24 @@ struct Row {
     reason: String,
 }
 
+/// The large processes of one container, unit or other cgroup.
+#[derive(Default, Serialize)]
+struct Cgroup {
+    path: String,
+    resident: Bytes,
+    wasted: Bytes,
+    /// The process that wastes most.
+    pid: Option<Pid>,
+}
+
 #[derive(Serialize)]
 struct Report {
     version: u32,
     seconds: f64,
+    /// In all the large processes whose memory may be read.
+    wasted: Bytes,
+    /// Most waste first.
+    cgroups: Vec<Cgroup>,
     /// Most to gain first.
     processes: Vec<Row>,
     /// Large processes that this user may not look into, and those beyond `--limit`.
@@ -63,6 +87,41 @@ fn candidates() -> (Vec<ProcDir>, usize) {
     (open.into_iter().map(|(_, _, dir)| dir).collect(), closed)
 }
 
+/// The waste in each process whose memory may be read, and in each cgroup.
+fn survey(dirs: &[ProcDir]) -> (BTreeMap<Pid, Bytes>, Vec<Cgroup>) {
+    let estimator = Estimator::new(&Thp::read(root(), thp::base_page()));
+    let sizes = Vec::from_iter(dirs.iter().map(|dir| dir.anonymous().unwrap_or_default()));
+    let total: Bytes = sizes.iter().copied().sum();
+    let (mut wasted, mut cgroups) = (BTreeMap::new(), BTreeMap::<String, Cgroup>::new());
+    for (dir, size) in dirs.iter().zip(sizes) {
+        let samples = (SAMPLED_BLOCKS.0 as f64 * size.share_of(total)) as usize;
+        let estimate =
+            |process| estimator.process(&process, samples.clamp(SAMPLED_BLOCKS.1, SAMPLES));
+        let Some(own) = dir.try_clone().and_then(Process::open).ok().and_then(estimate) else {
+            continue;
+        };
+        let cgroup =
+            cgroups.entry(cgroup::path(&dir.cgroups().unwrap_or_default()).into()).or_default();
+        (cgroup.resident, cgroup.wasted) = (cgroup.resident + size, cgroup.wasted + own);
+        wasted.insert(dir.pid, own);
+        cgroup.pid = cgroup.pid.into_iter().chain([dir.pid]).max_by_key(|pid| wasted[pid]);
+    }
+    let mut cgroups = Vec::from_iter(cgroups.into_iter().map(|(path, own)| Cgroup { path, ..own }));
+    cgroups.sort_by_key(|cgroup| std::cmp::Reverse(cgroup.wasted));
+    (wasted, cgroups)
+}
+
+fn waste_table(report: &Report) -> String {
+    let listed = report.cgroups.iter().filter(|c| c.wasted >= WORTH_WATCHING).take(LISTED);
+    let Some(pid) = listed.clone().find_map(|cgroup| cgroup.pid) else { return String::new() };
+    let cells = |c: &Cgroup| vec![c.resident.to_string(), c.wasted.to_string(), c.path.clone()];
+    format!(
+        "\nAbout {} is in use only because of huge pages:\n{}To give it back: sudo pagefit attach {pid}\n",
+        report.wasted,
+        output::table(&[">memory", ">wasted", "container or cgroup"], listed.map(cells))
+    )
+}
+
 fn row(outcome: &ProcessReport, all: &Profile, request: &Request, refusal: Option<&str>) -> Row {
     let own = all.regions.iter().filter(|region| region.pid == outcome.pid as u32);
     let profile = Profile {
@@ -81,6 +140,7 @@ fn row(outcome: &ProcessReport, all: &Profile, request: &Request, refusal: Optio
         name: outcome.full_name().into(),
         resident: outcome.resident,
         huge: outcome.huge,
+        wasted: None,
         cpu: 100.0 * outcome.cpu_seconds / all.seconds,
         stalled: verdict.as_ref().map(|verdict| verdict.stalled),
         gain: verdict.as_ref().map(|verdict| verdict.gain),
@@ -96,11 +156,13 @@ fn table(report: &Report) -> String {
     let percent = |value: Option<f64>| value.map_or("?".into(), |value| format!("{value:.0}%"));
     let cells = |row: &Row| {
         let helps = row.would_help.map_or("?", |helps| if helps { "yes" } else { "no" });
-        let sizes = [row.resident, row.huge].map(|size| size.to_string());
+        let sizes = [Some(row.resident), Some(row.huge), row.wasted]
+            .map(|size| size.map_or("?".into(), |size| size.to_string()));
         let shares = [Some(row.cpu), row.stalled, row.gain].map(percent);
         [&[row.pid.to_string()][..], &sizes, &shares, &[helps.into(), row.name.clone()]].concat()
     };
-    let headers = [">pid", ">memory", ">huge", ">CPU", ">waiting", ">gain", "would help", "name"];
+    let headers =
+        [">pid", ">memory", ">huge", ">wasted", ">CPU", ">waiting", ">gain", "would help", "name"];
     let mut text = match report.processes.is_empty() {
         true => format!("no process that you may look into has over {WORTH_WATCHING} to tune\n"),
         false => output::table(&headers, report.processes.iter().map(cells)),
@@ -120,7 +182,7 @@ fn table(report: &Report) -> String {
             best.pid
         );
     }
-    text
+    text + &waste_table(report)
 }
 
 pub fn top(options: cli::Top) -> Result<()> {
@@ -128,6 +190,7 @@ pub fn top(options: cli::Top) -> Result<()> {
     remote::prepare();
     process::raise_descriptor_limit();
     let (start, (mut dirs, closed)) = (Instant::now(), candidates());
+    let (wasted, cgroups) = survey(&dirs);
     let omitted = dirs.len().saturating_sub(options.limit as usize);
     dirs.truncate(options.limit as usize);
     let (mut runtime, id) = super::record::begin(Tree::Only(dirs), Source::Auto, false);
@@ -146,6 +209,7 @@ pub fn top(options: cli::Top) -> Result<()> {
     let mut processes: Vec<Row> = outcomes
         .iter()
         .map(|outcome| row(outcome, &profile, &request, refusal.as_deref()))
+        .map(|row| Row { wasted: wasted.get(&row.pid).copied(), ..row })
         .collect();
     let worth = |row: &Row| {
         let small = row.resident.saturating_sub(row.huge).0 as f64;
@@ -153,6 +217,7 @@ pub fn top(options: cli::Top) -> Result<()> {
     };
     processes.sort_by(|a, b| worth(b).partial_cmp(&worth(a)).unwrap_or(std::cmp::Ordering::Equal));
     let seconds = start.elapsed().as_secs_f64();
-    let report = Report { version: VERSION, seconds, processes, closed, omitted };
+    let wasted = wasted.into_values().sum();
+    let report = Report { version: VERSION, seconds, wasted, cgroups, processes, closed, omitted };
     output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
 }

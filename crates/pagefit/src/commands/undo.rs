@@ -53,7 +53,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
     remote::prepare();
     let pid = options.pid;
     let (top, journals) = (super::open(pid)?, Journals::open()?);
-    let capabilities = Capabilities::probe(root()).with_pauses(options.pauses.pause_threads);
+    let capabilities = Capabilities::probe(root()).with(options.pauses.consent());
     let (mut undo, mut found, mut other) =
         (Undo::new(&capabilities, options.stall_limit), false, None);
     // The named process stays locked, so that no attach begins meanwhile.

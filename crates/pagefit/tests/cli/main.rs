@@ -24,6 +24,7 @@ mod snapshot;
 mod support;
 mod traces;
 mod tuning;
+mod waste;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use std::panic::{catch_unwind, resume_unwind};

@@ -157,9 +157,10 @@ fn another_namespaces_proc_is_not_trusted() {
 }
 
 #[test]
-fn thp_on_never_is_respected() {
+fn thp_on_never_is_respected_unless_a_flag_asks() {
     let setup = "d=/sys/kernel/mm/transparent_hugepage; mount -t tmpfs none $d; echo \"[never]\" > $d/enabled";
     in_container(setup, "pagefit run -- memory untouched", "set to never");
+    in_container(setup, "pagefit run --despite-never -- memory hot", "64 MiB of");
 }
 
 #[test]

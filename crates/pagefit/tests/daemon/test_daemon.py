@@ -52,6 +52,29 @@ class Tuning(DaemonTest):
         self.reload(daemon, rule("program") + "code_threshold = 8\n")
         self.check("./program", "until-huge", "4")
 
+    def test_waste_is_shown_and_an_idle_service_gives_it_back(self):
+        doctor = json.loads(self.check(PAGEFIT, "doctor", "--json"))
+        if not doctor["capabilities"]["split_frees"]:
+            self.skipTest("it needs Linux 6.12")
+        source = ROOT / "crates/pagefit/tests/programs/waste.c"
+        self.check("cc", "-O2", "-pthread", "-o", "seen", source)
+        for name in ("tuned", "ignored"):
+            self.check("cp", "seen", name)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        all_three = [
+            self.spawn(f"./{n}", "holds", "256", **pipes) for n in ("seen", "tuned", "ignored")
+        ]
+        for process in all_three:
+            process.stdout.readline()
+        self.daemon(rule("seen", mode="observe") + rule("tuned"), others='"ignore"')
+        self.eventually(lambda: 62 * MIB <= self.metric("returned_bytes") <= 64 * MIB)
+        self.eventually(lambda: 58 * MIB < self.metric("wasted_bytes") < 70 * MIB)
+        self.assertAlmostEqual(self.metric("service_wasted_bytes", "seen") / MIB, 64, delta=6)
+        self.assertEqual([huge(process) > 2 for process in all_three], [True, False, True])
+        for process in all_three:
+            process.stdin.close()
+            self.assertEqual(process.wait(), 0)
+
     def test_observe_only_overrides_the_rules(self):
         service = self.serve("service")
         self.daemon(rule("service"), "--observe-only")

@@ -34,7 +34,10 @@ def query(expression):
 class Prometheus(DaemonTest):
     def test_it_scrapes_all_that_the_dashboard_and_the_alerts_use(self):
         self.serve("service")
-        self.daemon()
+        source = ROOT / "crates/pagefit/tests/programs/waste.c"
+        self.check("cc", "-O2", "-pthread", "-o", "waste", source)
+        self.spawn("./waste", "holds", "8", stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+        self.daemon('[[rule]]\ncommand = "waste"\nmode = "observe"\n')
         job = {"job_name": "pagefit", "static_configs": [{"targets": [ADDRESS]}]}
         settings = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
         (self.folder / "prometheus.yml").write_text(json.dumps(settings))

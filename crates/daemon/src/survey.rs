@@ -1,0 +1,106 @@
+//! Estimates the waste in each large process in turn, at a bounded cost.
+
+use crate::identity::Identity;
+use pagefit_engine::WORTH_WATCHING;
+use pagefit_linux::process::{self, ProcDir, own_cpu_time};
+use pagefit_linux::thp::Thp;
+use pagefit_linux::waste::{Estimator, SAMPLES};
+use pagefit_linux::{Pid, Process, root};
+use pagefit_types::Bytes;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// The survey takes this share of a core, and may save up this much. It starts with all of that.
+const SHARE: f64 = 0.001;
+const MOST_CREDIT: f64 = 1.0;
+
+struct Entry {
+    who: Identity,
+    /// Its anonymous memory at the estimate.
+    size: Bytes,
+    wasted: Bytes,
+}
+
+pub struct Survey {
+    estimator: Estimator,
+    is_always: bool,
+    entries: BTreeMap<Pid, Entry>,
+    /// The last process that has had its turn.
+    cursor: Pid,
+    /// The seconds of CPU time that it may spend, as of when.
+    credit: (f64, Duration),
+}
+
+impl Survey {
+    pub fn new(thp: &Thp) -> Self {
+        let (estimator, credit) = (Estimator::new(thp), (MOST_CREDIT, Duration::ZERO));
+        Self {
+            estimator,
+            is_always: thp.is_always(),
+            entries: BTreeMap::new(),
+            cursor: Pid(0),
+            credit,
+        }
+    }
+
+    fn size_of(pid: Pid) -> Option<(ProcDir, Bytes)> {
+        let dir = ProcDir::open(root(), pid).ok()?;
+        dir.anonymous().ok().filter(|&size| size >= WORTH_WATCHING).map(|size| (dir, size))
+    }
+
+    fn estimate(&self, pid: Pid, may_read: impl Fn(&Identity) -> bool) -> Option<Entry> {
+        let (dir, size) = Self::size_of(pid)?;
+        let who = Identity::of(&dir).filter(may_read)?;
+        // It may have become another program before its memory was open.
+        let process = Process::open(dir).ok().filter(|process| who.is_of(&process.dir))?;
+        Some(Entry { who, size, wasted: self.estimator.process(&process, SAMPLES)? })
+    }
+
+    /// Estimates the `busy` processes whose size has changed by a tenth, and then goes on through
+    /// `all`, which ascend. It reads no memory of a process that it may not.
+    pub fn advance(
+        &mut self,
+        (all, busy): (&[Pid], &[Pid]),
+        now: Duration,
+        may_read: impl Fn(&Identity) -> bool,
+    ) {
+        self.entries.retain(|pid, _| all.binary_search(pid).is_ok());
+        let credit = (self.credit.0 + SHARE * (now - self.credit.1).as_secs_f64()).min(MOST_CREDIT);
+        self.credit = (credit, now);
+        if !self.is_always && self.entries.is_empty() && !process::has_huge_pages(root()) {
+            return;
+        }
+        let began = own_cpu_time();
+        let spent = || own_cpu_time().saturating_sub(began).as_secs_f64();
+        let has_changed = |pid: &Pid| {
+            let before = self.entries.get(pid).map_or(Bytes::ZERO, |entry| entry.size);
+            Self::size_of(*pid).is_some_and(|(_, size)| size.0.abs_diff(before.0) * 10 > before.0)
+        };
+        let changed = Vec::from_iter(busy.iter().copied().filter(has_changed));
+        let (done, next) = all.split_at(all.partition_point(|&pid| pid <= self.cursor));
+        let turns =
+            next.iter().chain(done).filter(|pid| !changed.contains(pid)).map(|pid| (pid, true));
+        for (&pid, is_its_turn) in changed.iter().map(|pid| (pid, false)).chain(turns) {
+            // Half of the credit is kept for what changes.
+            if spent() >= credit - MOST_CREDIT / 2.0 * f64::from(u8::from(is_its_turn)) {
+                break;
+            }
+            self.entries.remove(&pid);
+            self.entries.extend(self.estimate(pid, &may_read).map(|entry| (pid, entry)));
+            self.cursor = if is_its_turn { pid } else { self.cursor };
+        }
+        self.credit.0 -= spent();
+    }
+
+    /// The waste and the memory of each service that has any waste, with its processes.
+    pub fn services(&self) -> BTreeMap<&Identity, (Bytes, Bytes, Vec<Pid>)> {
+        let mut all: BTreeMap<_, (Bytes, Bytes, Vec<Pid>)> = BTreeMap::new();
+        for (&pid, entry) in &self.entries {
+            let (wasted, size, pids) = all.entry(&entry.who).or_default();
+            (*wasted, *size) = (*wasted + entry.wasted, *size + entry.size);
+            pids.push(pid);
+        }
+        all.retain(|_, (wasted, ..)| *wasted > Bytes::ZERO);
+        all
+    }
+}
