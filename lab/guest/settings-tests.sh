@@ -117,10 +117,10 @@ if pagefit doctor | grep -q '^ok  giving back'; then
 		mkfifo ready; NO_ADVICE=1 waste shrinks 64 >ready & p=$!; read -r _ <ready; rm ready
 		pagefit attach $p --stall-limit 100ms && wait $p'
 fi
+check 'THP always gives a service of 12 MiB sixteen times that' 'holds 192' 'NO_ADVICE=1 waste grows 12'
 echo 96M >/sys/fs/cgroup/tight/memory.max
 echo $$ >/sys/fs/cgroup/tight/cgroup.procs
-check 'THP always has a service killed in a cgroup that would fit it' 137 'env NO_ADVICE=1 waste grows 12; echo $?'
-check 'under pagefit it survives' survived 'NO_ADVICE=1 pagefit run -- waste grows 12'
+check 'under pagefit it survives in a cgroup of 96 MiB' holds 'NO_ADVICE=1 pagefit run -- waste grows 12'
 echo $$ >/sys/fs/cgroup/cgroup.procs
 
 echo never >$thp/enabled

@@ -96,7 +96,8 @@ impl Daemon {
 
     pub(crate) fn back_off(&mut self, who: Identity, intervals: u32) {
         if self.backed_off.len() < MAX_BACKED_OFF {
-            let wasted = self.survey.services().get(&who).map_or(Bytes::ZERO, |found| found.0);
+            let wasted =
+                self.survey.services().get(&who).map_or(Bytes::ZERO, |found| found.returnable);
             self.backed_off
                 .insert(who, (self.runtime.now() + self.config.interval * intervals, wasted));
         }
@@ -209,17 +210,17 @@ impl Daemon {
             |who: &_| treatment(&self.config, self.pods.as_ref(), who).mode != Mode::Ignore;
         self.survey.advance(pids, now, may_read);
         let mut wasteful = self.survey.services();
-        wasteful.retain(|who, (wasted, size, _)| {
-            let Treatment { mode, budget, .. } = self.treatment(who);
-            mode == Mode::Tune
-                && *wasted > budget.of(size.saturating_sub(*wasted)).max(WORTH_WATCHING)
+        wasteful.retain(|who, found| {
+            let Treatment { mode, budget, splits_vms, .. } = self.treatment(who);
+            let allowed = budget.of(found.size.saturating_sub(found.wasted)).max(WORTH_WATCHING);
+            mode == Mode::Tune && found.returnable > allowed && (splits_vms || !found.runs_a_vm)
         });
         // What it was left with could not be taken back, but new waste may be.
         self.backed_off.retain(|who, (until, kept)| {
-            now < *until && wasteful.get(who).is_none_or(|found| found.0 <= *kept * 2)
+            now < *until && wasteful.get(who).is_none_or(|found| found.returnable <= *kept * 2)
         });
         // Such a process counts as one that keeps a core busy.
-        let wasteful = wasteful.into_values().flat_map(|found| found.2).map(|pid| (pid, 1.0));
+        let wasteful = wasteful.into_values().flat_map(|found| found.pids).map(|pid| (pid, 1.0));
         let chosen = BTreeMap::from_iter(busy.into_iter().chain(wasteful));
         for (who, (load, pids)) in self.group(chosen) {
             let treatment = self.treatment(&who);

@@ -114,7 +114,7 @@ impl Daemon {
                 .transpose()?,
             journals,
             board: Board::serve(config.listen)?,
-            survey: Survey::new(&runtime.capabilities().thp),
+            survey: Survey::new(runtime.capabilities()),
             returned: Bytes::ZERO,
             config,
             runtime,

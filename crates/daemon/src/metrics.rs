@@ -40,8 +40,9 @@ impl Daemon {
         let (budgets, held) = (self.budgets(), services.iter().map(|s| s.1.held).sum::<Memory>());
         let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;
         let is_cut_off = self.pods.as_ref().is_some_and(|pods| !pods.is_current());
-        let mut wasteful =
-            Vec::from_iter(self.survey.services().into_iter().map(|(who, found)| (found.0, who)));
+        let mut wasteful = Vec::from_iter(
+            self.survey.services().into_iter().map(|(who, found)| (found.wasted, who)),
+        );
         let wasted: Bytes = wasteful.iter().map(|service| service.0).sum();
         let returned = services.iter().fold(self.returned, |sum, s| sum + s.1.returned);
         for (name, help, value) in [

@@ -3,9 +3,8 @@
 use crate::identity::Identity;
 use pagefit_engine::WORTH_WATCHING;
 use pagefit_linux::process::{self, ProcDir, own_cpu_time};
-use pagefit_linux::thp::Thp;
-use pagefit_linux::waste::{Estimator, SAMPLES};
-use pagefit_linux::{Pid, Process, root};
+use pagefit_linux::waste::{self, Estimator, SAMPLES};
+use pagefit_linux::{Capabilities, Pid, Process, root};
 use pagefit_types::Bytes;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,17 +13,23 @@ use std::time::Duration;
 const SHARE: f64 = 0.001;
 const MOST_CREDIT: f64 = 1.0;
 
-struct Entry {
-    who: Identity,
-    /// Its anonymous memory at the estimate.
-    size: Bytes,
-    wasted: Bytes,
+/// Of one process, or of a service.
+#[derive(Default)]
+pub struct Findings {
+    /// The anonymous memory at the estimate.
+    pub size: Bytes,
+    pub wasted: Bytes,
+    /// The part of that which a split would free.
+    pub returnable: Bytes,
+    pub runs_a_vm: bool,
+    pub pids: Vec<Pid>,
 }
 
 pub struct Survey {
     estimator: Estimator,
     is_always: bool,
-    entries: BTreeMap<Pid, Entry>,
+    split_frees: bool,
+    entries: BTreeMap<Pid, (Identity, Findings)>,
     /// The last process that has had its turn.
     cursor: Pid,
     /// The seconds of CPU time that it may spend, as of when.
@@ -32,11 +37,12 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn new(thp: &Thp) -> Self {
+    pub fn new(Capabilities { thp, split_frees, .. }: &Capabilities) -> Self {
         let (estimator, credit) = (Estimator::new(thp), (MOST_CREDIT, Duration::ZERO));
         Self {
             estimator,
             is_always: thp.is_always(),
+            split_frees: *split_frees,
             entries: BTreeMap::new(),
             cursor: Pid(0),
             credit,
@@ -48,12 +54,30 @@ impl Survey {
         dir.anonymous().ok().filter(|&size| size >= WORTH_WATCHING).map(|size| (dir, size))
     }
 
-    fn estimate(&self, pid: Pid, may_read: impl Fn(&Identity) -> bool) -> Option<Entry> {
+    fn estimate(
+        &self,
+        pid: Pid,
+        may_read: impl Fn(&Identity) -> bool,
+    ) -> Option<(Identity, Findings)> {
         let (dir, size) = Self::size_of(pid)?;
         let who = Identity::of(&dir).filter(may_read)?;
         // It may have become another program before its memory was open.
         let process = Process::open(dir).ok().filter(|process| who.is_of(&process.dir))?;
-        Some(Entry { who, size, wasted: self.estimator.process(&process, SAMPLES)? })
+        let mappings = process.mappings().ok()?;
+        let all = self.estimator.mappings(&process, &mappings, SAMPLES)?;
+        let wasted = all.iter().map(|waste| waste.total()).sum();
+        let returnable =
+            if self.split_frees { wasted } else { all.iter().map(|waste| waste.freed).sum() };
+        Some((
+            who,
+            Findings {
+                size,
+                wasted,
+                returnable,
+                runs_a_vm: waste::runs_a_vm(&mappings),
+                pids: vec![pid],
+            },
+        ))
     }
 
     /// Estimates the `busy` processes whose size has changed by a tenth, and then goes on through
@@ -73,7 +97,7 @@ impl Survey {
         let began = own_cpu_time();
         let spent = || own_cpu_time().saturating_sub(began).as_secs_f64();
         let has_changed = |pid: &Pid| {
-            let before = self.entries.get(pid).map_or(Bytes::ZERO, |entry| entry.size);
+            let before = self.entries.get(pid).map_or(Bytes::ZERO, |entry| entry.1.size);
             Self::size_of(*pid).is_some_and(|(_, size)| size.0.abs_diff(before.0) * 10 > before.0)
         };
         let changed = Vec::from_iter(busy.iter().copied().filter(has_changed));
@@ -92,15 +116,17 @@ impl Survey {
         self.credit.0 -= spent();
     }
 
-    /// The waste and the memory of each service that has any waste, with its processes.
-    pub fn services(&self) -> BTreeMap<&Identity, (Bytes, Bytes, Vec<Pid>)> {
-        let mut all: BTreeMap<_, (Bytes, Bytes, Vec<Pid>)> = BTreeMap::new();
-        for (&pid, entry) in &self.entries {
-            let (wasted, size, pids) = all.entry(&entry.who).or_default();
-            (*wasted, *size) = (*wasted + entry.wasted, *size + entry.size);
-            pids.push(pid);
+    /// The services that have any waste.
+    pub fn services(&self) -> BTreeMap<&Identity, Findings> {
+        let mut all: BTreeMap<_, Findings> = BTreeMap::new();
+        for (who, own) in self.entries.values() {
+            let sum = all.entry(who).or_default();
+            (sum.size, sum.wasted) = (sum.size + own.size, sum.wasted + own.wasted);
+            sum.returnable += own.returnable;
+            sum.runs_a_vm |= own.runs_a_vm;
+            sum.pids.extend(&own.pids);
         }
-        all.retain(|_, (wasted, ..)| *wasted > Bytes::ZERO);
+        all.retain(|_, found| found.wasted > Bytes::ZERO);
         all
     }
 }

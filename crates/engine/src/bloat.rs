@@ -8,8 +8,8 @@ use crate::constants::*;
 use crate::inspection::in_turn;
 use crate::process::{Process, Task};
 use crate::space::{Block, Vma};
-use crate::{Change, Request};
-use pagefit_types::memory::{Advice, Content, Waste};
+use crate::{Abilities, Change, Request};
+use pagefit_types::memory::{Advice, Content, SkipReason, Waste};
 use pagefit_types::{Address, Bytes, Range};
 use std::time::Duration;
 
@@ -43,6 +43,12 @@ impl Block {
         self.waste.freed + self.waste.zeros * self.is_others().into()
     }
 
+    /// Whether a split would free any of its waste, and none has failed to.
+    fn may_return(&self, abilities: &Abilities) -> bool {
+        let size = if abilities.split_frees { self.wasted() } else { self.waste.freed };
+        size > Bytes::ZERO && self.skipped.is_none_or(|reason| reason != SkipReason::Busy)
+    }
+
     fn is_sparse(&self) -> bool {
         !self.ours && self.waste.zeros * 4 >= self.resident * 3
     }
@@ -52,9 +58,16 @@ impl Block {
         self.inspections > if vma.history.is_bloated && self.is_sparse() { 1 } else { 2 }
     }
 
-    fn observe_waste(&mut self, waste: Option<Waste>, now: Duration) {
+    /// Whether it is known how much of it is waste.
+    fn is_known(&self, huge: Bytes) -> bool {
+        self.ours || self.inspections > 0 || self.resident < huge
+    }
+
+    fn observe_waste(&mut self, waste: Option<Waste>, sees_freed: bool, now: Duration) {
         let is_filling = waste.is_some_and(|waste| waste.zeros < self.waste.zeros);
-        self.waste = waste.unwrap_or_default();
+        let seen = waste.unwrap_or_default();
+        self.waste = if sees_freed { seen } else { Waste { freed: self.waste.freed, ..seen } };
+        self.is_filling |= is_filling;
         if is_filling || self.next_inspection <= now {
             self.inspections = if is_filling { 1 } else { self.inspections + 1 };
             // A dense block can still be freed and faulted in again between two scans.
@@ -73,7 +86,9 @@ impl Process {
 
     /// Whether waste must go at once, whatever that costs.
     pub fn is_short_of_memory(&self) -> bool {
-        self.is_near_limit && self.may_reclaim && self.space.totals.wasted > Bytes::ZERO
+        self.is_near_limit
+            && self.may_reclaim
+            && self.space.blocks.iter().any(|block| block.may_return(&self.abilities))
     }
 
     pub fn has_unused_zeros(&self, vma: &Vma) -> bool {
@@ -98,20 +113,25 @@ impl Process {
             let advice = vma.history.advice.or(vma.history.own_choice);
             let is_eager =
                 advice.map_or(self.abilities.is_always, |advice| advice == Advice::Large);
+            let is_stopped = vma.history.advice == Some(Advice::Small);
             self.space.blocks_in(vma.range).iter().filter(move |block| {
                 let may_be_left = self.abilities.sees_freed
                     && block.inspections == 0
                     && block.resident < pages.huge;
                 !block.ours
                     && !block.is_worth_inspecting(pages)
-                    && (block.huge || is_eager || may_be_left)
+                    && (block.huge
+                        || is_eager
+                        || may_be_left
+                        || is_stopped && !block.is_known(pages.huge))
             })
         })
     }
 
     /// The sparse blocks of a mapping that looks mostly waste, until that has been confirmed.
     fn sparse_blocks(&self, vma: &Vma, budget: Bytes) -> Vec<&Block> {
-        let known = self.space.blocks_in(vma.range).iter().filter(|b| b.inspections > 0 || !b.huge);
+        let known =
+            self.space.blocks_in(vma.range).iter().filter(|b| b.is_known(self.space.pages.huge));
         let sparse = Vec::from_iter(known.clone().filter(|block| block.is_sparse()));
         let waste: Bytes = sparse.iter().map(|block| block.waste.zeros).sum();
         // A fill in order leaves one part-used block at each end.
@@ -151,11 +171,13 @@ impl Process {
         let mut any_new = false;
         for (&at, &waste) in blocks.iter().zip(seen) {
             self.space.update(at, |block| {
-                block.observe_waste(waste, now);
-                any_new |= block.wasted() > Bytes::ZERO && block.inspections <= 3;
+                block.observe_waste(waste, self.abilities.sees_freed, now);
+                any_new |= block.may_return(&self.abilities)
+                    && block.inspections <= 3
+                    && !block.is_filling;
             });
         }
-        self.stop_bloat(&blocks[..seen.len().min(blocks.len())], budget);
+        self.stop_bloat(&blocks[..seen.len().min(blocks.len())], budget, now);
         self.want(Task::Estimate, self.next_estimate());
         any_new && self.space.totals.wasted > budget
     }
@@ -173,7 +195,7 @@ impl Process {
         }
     }
 
-    fn stop_bloat(&mut self, read_together: &[Address], budget: Bytes) {
+    fn stop_bloat(&mut self, read_together: &[Address], budget: Bytes, now: Duration) {
         let is_bloated = |vma: &&Vma| {
             let sparse = self.sparse_blocks(vma, budget);
             sparse.iter().filter(|block| read_together.contains(&block.at)).count() > 2
@@ -186,31 +208,35 @@ impl Process {
                 .into_iter()
                 .for_each(|vma| vma.history.is_bloated = true);
         }
-        self.advise_bloated();
+        self.review_advice(now);
     }
 
-    /// Advice is for a mapping's exact range, so it is chosen anew after each scan.
-    pub fn advise_bloated(&mut self) {
-        self.queue.retain(|change| !matches!(change, Change::Advise { to: Advice::Small, .. }));
-        for Vma { range, history, .. } in
-            self.space.vmas.iter().filter(|vma| vma.history.is_bloated)
-        {
-            if self.abilities.advise && history.advice.or(history.own_choice) != Some(Advice::Small)
-            {
-                self.queue.push_front(Change::Advise {
-                    range: *range,
-                    from: history.advice,
-                    to: Advice::Small,
-                });
+    /// Stops the bloated mappings, and opens again those that have come to be mostly full blocks. Advice
+    /// is for a mapping's exact range, so it is chosen anew after each scan.
+    pub fn review_advice(&mut self, now: Duration) {
+        let size = self.space.pages.huge;
+        self.queue.retain(|change| {
+            !matches!(change, Change::Advise { from, to, .. } if [*from, Some(*to)].contains(&Some(Advice::Small)))
+        });
+        for i in 0..self.space.vmas.len() {
+            let Vma { range, history, .. } = self.space.vmas[i];
+            if !history.is_bloated && history.advice != Some(Advice::Small) {
+                continue;
+            }
+            let blocks = self.space.blocks_in(range);
+            let is_full = |b: &&Block| b.resident == size && b.is_known(size) && !b.is_sparse();
+            let is_dense = blocks.iter().filter(is_full).count() * 2 > blocks.len();
+            self.space.vmas[i].history.is_bloated = !is_dense;
+            let to = match (is_dense, history.advice, history.own_choice) {
+                (true, Some(Advice::Small), _) => Advice::Large,
+                (true, ..) | (_, Some(Advice::Small), _) | (_, None, Some(Advice::Small)) => {
+                    continue;
+                }
+                (false, ..) => Advice::Small,
+            };
+            if self.abilities.advise && history.retry <= now {
+                self.queue.push_front(Change::Advise { range, from: history.advice, to });
             }
         }
-    }
-
-    /// Whether a mapping that pagefit stopped has come to be mostly full blocks.
-    pub fn has_turned_dense(&self, vma: &Vma) -> bool {
-        let blocks = self.space.blocks_in(vma.range);
-        let is_full = |b: &&Block| b.resident == self.space.pages.huge && !b.is_sparse();
-        vma.history.advice == Some(Advice::Small)
-            && blocks.iter().filter(is_full).count() * 2 > blocks.len()
     }
 }

@@ -6,7 +6,7 @@ use crate::service::{Context, Service};
 use crate::space::Block;
 use crate::{Abilities, Change, Failure, Memory, Outcome, Pid, Reply};
 use pagefit_types::Bytes;
-use pagefit_types::memory::{Advice, SkipReason};
+use pagefit_types::memory::SkipReason;
 use std::time::Duration;
 
 impl Block {
@@ -96,7 +96,11 @@ impl Process {
                 (block.huge, block.ours, block.hint_rank, block.arm) = Default::default();
             }
             // What khugepaged joins again must not stay for ever longer.
-            if if is_ours { is_whole } else { outcome.is_err() } {
+            let has_failed = !is_ours && outcome.is_err();
+            if has_failed {
+                block.skipped = Some(SkipReason::Busy);
+            }
+            if has_failed || is_ours && is_whole {
                 block.back_off(now);
             }
         });
@@ -176,11 +180,14 @@ impl Process {
             (Change::Advise { range, to, .. }, Ok(_)) => {
                 self.space.vma_mut(at).into_iter().for_each(|vma| {
                     (vma.history.advice, vma.history.own_choice) = (Some(to), None);
-                    vma.history.is_bloated = to == Advice::Small;
                 });
                 self.report.note_advice(range, to);
             }
-            (Change::Advise { .. }, Err(_)) => {}
+            (Change::Advise { .. }, Err(_)) => self
+                .space
+                .vma_mut(at)
+                .into_iter()
+                .for_each(|vma| vma.history.retry = now + RETRY_BLOCK),
         }
     }
 

@@ -152,7 +152,7 @@ impl Process {
                     {
                         let added = block.wasted();
                         let trim = Change::Trim { at, least: added.scale(0.5) };
-                        if self.is_near_limit {
+                        if self.is_near_limit && (has_waste || added * 4 >= size) {
                             self.queue.push_front(trim);
                         } else if has_waste && block.has_settled(vma) {
                             claims.push(

@@ -17,13 +17,14 @@ use std::time::Duration;
 impl Process {
     /// Adds the fills that the last scan shows: a full block, a growing one, and an empty one. Where
     /// only mTHP sizes are to be had, their mapping is advised, since no call makes those afterwards.
-    /// So is one that pagefit stopped while it was sparse.
     pub fn find_fills(&mut self, now: Duration) {
         let (space, size) = (&self.space, self.space.pages.huge);
         let resident = |at: Address| space.block(at).map_or(Bytes::ZERO, |block| block.resident);
         let growing = space.blocks.iter().filter(|block| block.filled == now && !block.huge);
         for (block, descending) in growing.flat_map(|block| [(block, false), (block, true)]) {
-            let Some(vma) = space.vma(block.at) else { continue };
+            let Some(vma) = space.vma(block.at).filter(|vma| vma.may_be_prefaulted()) else {
+                continue;
+            };
             let mut fill = Fill::new(block.at, descending, now);
             let is_full = block.resident == size;
             let [behind, here, ahead] =
@@ -31,17 +32,15 @@ impl Process {
             let is_fill = resident(behind) >= size.scale(FULL)
                 && resident(here) < size
                 && resident(ahead) == Bytes::ZERO;
-            let advice =
-                Change::Advise { range: vma.range, from: vma.history.advice, to: Advice::Large };
+            let advice = Change::Advise { range: vma.range, from: None, to: Advice::Large };
             if !is_fill || !vma.range.inner(size).contains(ahead) {
                 continue;
-            }
-            let is_advised = self.abilities.needs_advice && vma.may_be_prefaulted()
-                || self.has_turned_dense(vma);
-            if is_advised && self.abilities.advise && !self.queue.contains(&advice) {
+            } else if self.abilities.needs_advice
+                && self.abilities.advise
+                && !self.queue.contains(&advice)
+            {
                 self.queue.push_front(advice);
             } else if self.abilities.prefault
-                && vma.may_be_prefaulted()
                 && self.fills.len() < MAX_FILLS
                 && !self.fills.iter().any(|other| other.covers(here, size))
             {

@@ -334,7 +334,7 @@ impl Process {
         }
         // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
         self.want(Task::Estimate, now);
-        self.advise_bloated();
+        self.review_advice(now);
     }
 
     pub fn is_near_peak(&self) -> bool {

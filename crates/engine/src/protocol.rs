@@ -141,10 +141,12 @@ pub enum Request {
         leads: Vec<Range>,
         code: bool,
     },
-    /// Take its samples, and go on at this fraction of the full rate.
+    /// Take its samples, and go on at this fraction of the full rate. Only the `timer` sees which
+    /// huge pages are in use, since those hardly miss.
     Sample {
         slowdown: u32,
         code: bool,
+        timer: bool,
     },
     /// Read the flags of its mappings.
     Flags,

@@ -39,6 +39,8 @@ pub struct History {
     /// Whether its large pages were found to be mostly waste.
     pub is_bloated: bool,
     pub zero_reads: ZeroReads,
+    /// When advice that failed may be given again.
+    pub retry: Duration,
     /// The samples that fell somewhere in it, and when the last of them came.
     pub heat: Heat,
     pub sampled: Duration,
@@ -102,6 +104,8 @@ pub struct Block {
     pub retry: Duration,
     /// In large pages that pagefit did not make, at the last estimate.
     pub waste: Waste,
+    /// Whether an estimate has found fewer zeros than the one before.
+    pub is_filling: bool,
     /// The inspections or estimates since it last changed, and when the next is due.
     pub inspections: u32,
     pub next_inspection: Duration,
@@ -365,7 +369,8 @@ impl AddressSpace {
                 let is_left = block.is_others() || block.waste.freed > Bytes::ZERO;
                 let freed = self.pages.huge.saturating_sub(seen.resident) * is_left.into();
                 block.waste = Waste { zeros: Bytes::ZERO, freed };
-                (block.inspections, block.next_inspection) = Default::default();
+                (block.inspections, block.next_inspection, block.is_filling) = Default::default();
+                block.skipped = block.skipped.filter(|_| !huge);
             }
             if block.huge && !huge {
                 block.back_off(now);

@@ -35,7 +35,9 @@ impl Service {
                 Request::Scan { skip, leads: process.scan_leads(), code }
             }
             Task::Flags => Request::Flags,
-            Task::Sample => Request::Sample { slowdown, code },
+            Task::Sample => {
+                Request::Sample { slowdown, code, timer: process.space.totals.wasted > budget }
+            }
             Task::Inspect => Request::Inspect(process.due_for_inspection(now)?),
             Task::Estimate => process.estimate(budget, now)?,
             Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),

@@ -5,6 +5,7 @@
 
 use crate::idle::FrameFlags;
 use crate::maps::Mapping;
+use crate::process::machine_memory;
 use crate::thp::{Mode, Thp};
 use crate::{Process, root};
 use pagefit_types::memory::{Residency, Waste};
@@ -72,11 +73,14 @@ impl Estimator {
         process: &Process,
         mappings: &[Mapping],
         samples: usize,
-    ) -> Option<Vec<Bytes>> {
+    ) -> Option<Vec<Waste>> {
         process.can_read().then_some(())?;
-        let (mut blocks, mut wasted) = (Vec::new(), vec![Bytes::ZERO; mappings.len()]);
+        let (mut blocks, mut wasted) = (Vec::new(), vec![Waste::default(); mappings.len()]);
+        // Before Linux 6.7 empty address space is slow to read, and a sanitizer reserves terabytes.
+        let most = machine_memory(root()).unwrap_or_default() * 4;
         for mapping in mappings.iter().filter(|mapping| mapping.is_anonymous_data()) {
-            process.scan(mapping.range, self.pages, &[], &mut blocks).ok()?;
+            let leads = Some(mapping.range).filter(|range| range.size() <= most);
+            process.scan(mapping.range, self.pages, leads.as_slice(), &mut blocks).ok()?;
         }
         blocks.retain(|block| self.may_waste(block));
         // Each kind has its own samples, so that a few huge pages do not vanish among many small ones.
@@ -85,10 +89,12 @@ impl Estimator {
         for kind in [full, partial] {
             for (nth, run) in kind.chunks(kind.len().div_ceil(samples).max(1)).enumerate() {
                 // A fixed place in each run could fall in with a program's stride.
-                let at = run[(nth as u32).wrapping_mul(0x9e37_79b9) as usize * run.len() >> 32].at;
+                let at =
+                    run[((nth as u32).wrapping_mul(0x9e37_79b9) as usize * run.len()) >> 32].at;
                 let Waste { zeros, freed } = self.block(process, at).unwrap_or_default();
                 let holder = mappings.partition_point(|mapping| mapping.range.end <= at);
-                wasted[holder] += (zeros + freed) * run.len() as u64;
+                wasted[holder].zeros += zeros * run.len() as u64;
+                wasted[holder].freed += freed * run.len() as u64;
             }
         }
         Some(wasted)
@@ -96,7 +102,12 @@ impl Estimator {
 
     /// The same for a whole process.
     pub fn process(&self, process: &Process, samples: usize) -> Option<Bytes> {
-        Some(self.mappings(process, &process.mappings().ok()?, samples)?.into_iter().sum())
+        Some(
+            self.mappings(process, &process.mappings().ok()?, samples)?
+                .into_iter()
+                .map(Waste::total)
+                .sum(),
+        )
     }
 }
 

@@ -265,8 +265,10 @@ impl Target {
         limit: Duration,
         capabilities: &Capabilities,
     ) -> Reply {
+        let is_recent = self.guard.has_recent_flags();
         let needs_flags = |c: &Change| {
             matches!(c, Change::Advise { .. } | Change::Collapse { lift: Some(_), .. })
+                || matches!(c, Change::Trim { .. } | Change::SplitPartial(_)) && !is_recent
         };
         let cpu = own_cpu_time();
         let Ok(facts) = self.guard.gather(

@@ -16,6 +16,9 @@ const MAY_MOVE: f64 = 1.0 / 64.0;
 /// No program fills so much memory in so short a time, so a limit that far off need not be read again.
 const AMPLE: (Bytes, Duration) = (Bytes::mib(1024), Duration::from_millis(50));
 
+/// A split goes by flags of up to this age, since reading them walks every page table.
+const RECENT: Duration = Duration::from_millis(250);
+
 pub struct Guard {
     pages: PageSizes,
     stacks: Stacks,
@@ -28,6 +31,7 @@ pub struct Guard {
     is_opted_out: bool,
     /// The mappings that had a userfaultfd then.
     userfaultfds: Vec<Range>,
+    read: Option<Instant>,
     /// What `smaps` showed, until the engine has been told.
     news: Option<Vec<VmaFlags>>,
     headroom: Option<(Bytes, Instant)>,
@@ -51,7 +55,7 @@ impl Guard {
     pub fn new(capabilities: &Capabilities, is_trusted: bool) -> Self {
         let is_always =
             capabilities.thp.huge == Some(Mode::Always) && capabilities.coalescing.is_none();
-        let (lazy_frees, is_opted_out, userfaultfds, news, headroom) = Default::default();
+        let (lazy_frees, is_opted_out, userfaultfds, read, news, headroom) = Default::default();
         let (pages, stacks) = (capabilities.thp.pages, Stacks::new(capabilities));
         Self {
             pages,
@@ -61,6 +65,7 @@ impl Guard {
             lazy_frees,
             is_opted_out,
             userfaultfds,
+            read,
             news,
             headroom,
         }
@@ -100,6 +105,7 @@ impl Guard {
         self.is_opted_out = Self::has_opted_out(process, backend);
         let mappings = process.detailed_mappings().ok()?;
         self.lazy_frees = count.filter(|_| mappings.iter().all(|m| m.lazily_freed == Bytes::ZERO));
+        self.read = Some(Instant::now());
         self.userfaultfds =
             mappings.iter().filter(|m| m.has_userfaultfd).map(|m| m.range).collect();
         let flags = |m: &Mapping| {
@@ -115,6 +121,10 @@ impl Guard {
             mappings.iter().filter(|m| m.range.size() >= self.pages.huge).map(flags).collect(),
         );
         Some(mappings)
+    }
+
+    pub fn has_recent_flags(&self) -> bool {
+        self.read.is_some_and(|read| read.elapsed() < RECENT)
     }
 
     pub fn has_userfaultfd(&self, at: Address) -> bool {

@@ -312,9 +312,9 @@ impl Service {
             Request::Scan { skip, leads, code } => {
                 Reply::Scanned(target.scan(&skip, &leads, code, self.is_recorded)?)
             }
-            Request::Sample { slowdown, code } => Reply::Sampled(target.sample(
+            Request::Sample { slowdown, code, timer } => Reply::Sampled(target.sample(
                 self.source,
-                slowdown,
+                (slowdown, timer),
                 (code, self.is_recorded),
                 shared,
             )),

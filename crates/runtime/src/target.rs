@@ -187,7 +187,7 @@ impl Target {
     pub fn sample(
         &mut self,
         source: Option<Source>,
-        slowdown: u32,
+        (slowdown, needs_timer): (u32, bool),
         (code, names): (bool, bool),
         shared: &mut Shared,
     ) -> Sampled {
@@ -219,6 +219,7 @@ impl Target {
             });
         }
         sampler.set_slowdown(slowdown);
+        sampler.needs_timer = needs_timer;
         Sampled {
             sampler: Some(sampler.name().into()),
             unknown: sampler.unknown(),

@@ -34,11 +34,18 @@ pub struct Undone {
     pub shared: Bytes,
 }
 
-/// Whether the advice that a mapping has now is the journal's.
-fn has_our_advice(mapping: &Mapping, entries: &[Entry]) -> bool {
+fn gave(advice: Advice, mapping: &Mapping, entries: &[Entry]) -> bool {
     entries.iter().any(|entry| {
-        matches!(*entry, Entry::Advised(ours, given) if Some(given) == mapping.advice && ours.overlaps(mapping.range))
+        matches!(*entry, Entry::Advised(ours, given) if given == advice && ours.overlaps(mapping.range))
     })
+}
+
+/// Whether the advice that a mapping has now is the journal's, and is to be turned round. One that
+/// pagefit stopped took huge pages before, so it is as it was if it takes them again.
+fn has_our_advice(mapping: &Mapping, entries: &[Entry]) -> bool {
+    let ours =
+        [Advice::Small, Advice::Large].into_iter().find(|&advice| gave(advice, mapping, entries));
+    ours.is_some() && mapping.advice == ours
 }
 
 /// Has the pagefit kernel split a block, which takes no thread. The first hint is refused where
@@ -144,7 +151,8 @@ impl<'a> Undo<'a> {
         })?;
         self.undone.gone += size(all - blocks.len());
 
-        let asked = |m: &&Mapping| m.advice == Some(Advice::Large) && !has_our_advice(m, entries);
+        let asked =
+            |m: &&Mapping| m.advice == Some(Advice::Large) && !gave(Advice::Large, m, entries);
         let (wanted, huge) =
             (Vec::from_iter(mappings.iter().filter(asked).map(|m| m.range)), blocks.len());
         blocks.retain(|&at| Range::at(at, pages.huge).overlapping(&wanted, |r| *r).is_empty());

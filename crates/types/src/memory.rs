@@ -80,6 +80,12 @@ pub struct Waste {
     pub freed: Bytes,
 }
 
+impl Waste {
+    pub fn total(self) -> Bytes {
+        self.zeros + self.freed
+    }
+}
+
 /// What one page holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {

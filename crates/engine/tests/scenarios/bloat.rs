@@ -136,6 +136,21 @@ fn a_stopped_mapping_is_opened_again_once_it_is_mostly_full() {
 }
 
 #[test]
+fn so_is_one_that_is_filled_at_random_and_its_hot_zeros_then_stay() {
+    let mut host = always();
+    let table = host.map(1, 64, 8, 0.5);
+    host.add(0, run());
+    host.run(ms(100));
+    assert_eq!(host.regions[table].advice, Some(Advice::Small));
+    host.regions[table]
+        .blocks
+        .iter_mut()
+        .for_each(|block| (block.touched, block.zeros) = (FULL, 200));
+    host.run(secs(20));
+    assert_eq!((host.regions[table].advice, host.regions[table].huge()), (Some(Advice::Large), 64));
+}
+
+#[test]
 fn a_table_that_is_still_being_filled_is_not_split() {
     let mut host = root();
     let table = host.map(1, 64, 140, 0.0);
@@ -173,7 +188,7 @@ fn what_was_freed_of_a_huge_page_is_given_back_on_any_kernel() {
         let mut host = root();
         (host.abilities.sees_freed, host.abilities.split_frees) = (sees_freed, !sees_freed);
         let heap = host.map(1, 64, FULL, 0.0);
-        host.add(0, attach());
+        host.add(0, if sees_freed { attach() } else { run() });
         host.run(secs(u64::from(!sees_freed)));
         host.regions[heap].free(0..48, 64);
         host.run(secs(10));
@@ -184,13 +199,14 @@ fn what_was_freed_of_a_huge_page_is_given_back_on_any_kernel() {
 }
 
 #[test]
-fn near_a_limit_all_waste_goes_at_once() {
+fn near_a_limit_waste_goes_at_once_but_for_the_few_zeros_of_a_hot_table() {
     let mut host = root();
     host.map(1, 512, 300, 0.5);
+    host.map(1, 32, 480, 0.3);
     (host.has_sampler, host.refusal) = (false, Some(SkipReason::MemoryLimit));
     host.add(0, attach());
     host.run(secs(1));
-    assert_eq!(host.regions[1].huge(), 0);
+    assert_eq!((host.regions[1].huge(), host.regions[2].huge()), (0, 32));
 }
 
 #[test]

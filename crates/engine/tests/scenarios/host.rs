@@ -344,7 +344,7 @@ impl Host {
                 self.now += self.scan_delay;
                 return Reply::Scanned(scan);
             }
-            Request::Sample { slowdown, code } => {
+            Request::Sample { slowdown, code, .. } => {
                 return Reply::Sampled(self.sample(pid, slowdown, code));
             }
             Request::Inspect(blocks) => {

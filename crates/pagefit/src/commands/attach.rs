@@ -145,9 +145,11 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     runtime.watch(id, options.duration, |runtime| {
         let (Status { huge, resident, returned, .. }, now) = (runtime.status(id), runtime.now());
         if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(resident) >= 0.05 {
-            let returned = (returned > Bytes::ZERO)
-                .then(|| format!(", {returned} given back"))
-                .unwrap_or_default();
+            let returned = if returned > Bytes::ZERO {
+                format!(", {returned} given back")
+            } else {
+                String::new()
+            };
             output::note(&format!(
                 "{:>4} s: {huge} of {resident} on huge pages{returned}",
                 now.as_secs()

@@ -176,7 +176,7 @@ pub fn show(options: cli::Show) -> Result<()> {
         program: process.dir.program().unwrap_or_default(),
         resident: mappings.iter().map(|m| m.resident + m.hugetlb).sum(),
         huge: mappings.iter().map(|m| m.huge + m.hugetlb).sum(),
-        wasted: wasted.as_ref().map(|all| all.iter().copied().sum()),
+        wasted: wasted.as_ref().map(|all| all.iter().map(|waste| waste.total()).sum()),
         contiguity: None,
         guest: guest.and_then(|map| map.contiguity()),
         mappings: mappings.into_iter().map(|m| row(&process, m, pages, &mut runs)).collect(),
@@ -185,7 +185,7 @@ pub fn show(options: cli::Show) -> Result<()> {
         .mappings
         .iter_mut()
         .zip(wasted.into_iter().flatten())
-        .for_each(|(row, size)| row.wasted = Some(size));
+        .for_each(|(row, waste)| row.wasted = Some(waste.total()));
     report.contiguity = (!runs.is_empty()).then(|| Contiguity::of(runs));
     output::print(&if options.output.json { output::json(&report)? } else { table(&report) })
 }

@@ -157,7 +157,7 @@ static void grows(char **arguments)
 	expect(getenv("NO_ADVICE") || !madvise(p, size, MADV_HUGEPAGE));
 	for (size_t at = 0; at < size; at += BLOCK, usleep(40000))
 		memset(p + at, 1, BLOCK / 16);
-	puts("survived");
+	printf("it holds %zu MiB\n", smaps(p, size, "Rss:") / MIB);
 }
 
 int main(int argc, char **argv)

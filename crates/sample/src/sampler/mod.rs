@@ -144,6 +144,8 @@ pub struct Sampler {
     /// Under [`Source::Auto`], the other of the timer and the hardware. It runs only for a check.
     standby: Option<(Means, CrossCheck)>,
     slowdown: u32,
+    /// Keeps [`Source::Auto`] on the timer.
+    pub needs_timer: bool,
 }
 
 impl Sampler {
@@ -163,6 +165,7 @@ impl Sampler {
             means,
             standby: standby.map(|means| (means, CrossCheck::new(now))),
             slowdown: 1,
+            needs_timer: false,
         })
     }
 
@@ -243,7 +246,7 @@ impl Sampler {
             });
         }
         check.advance(now, self.slowdown);
-        if check.trusts_hardware() != self.means.is_hardware() {
+        if (check.trusts_hardware() && !self.needs_timer) != self.means.is_hardware() {
             std::mem::swap(&mut self.means, standby);
         }
         if !check.is_under_way() {
