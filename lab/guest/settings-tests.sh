@@ -99,6 +99,8 @@ echo $$ >/sys/fs/cgroup/cgroup.procs
 echo always >$thp/enabled
 # The pagefit kernel would give these small mappings no huge pages.
 [ ! -e $coalesce/tlb_entries ] || echo 0 >$coalesce/tlb_entries
+check 'a test that starts from small pages has something to show' 'huge pages (100%)' \
+	'SMALL_PAGES=1 pagefit run -- memory chase 2>&1 | tee said; ! grep -q "huge without" said'
 check 'THP always bloats a program that runs alone' 'expected peak' '! memory bloat'
 if pagefit doctor | grep -q '^ok  giving back'; then
 	check 'bloat is stopped and given back' 'stop bloat' 'pagefit run -- memory bloat'
@@ -108,7 +110,7 @@ fi
 
 # shellcheck disable=SC2016 # the inner shell expands these
 user=root check 'what was freed of a huge page is found and given back' '^112 0$' '
-	wasted() { pagefit show --json $p | awk "/wasted/ { print int(\$2 / 1048576); exit }"; }
+	wasted() { pagefit show --json $p | tr ,: "\n " | awk "/wasted/ { print int(\$2 / 1048576); exit }"; }
 	mkfifo in out; NO_ADVICE=1 waste holds 64 freed <in >out & p=$!; exec 3>in; read -r _ <out
 	before=$(wasted); pagefit attach $p --for 5s --stall-limit 100ms && echo $before $(wasted)'
 if pagefit doctor | grep -q '^ok  giving back'; then

@@ -122,6 +122,10 @@ impl Process {
     fn book(&mut self, change: Change, outcome: Outcome, holds_back: bool, now: Duration) {
         let (at, size) = (change.address(), self.space.pages.huge);
         match (self.report.pid, outcome) {
+            (_, Err(SkipReason::Cold)) if matches!(change, Change::SplitPartial(_)) => {}
+            (pid, Err(SkipReason::Busy)) if matches!(change, Change::Prefault(_)) => {
+                tracing::debug!(pid, "could not {change}: the program got there first")
+            }
             (pid, Err(reason)) => tracing::debug!(pid, "could not {change}: {}", reason.describe()),
             (pid, Ok(added)) if self.cost_of(change) != Memory::NONE => {
                 tracing::debug!(pid, %added, "{change}")
@@ -220,6 +224,10 @@ impl Service {
         let cost = stall + aside.mul_f64(self.polling.crowding);
         let process = self.members.get_mut(&pid)?.process.as_mut()?;
         let holds_back = holds_back && process.may_hold_back();
+        // The report is from near the peak, which this ends.
+        if changes.iter().any(|&change| process.is_of_others(change)) {
+            process.describe();
+        }
         let (mut collapses, mut trouble, mut remaps) = (0, None, Vec::new());
         for (&change, &outcome) in changes.iter().zip(&outcomes) {
             let before = process.report.returned;

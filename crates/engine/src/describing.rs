@@ -69,7 +69,7 @@ impl Process {
 
     pub fn finish(mut self, settings: &Settings, all: &mut Report) -> ProcessReport {
         self.describe();
-        let mut report = self.report;
+        let mut report = ProcessReport { wasted: self.space.totals.wasted, ..self.report };
         if settings.goal == Goal::Record {
             self.recorder.finish(all);
         } else if settings.code.is_some() {

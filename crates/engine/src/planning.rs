@@ -319,8 +319,8 @@ impl Service {
         if queued > waiting {
             let (held, limit) = (ledger.held, self.limit(&ledger));
             tracing::debug!(
-                service = self.id.0, huge = %held.huge, added = %held.added, budget = %limit.added,
-                "{queued} changes are queued; small hot blocks could gain {:.1}% of a core", 100.0 * claims.unmet_gain
+                service = self.id.0, changes = queued, huge = %held.huge, added = %held.added, budget = %limit.added,
+                "changes are queued; small hot blocks could gain {:.1}% of a core", 100.0 * claims.unmet_gain
             );
         }
         claims

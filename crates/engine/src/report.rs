@@ -113,8 +113,9 @@ pub struct ProcessReport {
     pub collapsed: Bytes,
     pub filled_ahead: Bytes,
     pub split: Bytes,
-    /// The waste that was given back from huge pages which pagefit had not made.
+    /// The waste that was given back from huge pages which pagefit had not made, and that was left.
     pub returned: Bytes,
+    pub wasted: Bytes,
     pub demoted: Bytes,
     pub sticky: Vec<Sticky>,
     /// The memory that has hints on the pagefit kernel, by translation size.

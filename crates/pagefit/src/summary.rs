@@ -94,7 +94,14 @@ impl Display for Text<'_, ProcessReport> {
             )?;
         }
         if process.returned > Bytes::ZERO {
-            write!(f, "\n  {} that huge pages had wasted was given back", process.returned)?;
+            write!(
+                f,
+                "\n  {} of zeros and freed memory in huge pages was given back",
+                process.returned
+            )?;
+            if process.wasted >= WORTH_WATCHING {
+                write!(f, "; about {} was left", process.wasted)?;
+            }
         }
         for (reason, size) in
             process.left_small.iter().filter(|(_, size)| size.share_of(process.resident) >= 0.02)
@@ -230,7 +237,7 @@ impl Display for Summary {
             self.processes.iter().take(LISTED).map(|process| Text(process).to_string()).collect();
         if self.processes.len() > LISTED {
             lines.push(format!(
-                "pagefit: and {} smaller processes; --summary FILE lists them",
+                "pagefit: smaller processes: {}; --summary FILE lists them",
                 self.processes.len() - LISTED
             ));
         }

@@ -52,7 +52,7 @@ struct Executor<'a> {
     hints: Option<&'a mut Hints>,
     pages: PageSizes,
     may_prefault: bool,
-    /// The time that went to writing files out, which stalls no one.
+    /// The time that went to reading memory and writing files out, which stalls no one.
     aside: Duration,
 }
 
@@ -188,19 +188,25 @@ impl Executor<'_> {
         text::collapse_file(&file, offset, self.pages.huge)
     }
 
+    fn zeros(&mut self, at: Address) -> Option<Bytes> {
+        let (began, fill) = (Instant::now(), self.process.fill(at, self.pages).ok()?);
+        let zeros = self.process.estimate_zeros(at, fill, self.pages);
+        self.aside += began.elapsed();
+        zeros
+    }
+
     fn make(&mut self, change: Change) -> Result<Bytes, Refusal> {
         let (process, pages) = (self.process, self.pages);
         let block = Range::at(change.address(), pages.huge);
-        let is_own = || {
-            block.overlapping(&self.facts.mappings, |m| m.range).iter().all(Mapping::is_anonymous)
-        };
-        let zeros = |at| process.estimate_zeros(at, process.fill(at, pages).ok()?, pages);
+        let is_own =
+            block.overlapping(&self.facts.mappings, |m| m.range).iter().all(Mapping::is_anonymous);
+
         Ok(match change {
             Change::Split(_)
             | Change::Trim { .. }
             | Change::SplitPartial(_)
             | Change::Demote(_)
-                if !is_own() =>
+                if !is_own =>
             {
                 Err(SkipReason::Unsuitable)?
             }
@@ -210,7 +216,7 @@ impl Executor<'_> {
             {
                 Err(SkipReason::Userfaultfd)?
             }
-            Change::Trim { at, least } if zeros(at).is_none_or(|zeros| zeros < least) => {
+            Change::Trim { at, least } if self.zeros(at).is_none_or(|zeros| zeros < least) => {
                 Err(SkipReason::Busy)?
             }
             Change::Collapse { at, most, lift } => self.collapse(at, most, lift, false)?,

@@ -12,6 +12,7 @@ use pagefit_import::symbols::{GENERATED, Sites};
 use pagefit_linux::backend::{Backend, Starter};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Stat;
+use pagefit_linux::thp::Mode;
 use pagefit_linux::waste::{self, Estimator};
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
@@ -110,7 +111,9 @@ impl Target {
             // Only a first touch says which node a page belongs on.
             prefault: capabilities.makes_huge_pages()
                 && capabilities.prefault
-                && !capabilities.several_nodes,
+                && !capabilities.several_nodes
+// Before Linux 6.7 a fill that takes huge faults looks like one that needs help.
+&& (capabilities.pagemap_scan || thp.huge != Some(Mode::Always)),
             split: capabilities.advise,
             split_frees: capabilities.split_frees,
             sees_freed: self.estimator.sees_freed(),

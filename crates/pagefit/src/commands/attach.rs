@@ -6,8 +6,9 @@ use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
 use crate::summary::Summary;
 use anyhow::Result;
-use pagefit_engine::{Goal, HOLD_BACK, Start, Status, verdict};
+use pagefit_engine::{Goal, HOLD_BACK, Start, Status, WORTH_WATCHING, verdict};
 use pagefit_linux::remote::{self, RemoteError};
+use pagefit_linux::waste::{Estimator, SAMPLES};
 use pagefit_linux::{Capabilities, Pid, Process, root};
 use pagefit_runtime::END_THE_OTHER;
 use pagefit_runtime::journal::{ATTACHED, Journals};
@@ -76,10 +77,21 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
     {
         output::note(&format!("warning: attach {error}"));
     }
+    let wasted = Estimator::new(&capabilities.thp).process(&process, SAMPLES);
     if options.output.json {
-        return output::print(&output::json(&Answer { version: VERSION, verdict: &verdict })?);
+        return output::print(&output::json(&Answer {
+            version: VERSION,
+            verdict: &verdict,
+            wasted,
+        })?);
     }
     let mut text = record::sentence(&verdict);
+    if let Some(wasted) = wasted.filter(|&wasted| wasted >= WORTH_WATCHING) {
+        text += &format!(
+            "Apart from speed, huge pages waste about {wasted} in it. To give that back: {}\n",
+            command(pid, &capabilities)
+        );
+    }
     if verdict.would_help {
         let cli::Budgets { budget, huge_budget } = options.budgets;
         let flags: String = [("budget", budget), ("huge-budget", huge_budget)]

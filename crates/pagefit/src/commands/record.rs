@@ -23,6 +23,9 @@ pub struct Answer<'a> {
     pub version: u32,
     #[serde(flatten)]
     pub verdict: &'a Verdict,
+    /// Only `attach --dry-run` estimates it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wasted: Option<pagefit_types::Bytes>,
 }
 
 /// The verdict in a sentence, with its fix.
@@ -137,7 +140,11 @@ pub fn record(options: cli::Record) -> Result<()> {
     destination.save_json(&profile)?;
     let verdict = verdict::judge(&profile, &Request::for_tlb(pagefit_linux::cpu::tlb()));
     if options.output.json {
-        return output::print(&output::json(&Answer { version: VERSION, verdict: &verdict })?);
+        return output::print(&output::json(&Answer {
+            version: VERSION,
+            verdict: &verdict,
+            wasted: None,
+        })?);
     }
     let path = output::text(&options.path.to_string_lossy());
     let mut report = sentence(&verdict);

@@ -116,7 +116,7 @@ fn waste_table(report: &Report) -> String {
     let Some(pid) = listed.clone().find_map(|cgroup| cgroup.pid) else { return String::new() };
     let cells = |c: &Cgroup| vec![c.resident.to_string(), c.wasted.to_string(), c.path.clone()];
     format!(
-        "\nAbout {} is in use only because of huge pages:\n{}To give it back: sudo pagefit attach {pid}\n",
+        "\nAbout {} is in use only because of huge pages. That counts freed memory which\nthe kernel still holds, so it can exceed a program's own:\n{}To give it back: sudo pagefit attach {pid}\n",
         report.wasted,
         output::table(&[">memory", ">wasted", "container or cgroup"], listed.map(cells))
     )
@@ -213,7 +213,11 @@ pub fn top(options: cli::Top) -> Result<()> {
         .collect();
     let worth = |row: &Row| {
         let small = row.resident.saturating_sub(row.huge).0 as f64;
-        (row.gain.unwrap_or(0.0) * row.cpu, (row.cpu + 0.1) * small)
+        (
+            row.gain.unwrap_or(0.0) * row.cpu,
+            row.wasted.filter(|&size| size >= WORTH_WATCHING),
+            (row.cpu + 0.1) * small,
+        )
     };
     processes.sort_by(|a, b| worth(b).partial_cmp(&worth(a)).unwrap_or(std::cmp::Ordering::Equal));
     let seconds = start.elapsed().as_secs_f64();

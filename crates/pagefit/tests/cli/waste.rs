@@ -67,6 +67,15 @@ fn a_sparse_arena_that_asked_for_huge_pages_is_given_back_without_samples() {
 }
 
 #[test]
+fn a_dry_run_names_the_waste_and_the_summary_is_from_before_it_went() {
+    let both = "pagefit attach --pause-threads $p --dry-run --for 100ms; pagefit attach --pause-threads $p --for 2s --stall-limit 250ms";
+    let text = stage(Stage::tunable(&["waste"])).ok(&beside("1", both)).0;
+    for words in ["waste about 128 MiB", "128 MiB of 128 MiB on huge", "was given back"] {
+        assert!(text.contains(words), "{text}");
+    }
+}
+
+#[test]
 fn so_is_half_used_memory_whether_it_is_cold_or_hot() {
     let stage = stage(Stage::tunable(&["waste"]));
     stage.says("pagefit run -- waste shrinks 256", "was given back");

@@ -54,6 +54,12 @@ pub fn judge(rounds: &[Round], budget: Budget) -> Judgement {
     let choice = lean.iter().fold(Variant::Default, |best, &v| {
         if is_faster(best, v) && is_faster(Variant::Default, v) { v } else { best }
     });
+    // Where the program's own huge pages waste memory, pagefit may save that instead of time.
+    let saved = -growth(Variant::Pagefit).high / 100.0 * held(Variant::Default);
+    let saves_memory = choice == Variant::Default
+        && saved > allowed.0 as f64
+        && !is_faster(Variant::Pagefit, Variant::Default);
+    let choice = if saves_memory { Variant::Pagefit } else { choice };
     // One that is known to be about as fast cannot be better by much.
     let is_open = |&v: &Variant| time(choice, v).low < -2.0 * NEGLIGIBLE;
     let is_decided = !lean.iter().filter(|&&v| v != choice).any(is_open);
@@ -65,6 +71,11 @@ pub fn judge(rounds: &[Round], budget: Budget) -> Judgement {
         _ => "no more memory".into(),
     };
     let mut sentence = match choice {
+        _ if saves_memory => format!(
+            "Use {}: it takes {:.1}% less memory, and is not shown to be slower",
+            describe(choice),
+            -growth(choice).mean
+        ),
         Variant::Default => format!(
             "Use {}: no way within the memory budget is shown to be faster",
             describe(choice)
@@ -119,6 +130,12 @@ mod tests {
                 "but 100.0% more",
             ),
             ([(10.0, 500), (10.0, 500), (11.0, 500), (9.95, 500)], Variant::Default, "as it is"),
+            (
+                [(10.0, 500), (10.0, 500), (10.0, 300), (10.0, 500)],
+                Variant::Pagefit,
+                "40.0% less memory",
+            ),
+            ([(10.0, 500), (10.0, 500), (11.0, 300), (10.0, 500)], Variant::Default, "as it is"),
         ] {
             let found = judged(figures, 0.001);
             assert_eq!((found.choice, found.is_decided), (choice, true), "{}", found.sentence);

@@ -64,11 +64,15 @@ fn runnable(command: &[OsString]) -> Result<Vec<OsString>> {
         return Ok(vec!["sh".into(), "-c".into(), name.clone()]);
     } else if text.contains('=') {
         ("its name has =", "to set a variable, use: pagefit bench -- env NAME=VALUE CMD")
-    } else if !is_found {
+    } else if !is_found && text.contains(' ') {
         (
             "there is no such program",
-            "check the name, PATH and its permissions; a program in this folder needs ./",
+            "a string for the shell must come last and alone, after pagefit's flags",
         )
+    } else if !is_found && text.contains('/') && std::path::Path::new(name).exists() {
+        ("it is not executable", "chmod +x it, or name its interpreter before it")
+    } else if !is_found {
+        ("there is no such program", "check the name and PATH; a program in this folder needs ./")
     } else {
         return Ok(command.to_vec());
     };
