@@ -19,7 +19,7 @@ SUBMAKE := $(MAKE) --no-print-directory
 
 .PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
 	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-code bench-daemon \
-	bench-engine bench-planner experiments clean
+	bench-engine bench-planner bench-waste experiments clean
 
 toolchain:
 	@command -v cargo >/dev/null && command -v cc >/dev/null || tools/install
@@ -129,6 +129,10 @@ bench-engine: toolchain
 
 bench-planner: build
 	cargo bench --locked -p pagefit-planner
+
+bench-waste: build
+	@tools/install python3
+	cd lab && /usr/bin/python3 -m experiments.waste
 
 experiments:
 	@tools/install python3
