@@ -29,7 +29,7 @@ SERVICES = {
     ),
     "H2 (JVM, 200 threads)": (
         f"{JAVA} {H2}",
-        "echo 'create table t as select x from system_range(1, 5000); select 6 * 7007;'",
+        "echo 'create table t as select x from system_range(1, 5000);'; echo 'select 6 * 7007;'",
         "42042",
     ),
     "Redis, expiring keys": (
@@ -85,7 +85,7 @@ def services(setting: str, wrapper: str = "") -> Iterator[Sizes]:
             name for name, log in logs.items() if SERVICES[name][2] not in log.read_text()
         ):
             busy = time.monotonic()
-            if busy > began + 180:
+            if busy > began + 120:
                 sys.exit(f"{name} did not start:\n{logs[name].read_text()}")
     yield peaks
     for name in SERVICES:
