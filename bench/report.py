@@ -135,7 +135,7 @@ def print_peaks(results: Results) -> None:
         best, peak = best_peer(rounds), mean(rounds, "default", "peak_kib")
         saved = saving(rounds, best)
         part = f"{saving(rounds, 'first') / saved:.0%}" if saved >= HEAD_ROOM else ""
-        ours = fmean(mean(rounds, v, "peak_kib") for v in PAGEFIT if v in rounds[0])
+        ours = fmean(mean(rounds, v, "peak_kib") for v in ("first", "later") if v in rounds[0])
         peaks = (f"{kib / peak - 1:+.1%}" for kib in (mean(rounds, best, "peak_kib"), ours))
         row(name, best, f"{saved:.0%}", part, f"{peak / 1024:.0f} MiB", *peaks)
 

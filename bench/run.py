@@ -104,7 +104,7 @@ def main() -> None:
         stage(folder, chosen)
         for workload in chosen:
             # Each `later` run follows an earlier one, and the inputs are in the page cache.
-            run_round(commands_of(workload, ["later"]), folder)
+            run_round(commands_of(workload, {"later"} & {*variants}), folder)
         for workload in chosen * options.rounds:
             for _ in range(workload.repeats):
                 trials = run_round(commands_of(workload, variants), folder)

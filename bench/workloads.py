@@ -22,9 +22,11 @@ VARIANTS = {
     "first": f"{FIRST_RUN} --",
     "later": "./pagefit run --quiet --",
     "no-perf": f"./deny perf_event_open errno {FIRST_RUN} --",
+    "container": f"./deny perf_event_open,process_madvise,kcmp,move_pages errno {FIRST_RUN} --",
+    "advised": f"{FIRST_RUN} -- env LD_PRELOAD=$PWD/everywhere.so {TUNABLE}",
 }
 PEERS = ("glibc", "everywhere", "jemalloc", "mimalloc")
-PAGEFIT = ("first", "later", "no-perf")
+PAGEFIT = ("first", "later", "no-perf", "container", "advised")
 
 # File name: the arguments of `generate`.
 INPUTS = {
@@ -59,7 +61,7 @@ SQLITE_QUERY = """
     with recursive n(i) as (select 1 union all select i + 1 from n where i < 2000000)
     select sum(i * i % 7) from n"""
 LLVM = "/usr/lib/llvm-14/lib/libLLVM[A-R]*.a"
-SPARSE = ("default", *PEERS, "first", "later")
+SPARSE = ("default", *PEERS, "first", "later", "advised")
 CONTROL = ("default", "default-again", "first")
 
 WORKLOADS = [
