@@ -110,9 +110,11 @@ def main() -> None:
             subprocess.run(["pagefit", "daemon"], timeout=60, check=True)
         found["daemon"] = held()
     with services("always", "pagefit run --no-history --") as found["peak, run"]:
+        time.sleep(50)
         found["run"] = held()
     (THP / "khugepaged/max_ptes_none").write_text("0")
     with services("always"):
+        time.sleep(50)
         found["max_ptes_none=0"] = held()
     print(json.dumps(found))
 

@@ -160,3 +160,17 @@ fn what_was_added_to_shared_memory_counts_until_no_process_maps_it() {
     host.run(secs(10));
     assert_eq!(host.status(0).held, Memory::NONE);
 }
+
+#[test]
+fn a_service_that_is_woken_is_polled_at_once() {
+    let mut host = Host::new(1);
+    host.map(1, 8, FULL, 0.0);
+    host.add(0, attach());
+    host.run(ms(60_100));
+    host.log.clear();
+    host.send(Event::Woken(ServiceId(0)));
+    assert!(matches!(
+        host.log[..],
+        [(_, Action::Poll { extras: Extras { shared: true, .. }, .. })]
+    ));
+}
