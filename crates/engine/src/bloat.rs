@@ -13,36 +13,7 @@ use pagefit_types::memory::{Advice, Content, SkipReason, Waste};
 use pagefit_types::{Address, Bytes, Range};
 use std::time::Duration;
 
-/// How many of a mapping's samples fell on zeros, and how many would if those were used as the rest is.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ZeroReads {
-    seen: f64,
-    expected: f64,
-}
-
-impl ZeroReads {
-    fn add(&mut self, content: Content, share_of_zeros: f64) {
-        // Old samples fade, so that a new phase takes over.
-        let kept = 1.0 - share_of_zeros / (8.0 * AVOIDED.0);
-        self.seen = self.seen * kept + f64::from(u8::from(content == Content::Zeros));
-        self.expected = self.expected * kept + share_of_zeros;
-    }
-
-    fn are_avoided(self) -> bool {
-        self.expected >= AVOIDED.0 && self.seen < self.expected * AVOIDED.1
-    }
-}
-
 impl Block {
-    /// Whether it is a private huge page that pagefit did not make.
-    pub fn is_others(&self) -> bool {
-        self.huge && !self.ours && !self.is_shared
-    }
-
-    pub fn wasted(&self) -> Bytes {
-        self.waste.freed + self.waste.zeros * self.is_others().into()
-    }
-
     /// Whether a split would free any of its waste, and none has failed to.
     fn may_return(&self, abilities: &Abilities) -> bool {
         let size = if abilities.split_frees { self.wasted() } else { self.waste.freed };

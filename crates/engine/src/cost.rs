@@ -1,7 +1,8 @@
 //! The one cost model: what a huge page saves, and what it costs to make, both in seconds.
 
-use crate::constants::{CHANCE, COST_HALF_LIFE, HORIZON};
+use crate::constants::{AVOIDED, CHANCE, COST_HALF_LIFE, HORIZON};
 use pagefit_types::Bytes;
+use pagefit_types::memory::Content;
 use pagefit_types::profile::Calibration;
 use std::time::Duration;
 
@@ -40,6 +41,26 @@ impl Heat {
     /// about the upper 98% bound of a Poisson count.
     pub fn at_most(self, weight: f64) -> f64 {
         self.stall + weight * (2.0 * self.count.sqrt() + 4.0)
+    }
+}
+
+/// How many of a mapping's samples fell on zeros, and how many would if those were used as the rest is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ZeroReads {
+    seen: f64,
+    expected: f64,
+}
+
+impl ZeroReads {
+    pub fn add(&mut self, content: Content, share_of_zeros: f64) {
+        // Old samples fade, so that a new phase takes over.
+        let kept = 1.0 - share_of_zeros / (8.0 * AVOIDED.0);
+        self.seen = self.seen * kept + f64::from(u8::from(content == Content::Zeros));
+        self.expected = self.expected * kept + share_of_zeros;
+    }
+
+    pub fn are_avoided(self) -> bool {
+        self.expected >= AVOIDED.0 && self.seen < self.expected * AVOIDED.1
     }
 }
 

@@ -6,6 +6,7 @@
 //! | to learn | read |
 //! | --- | --- |
 //! | why a block became huge | `planning.rs` |
+//! | which huge pages of others are waste | `bloat.rs` |
 //! | what is counted against the budgets | `ledger.rs` |
 //! | what the engine and its host say to each other | `protocol.rs` |
 //! | what is done when | `service.rs` and `tasks.rs` |

@@ -1,8 +1,7 @@
 //! What is known of one address space: its mappings, and their blocks that hold memory.
 
-use crate::bloat::ZeroReads;
 use crate::constants::{RETRY_BLOCK, back_off};
-use crate::cost::Heat;
+use crate::cost::{Heat, ZeroReads};
 use crate::{Scan, VmaFlags};
 use pagefit_types::hints::Hint;
 use pagefit_types::memory::{Advice, Origin, Residency, Segment, SkipReason, Waste};
@@ -112,6 +111,15 @@ pub struct Block {
 }
 
 impl Block {
+    /// Whether it is a private huge page that pagefit did not make.
+    pub fn is_others(&self) -> bool {
+        self.huge && !self.ours && !self.is_shared
+    }
+
+    pub fn wasted(&self) -> Bytes {
+        self.waste.freed + self.waste.zeros * self.is_others().into()
+    }
+
     /// Each failure doubles the wait, so a block that keeps being split costs ever less.
     pub fn back_off(&mut self, now: Duration) {
         self.retry = now + back_off(RETRY_BLOCK, self.failures);

@@ -132,6 +132,13 @@ fn shared_memory_is_tuned_once_by_the_samples_of_all_its_processes() {
         host.run(secs(30));
         assert!(host.regions[0].blocks.iter().all(|block| block.collapses == 1));
         assert_eq!(host.changes().any(|change| matches!(change, Change::Remap(_))), !remaps);
+        let pids = |wanted: fn(&Change) -> bool| {
+            std::collections::BTreeSet::from_iter(host.requests().filter(|(.., request)| matches!(request, Request::Change { changes, .. } if changes.iter().any(wanted))).map(|request| request.1))
+        };
+        assert!(
+            pids(|c| matches!(c, Change::Remap(_)))
+                .is_disjoint(&pids(|c| matches!(c, Change::Collapse { .. })))
+        );
         assert_eq!(
             (host.status(0).resident, host.status(0).held.huge),
             (Bytes::mib(64), Bytes::mib(64))
