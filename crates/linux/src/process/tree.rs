@@ -87,7 +87,7 @@ mod tests {
         let process = ProcDir::open(root.path(), Pid(5)).unwrap();
         // The kernel counts no threads for a task that it has just released.
         for (threads, has_ended) in [(2, false), (0, false), (1, true)] {
-            let stat = format!("5 (a) Z 1 1 1 0 -1 0 0 0 0 0 30 20 0 0 20 0 {threads}\n");
+            let stat = format!("5 (a) Z 1 1 1 0 -1 0 0 0 0 0 30 20 0 0 20 0 {threads} 0\n");
             std::fs::write(root.path().join("proc/5/stat"), stat).unwrap();
             assert_eq!(process.has_ended(), has_ended);
         }
