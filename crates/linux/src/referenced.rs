@@ -13,9 +13,13 @@ use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 use std::io::{self, PipeReader};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::Duration;
 
 /// The ranges that are halved at once. Each takes three of the 65,530 mappings that are allowed.
 const BATCH: usize = 8192;
+
+/// A page is absent while compaction moves it, which takes less than this.
+const MIGRATION: Duration = Duration::from_millis(20);
 
 /// The largest pipe that anyone may have, by default.
 const PIPE: Bytes = Bytes::mib(1);
@@ -75,8 +79,19 @@ impl ReferencedPages {
 
     /// The numbers of the pages that have the flag, in order.
     pub fn find(&self) -> io::Result<Vec<u64>> {
-        let (map, page) = (&self.map, base_page());
-        let (mut mixed, mut found) = (vec![map.range()], Vec::new());
+        let mut found = Vec::new();
+        let absent = self.bisect(vec![self.map.range()], &mut found)?;
+        if !absent.is_empty() {
+            std::thread::sleep(MIGRATION);
+            self.bisect(absent, &mut found)?;
+        }
+        found.sort_unstable();
+        Ok(found)
+    }
+
+    /// Returns the ranges that showed no flag, but lacked a page.
+    fn bisect(&self, mut mixed: Vec<Range>, found: &mut Vec<u64>) -> io::Result<Vec<Range>> {
+        let (map, page, mut absent) = (&self.map, base_page(), Vec::new());
         while !mixed.is_empty() {
             // Advice that differs from its neighbours' gives each half an entry of its own.
             let mut halves = Vec::new();
@@ -95,11 +110,12 @@ impl ReferencedPages {
                     found.extend(entry.offset / page..(entry.offset + entry.referenced) / page);
                 } else if is_half && entry.referenced > Bytes::ZERO {
                     mixed.push(entry.range);
+                } else if is_half && entry.resident < entry.range.size() {
+                    absent.push(entry.range);
                 }
             }
             map.advise(map.range(), libc::MADV_RANDOM)?;
         }
-        found.sort_unstable();
-        Ok(found)
+        Ok(absent)
     }
 }
