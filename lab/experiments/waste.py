@@ -16,7 +16,9 @@ PACKAGES = ("prometheus", "default-jre-headless", "libh2-java", "libjemalloc2", 
 def measure(kernel: str) -> dict[str, dict[str, int]]:
     """The bytes of each service, by way."""
     binary = ROOT / "target/release/pagefit"
-    machine = Machine(ARCHES["x86_64"], kernel, 3 << 30, packages=PACKAGES, pagefit=binary)
+    machine = Machine(
+        ARCHES["x86_64"], kernel, 3 << 30, packages=PACKAGES, pagefit=binary, timeout=7200
+    )
     return dict(json.loads(output_of(boot(machine, ["bloaters"]))))
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 THP, CGROUPS = Path("/sys/kernel/mm/transparent_hugepage"), Path("/sys/fs/cgroup")
@@ -74,7 +74,7 @@ def services(setting: str, wrapper: str = "") -> Iterator[Sizes]:
     for name, (command, feed, _) in SERVICES.items():
         cgroup(name).mkdir(exist_ok=True)
         join = f"read -r own _ </proc/self/stat; echo $own >{cgroup(name)}/cgroup.procs"
-        script = f"{{ {feed}; exec sleep 9999; }} | {{ {join}; exec {wrapper} {command}; }}"
+        script = f"{{ {feed}; exec sleep infinity; }} | {{ {join}; exec {wrapper} {command}; }}"
         with logs[name].open("w") as log:
             subprocess.Popen(script, shell=True, stdout=log, stderr=log)
     peaks, began, busy = held(), time.monotonic(), time.monotonic()
@@ -85,7 +85,7 @@ def services(setting: str, wrapper: str = "") -> Iterator[Sizes]:
             name for name, log in logs.items() if SERVICES[name][2] not in log.read_text()
         ):
             busy = time.monotonic()
-            if busy > began + 120:
+            if busy > began + 400:
                 sys.exit(f"{name} did not start:\n{logs[name].read_text()}")
     yield peaks
     for name in SERVICES:
@@ -104,18 +104,23 @@ def main() -> None:
     found = {}
     with services("never") as found["peak, never"]:
         found["never"] = held()
-    with services("always") as found["peak, always"]:
-        found["wasted"], found["always"] = wasted(), held()
-        with suppress(subprocess.TimeoutExpired):
-            subprocess.run(["pagefit", "daemon"], timeout=60, check=True)
-        found["daemon"] = held()
     with services("always", "pagefit run --no-history --") as found["peak, run"]:
         time.sleep(50)
         found["run"] = held()
-    (THP / "khugepaged/max_ptes_none").write_text("0")
+    limit = THP / "khugepaged/max_ptes_none"
+    usual = limit.read_text()
+    limit.write_text("0")
     with services("always"):
         time.sleep(50)
         found["max_ptes_none=0"] = held()
+    limit.write_text(usual)
+    with services("always") as found["peak, always"]:
+        found["wasted"], found["always"] = wasted(), held()
+        with subprocess.Popen(["pagefit", "daemon"]) as daemon:
+            for name, seconds in (("a minute", 60), ("an hour", 3540)):
+                time.sleep(seconds)
+                found[f"daemon, after {name}"] = held()
+            daemon.terminate()
     print(json.dumps(found))
 
 
