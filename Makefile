@@ -113,6 +113,7 @@ bench: build $(PROGRAMS) build/python/duckdb
 bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql
 	python3 bench/services.py --rounds $(ROUNDS)
+	python3 bench/trials.py
 	python3 bench/saving.py --rounds $(ROUNDS)
 
 bench-code: build $(PROGRAMS)

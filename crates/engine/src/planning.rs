@@ -45,6 +45,7 @@ struct Terms {
     may_borrow: bool,
     /// Whether waste is taken back from huge pages that pagefit did not make.
     reclaims: bool,
+    spares_shared: bool,
 }
 
 /// What neighbouring blocks have in common. The stalls are for one block.
@@ -116,8 +117,10 @@ impl Process {
             let (vma, blocks) = (&self.space.vmas[i], &mut self.space.blocks[span]);
             // Some samples tell only which mapping they fell in.
             let resident: Bytes = blocks.iter().map(|block| block.resident).sum();
-            let (spread, is_barred) =
-                (vma.history.heat.at_least() / resident.0 as f64, vma.barred(size).is_some());
+            let (spread, is_barred) = (
+                vma.history.heat.at_least() / resident.0 as f64,
+                vma.barred(size).is_some() || terms.spares_shared && vma.segment.is_some(),
+            );
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
             for blocks in blocks.chunks_mut(pool_size) {
                 let pool = Pool::of(blocks, vma, terms);
@@ -254,10 +257,11 @@ impl Service {
                 },
             )
         };
-        let stays = self.standing.leaving.is_none();
+        let (stays, spares_shared) = (self.standing.leaving.is_none(), self.settings.is_reversible);
         for process in self.processes_mut() {
             let size = process.space.pages.huge;
             let terms = Terms {
+                spares_shared,
                 reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,

@@ -289,6 +289,7 @@ impl Process {
         }
         self.is_near_limit = scan.is_near_limit;
         self.may_reclaim = settings.goal == Goal::Tune
+            && !settings.is_reversible
             && self.abilities.split
             && (!scan.runs_a_vm || settings.limits.splits_vms);
         self.code.observe(scan.code, self.space.pages.huge);

@@ -66,6 +66,8 @@ pub struct Settings {
     /// How long some hot blocks may stay small, to measure what the others gain.
     pub hold_back: Option<Duration>,
     pub earlier: Option<EarlierRun>,
+    /// Only what `--undo` can take back is done: nothing to shared memory, to waste or by advice.
+    pub is_reversible: bool,
 }
 
 /// What a run of the same command found. It changes what is worth a huge page, and never a budget.
@@ -96,8 +98,8 @@ pub enum Start {
 
 impl Settings {
     pub fn new(goal: Goal, start: Start, limits: Limits) -> Self {
-        let (plan, ranges, code, hold_back, earlier) = Default::default();
-        Self { goal, limits, plan, ranges, code, start, hold_back, earlier }
+        let (plan, ranges, code, hold_back, earlier, is_reversible) = Default::default();
+        Self { goal, limits, plan, ranges, code, start, hold_back, earlier, is_reversible }
     }
 }
 

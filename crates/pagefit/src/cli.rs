@@ -30,6 +30,8 @@ pub enum Command {
     Run(Run),
     /// Tune a running process and its children, or take that back
     Attach(Attach),
+    /// Measure what huge pages gain a running service, by its own metric, and keep them if they do
+    Trial(Trial),
     /// List the processes that would gain most, and the memory that huge pages waste
     Top(Top),
     /// Watch the whole machine, and tune what gains most within one budget
@@ -261,6 +263,49 @@ pub struct Attach {
     /// Also write the summary to this file, as JSON
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct Trial {
+    /// The service, which must be under load
+    #[arg(value_parser = pid)]
+    pub pid: Pid,
+    /// Where it serves its Prometheus metrics, such as http://localhost:9100/metrics
+    #[arg(
+        long,
+        value_name = "URL",
+        requires = "counter",
+        required_unless_present = "probe",
+        conflicts_with = "probe"
+    )]
+    pub metric: Option<String>,
+    /// A counter there of the work that it does, or a histogram of its latency
+    #[arg(long, value_name = "NAME", requires = "metric")]
+    pub counter: Option<String>,
+    /// A shell command that measures the service, and prints a number of which more is better
+    #[arg(long, value_name = "CMD")]
+    pub probe: Option<OsString>,
+    /// The probe prints a time or another cost
+    #[arg(long, conflicts_with_all = ["metric", "total"])]
+    pub lower_is_better: bool,
+    /// The probe prints all the work done so far, as a counter does
+    #[arg(long, conflicts_with = "metric")]
+    pub total: bool,
+    /// How long to go on
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration, default_value = "4m")]
+    pub duration: Duration,
+    /// How long to measure after each switch
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, default_value = "2s")]
+    pub period: Duration,
+    #[command(flatten)]
+    pub budgets: Budgets,
+    /// The most time that a switch may take in each quarter of a second
+    #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "50ms")]
+    pub stall_limit: Duration,
+    #[command(flatten)]
+    pub pauses: Pauses,
     #[command(flatten)]
     pub output: Output,
 }

@@ -5,7 +5,7 @@ use pagefit_linux::Pid;
 use pagefit_linux::signals::{self, SignalSet};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[derive(Debug)]
 pub struct Interrupted(pub i32);
@@ -47,6 +47,23 @@ impl Interrupts {
             })
         }
         .spawn()
+    }
+
+    /// Waits this long, or until a child changes state. It fails with [`Interrupted`].
+    pub fn pause(&self, most: Duration) -> Result<()> {
+        match self.blocked.take(most) {
+            Some(signal) if signal.number != libc::SIGCHLD => {
+                anyhow::bail!(Interrupted(signal.number))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The same, but for all of the time.
+    pub fn sleep(&self, time: Duration) -> Result<()> {
+        let end = Instant::now() + time;
+        std::iter::from_fn(|| end.checked_duration_since(Instant::now()))
+            .try_for_each(|left| self.pause(left))
     }
 
     /// Returns once the child can be reaped, or fails with [`Interrupted`].

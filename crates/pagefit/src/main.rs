@@ -57,6 +57,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Apply(options) => commands::apply::apply(options),
         Command::Attach(options) if options.undo => commands::undo::undo(options),
         Command::Attach(options) => commands::attach::attach(options),
+        Command::Trial(options) => commands::trial::trial(options),
         Command::Report(options) => commands::report::report(options),
         Command::Export(options) => commands::export::export(options),
         Command::Top(options) => commands::top::top(options),

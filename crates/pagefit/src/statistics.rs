@@ -3,6 +3,8 @@
 use serde::Serialize;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
+pub const USUAL_CONFIDENCE: f64 = 0.95;
+
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Estimate {
     pub mean: f64,
@@ -13,20 +15,29 @@ pub struct Estimate {
 impl Estimate {
     /// Student's interval for the mean. Fewer than two values give an unbounded one.
     pub fn of(values: &[f64]) -> Self {
+        Self::with(USUAL_CONFIDENCE, values)
+    }
+
+    fn with(confidence: f64, values: &[f64]) -> Self {
         let n = values.len() as f64;
         let mean = values.iter().sum::<f64>() / n;
         let variance = values.iter().map(|v| (v - mean).powi(2)).sum::<f64>() / (n - 1.0);
-        let margin = StudentsT::new(0.0, 1.0, n - 1.0)
-            .map_or(f64::INFINITY, |t| t.inverse_cdf(0.975) * (variance / n).sqrt());
+        let margin = StudentsT::new(0.0, 1.0, n - 1.0).map_or(f64::INFINITY, |t| {
+            t.inverse_cdf(0.5 + confidence / 2.0) * (variance / n).sqrt()
+        });
         Self { mean, low: mean - margin, high: mean + margin }
     }
 
     /// The change from `base` to `other` in percent, from the ratio within each pair.
     pub fn change(base: &[f64], other: &[f64]) -> Self {
+        Self::change_with(USUAL_CONFIDENCE, base, other)
+    }
+
+    pub fn change_with(confidence: f64, base: &[f64], other: &[f64]) -> Self {
         let logs: Vec<f64> =
             base.iter().zip(other).map(|(base, other)| (other / base).ln()).collect();
         let (Self { mean, low, high }, percent) =
-            (Self::of(&logs), |log: f64| 100.0 * log.exp_m1());
+            (Self::with(confidence, &logs), |log: f64| 100.0 * log.exp_m1());
         Self { mean: percent(mean), low: percent(low), high: percent(high) }
     }
 

@@ -14,6 +14,7 @@ mod history;
 pub mod journal;
 mod service;
 mod standing_hints;
+pub mod switch;
 mod target;
 pub mod trace;
 pub mod undo;

@@ -181,3 +181,13 @@ fn a_service_that_is_woken_is_polled_at_once() {
         [(_, Action::Poll { extras: Extras { shared: true, .. }, .. })]
     ));
 }
+
+#[test]
+fn a_trial_leaves_alone_what_it_could_not_take_back() {
+    let mut host = with_workers(FULL);
+    host.abilities.is_always = true;
+    let waste = host.map(1, 64, 8, 0.0);
+    host.add(0, Settings { is_reversible: true, ..attach() });
+    host.run(secs(30));
+    assert_eq!((host.tries, host.regions[waste].huge()), (0, 64));
+}

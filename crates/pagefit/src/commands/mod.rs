@@ -16,6 +16,7 @@ pub mod show;
 pub mod sim;
 pub mod snapshot;
 pub mod top;
+pub mod trial;
 pub mod undo;
 
 use crate::cli::{Budgets, Code};

@@ -23,6 +23,7 @@ mod sim;
 mod snapshot;
 mod support;
 mod traces;
+mod trial;
 mod tuning;
 mod waste;
 

@@ -1,0 +1,32 @@
+/* A service for trials. It keeps its metrics in the file "metrics", and ends when its input does. */
+#include "common.h"
+#include <poll.h>
+#include <sys/prctl.h>
+
+#define SIZE (32 * MIB)
+
+/* counted PERCENT: it reports that much of its usual work while its memory is on huge pages. */
+int main(int argc, char **argv)
+{
+	struct pollfd input = { .fd = 0, .events = POLLIN };
+	char *p = scattered(SIZE);
+	double done = 0, waited = 0, last = seconds();
+
+	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+	for (int round = 0; !poll(&input, 1, 0); round++) {
+		double pace = huge(p, SIZE) > SIZE / 2 ? atof(argv[1]) / 100 : 1, took;
+		FILE *file = fopen("next", "w");
+
+		read_randomly(p, SIZE, 200000);
+		took = seconds() - last;
+		last += took;
+		done += 1000 * pace * took;
+		waited += took;
+		fprintf(file, "done_total %f\nwait_sum %f\nwait_count %f\nlevel 1\n", done, waited, done);
+		expect(!fclose(file) && !rename("next", "metrics"));
+		if (!round) {
+			puts("ready");
+			fflush(stdout);
+		}
+	}
+}
