@@ -268,18 +268,13 @@ pub struct Attach {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("measure").required(true).args(["metric", "probe"]))]
 pub struct Trial {
     /// The service, which must be under load
     #[arg(value_parser = pid)]
     pub pid: Pid,
     /// Where it serves its Prometheus metrics, such as http://localhost:9100/metrics
-    #[arg(
-        long,
-        value_name = "URL",
-        requires = "counter",
-        required_unless_present = "probe",
-        conflicts_with = "probe"
-    )]
+    #[arg(long, value_name = "URL", requires = "counter")]
     pub metric: Option<String>,
     /// A counter there of the work that it does, or a histogram of its latency
     #[arg(long, value_name = "NAME", requires = "metric")]

@@ -1,4 +1,4 @@
-//! Holds back SIGINT and SIGTERM while children run, so that the results so far can be given.
+//! Holds back SIGHUP, SIGINT and SIGTERM while children run, so that the results so far can be given.
 
 use anyhow::Result;
 use pagefit_linux::Pid;
@@ -32,7 +32,9 @@ impl Interrupts {
             signals::set_ignored(number, was_ignored);
             !was_ignored
         };
-        let numbers = [libc::SIGINT, libc::SIGTERM, libc::SIGCHLD].into_iter().filter(is_heeded);
+        let numbers = [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGCHLD]
+            .into_iter()
+            .filter(is_heeded);
         let blocked = SignalSet::of(&Vec::from_iter(numbers));
         Self { before: blocked.block(), blocked }
     }

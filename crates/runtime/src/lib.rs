@@ -114,6 +114,10 @@ impl Runtime {
         self.engine.status(id).unwrap_or_default()
     }
 
+    fn is_at_work(&self, id: ServiceId) -> bool {
+        self.engine.status(id).is_some()
+    }
+
     pub fn has(&self, pid: Pid) -> bool {
         self.services.values().any(|service| service.has(pid))
     }

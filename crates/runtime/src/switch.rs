@@ -14,8 +14,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-/// The hot memory is known once no more has become huge for this long.
+/// The hot memory is known once no more has become huge for this long. The first block may take the second time.
 const SETTLED: Duration = Duration::from_secs(3);
+const FIRST: Duration = Duration::from_secs(15);
 /// Something may hold a block up for a moment.
 const TRIES: usize = 3;
 
@@ -28,14 +29,13 @@ pub struct Switch {
     limits: Limits,
     /// The blocks that are switched, in each process.
     hot: BTreeMap<Pid, Vec<Range>>,
-    is_huge: bool,
 }
 
 impl Switch {
     pub fn new(runtime: Runtime, top: ProcDir, limits: Limits) -> Result<Self, Error> {
         let journals = Rc::new(Journals::open()?);
         let lock = Rc::new(journals.take_or_explain(&top)?);
-        Ok(Self { runtime, top, journals, lock, limits, hot: BTreeMap::new(), is_huge: false })
+        Ok(Self { runtime, top, journals, lock, limits, hot: BTreeMap::new() })
     }
 
     pub fn processes(&self) -> Vec<ProcDir> {
@@ -63,7 +63,7 @@ impl Switch {
         let service =
             Service::new(tree, (goal == Goal::Tune).then_some(Source::Auto), Some(journaling));
         let usual = Settings::new(goal, Start::Running, self.limits);
-        self.is_huge = true;
+
         self.runtime.add(service, Settings { ranges, is_reversible: true, ..usual })
     }
 
@@ -76,7 +76,7 @@ impl Switch {
     ) -> Result<(), E> {
         let Ok(top) = self.top.try_clone() else { return Ok(()) };
         let (id, began) = (self.add(Tree::Below(top), Goal::Tune, Vec::new()), self.runtime.now());
-        let (mut grown, mut result) = ((began, Bytes::ZERO), Ok(()));
+        let (mut grown, mut result) = ((began + FIRST - SETTLED, Bytes::ZERO), Ok(()));
         while result.is_ok() && self.runtime.now() < (grown.0 + SETTLED).min(began + most) {
             result = sleep(self.runtime.step().min(SETTLED / 10));
             remote::release_strays();
@@ -103,16 +103,26 @@ impl Switch {
         self.hot.values().flatten().map(|range| range.size()).sum()
     }
 
-    fn make_huge(&mut self) {
+    /// `sleep` can end it early.
+    pub fn make_huge<E>(&mut self, sleep: impl Fn(Duration) -> Result<(), E>) -> Result<(), E> {
         for process in self.processes() {
             let Some(ranges) = self.hot.get(&process.pid).cloned() else { continue };
-            let id = self.add(Tree::Only(vec![process]), Goal::Apply, ranges);
-            self.runtime.complete(id);
+            let (id, mut result) =
+                (self.add(Tree::Only(vec![process]), Goal::Apply, ranges), Ok(()));
+            while let (rest, true, Ok(())) =
+                (self.runtime.step(), self.runtime.is_at_work(id), &result)
+            {
+                remote::release_strays();
+                result = sleep(rest);
+            }
+            self.runtime.stop();
             self.runtime.remove(id);
+            result?;
         }
+        Ok(())
     }
 
-    fn make_small(&mut self) -> Result<(), RemoteError> {
+    pub fn make_small(&mut self) -> Result<(), RemoteError> {
         let limit = self.limits.stall_limit.unwrap_or(Duration::MAX);
         let mut undo = Undo::new(self.runtime.capabilities(), limit);
         for mut process in self.processes().into_iter().flat_map(Process::open) {
@@ -123,18 +133,12 @@ impl Switch {
                     .or_else(|error| if process.dir.has_ended() { Ok(()) } else { Err(error) })?;
             }
         }
-        self.is_huge = false;
+
         Ok(())
     }
 
-    /// Returns the share of the hot memory that is then in the wanted pages.
-    pub fn set(&mut self, huge: bool) -> Result<f64, RemoteError> {
-        match (self.is_huge, huge) {
-            (false, true) => self.make_huge(),
-            (true, false) => self.make_small()?,
-            _ => {}
-        }
-        let share = self.held().huge.share_of(self.hot() + Bytes(1));
-        Ok(if huge { share } else { 1.0 - share })
+    /// The share of the hot memory that is on huge pages.
+    pub fn huge_share(&self) -> f64 {
+        self.held().huge.share_of(self.hot().max(Bytes(1)))
     }
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-const TRIAL: &str = "pagefit trial --pause-threads $p --for 5s --period 300ms --stall-limit 250ms";
+const TRIAL: &str = "pagefit trial --pause-threads $p --for 8s --period 300ms --stall-limit 250ms";
 const DONE: &str = "--total --probe 'sed -n s/done_total.//p metrics'";
 
 /// Serves the stage's file of metrics, and returns the address.
@@ -63,7 +63,8 @@ fn a_measure_that_cannot_serve_gives_no_verdict_and_changes_nothing() {
         ("--total --probe 'sleep 0.2; date +%s%N'".into(), "raise --period"),
         ("--probe 'echo fast'".into(), "\"fast\", which is no number"),
         ("--probe false".into(), "the probe failed"),
-        ("--probe 'sleep 0.1; echo 7'".into(), "gave 7 every time"),
+        ("--probe 'sleep 0.1; echo 7'".into(), "stays the same, or only rises"),
+        (DONE.replace("--total", ""), "add --total"),
     ] {
         let (result, messages, huge) = beside(&stage, 200, &format!("{TRIAL} {measure}"));
         assert!(messages.contains(words) && messages.contains("fix: "), "{measure}: {messages}");
@@ -76,8 +77,8 @@ fn a_signal_puts_the_service_back_as_it_was() {
     let script = format!(
         "{TRIAL} {DONE} & t=$!
         until grep -q 'AnonHugePages: *[1-9]' /proc/$p/smaps_rollup; do sleep 0.02; done
-        kill $t; wait $t; echo $?"
+        kill -HUP $t; wait $t; echo $?"
     );
     let (status, messages, huge) = beside(&Stage::paced(&["counted"]), 200, &script);
-    assert_eq!((&status[..], huge), ("143\n", 0), "{messages}");
+    assert_eq!((&status[..], huge), ("129\n", 0), "{messages}");
 }

@@ -4,6 +4,8 @@ use super::measure::Kind;
 use crate::statistics::Estimate;
 use serde::Serialize;
 
+/// With fewer pairs an interval says little.
+pub const LEAST_PAIRS: usize = 4;
 /// Two measures are judged, so each must be surer than its 95% interval alone would ask.
 const CONFIDENCE: f64 = 0.99;
 /// A smaller percentage is no reason for a verdict.
@@ -12,7 +14,7 @@ const NEGLIGIBLE: f64 = 1.0;
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Period {
     pub value: f64,
-    /// None for a measure that is no amount of work, or a service that took no CPU time.
+    /// None for a measure that is no amount of work, or where the CPU time is not known.
     pub per_cpu_second: Option<f64>,
 }
 
@@ -35,9 +37,9 @@ pub fn change(
     figure: fn(&Period) -> Option<f64>,
     confidence: f64,
 ) -> Option<Estimate> {
-    let both = pairs.iter().map(|pair| figure(&pair.small).zip(figure(&pair.huge)));
-    let (small, huge): (Vec<_>, Vec<_>) = both.collect::<Option<Vec<_>>>()?.into_iter().unzip();
-    Some(Estimate::change_with(confidence, &small, &huge))
+    let both = pairs.iter().filter_map(|pair| figure(&pair.small).zip(figure(&pair.huge)));
+    let (small, huge): (Vec<_>, Vec<_>) = both.unzip();
+    (small.len() >= LEAST_PAIRS).then(|| Estimate::change_with(confidence, &small, &huge))
 }
 
 /// The service's own measure decides. Under a fixed load that cannot move, and the CPU time then does.

@@ -141,13 +141,8 @@ impl<'a> Measure<'a> {
         let page = self.fetch(url)?;
         let suffixes = if self.kind == Kind::Latency { ["_sum", "_count"] } else { ["", ""] };
         let [sum, count] = suffixes.map(|suffix| total(&page, name, suffix));
-        let fix = "give a counter or a histogram from that page, such as requests_total or 'requests_total{code=\"200\"}'";
+        let fix = "give a counter or a histogram from that page, such as requests_total or 'requests_total{code=\"200\"}', where labels take only = and quotes";
         sum.zip(count).ok_or_else(|| failure(format!("{url} has no metric {name}"), fix))
-    }
-
-    /// Lets the service work off what a switch has held up.
-    pub fn settle(&self) -> Result<()> {
-        self.interrupts.sleep(self.options.period / 8)
     }
 
     pub fn over_a_period(&self) -> Result<Value> {
@@ -166,7 +161,7 @@ impl<'a> Measure<'a> {
                     fix
                 )
             );
-            return Ok(Value { own, work: (self.kind == Kind::Score).then_some(own) });
+            return Ok(Value { own, work: None });
         }
         let before = self.read()?;
         let (reading, start) = (began.elapsed(), Instant::now());
@@ -184,7 +179,7 @@ impl<'a> Measure<'a> {
             let fix = "try again if the service restarted; a gauge cannot be used";
             return Err(failure("the metric fell, so it was reset or is no counter", fix));
         } else if sum == 0.0 || count == 0.0 {
-            let fix = "keep the service under load; if the metric is updated seldom, raise --period to several times that";
+            let fix = "keep the service under load, and count all its workers; if the metric is updated seldom, raise --period to several times that";
             return Err(failure(format!("the metric stayed the same for {period:?}"), fix));
         }
         let rate = count / start.elapsed().as_secs_f64();
