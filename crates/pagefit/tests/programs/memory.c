@@ -301,11 +301,12 @@ static void read_only(char **unused)
 /* Run with --budget 8M: half-empty tables, each of which loses its permissions after use. */
 static void sealed(char **unused)
 {
-	size_t added = 0;
+	char *tables[3];
 	uint64_t x = 1;
 
 	for (int table = 0; table < 3; table++) {
-		char *p = reserve(SIZE / 2);
+		char *p = tables[table] = reserve(SIZE / 2);
+		size_t added = 0;
 
 		for (double start = seconds(); seconds() < start + 1 || (!table && !huge(p, SIZE / 2));) {
 			expect(seconds() < start + DEADLINE);
@@ -313,9 +314,11 @@ static void sealed(char **unused)
 				p[(x >> 32) % (SIZE / 2) | PAGE] |= 1;
 		}
 		expect(!mprotect(p, SIZE / 2, table % 2 ? PROT_READ : PROT_NONE));
-		added += huge(p, SIZE / 2) / 2;
+		/* An earlier table may have given its huge pages to a later one. */
+		for (int earlier = table; earlier >= 0; earlier--)
+			added += huge(tables[earlier], SIZE / 2) / 2;
+		expect(added <= 8 * MIB);
 	}
-	expect(added <= 8 * MIB);
 }
 
 /* Idle children share the parent's memory, and must not multiply its budget. */

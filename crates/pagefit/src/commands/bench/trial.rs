@@ -4,7 +4,7 @@ use crate::cli;
 use crate::interrupts::Interrupts;
 use crate::output::failure;
 use anyhow::Result;
-use pagefit_linux::process::{Footprint, descendants};
+use pagefit_linux::process::{Footprint, descendants, own_cpu_time};
 use pagefit_linux::{Pid, root, signals};
 use pagefit_types::Bytes;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -54,12 +54,13 @@ pub struct Trial {
 fn watch_memory(until: Receiver<()>) -> (Bytes, Option<Footprint>) {
     let (mut peak, mut near_peak, mut rest) = (Bytes::ZERO, None, REST.0);
     while until.recv_timeout(rest) == Err(RecvTimeoutError::Timeout) {
-        let began = Instant::now();
+        // A look that had to wait must not put the next one off.
+        let began = own_cpu_time();
         let all = descendants(root(), Pid::this()).into_iter().filter(|p| !p.borrows_memory());
         let now: Footprint = all.filter_map(|process| process.footprint()).sum();
         peak = peak.max(now.total);
         near_peak = Some(now).filter(|now| now.total > peak.scale(0.9)).or(near_peak);
-        rest = REST.0.max(began.elapsed() * REST.1);
+        rest = REST.0.max((own_cpu_time() - began) * REST.1);
     }
     (peak, near_peak)
 }
