@@ -108,11 +108,14 @@ else
 	check 'bloat is stopped' 'stop bloat' 'pagefit run -- memory bloat kept'
 fi
 
+# khugepaged would fill the freed parts again, which is new waste.
+echo 0 >$thp/khugepaged/max_ptes_none
 # shellcheck disable=SC2016 # the inner shell expands these
 user=root check 'what was freed of a huge page is found and given back' '^112 0$' '
 	wasted() { pagefit show --json $p | tr ,: "\n " | awk "/wasted/ { print int(\$2 / 1048576); exit }"; }
 	mkfifo in out; NO_ADVICE=1 waste holds 64 freed <in >out & p=$!; exec 3>in; read -r _ <out
 	before=$(wasted); pagefit attach $p --for 5s --stall-limit 100ms && echo $before $(wasted)'
+echo 511 >$thp/khugepaged/max_ptes_none
 if pagefit doctor | grep -q '^ok  giving back'; then
 	# shellcheck disable=SC2016
 	user=root check 'attach gives back what THP always wastes, and stops no thread' 'given back' '
