@@ -6,7 +6,7 @@ use pagefit_linux::process::{self, ProcDir, own_cpu_time};
 use pagefit_linux::waste::{self, Estimator, SAMPLES};
 use pagefit_linux::{Capabilities, Pid, Process, root};
 use pagefit_types::Bytes;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// The survey takes this share of a core, and may save up this much. It starts with all of that.
@@ -80,7 +80,7 @@ impl Survey {
         ))
     }
 
-    /// Estimates the `busy` processes whose size has changed by a tenth, and then goes on through
+    /// Estimates the `busy` or known processes whose size has changed by a tenth, and then goes on through
     /// `all`, which ascend. It reads no memory of a process that it may not.
     pub fn advance(
         &mut self,
@@ -100,7 +100,9 @@ impl Survey {
             let before = self.entries.get(pid).map_or(Bytes::ZERO, |entry| entry.1.size);
             Self::size_of(*pid).is_some_and(|(_, size)| size.0.abs_diff(before.0) * 10 > before.0)
         };
-        let changed = Vec::from_iter(busy.iter().copied().filter(has_changed));
+        // khugepaged makes an idle process grow too.
+        let likely = BTreeSet::from_iter(busy.iter().chain(self.entries.keys()).copied());
+        let changed = Vec::from_iter(likely.into_iter().filter(has_changed));
         let (done, next) = all.split_at(all.partition_point(|&pid| pid <= self.cursor));
         let turns =
             next.iter().chain(done).filter(|pid| !changed.contains(pid)).map(|pid| (pid, true));
