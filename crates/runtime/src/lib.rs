@@ -36,6 +36,7 @@ use pagefit_types::journal::Entry;
 use pagefit_types::profile::{Calibration, Profile};
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 /// What the machine allows. It is found when first needed, so that a short program never waits for it.
@@ -112,10 +113,6 @@ impl Runtime {
 
     pub fn status(&self, id: ServiceId) -> Status {
         self.engine.status(id).unwrap_or_default()
-    }
-
-    fn is_at_work(&self, id: ServiceId) -> bool {
-        self.engine.status(id).is_some()
     }
 
     pub fn has(&self, pid: Pid) -> bool {
@@ -229,10 +226,23 @@ impl Runtime {
 
     /// Works until the engine is done with the service.
     pub fn complete(&mut self, id: ServiceId) {
-        while let (sleep, Some(_)) = (self.step(), self.engine.status(id)) {
+        let Ok(()) = self.complete_with(id, |time| {
+            std::thread::sleep(time);
+            Ok::<_, Infallible>(())
+        });
+    }
+
+    /// The same, but `sleep` can end it early.
+    fn complete_with<E>(
+        &mut self,
+        id: ServiceId,
+        sleep: impl Fn(Duration) -> Result<(), E>,
+    ) -> Result<(), E> {
+        while let (rest, Some(_)) = (self.step(), self.engine.status(id)) {
             remote::release_strays();
-            std::thread::sleep(sleep);
+            sleep(rest)?;
         }
+        Ok(())
     }
 
     /// Lets the engine finish with every service, and ends the trace.

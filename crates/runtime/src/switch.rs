@@ -107,14 +107,8 @@ impl Switch {
     pub fn make_huge<E>(&mut self, sleep: impl Fn(Duration) -> Result<(), E>) -> Result<(), E> {
         for process in self.processes() {
             let Some(ranges) = self.hot.get(&process.pid).cloned() else { continue };
-            let (id, mut result) =
-                (self.add(Tree::Only(vec![process]), Goal::Apply, ranges), Ok(()));
-            while let (rest, true, Ok(())) =
-                (self.runtime.step(), self.runtime.is_at_work(id), &result)
-            {
-                remote::release_strays();
-                result = sleep(rest);
-            }
+            let id = self.add(Tree::Only(vec![process]), Goal::Apply, ranges);
+            let result = self.runtime.complete_with(id, &sleep);
             self.runtime.stop();
             self.runtime.remove(id);
             result?;

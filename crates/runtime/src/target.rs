@@ -112,8 +112,8 @@ impl Target {
             prefault: capabilities.makes_huge_pages()
                 && capabilities.prefault
                 && !capabilities.several_nodes
-// Before Linux 6.7 a fill that takes huge faults looks like one that needs help.
-&& (capabilities.pagemap_scan || thp.huge != Some(Mode::Always)),
+                // Before Linux 6.7 a fill that takes huge faults looks like one that needs help.
+                && (capabilities.pagemap_scan || thp.huge != Some(Mode::Always)),
             split: capabilities.advise,
             split_frees: capabilities.split_frees,
             sees_freed: self.estimator.sees_freed(),
