@@ -50,6 +50,11 @@ fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().fold(0, |any, byte| any | byte) == 0
 }
 
+/// A few of these pages. An odd step cannot fall in with a program's power-of-two stride.
+fn few_of(pages: &[Address]) -> impl ExactSizeIterator<Item = &Address> {
+    pages.iter().rev().step_by(13)
+}
+
 impl ProcDir {
     /// Whether the address space that it has now holds a private copy of the page at `at`.
     pub(crate) fn has_copied(&self, at: Address) -> bool {
@@ -244,17 +249,11 @@ impl Process {
         Some(all.filter(|(_, entry)| entry & EXCLUSIVE != 0).map(|(at, _)| at).collect())
     }
 
-    /// The share of these pages that holds only zeros, by a few of them.
-    fn share_of_zeros(&self, own: &[Address], page: Bytes) -> f64 {
-        // An odd step cannot fall in with a program's power-of-two stride.
-        let few = own.iter().rev().step_by(13);
-        few.clone().filter(|&&at| self.is_blank(at, page)).count() as f64 / few.len().max(1) as f64
-    }
-
     /// About how much of a block's own memory holds only zeros. It gives all of it only if that is so.
     pub fn estimate_zeros(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Bytes> {
         let own = self.readable_pages(at, fill, pages)?;
-        let share = self.share_of_zeros(&own, pages.base);
+        let blank = few_of(&own).filter(|&&at| self.is_blank(at, pages.base)).count();
+        let share = blank as f64 / few_of(&own).len().max(1) as f64;
         let is_nearly_all = share == 1.0 && !own.iter().all(|&at| self.is_blank(at, pages.base));
         Some(pages.base * ((own.len() as f64 * share) as u64 - u64::from(is_nearly_all)))
     }
@@ -262,7 +261,7 @@ impl Process {
     /// How much of it does.
     pub fn zeros(&self, at: Address, fill: Fill, pages: PageSizes) -> Option<Bytes> {
         let own = self.readable_pages(at, fill, pages)?;
-        if self.share_of_zeros(&own, pages.base) == 0.0 {
+        if !few_of(&own).any(|&at| self.is_blank(at, pages.base)) {
             return Some(Bytes::ZERO);
         }
         let (mut content, page, mut count) = (Vec::new(), pages.base.0 as usize, 0);

@@ -63,7 +63,7 @@ fn total(page: &str, wanted: &str, suffix: &str) -> Option<f64> {
 }
 
 impl<'a> Measure<'a> {
-    /// Reads it once, so that a wrong name is found before anything is changed.
+    /// Only the page of metrics can tell a counter from a histogram.
     pub fn new(options: &'a cli::Trial, interrupts: &'a Interrupts) -> Result<Self> {
         let mut measure = Self { options, interrupts, kind: Kind::Rate };
         if let Some((url, name)) = options.metric.as_ref().zip(options.counter.as_ref()) {
@@ -74,7 +74,6 @@ impl<'a> Measure<'a> {
         } else if !options.total {
             measure.kind = if options.lower_is_better { Kind::Cost } else { Kind::Score };
         }
-        measure.read()?;
         Ok(measure)
     }
 
