@@ -3,6 +3,7 @@
 use crate::config::{Config, Mode, Treatment};
 use crate::identity::Identity;
 use crate::pods::{Pod, Pods};
+use crate::survey::Findings;
 use crate::{BACK_OFF, Daemon, Service};
 use pagefit_engine::{Event, Goal, HOLD_BACK, ServiceId, Settings, Start, WORTH_WATCHING};
 use pagefit_linux::launch::TUNER;
@@ -209,19 +210,23 @@ impl Daemon {
         let may_read =
             |who: &_| treatment(&self.config, self.pods.as_ref(), who).mode != Mode::Ignore;
         self.survey.advance(pids, now, may_read);
-        let mut wasteful = self.survey.services();
+        let (mut wasteful, huge) =
+            (self.survey.services(), self.runtime.capabilities().thp.pages.huge);
         wasteful.retain(|who, found| {
             let Treatment { mode, budget, splits_vms, .. } = self.treatment(who);
-            let allowed = budget.of(found.size.saturating_sub(found.wasted)).max(WORTH_WATCHING);
+            let allowed = budget.of(found.size.saturating_sub(found.wasted)).max(huge);
             mode == Mode::Tune && found.returnable > allowed && (splits_vms || !found.runs_a_vm)
         });
         // What it was left with could not be taken back, but new waste may be.
         self.backed_off.retain(|who, (until, kept)| {
             now < *until && wasteful.get(who).is_none_or(|found| found.returnable <= *kept * 2)
         });
-        // Such a process counts as one that keeps a core busy.
-        let wasteful = wasteful.into_values().flat_map(|found| found.pids).map(|pid| (pid, 1.0));
-        let chosen = BTreeMap::from_iter(busy.into_iter().chain(wasteful));
+        // Each huge page's worth of waste counts as the least load that is worth a look.
+        let mut chosen = BTreeMap::from_iter(busy);
+        for Findings { pids, returnable, .. } in wasteful.values() {
+            let load = BUSY * returnable.share_of(huge) / pids.len() as f64;
+            pids.iter().for_each(|&pid| *chosen.entry(pid).or_default() += load);
+        }
         for (who, (load, pids)) in self.group(chosen) {
             let treatment = self.treatment(&who);
             if load >= BUSY && self.has_room_for(&who) && treatment.mode != Mode::Ignore {

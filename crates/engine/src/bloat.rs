@@ -20,8 +20,14 @@ impl Block {
         size > Bytes::ZERO && self.skipped.is_none_or(|reason| reason != SkipReason::Busy)
     }
 
+    /// What the kernel holds for it.
+    fn charged(&self) -> Bytes {
+        self.resident + self.waste.freed
+    }
+
+    /// What was freed counts too, since khugepaged would fill it again.
     fn is_sparse(&self) -> bool {
-        !self.ours && self.waste.zeros * 4 >= self.resident * 3
+        !self.ours && self.waste.total() * 4 >= self.charged() * 3
     }
 
     /// Whether its zeros have lasted, and are not those of a table that is being filled.
@@ -104,10 +110,10 @@ impl Process {
         let known =
             self.space.blocks_in(vma.range).iter().filter(|b| b.is_known(self.space.pages.huge));
         let sparse = Vec::from_iter(known.clone().filter(|block| block.is_sparse()));
-        let waste: Bytes = sparse.iter().map(|block| block.waste.zeros).sum();
+        let waste: Bytes = sparse.iter().map(|block| block.waste.total()).sum();
         // A fill in order leaves one part-used block at each end.
         let is_bloated =
-            sparse.len() > 2 && waste * 2 > known.map(|b| b.resident).sum() && waste * 4 > budget;
+            sparse.len() > 2 && waste * 2 > known.map(Block::charged).sum() && waste * 4 > budget;
         if is_bloated && !vma.history.is_bloated { sparse } else { Vec::new() }
     }
 

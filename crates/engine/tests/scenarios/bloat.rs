@@ -286,3 +286,16 @@ fn advice_that_was_left_lifted_is_given_again_and_a_purge_does_not_make_it_the_p
     host.run(secs(3));
     assert_eq!((host.regions[arena].advice, host.regions[arena].huge()), (Some(Advice::Small), 4));
 }
+
+#[test]
+fn a_heap_that_is_mostly_freed_is_stopped_before_khugepaged_fills_it_again() {
+    for (freed, advice) in [(0..48, Some(Advice::Small)), (0..16, None)] {
+        let mut host = always();
+        let heap = host.map(1, 64, FULL, 0.0);
+        host.add(0, run());
+        host.run(secs(1));
+        host.regions[heap].free(freed, 64);
+        host.run(secs(5));
+        assert_eq!(host.regions[heap].advice, advice);
+    }
+}

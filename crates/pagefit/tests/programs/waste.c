@@ -60,6 +60,8 @@ static void holds(char **arguments)
 	size_t pages = atol(arguments[0]);
 	char *p = arena(arguments[1] ? 512 : pages);
 
+	/* Every ten seconds khugepaged would turn what was freed of eight blocks into zeros. */
+	expect(!arguments[1] || !madvise(p, SIZE, MADV_NOHUGEPAGE));
 	for (size_t at = 0; arguments[1] && at < SIZE; at += BLOCK)
 		expect(!madvise(p + at + pages * PAGE, BLOCK - pages * PAGE, MADV_DONTNEED));
 	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
