@@ -1,14 +1,17 @@
 //! Finds the processes that the settings select, and makes services of them.
 
-use crate::config::{Config, Mode, Treatment};
+use crate::config::Config;
+use crate::guard::Guard;
 use crate::identity::Identity;
 use crate::pods::{Pod, Pods};
+use crate::rules::{Mode, Rule, Treatment};
 use crate::survey::Findings;
-use crate::{BACK_OFF, Daemon, Service};
+use crate::{BACK_OFF, BackOff, Daemon, Service};
 use pagefit_engine::{Event, Goal, HOLD_BACK, ServiceId, Settings, Start, WORTH_WATCHING};
 use pagefit_linux::launch::TUNER;
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{Pid, cgroup, root};
+use pagefit_runtime::status::LeftAlone;
 use pagefit_runtime::{Journaling, MAX_MEMBERS, Tree};
 use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
@@ -22,16 +25,10 @@ const BUSY: f64 = 0.05;
 /// So many may be on probation beyond the number that is kept.
 const CHALLENGERS: usize = 2;
 const MAX_BACKED_OFF: usize = 1024;
+/// The status lists this many of the services that are left alone, the busiest first.
+const MAX_LISTED: usize = 128;
 /// A process up to this age starts from its plan.
 const NEW: Duration = Duration::from_secs(30);
-
-/// The eldest of a process's line that is the same service, which is likely to last longest.
-fn eldest(who: &Identity, process: &ProcDir) -> Option<ProcDir> {
-    let parent = |child: &ProcDir| {
-        ProcDir::open(root(), child.stat()?.parent).ok().filter(|parent| who.is_of(parent))
-    };
-    std::iter::successors(process.try_clone().ok(), parent).take(16).last()
-}
 
 /// Whether `run`, `record` or `bench` started it. They have their own budgets and baselines.
 fn is_under_pagefit(process: &ProcDir) -> bool {
@@ -74,10 +71,9 @@ impl Daemon {
     /// Gives the process back unless it is of a known service. A restarted one must not join what is
     /// left of its predecessor.
     fn join(&mut self, process: ProcDir, who: &Identity) -> Option<ProcDir> {
-        let alike = self
-            .services
-            .iter()
-            .filter(|(_, s)| s.identity.file == who.file && s.identity.is_of(&process));
+        let alike = self.services.iter().filter(|(_, s)| {
+            (s.identity.file, s.identity.rule) == (who.file, who.rule) && s.identity.is_of(&process)
+        });
         let Some(id) = Vec::from_iter(alike.map(|(&id, _)| id))
             .into_iter()
             .find(|&id| self.drop_strangers(id))
@@ -95,17 +91,57 @@ impl Daemon {
         staying < self.config.services + CHALLENGERS && !self.backed_off.contains_key(who)
     }
 
-    pub(crate) fn back_off(&mut self, who: Identity, intervals: u32) {
+    pub(crate) fn back_off(&mut self, who: Identity, intervals: u32, why: String) {
         if self.backed_off.len() < MAX_BACKED_OFF {
             let wasted =
                 self.survey.services().get(&who).map_or(Bytes::ZERO, |found| found.returnable);
-            self.backed_off
-                .insert(who, (self.runtime.now() + self.config.interval * intervals, wasted));
+            let until = self.runtime.now() + self.config.interval * intervals;
+            self.backed_off.insert(who, BackOff { until, wasted, why });
+        }
+    }
+
+    /// Finds each service's rule among new ones. Its processes that now have another rule leave it.
+    pub(crate) fn match_again(&mut self) {
+        for (&id, Service { identity, .. }) in &mut self.services {
+            let Some(service) = self.runtime.service(id) else { continue };
+            let eldest = service
+                .members()
+                .min_by_key(|dir| dir.stat().map_or(Duration::MAX, |stat| stat.started));
+            identity.rule =
+                eldest.and_then(|dir| self.config.identify(dir)).and_then(|who| who.rule);
+            service.retain(|dir| self.config.is_of(identity, dir));
+        }
+        self.survey.forget();
+    }
+
+    /// Why a busy service is not taken on, if so.
+    fn refusal(&self, who: &Identity) -> Option<String> {
+        if self.treatment(who).mode == Mode::Ignore {
+            Some(match self.config.rule(who) {
+                Some(rule) => format!("the rule at line {} ignores it", rule.line),
+                None => {
+                    "no rule or annotation selects it, and the settings ignore the others".into()
+                }
+            })
+        } else if let Some(BackOff { until, why, .. }) = self.backed_off.get(who) {
+            let minutes = until.saturating_sub(self.runtime.now()).as_secs().div_ceil(60);
+            Some(format!("it is tried again within {minutes} min; {why}"))
+        } else {
+            let full = format!(
+                "the daemon has its {} services; raise services in its settings",
+                self.config.services
+            );
+            (!self.has_room_for(who)).then_some(full)
         }
     }
 
     fn adopt(&mut self, identity: Identity, members: Vec<ProcDir>, mode: Mode) -> Option<()> {
-        let (top, workload) = (eldest(&identity, members.first()?)?, self.workload_of(&identity));
+        // The eldest of its line is likely to last longest.
+        let top = identity
+            .line(members.first()?)
+            .take_while(|dir| self.config.is_of(&identity, dir))
+            .last()?;
+        let workload = self.workload_of(&identity);
         let (label, plan_name) =
             (identity.label(workload.as_deref()), identity.plan_name(&top, workload.as_deref()));
         let journal =
@@ -113,14 +149,22 @@ impl Daemon {
                 Ok(journal) => journal,
                 Err(error) => {
                     warn!("{label}: {error}");
-                    self.back_off(identity, BACK_OFF.0);
+                    self.back_off(identity, BACK_OFF.0, error.to_string());
                     return None;
                 }
             };
         let is_new = top.stat().is_some_and(|stat| stat.age() < NEW)
             && journal.as_ref().is_some_and(|j| j.entries().is_empty());
         let plan = plan_name.as_ref().filter(|_| is_new).and_then(|name| self.plans.load(name));
-        let limits = self.limits(&identity, mode);
+        let is_tuned = mode == Mode::Tune && self.treatment(&identity).mode == mode;
+        let guard = self
+            .config
+            .rule(&identity)
+            .and_then(Rule::guard)
+            .filter(|_| is_tuned)
+            .map(Guard::start);
+        let (plan, limits) =
+            (plan.filter(|_| guard.is_none()), self.limits(&identity, mode, guard.as_ref()));
         let (goal, doing) = match mode {
             Mode::Tune if limits.is_selected => (Goal::Tune, "tuning"),
             Mode::Tune => (Goal::Tune, "taking huge pages back from"),
@@ -135,16 +179,20 @@ impl Daemon {
 
         let journaling =
             journal.map(|top| Journaling { journals: self.journals.clone(), top: Rc::new(top) });
-        let (own, hold_back) = (identity.clone(), Some(HOLD_BACK));
+        // A guard judges by its own measure, and must be able to take everything back.
+        let (own, hold_back, is_reversible) =
+            (identity.clone(), guard.is_none().then_some(HOLD_BACK), guard.is_some());
         // The hardware sees no misses in huge pages, which would then seem to gain nothing.
         let tree = Tree::Admitted(Box::new(move |process| own.is_of(process)));
         let mut service = pagefit_runtime::Service::new(tree, Some(Source::Timer), journaling);
         [top].into_iter().chain(members).for_each(|process| service.admit(process));
         let code = self.treatment(&identity).code.filter(|_| goal == Goal::Tune);
-        let id = self
-            .runtime
-            .add(service, Settings { plan, code, hold_back, ..Settings::new(goal, start, limits) });
-        self.services.insert(id, Service { identity, label, plan_name, mode, limits, told: None });
+        let id = self.runtime.add(
+            service,
+            Settings { plan, code, hold_back, is_reversible, ..Settings::new(goal, start, limits) },
+        );
+        self.services
+            .insert(id, Service { identity, label, plan_name, mode, limits, guard, told: None });
         Some(())
     }
 
@@ -162,7 +210,7 @@ impl Daemon {
             let Some(process) = open.filter(|p| is_large(p) && !is_under_pagefit(p)) else {
                 continue;
             };
-            let Some(who) = Identity::of(&process) else { continue };
+            let Some(who) = self.config.identify(&process) else { continue };
             if self.join(process, &who).is_some() {
                 let group = groups.entry(who).or_default();
                 group.0 += load;
@@ -176,7 +224,7 @@ impl Daemon {
 
     fn adopt_group(&mut self, who: Identity, pids: &[Pid], mode: Mode) {
         let open = pids.iter().take(MAX_MEMBERS).filter_map(|&pid| ProcDir::open(root(), pid).ok());
-        let members = open.filter(|process| who.is_of(process)).collect();
+        let members = open.filter(|process| self.config.is_of(&who, process)).collect();
         self.adopt(who, members, mode);
     }
 
@@ -209,17 +257,21 @@ impl Daemon {
         let pids = (&self.discovery.pids()[..], &Vec::from_iter(busy.iter().map(|b| b.0))[..]);
         let may_read =
             |who: &_| treatment(&self.config, self.pods.as_ref(), who).mode != Mode::Ignore;
-        self.survey.advance(pids, now, may_read);
+        self.survey.advance(pids, now, |process| self.config.identify(process).filter(may_read));
         let (mut wasteful, huge) =
             (self.survey.services(), self.runtime.capabilities().thp.pages.huge);
         wasteful.retain(|who, found| {
             let Treatment { mode, budget, splits_vms, .. } = self.treatment(who);
             let allowed = budget.of(found.size.saturating_sub(found.wasted)).max(huge);
-            mode == Mode::Tune && found.returnable > allowed && (splits_vms || !found.runs_a_vm)
+            let is_guarded = self.config.rule(who).and_then(Rule::guard).is_some();
+            mode == Mode::Tune
+                && !is_guarded
+                && found.returnable > allowed
+                && (splits_vms || !found.runs_a_vm)
         });
         // What it was left with could not be taken back, but new waste may be.
-        self.backed_off.retain(|who, (until, kept)| {
-            now < *until && wasteful.get(who).is_none_or(|found| found.returnable <= *kept * 2)
+        self.backed_off.retain(|who, BackOff { until, wasted, .. }| {
+            now < *until && wasteful.get(who).is_none_or(|found| found.returnable <= *wasted * 2)
         });
         // Each huge page's worth of waste counts as the least load that is worth a look.
         let mut chosen = BTreeMap::from_iter(busy);
@@ -227,10 +279,17 @@ impl Daemon {
             let load = BUSY * returnable.share_of(huge) / pids.len() as f64;
             pids.iter().for_each(|&pid| *chosen.entry(pid).or_default() += load);
         }
-        for (who, (load, pids)) in self.group(chosen) {
-            let treatment = self.treatment(&who);
-            if load >= BUSY && self.has_room_for(&who) && treatment.mode != Mode::Ignore {
-                self.adopt_group(who, &pids, treatment.mode);
+        self.left_alone.clear();
+        for (who, (_, mut pids)) in self.group(chosen).into_iter().filter(|group| group.1.0 >= BUSY)
+        {
+            pids.truncate(MAX_MEMBERS);
+            match self.refusal(&who) {
+                None => self.adopt_group(who.clone(), &pids, self.treatment(&who).mode),
+                Some(reason) if self.left_alone.len() < MAX_LISTED => {
+                    let name = who.label(self.workload_of(&who).as_deref());
+                    self.left_alone.push(LeftAlone { name, pids, reason })
+                }
+                Some(_) => {}
             }
         }
     }
@@ -238,7 +297,8 @@ impl Daemon {
     /// Takes on the new processes that have a plan.
     pub(crate) fn admit_starting(&mut self) {
         for process in self.discovery.grown(self.runtime.now()) {
-            let Some(who) = Identity::of(&process).filter(|_| !is_under_pagefit(&process)) else {
+            let Some(who) = self.config.identify(&process).filter(|_| !is_under_pagefit(&process))
+            else {
                 continue;
             };
             let Some(process) = self.join(process, &who) else { continue };

@@ -1,119 +1,26 @@
 //! The daemon's settings, and what they say about one service.
 
 use crate::identity::Identity;
-use pagefit_linux::cgroup;
-use pagefit_types::code::Threshold;
-use pagefit_types::{Budget, Bytes, Percent, parse_duration, parse_stall_limit, text};
-use serde::{Deserialize, Deserializer, de::Error};
+use crate::rules::{Mode, Named, Rule, Treatment};
+use crate::values::{address, budget, duration, interval, pressure, services, stall_limit};
+use pagefit_engine::full_name;
+use pagefit_linux::process::{self, ProcDir};
+use pagefit_linux::{Pid, root};
+use pagefit_types::{Budget, Bytes, Percent, text};
+use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
-use std::str::FromStr;
 use std::time::Duration;
 use toml::Spanned;
-use wildmatch::WildMatch;
 
 pub const DEFAULT_PATH: &str = "/etc/pagefit/daemon.toml";
 const SHIPPED: &str = include_str!("defaults.toml");
 const MAX_SIZE: Bytes = Bytes::kib(256);
 const UNREADABLE: &str = "name a file that you may read";
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Mode {
-    #[default]
-    Tune,
-    Observe,
-    Ignore,
-}
-
-impl TryFrom<String> for Mode {
-    type Error = &'static str;
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "tune" => Ok(Self::Tune),
-            "observe" => Ok(Self::Observe),
-            "ignore" => Ok(Self::Ignore),
-            _ => Err("a mode is \"tune\", \"observe\" or \"ignore\""),
-        }
-    }
-}
-
-/// What one service gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Treatment {
-    pub mode: Mode,
-    pub budget: Budget,
-    pub huge_budget: Option<Budget>,
-    pub code: Option<Threshold>,
-    pub splits_vms: bool,
-}
-
-impl Treatment {
-    pub fn new(mode: Mode) -> Self {
-        Self { mode, budget: Budget::DEFAULT, huge_budget: None, code: None, splits_vms: false }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Rule {
-    cgroup: Option<String>,
-    unit: Option<String>,
-    command: Option<String>,
-    uid: Option<u32>,
-    #[serde(default)]
-    mode: Mode,
-    #[serde(default, deserialize_with = "budget")]
-    budget: Option<Budget>,
-    #[serde(default, deserialize_with = "budget")]
-    huge_budget: Option<Budget>,
-    #[serde(default, deserialize_with = "threshold")]
-    code_threshold: Option<Threshold>,
-    #[serde(default)]
-    split_vm_memory: bool,
-}
-
-impl Rule {
-    /// Why it cannot be what was meant.
-    fn fault(&self) -> Option<&'static str> {
-        let patterns = || [&self.cgroup, &self.unit, &self.command].into_iter().flatten();
-        let is_relative = |path: &String| path.contains('/') && !path.starts_with(['/', '*']);
-        if patterns().next().is_none() && self.uid.is_none() {
-            Some("this rule names no unit, cgroup, command or uid; for all, set others")
-        } else if patterns().any(|p| p.trim().is_empty() || p.starts_with('^')) {
-            Some("a pattern in this rule is empty, or a regular expression; use * and ?")
-        } else if self.cgroup.as_ref().is_some_and(|path| path.starts_with(cgroup::MOUNT)) {
-            Some("this rule's cgroup begins with /sys/fs/cgroup; leave that out")
-        } else if self.command.as_ref().is_some_and(|c| is_relative(c) || c.contains(" -")) {
-            Some("this rule's command must be a file's name or whole path, without arguments")
-        } else {
-            None
-        }
-    }
-
-    fn selects(&self, who: &Identity) -> bool {
-        let is = |pattern: &str, text: &str| WildMatch::new(pattern).matches(text);
-        let in_cgroup = |pattern: &str| {
-            let pattern = format!("/{}", pattern.trim_matches('/'));
-            Path::new(&who.cgroup).ancestors().any(|path| is(&pattern, &path.to_string_lossy()))
-        };
-        let in_unit = |pattern: &str| {
-            cgroup::unit(&who.cgroup)
-                .is_some_and(|unit| is(pattern, unit) || is(&format!("{pattern}.service"), unit))
-        };
-        let runs = |pattern: &str| {
-            is(pattern, if pattern.contains('/') { &who.program } else { who.program_name() })
-        };
-        self.cgroup.as_deref().is_none_or(in_cgroup)
-            && self.unit.as_deref().is_none_or(in_unit)
-            && self.command.as_deref().is_none_or(runs)
-            && self.uid.is_none_or(|uid| who.users == (uid, uid))
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -160,62 +67,6 @@ impl Default for Config {
     }
 }
 
-fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
-    from: D,
-    parse: impl FnOnce(&str) -> Result<T, E>,
-) -> Result<T, D::Error> {
-    parse(&String::deserialize(from)?).map_err(D::Error::custom)
-}
-
-fn budget<'de, D: Deserializer<'de>, T: From<Budget>>(from: D) -> Result<T, D::Error> {
-    match parsed(from, Budget::from_str)? {
-        Budget::Fixed(Bytes(1..4096)) => Err(D::Error::custom("that is in bytes; add M, G or %")),
-        budget => Ok(budget.into()),
-    }
-}
-
-fn threshold<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Threshold>, D::Error> {
-    let text = match toml::Value::deserialize(from)? {
-        toml::Value::String(text) => text,
-        number => number.to_string(),
-    };
-    let threshold: Threshold = text.trim().parse().map_err(D::Error::custom)?;
-    Ok((threshold < Threshold::OFF).then_some(threshold))
-}
-
-fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    parsed(from, parse_duration)
-}
-
-fn stall_limit<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    parsed(from, parse_stall_limit)
-}
-
-fn interval<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let is_fit = |time: &Duration| (100..=3_600_000).contains(&time.as_millis());
-    Some(duration(from)?).filter(is_fit).ok_or(D::Error::custom("give from 100ms to 1h"))
-}
-
-fn pressure<'de, D: Deserializer<'de>>(from: D) -> Result<Percent, D::Error> {
-    let is_fit = |share: &Percent| *share <= Percent::whole(100);
-    Some(parsed(from, Percent::from_str)?).filter(is_fit).ok_or(D::Error::custom("give up to 100%"))
-}
-
-fn services<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {
-    let count = Some(usize::deserialize(from)?).filter(|count| (1..=128).contains(count));
-    count.ok_or(D::Error::custom("give from 1 to 128"))
-}
-
-fn address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
-    parsed(from, |text| match text.trim() {
-        off if off.eq_ignore_ascii_case("off") => Ok(None),
-        text => text
-            .parse()
-            .map(Some)
-            .or(Err("give an IP address and a port such as 127.0.0.1:9477, or off")),
-    })
-}
-
 /// For a line that was refused, by what the shipped file says of its key.
 fn fix_for(line: &str, cause: &str) -> String {
     let key = line.split('=').next().unwrap_or("").trim().to_ascii_lowercase();
@@ -236,6 +87,19 @@ fn refusal(path: Option<&Path>, cause: impl Display, fix: &str) -> crate::Error 
     crate::Error::Settings { path, cause, fix: fix.into() }
 }
 
+/// The live processes that one rule selects, and no earlier one does.
+#[derive(Serialize)]
+pub struct Selection {
+    pub line: u64,
+    pub processes: Vec<Selected>,
+}
+
+#[derive(Serialize)]
+pub struct Selected {
+    pub pid: Pid,
+    pub name: String,
+}
+
 /// What is wrong with a file, and the fix.
 type Fault = (text::Error, String);
 
@@ -249,7 +113,7 @@ impl Config {
             };
             (error, fix.into())
         })?;
-        let config: Self = text::from_toml(&text).map_err(|error| {
+        let mut config: Self = text::from_toml(&text).map_err(|error| {
             let fix = match &error {
                 text::Error::Line { line, cause } => {
                     fix_for(text.lines().nth(*line as usize - 1).unwrap_or(""), cause)
@@ -258,9 +122,10 @@ impl Config {
             };
             (error, fix)
         })?;
-        for rule in &config.rules {
+        for rule in &mut config.rules {
+            let line = text::line_at(&text, rule.span().start);
+            rule.get_mut().line = line;
             if let Some(cause) = rule.get_ref().fault() {
-                let line = text::line_at(&text, rule.span().start);
                 let error = text::Error::Line { line, cause: cause.into() };
                 return Err((error, "mend that rule, or remove it".into()));
             }
@@ -295,18 +160,50 @@ impl Config {
         Self::load(path)
     }
 
-    /// The first rule that selects it decides, and else its pod's own wish.
-    pub fn treatment(&self, who: &Identity, wish: Option<Treatment>) -> Treatment {
-        let ruled =
-            self.rules.iter().map(Spanned::get_ref).find(|rule| rule.selects(who)).map(|rule| {
-                Treatment {
-                    mode: rule.mode,
-                    budget: rule.budget.unwrap_or(Budget::DEFAULT),
-                    huge_budget: rule.huge_budget,
-                    code: rule.code_threshold,
-                    splits_vms: rule.split_vm_memory,
-                }
-            });
+    fn first_rule(&self, who: &Identity, process: &impl Named) -> Option<usize> {
+        self.rules.iter().position(|rule| rule.get_ref().selects(who, process))
+    }
+
+    /// None for a kernel thread, or a process that has ended or is closed to the daemon.
+    pub(crate) fn identify(&self, process: &ProcDir) -> Option<Identity> {
+        let who = Identity::of(process)?;
+        Some(Identity { rule: self.first_rule(&who, &(&who, process)), ..who })
+    }
+
+    /// Whether a process is of this service, under the same rule.
+    pub(crate) fn is_of(&self, who: &Identity, process: &ProcDir) -> bool {
+        who.is_of(process) && self.identify(process).is_some_and(|own| own.rule == who.rule)
+    }
+
+    pub(crate) fn rule(&self, who: &Identity) -> Option<&Rule> {
+        self.rules.get(who.rule?).map(Spanned::get_ref)
+    }
+
+    /// What each rule selects at present, and whether any process is closed to this user.
+    pub fn selections(&self) -> (Vec<Selection>, bool) {
+        let empty =
+            |rule: &Spanned<Rule>| Selection { line: rule.get_ref().line, processes: Vec::new() };
+        let (mut all, mut any_closed) = (Vec::from_iter(self.rules.iter().map(empty)), false);
+        for dir in
+            process::everyone(root()).filter(|dir| dir.pid != Pid::this() && !self.rules.is_empty())
+        {
+            let Some((who, stat)) = self.identify(&dir).zip(dir.stat()) else {
+                any_closed |= dir.anonymous().is_ok_and(|size| size > Bytes::ZERO);
+                continue;
+            };
+            let selected =
+                Selected { pid: dir.pid, name: full_name(&stat.name, &who.program).into() };
+            who.rule
+                .into_iter()
+                .zip([selected])
+                .for_each(|(rule, own)| all[rule].processes.push(own));
+        }
+        (all, any_closed)
+    }
+
+    /// Its rule decides, and else its pod's own wish.
+    pub(crate) fn treatment(&self, who: &Identity, wish: Option<Treatment>) -> Treatment {
+        let ruled = self.rule(who).map(Rule::treatment);
         let mut treatment = ruled.or(wish).unwrap_or(Treatment::new(self.others));
         if self.observe_only && treatment.mode == Mode::Tune {
             treatment.mode = Mode::Observe;
@@ -331,9 +228,22 @@ mod tests {
 
     fn mode(rules: &str, cgroup: &str, program: &str) -> Mode {
         let (cgroup, program) = (cgroup.into(), program.into());
-        let who = Identity { users: (7, 7), cgroup, program, file: (0, 0) };
+        let who = Identity { users: (0, 0), cgroup, program, file: (0, 0), rule: None };
         let config = Config::read(format!("others = 'ignore'\n[[rule]]\n{rules}").as_bytes());
-        config.unwrap().treatment(&who, None).mode
+        let config = config.unwrap();
+        config.treatment(&Identity { rule: config.first_rule(&who, &Postmaster), ..who }, None).mode
+    }
+
+    struct Postmaster;
+
+    impl Named for Postmaster {
+        fn has_name(&self, matches: impl Fn(&str) -> bool) -> bool {
+            matches("postmaster")
+        }
+
+        fn has_arguments(&self, matches: impl Fn(&str) -> bool) -> bool {
+            matches("postgres -D /data/main -p 5432")
+        }
     }
 
     #[test]
@@ -347,7 +257,7 @@ mod tests {
     }
 
     #[test]
-    fn rules_select_by_cgroup_unit_command_and_user() {
+    fn rules_select_by_cgroup_unit_command_arguments_and_user() {
         for (rule, selects) in [
             ("cgroup = '/system.slice'", true),
             ("cgroup = 'system.slice/d*/'", true),
@@ -358,6 +268,11 @@ mod tests {
             ("command = 'post*'", true),
             ("command = '/usr/*/postgres'", true),
             ("command = 'usr*'", false),
+            ("command = 'postmaster'", true),
+            ("args = '-D */main'", true),
+            ("args = '/data/other'", false),
+            ("user = 'root'", true),
+            ("user = 'daemon'", false),
             ("command = 'postgres'\nuid = 8", false),
         ] {
             let found = mode(rule, "/system.slice/db@1.service", "/usr/bin/postgres");
@@ -380,6 +295,10 @@ mod tests {
             ("\n[[rule]]\nmode = 'tune'", 2, "names no unit"),
             ("[[rule]]\nuid = 1\n[[rule]]\ncommand = 'java -jar x'", 3, "without arguments"),
             ("[rule]\nuid = 1", 1, "[[rule]]"),
+            ("[[rule]]\nuser = 'no one'", 2, "no such user"),
+            ("[[rule]]\nuid = 1\nmetric = 'http://a'", 1, "needs both"),
+            ("[[rule]]\nuid = 1\nmetric = 'a:1'\ncounter = 'b'", 1, "http://"),
+            ("[[rule]]\nuid = 1\nstall_limit = '1s'", 3, "250ms"),
             ("[[rule]]\nuid = 1\nothers = 'tune'", 3, "general settings first"),
             ("Interval = 5", 1, "interval = \"5s\""),
             ("huge_budget = '16'", 1, "in bytes"),

@@ -1,7 +1,7 @@
 //! What makes processes one service. See the trust model in docs/daemon.md.
 
-use pagefit_linux::cgroup;
 use pagefit_linux::process::ProcDir;
+use pagefit_linux::{cgroup, root};
 use pagefit_types::profile::file_name;
 use pagefit_types::working_set::digest;
 use rustix::fs::{AtFlags, OFlags, StatxFlags, makedev, statx};
@@ -11,7 +11,7 @@ use std::io::Read;
 const HEAD: u64 = 64 << 10;
 const MAX_LABEL: usize = 80;
 
-/// The kernel vouches for all of it but the program's path.
+/// The kernel vouches for all of it but the program's path and the rule.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity {
     /// The real one and the effective one.
@@ -20,6 +20,8 @@ pub struct Identity {
     pub program: String,
     /// The program's device and inode.
     pub file: (u64, u64),
+    /// The index of the first rule that selects it.
+    pub rule: Option<usize>,
 }
 
 /// It does not ask the file's server, which may never answer.
@@ -30,14 +32,15 @@ fn file_id(file: &std::fs::File) -> Option<(u64, u64)> {
 }
 
 impl Identity {
-    /// None for a kernel thread, or a process that has ended or is closed to the daemon.
+    /// Without its rule.
     pub fn of(process: &ProcDir) -> Option<Self> {
         let file = file_id(&process.file(&process.live("exe"), OFlags::PATH).ok()?)?;
         Some(Self {
             users: process.users()?,
-            cgroup: cgroup::path(&process.cgroups().unwrap_or_default()).into(),
+            cgroup: process.cgroup(),
             program: process.program()?,
             file,
+            rule: None,
         })
     }
 
@@ -46,6 +49,14 @@ impl Identity {
         Self::of(process).is_some_and(|now| {
             (now.users, now.file) == (self.users, self.file) && now.cgroup == self.cgroup
         })
+    }
+
+    /// The process, its parent and so on, for as long as they have this user, cgroup and program.
+    pub fn line(&self, process: &ProcDir) -> impl Iterator<Item = ProcDir> {
+        let parent = |child: &ProcDir| {
+            ProcDir::open(root(), child.stat()?.parent).ok().filter(|parent| self.is_of(parent))
+        };
+        std::iter::successors(process.try_clone().ok(), parent).take(16)
     }
 
     pub fn program_name(&self) -> &str {

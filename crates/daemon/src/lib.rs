@@ -5,27 +5,35 @@ mod admission;
 pub mod config;
 mod discovery;
 mod error;
+mod guard;
 mod http;
 mod identity;
 mod metrics;
 mod plans;
 pub mod pods;
+mod rules;
 mod survey;
+mod values;
 
 pub use error::Error;
 
-use config::{Config, Mode};
+use config::Config;
 use discovery::Discovery;
+use guard::{Guard, Look};
 use http::Board;
 use identity::Identity;
 use pagefit_engine::{Action, Departure, Event, Limits, Memory, Scheduling, ServiceId};
 use pagefit_linux::{cgroup, process, root};
 use pagefit_runtime::Runtime;
 use pagefit_runtime::journal::Journals;
+use pagefit_runtime::status::{LeftAlone, State, Tuned};
+use pagefit_runtime::undo::Undo;
+use pagefit_types::Budget;
 use pagefit_types::Bytes;
 use pagefit_types::plan::Plan;
 use plans::Plans;
 use pods::Pods;
+use rules::{Mode, Rule};
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
@@ -51,8 +59,25 @@ struct Service {
     /// That with which it was admitted.
     mode: Mode,
     limits: Limits,
+    guard: Option<Guard>,
     /// The last obstacle that was logged.
     told: Option<String>,
+}
+
+impl Service {
+    /// Why it is leaving. Only the daemon knows what its guard found.
+    fn explain(&self, why: Departure) -> String {
+        let objection = self.guard.as_ref().and_then(Guard::objection);
+        objection.filter(|_| why == Departure::Deselected).unwrap_or(describe(why).into())
+    }
+}
+
+/// A service that was given up.
+struct BackOff {
+    until: Duration,
+    /// What it was left with.
+    wasted: Bytes,
+    why: String,
 }
 
 #[derive(Default)]
@@ -66,8 +91,11 @@ pub struct Daemon {
     config: Config,
     runtime: Runtime,
     services: BTreeMap<ServiceId, Service>,
-    /// The services that were given up, until when, and the waste that they had then.
-    backed_off: BTreeMap<Identity, (Duration, Bytes)>,
+    backed_off: BTreeMap<Identity, BackOff>,
+    /// The busy services that the last round did not take on.
+    left_alone: Vec<LeftAlone>,
+    /// How many services a guard has found to be worse on huge pages.
+    reverted: u32,
     discovery: Discovery,
     survey: Survey,
     /// The waste that the services which have left gave back.
@@ -120,6 +148,8 @@ impl Daemon {
             runtime,
             services: BTreeMap::new(),
             backed_off: BTreeMap::new(),
+            left_alone: Vec::new(),
+            reverted: 0,
             discovery: Discovery::default(),
             pods,
             troubles: Troubles::default(),
@@ -130,6 +160,7 @@ impl Daemon {
             expects_restart: Duration::ZERO,
         };
         daemon.configure_engine();
+        daemon.runtime.publish_as("daemon");
         Ok(daemon)
     }
 
@@ -158,6 +189,7 @@ impl Daemon {
                 }
                 self.config = config;
                 self.backed_off.clear();
+                self.match_again();
                 self.update_services();
                 self.configure_engine();
                 info!("reloaded the settings");
@@ -172,19 +204,70 @@ impl Daemon {
     }
 
     /// What the settings and the pressure on memory allow a service that was admitted in this mode.
-    fn limits(&self, who: &Identity, mode: Mode) -> Limits {
+    fn limits(&self, who: &Identity, mode: Mode, guard: Option<&Guard>) -> Limits {
         let treatment = self.treatment(who);
+        let wanted = self.config.rule(who).and_then(Rule::guard).filter(|_| mode == Mode::Tune);
+        let is_vouched_for = wanted.as_ref() == guard.map(|guard| &guard.settings)
+            && guard.and_then(Guard::objection).is_none();
+        let is_kept_small = guard.is_some_and(|guard| !guard.allows_huge);
         Limits {
             least_for_prefault: Bytes::ZERO,
             budget: treatment.budget,
-            huge_budget: treatment.huge_budget,
-            stall_limit: Some(self.config.stall_limit),
+            huge_budget: if is_kept_small {
+                Some(Budget::Fixed(Bytes::ZERO))
+            } else {
+                treatment.huge_budget
+            },
+            stall_limit: treatment.stall_limit.or(Some(self.config.stall_limit)),
             cold_after: Some(self.config.cold_after),
             splits_vms: treatment.splits_vms,
             is_pressed: self.troubles.is_pressed
                 || self.is_pressed(&format!("{}{}/memory.pressure", cgroup::MOUNT, who.cgroup)),
-            is_selected: treatment.mode == mode,
+            is_selected: treatment.mode == mode && is_vouched_for,
         }
+    }
+
+    fn advance_guards(&mut self) {
+        for (&id, Service { label, guard, .. }) in &mut self.services {
+            let Some(guard) = guard.as_mut().filter(|guard| guard.result.is_none()) else {
+                continue;
+            };
+            let pids = self
+                .runtime
+                .service(id)
+                .into_iter()
+                .flat_map(|service| service.members())
+                .map(|dir| dir.pid)
+                .collect();
+            match guard.advance(Look { pids, huge: self.runtime.status(id).held.huge }) {
+                Some(Ok(outcome)) => {
+                    info!("{label}: its guard measured {outcome}");
+                    self.reverted += u32::from(outcome.verdict == pagefit_trial::Verdict::Worse);
+                }
+                Some(Err(cause)) => warn!("{label}: its guard gave no verdict: {cause}"),
+                None => {}
+            }
+        }
+    }
+
+    fn publish(&mut self) {
+        let describe = |(&id, service): (&ServiceId, &Service)| {
+            let (tuned, guard) = (self.runtime.describe(id), service.guard.as_ref());
+            let state = match tuned.state {
+                _ if service.mode != Mode::Tune => State::Observing,
+                State::Tuning if guard.is_some_and(|guard| guard.result.is_none()) => {
+                    State::Measuring
+                }
+                state => state,
+            };
+            Tuned {
+                name: service.label.clone(),
+                state,
+                measured: guard.and_then(Guard::outcome),
+                ..tuned
+            }
+        };
+        self.runtime.publish(self.services.iter().map(describe).collect(), self.left_alone.clone());
     }
 
     fn update_services(&mut self) {
@@ -200,7 +283,9 @@ impl Daemon {
             );
         }
         for (id, limits) in Vec::from_iter(
-            self.services.iter().map(|(&id, s)| (id, self.limits(&s.identity, s.mode))),
+            self.services
+                .iter()
+                .map(|(&id, s)| (id, self.limits(&s.identity, s.mode, s.guard.as_ref()))),
         ) {
             self.drop_strangers(id);
             let Some(service) = self.services.get_mut(&id) else { continue };
@@ -229,10 +314,18 @@ impl Daemon {
     }
 
     fn release(&mut self, id: ServiceId, why: Departure) {
-        let Some(Service { identity, label, plan_name, .. }) = self.services.remove(&id) else {
-            return;
+        let Some(service) = self.services.remove(&id) else { return };
+        let (words, Service { identity, label, plan_name, guard, .. }) =
+            (service.explain(why), service);
+        info!("{label}: left, since {words}");
+        let why = match guard
+            .as_ref()
+            .filter(|guard| why == Departure::Deselected && guard.objection().is_some())
+        {
+            Some(guard) if guard.outcome().is_some() => Departure::NoBetter,
+            Some(_) => Departure::Obstructed,
+            None => why,
         };
-        info!("{label}: left, since {}", describe(why));
         if let Some((service, report)) = self.runtime.remove(id) {
             self.returned += report.returned;
             service.release();
@@ -245,10 +338,10 @@ impl Daemon {
             Departure::Ended | Departure::Stopped | Departure::Deselected => {}
             Departure::NoBetter => {
                 plan_name.inspect(|name| self.plans.forget(name));
-                self.back_off(identity, BACK_OFF.1);
+                self.back_off(identity, BACK_OFF.1, words);
             }
             Departure::NothingToGain | Departure::Obstructed | Departure::Displaced => {
-                self.back_off(identity, BACK_OFF.0)
+                self.back_off(identity, BACK_OFF.0, words)
             }
         }
     }
@@ -258,6 +351,7 @@ impl Daemon {
         let now = self.runtime.now();
         if now >= self.next_round {
             self.journals.sweep();
+            self.advance_guards();
             self.update_services();
             self.resume();
             self.admit();
@@ -274,6 +368,7 @@ impl Daemon {
         if self.metrics_due.take_if(|due| !sleep.is_zero() || now >= *due).is_some() {
             let metrics = self.metrics();
             self.board.post(metrics);
+            self.publish();
         }
         for notice in self.runtime.take_notices() {
             sleep = Duration::ZERO;
@@ -282,7 +377,7 @@ impl Daemon {
                 Action::Release { service, why } => self.release(service, why),
                 Action::Withdraw { service, why, huge: huge @ Bytes(1..) } => {
                     self.services.get(&service).inspect(|s| {
-                        info!("{}: giving back {huge}, since {}", s.label, describe(why))
+                        info!("{}: giving back {huge}, since {}", s.label, s.explain(why))
                     });
                 }
                 _ => {}
@@ -297,8 +392,20 @@ impl Daemon {
         sleep.min(wake.saturating_sub(self.runtime.now())).min(LONGEST_SLEEP)
     }
 
-    /// Brings the journals up to date. The huge pages stay.
+    /// Brings the journals up to date. The huge pages stay, but for those of processes that fork to save.
     pub fn stop(mut self) {
         self.runtime.stop();
+        for (id, Service { label, limits, .. }) in std::mem::take(&mut self.services) {
+            let processes =
+                self.runtime.remove(id).map(|(_, report)| report.processes).unwrap_or_default();
+            if processes.iter().any(|process| process.forks) {
+                info!(
+                    "{label}: giving back its huge pages, since it forks and they would waste memory"
+                );
+                let limit = limits.stall_limit.unwrap_or(self.config.stall_limit);
+                Undo::new(self.runtime.capabilities(), limit)
+                    .leave_forking(&processes, &self.journals);
+            }
+        }
     }
 }

@@ -1,9 +1,11 @@
 //! The daemon's figures, in Prometheus's text format.
 
-use crate::config::Mode;
+use crate::guard::Guard;
+use crate::rules::Mode;
 use crate::{Daemon, Service, Troubles};
 use pagefit_engine::{Memory, Status};
 use pagefit_linux::process;
+use pagefit_trial::Kind;
 use pagefit_types::Bytes;
 use prometheus_client::metrics::{family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
@@ -62,6 +64,11 @@ impl Daemon {
             ),
             ("processes", "The processes on the machine", self.discovery.count() as f64),
             ("cpu_cores", "The daemon's own CPU in the last interval", cpu),
+            (
+                "reverted",
+                "The services that a guard found worse on huge pages, since it started",
+                self.reverted.into(),
+            ),
             ("plans", "The plans that it remembers", self.plans.count() as f64),
             ("pressed", "1 while the machine is short of memory", is_pressed.into()),
             ("config_refused", "1 if the last reload was refused", is_config_refused.into()),
@@ -79,6 +86,31 @@ impl Daemon {
                 family.get_or_create(&labels).inc_by(figure(service, status));
             }
             registry.register(format!("service_{name}"), help, family);
+        }
+        let (family, mut any_measured) = (Gauges::default(), false);
+        for (service, _) in &services {
+            let Some(outcome) = service.guard.as_ref().and_then(Guard::outcome) else { continue };
+            let own = if outcome.measure == Kind::Latency { "latency" } else { "work" };
+            for (measure, change) in
+                [(own, outcome.change), ("work_per_cpu_second", outcome.change_per_cpu_second)]
+            {
+                let bounds = change
+                    .into_iter()
+                    .flat_map(|c| [("mean", c.mean), ("low", c.low), ("high", c.high)]);
+                for (bound, percent) in bounds {
+                    let mut labels = labels(service.label.clone(), service.mode);
+                    labels.extend([("measure", measure.into()), ("bound", bound.into())]);
+                    family.get_or_create(&labels).set(percent / 100.0);
+                    any_measured = true;
+                }
+            }
+        }
+        if any_measured {
+            registry.register(
+                "service_measured_change_ratio",
+                "What its guard measured, from small pages to huge ones",
+                family,
+            );
         }
         wasteful.sort_by(|a, b| b.cmp(a));
         let family = Gauges::default();

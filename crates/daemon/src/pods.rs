@@ -1,7 +1,7 @@
 //! Follows the annotations of one node's pods. It asks the API server for metadata only.
 
-use crate::config::{Mode, Treatment};
 use crate::error::{ApiError, Error};
+use crate::rules::{Mode, Treatment};
 use pagefit_types::Budget;
 use serde::Deserialize;
 use std::collections::BTreeMap;

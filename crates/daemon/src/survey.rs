@@ -57,10 +57,10 @@ impl Survey {
     fn estimate(
         &self,
         pid: Pid,
-        may_read: impl Fn(&Identity) -> bool,
+        identify: impl Fn(&ProcDir) -> Option<Identity>,
     ) -> Option<(Identity, Findings)> {
         let (dir, size) = Self::size_of(pid)?;
-        let who = Identity::of(&dir).filter(may_read)?;
+        let who = identify(&dir)?;
         // It may have become another program before its memory was open.
         let process = Process::open(dir).ok().filter(|process| who.is_of(&process.dir))?;
         let mappings = process.mappings().ok()?;
@@ -81,12 +81,12 @@ impl Survey {
     }
 
     /// Estimates the `busy` or known processes whose size has changed by a tenth, and then goes on through
-    /// `all`, which ascend. It reads no memory of a process that it may not.
+    /// `all`, which ascend. It reads no memory of a process that `identify` refuses.
     pub fn advance(
         &mut self,
         (all, busy): (&[Pid], &[Pid]),
         now: Duration,
-        may_read: impl Fn(&Identity) -> bool,
+        identify: impl Fn(&ProcDir) -> Option<Identity>,
     ) {
         self.entries.retain(|pid, _| all.binary_search(pid).is_ok());
         let credit = (self.credit.0 + SHARE * (now - self.credit.1).as_secs_f64()).min(MOST_CREDIT);
@@ -112,10 +112,15 @@ impl Survey {
                 break;
             }
             self.entries.remove(&pid);
-            self.entries.extend(self.estimate(pid, &may_read).map(|entry| (pid, entry)));
+            self.entries.extend(self.estimate(pid, &identify).map(|entry| (pid, entry)));
             self.cursor = if is_its_turn { pid } else { self.cursor };
         }
         self.credit.0 -= spent();
+    }
+
+    /// Has every process estimated anew, as its rule may have changed.
+    pub fn forget(&mut self) {
+        self.entries.values_mut().for_each(|(_, found)| *found = Findings::default());
     }
 
     /// The services that have any waste.

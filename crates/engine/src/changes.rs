@@ -220,7 +220,7 @@ impl Service {
         };
         let (now, holds_back, stall_limit) =
             (*now, self.settings.hold_back.is_some(), self.stall_limit());
-        // What the host did beside the changes, such as warming pages, costs nothing on an idle core.
+        // What held no thread up costs nothing on an idle core.
         let cost = stall + aside.mul_f64(self.polling.crowding);
         let process = self.members.get_mut(&pid)?.process.as_mut()?;
         let holds_back = holds_back && process.may_hold_back();
@@ -282,7 +282,8 @@ impl Service {
         } else {
             self.throttle.next = now + CHECK.after(checks);
         }
-        stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, stall, limit));
+        stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, cost, limit));
+        self.throttle.time(began, now, outcomes.len());
         self.throttle.last =
             if any_made { self.throttle.next.max(now) } else { self.throttle.last };
         for (other, at) in remaps {

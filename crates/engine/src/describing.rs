@@ -3,19 +3,35 @@
 use crate::constants::MAX_REPORTED_MAPPINGS;
 use crate::cost::CostModel;
 use crate::process::Process;
-use crate::space::Block;
+use crate::space::{Block, Vma};
 use crate::{Goal, Settings};
 use crate::{MappingReport, Planned, ProcessReport, Report};
 use pagefit_types::Bytes;
 use pagefit_types::memory::{Advice, SkipReason};
 
 impl Process {
+    /// None if it has not been judged, or waits for its turn.
+    fn why_small(&self, vma: &Vma, block: &Block) -> Option<SkipReason> {
+        // A hint explains a wait, but must not hide trouble such as fragmentation.
+        let own = block.skipped.or(self.report.held_up);
+        let hinted = self.hints.explain(block.at, self.is_near_limit);
+        let hinted = hinted.filter(|&reason| own.is_none() || reason != SkipReason::Hinted);
+        vma.barred(self.space.pages.huge).or(hinted).or(own)
+    }
+
+    /// Why each block stays small, with its memory.
+    pub fn small_blocks(&self) -> impl Iterator<Item = (SkipReason, Bytes)> {
+        self.space.vmas.iter().flat_map(move |vma| {
+            let small = self.space.blocks_in(vma.range).iter().filter(|block| !block.huge);
+            small.filter_map(move |block| Some((self.why_small(vma, block)?, block.resident)))
+        })
+    }
     /// Sorts the memory into huge, and small by reason, if the process is near its peak.
     pub fn describe(&mut self) {
         if !self.is_near_peak() {
             return;
         }
-        let (space, report) = (&self.space, &mut self.report);
+        let (space, mut report) = (&self.space, self.report.clone());
         (report.mappings, report.left_small, report.huge_already) = Default::default();
         let mappings = space.vmas.iter().map(|vma| vma.range).collect();
         report.planned =
@@ -31,14 +47,7 @@ impl Process {
             };
             let is_advised = vma.history.advice == Some(Advice::Large);
             for block in space.blocks_in(vma.range) {
-                // A hint explains a wait, but must not hide trouble such as fragmentation.
-                let own = block.skipped.or(report.held_up);
-                let hinted = self
-                    .hints
-                    .explain(block.at, self.is_near_limit)
-                    .filter(|&r| own.is_none() || r != SkipReason::Hinted);
-                let reason =
-                    vma.barred(space.pages.huge).or(hinted).or(own).unwrap_or(SkipReason::Waiting);
+                let reason = self.why_small(vma, block).unwrap_or(SkipReason::Waiting);
                 let planned = block.resident * block.planned.is_some().into();
                 mapping.resident += block.resident;
                 if block.huge {
@@ -65,6 +74,7 @@ impl Process {
         report.added = space.totals.added + space.moved + report.added_to_shared;
         report.mappings.sort_by_key(|mapping| std::cmp::Reverse(mapping.resident));
         report.mappings.truncate(MAX_REPORTED_MAPPINGS);
+        self.report = report;
     }
 
     pub fn finish(mut self, settings: &Settings, all: &mut Report) -> ProcessReport {

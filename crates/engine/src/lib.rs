@@ -56,6 +56,7 @@ pub use throttle::Throttle;
 use constants::NEVER;
 use cost::CostModel;
 use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::Calibration;
 use service::{Context, Service};
 use std::collections::{BTreeMap, BTreeSet};
@@ -108,6 +109,17 @@ impl Engine {
         self.services.get(&service).map(Service::status)
     }
 
+    /// The reason that keeps most of its memory in small pages, with that size. It looks at every block.
+    pub fn left_small(&self, service: ServiceId) -> Option<(SkipReason, Bytes)> {
+        let mut sizes: BTreeMap<_, Bytes> = BTreeMap::new();
+        for process in self.services.get(&service)?.processes() {
+            process
+                .small_blocks()
+                .for_each(|(reason, size)| *sizes.entry(reason).or_default() += size);
+        }
+        sizes.into_iter().max_by_key(|&(_, size)| size)
+    }
+
     /// Of a service that has been released.
     pub fn take_report(&mut self, service: ServiceId) -> Option<Report> {
         self.reports.remove(&service)
@@ -127,6 +139,7 @@ impl Engine {
             Event::Limited { service, limits } => {
                 self.visit(service, now, actions, |service, _| {
                     (service.settings.limits, service.active) = (limits, now);
+                    service.processes_mut().for_each(process::Process::forget_failures);
                     service.hurry(now);
                 })
             }

@@ -275,6 +275,7 @@ impl Process {
         }
         self.largest_scan = self.largest_scan.max(resident);
         let found = self.space.observe(&mut scan, now);
+        self.report.copied += found.copied;
         self.leads.clear();
         self.resume(&scan, now);
         // The kernel may take long to move a hinted block, which is still pagefit's when it is back.
@@ -419,6 +420,11 @@ impl Process {
             .filter(is_held_up)
             .for_each(|b| (b.retry, b.failures) = (Duration::ZERO, 0));
         self.want(Task::Scan, now);
+    }
+
+    /// What was split under other limits need not wait to be made again.
+    pub fn forget_failures(&mut self) {
+        self.space.blocks.iter_mut().for_each(|b| (b.retry, b.failures) = (Duration::ZERO, 0));
     }
 
     /// What `--undo` and a later pagefit must know of its private memory.

@@ -279,7 +279,7 @@ pub enum Reply {
     Peeked(Vec<Content>),
     CodeInspected(Vec<Option<Occupancy>>),
     /// For the first so many of the changes. `stall` is the time that the program may have waited,
-    /// `aside` the time for work that did not hold it up, and `checks` the CPU time before both in
+    /// `aside` the rest of the time, in which they did not hold it up, and `checks` the CPU time before both in
     /// which the guards read its mappings.
     Changed {
         outcomes: Vec<Outcome>,

@@ -8,6 +8,7 @@ use pagefit_types::profile::{Name, ProcessId, Region, file_name};
 use pagefit_types::{Bytes, Range};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 /// All that was learnt of a service.
 #[derive(Default)]
@@ -30,6 +31,8 @@ pub struct Report {
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     pub processes: usize,
+    /// The name of its largest process.
+    pub name: String,
     pub resident: Bytes,
     /// In huge pages, whoever made them.
     pub huge: Bytes,
@@ -39,6 +42,9 @@ pub struct Status {
     /// The CPU seconds in a second that pagefit's huge pages save, and that more of them would.
     pub gain: f64,
     pub unmet_gain: f64,
+    /// The memory whose change has been chosen, and how long that should take.
+    pub queued: Bytes,
+    pub time_left: Duration,
     pub is_leaving: bool,
     /// Why a process of it cannot be sampled or tuned.
     pub obstacle: Option<String>,
@@ -117,6 +123,11 @@ pub struct ProcessReport {
     pub returned: Bytes,
     pub wasted: Bytes,
     pub demoted: Bytes,
+    /// Whether writes after a fork have split more of pagefit's huge pages than the budget comes to.
+    /// Once nothing collapses those again, the kernel keeps each beside its copies.
+    pub forks: bool,
+    #[serde(skip)]
+    pub(crate) copied: Bytes,
     pub sticky: Vec<Sticky>,
     /// The memory that has hints on the pagefit kernel, by translation size.
     pub hinted: BTreeMap<Bytes, Bytes>,

@@ -23,8 +23,15 @@ impl Service {
         let is_blind =
             self.processes().any(|p| p.last_sampled.is_some() && p.report.sampler.is_none());
         let blind = is_blind.then(|| "cannot be sampled: perf events are denied".to_owned());
+        let queued = self.processes().map(|process| process.queue.len()).sum::<usize>();
         Status {
             processes: self.members.len(),
+            name: reports()
+                .max_by_key(|report| report.resident)
+                .map(|report| report.full_name().into())
+                .unwrap_or_default(),
+            queued: self.shared.block * queued as u64,
+            time_left: self.throttle.each * queued as u32,
             resident: ledger.resident,
             // Sizes are read more often than page tables, which may still show what was freed.
             huge: self.processes().map(|p| p.space.totals.huge).sum::<Bytes>().min(ledger.resident),

@@ -361,6 +361,7 @@ impl Service {
         self.processes_mut().for_each(|process| process.review_trial(patience, costs, now));
         let claims = self.plan(costs, now);
         self.report.gain += (claims.gain + claims.unmet_gain) * since.as_secs_f64();
+        (self.standing.gain, self.standing.unmet_gain) = (claims.gain, claims.unmet_gain);
         if self.shares_budgets {
             self.standing.take(claims, self.ledger().held);
         }

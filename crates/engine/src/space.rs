@@ -171,6 +171,8 @@ pub struct Findings {
     /// Where part of one was freed, unmapped or protected. The kernel keeps all of it allocated.
     pub partly_mapped: Vec<Address>,
     pub any_lost: bool,
+    /// Those that have been split and are still whole, as after a write to a page that a fork shares.
+    pub copied: Bytes,
     /// Whether pagefit's advice may no longer stand, as when a huge page has appeared despite it.
     pub advice_is_stale: bool,
 }
@@ -357,7 +359,8 @@ impl AddressSpace {
         let partly_mapped =
             Vec::from_iter(gone.iter().filter(|b| b.ours && !b.is_shared).map(|b| b.at));
         let any_moved = !partly_mapped.is_empty();
-        let mut found = Findings { partly_mapped, any_lost: any_moved, advice_is_stale };
+        let mut found =
+            Findings { partly_mapped, any_lost: any_moved, advice_is_stale, copied: Bytes::ZERO };
         (self.moved, self.totals) = (self.moved + lost, Totals::default());
         let mut any_may_be_moved = false;
         for (block, seen) in self.blocks.iter_mut().zip(&scan.blocks) {
@@ -384,6 +387,7 @@ impl AddressSpace {
                 block.back_off(now);
                 block.was_copied = std::mem::take(&mut block.ours) && !block.is_shared;
                 found.any_lost |= block.was_copied;
+                found.copied += seen.resident * (block.was_copied && is_whole).into();
             } else if huge && !block.huge && !block.ours {
                 let vma = Range::at(block.at, Bytes(1)).overlapping(&self.vmas, |vma| vma.range);
                 found.advice_is_stale |=

@@ -35,8 +35,7 @@ impl Standing {
 
     /// Claims within a factor of two are joined, so that a division costs little for each service.
     pub fn take(&mut self, claims: Claims, held: Memory) {
-        (self.gain, self.unmet_gain, self.fixed) =
-            (claims.gain, claims.unmet_gain, Some(held - claims.held()));
+        self.fixed = Some(held - claims.held());
         let mut joined: BTreeMap<_, Claim> = BTreeMap::new();
         let key = |claim: &Claim| {
             (claim.gain.to_bits() >> 52, claim.cost.added.0.leading_zeros(), claim.cost.huge)

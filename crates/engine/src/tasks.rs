@@ -153,6 +153,8 @@ impl Service {
         match (request, reply) {
             (Request::Scan { skip, .. }, Reply::Scanned(scan)) => {
                 process.observe_scan(scan, settings, now);
+                process.report.forks |=
+                    process.report.copied > cap.added.max(process.space.pages.huge);
                 self.shared.observe(pid, &mut process.space, &skip, member.usage.shared);
                 flags.iter().for_each(|flags| process.space.observe_flags(flags));
                 process.after_scan(settings, self.shares_budgets, now);

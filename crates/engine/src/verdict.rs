@@ -68,8 +68,7 @@ impl Verdict {
     }
 }
 
-pub const ALIGN_SHARED: &str =
-    "echo advise | sudo tee /sys/kernel/mm/transparent_hugepage/shmem_enabled, and restart it once";
+pub const ALIGN_SHARED: &str = "echo advise | sudo tee /sys/kernel/mm/transparent_hugepage/shmem_enabled, and restart it once; pagefit doctor PID gives the steps";
 
 /// The seconds that huge pages would take off a region's stalls, if its process has so many misses.
 ///

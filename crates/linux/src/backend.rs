@@ -110,11 +110,16 @@ impl<'a> Batch<'a> {
         Ok(self.madvise(range, COLLAPSE)?.map_err(reason_for))
     }
 
-    /// Readies the page that the next collapse will take, unless a thread of the program is to make that.
-    pub fn warm(&mut self, size: Bytes) {
+    /// Whether a thread of the program is being held for these changes.
+    pub fn has_paused(&self) -> bool {
+        self.paused.is_some()
+    }
+
+    /// Readies the pages that the next collapse will take, unless a thread of the program is to make that.
+    pub fn warm(&mut self, size: Bytes, count: usize) {
         if self.backend.helper().is_some() || self.backend.direct.is_some() && self.paused.is_none()
         {
-            crate::warm::warm_a_page(size);
+            crate::warm::warm_pages(size, count);
         }
     }
 

@@ -46,6 +46,11 @@ impl ProcDir {
         Some(whole().map_or(text.clone(), |path| format!("0::{path}\n")))
     }
 
+    /// The [`path`] that says which service it is.
+    pub fn cgroup(&self) -> String {
+        path(&self.cgroups().unwrap_or_default()).into()
+    }
+
     /// Whether cgroup v2 has frozen it. It then looks asleep, and would never make a call.
     pub fn is_frozen(&self) -> bool {
         let cgroups = self.cgroups().unwrap_or_default();

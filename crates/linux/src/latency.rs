@@ -52,7 +52,7 @@ pub fn calibrate(pages: PageSizes) -> Option<Calibration> {
             madvise(start, half, Advice::LinuxHugepage).ok()?;
             let collapse = |at: usize| {
                 // As before a program's collapses.
-                crate::warm::warm_a_page(pages.huge);
+                crate::warm::warm_pages(pages.huge, 1);
                 let began = Instant::now();
                 (libc::madvise(start.byte_add(at), huge, COLLAPSE) == 0)
                     .then(|| began.elapsed().as_secs_f64())

@@ -28,6 +28,7 @@ pub mod signals;
 pub mod stacks;
 pub mod text;
 pub mod thp;
+pub mod users;
 mod warm;
 pub mod waste;
 

@@ -44,6 +44,20 @@ pub fn base_page() -> Bytes {
     Bytes(rustix::param::page_size() as u64)
 }
 
+pub const SHARED_SETTING: &str = "sys/kernel/mm/transparent_hugepage/shmem_enabled";
+
+/// Whether the kernel puts new shared memory on a huge page's boundary, by shmem_get_unmapped_area.
+pub fn aligns_shared_memory(root: &Path) -> bool {
+    let text = fs::read_to_string(root.join(SHARED_SETTING)).unwrap_or_default();
+    !matches!(crate::chosen(&text), None | Some("never" | "deny"))
+}
+
+/// How many HugeTLB pages of the default size the administrator has set aside.
+pub fn reserved_hugetlb(root: &Path) -> u64 {
+    let text = fs::read_to_string(root.join("proc/sys/vm/nr_hugepages")).unwrap_or_default();
+    text.trim().parse().unwrap_or(0)
+}
+
 impl Thp {
     pub fn read(root: &Path, base: Bytes) -> Self {
         let dir = root.join("sys/kernel/mm/transparent_hugepage");

@@ -32,6 +32,8 @@ pub enum Command {
     Attach(Attach),
     /// Measure what huge pages gain a running service, by its own metric, and keep them if they do
     Trial(Trial),
+    /// Say what is being tuned and by whom, what that gains, and why the rest is left alone
+    Status(Output),
     /// List the processes that would gain most, and the memory that huge pages waste
     Top(Top),
     /// Watch the whole machine, and tune what gains most within one budget
@@ -60,7 +62,7 @@ pub enum Command {
     /// Start VMs from a snapshot sooner, and have them share its memory
     #[command(subcommand)]
     Snapshot(Snapshot),
-    /// Say what this machine supports, or what keeps a program's code off huge pages
+    /// Say what this machine supports, or what keeps a process or a program's code off huge pages
     Doctor(Doctor),
 }
 
@@ -105,7 +107,8 @@ pub struct SnapshotPrefetch {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// An executable or shared library to look at, in place of the machine
+    /// A running process, or an executable or shared library, to look at in place of the machine
+    #[arg(value_name = "PID|PROGRAM")]
     pub program: Option<PathBuf>,
     #[command(flatten)]
     pub output: Output,
@@ -182,6 +185,13 @@ impl Overrides {
     }
 }
 
+#[derive(Args, Clone, Copy)]
+pub struct Keep {
+    /// Leave huge pages even in a service that forks to save, where each save can then waste memory
+    #[arg(long)]
+    pub keep: bool,
+}
+
 #[derive(Args)]
 pub struct Tracing {
     /// Save all that the decisions are made from, for `pagefit replay`; it holds none of the program's data
@@ -231,10 +241,17 @@ pub struct Run {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("target").required(true).args(["pid", "unit", "cgroup"]))]
 pub struct Attach {
-    /// The process to tune
+    /// The process to tune, with its descendants
     #[arg(value_parser = pid)]
-    pub pid: Pid,
+    pub pid: Option<Pid>,
+    /// Tune the processes of this systemd unit instead, such as postgresql@15-main
+    #[arg(long, value_name = "NAME")]
+    pub unit: Option<String>,
+    /// Or those in this cgroup and below it, such as /system.slice/redis.service
+    #[arg(long, value_name = "PATH")]
+    pub cgroup: Option<PathBuf>,
     /// How long to stay [default: until it ends, or Ctrl-C; 10s with --dry-run]
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
     pub duration: Option<Duration>,
@@ -256,6 +273,8 @@ pub struct Attach {
     /// Take back what attach and apply did to it
     #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "trace", "duration", "budget", "huge_budget", "code_threshold"])]
     pub undo: bool,
+    #[command(flatten)]
+    pub keep: Keep,
     #[command(flatten)]
     pub pauses: Pauses,
     #[command(flatten)]
@@ -288,6 +307,11 @@ pub struct Trial {
     /// The probe prints all the work done so far, as a counter does
     #[arg(long, conflicts_with = "metric")]
     pub total: bool,
+    /// Compare before with after, which is weaker evidence but covers shared memory; that stays huge
+    #[arg(long)]
+    pub once: bool,
+    #[command(flatten)]
+    pub keep: Keep,
     /// How long to go on
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration, default_value = "4m")]
     pub duration: Duration,
@@ -337,7 +361,7 @@ pub struct Daemon {
     pub service_account: PathBuf,
     #[command(flatten)]
     pub tracing: Tracing,
-    /// Check the settings, and end
+    /// Check the settings, list the processes that each rule selects, and end
     #[arg(long, conflicts_with = "trace")]
     pub check: bool,
     /// Print the result of --check as one JSON object
@@ -646,7 +670,7 @@ pub fn preset(text: &str) -> Result<Tlb, String> {
     Tlb::preset(text).ok_or_else(|| format!("the presets are {}", names()))
 }
 
-fn pid(text: &str) -> Result<Pid, String> {
+pub fn pid(text: &str) -> Result<Pid, String> {
     text.parse()
         .ok()
         .filter(|&pid| pid > 0)

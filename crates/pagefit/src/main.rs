@@ -13,7 +13,6 @@ mod output;
 mod page;
 mod page_maps;
 mod samples;
-mod statistics;
 mod summary;
 
 use clap::Parser;
@@ -47,7 +46,12 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
     let failed = if matches!(command, Command::Run(_)) { RUN_FAILED } else { 1 };
     let result = match command {
         Command::Doctor(options) => match &options.program {
-            Some(program) => commands::align::diagnose(program, options.output),
+            Some(program) => match program.to_str().and_then(|text| cli::pid(text).ok()) {
+                Some(pid) if !program.is_file() => {
+                    commands::doctor::process::diagnose(pid, options.output)
+                }
+                _ => commands::align::diagnose(program, options.output),
+            },
             None => commands::doctor::doctor(options.output),
         },
         Command::Align(options) => commands::align::align(options),
@@ -60,6 +64,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Trial(options) => commands::trial::trial(options),
         Command::Report(options) => commands::report::report(options),
         Command::Export(options) => commands::export::export(options),
+        Command::Status(options) => commands::status::status(options),
         Command::Top(options) => commands::top::top(options),
         Command::Daemon(options) => commands::daemon::daemon(options),
         Command::Replay(options) => commands::replay::replay(options),

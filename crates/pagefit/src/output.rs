@@ -30,6 +30,11 @@ pub fn text(name: &str) -> String {
         .collect()
 }
 
+/// One word of a shell command that the user may copy.
+pub fn word(name: &str) -> String {
+    text(&shlex::try_quote(name).unwrap_or_default())
+}
+
 /// Prints a message. A closed standard error is no reason to fail.
 pub fn note(message: &str) {
     let safe: Vec<String> = message.split('\n').map(text).collect();

@@ -1,17 +1,13 @@
-//! Carries out a batch of changes on one process.
+//! Carries out changes on one process, each after its guard.
 
-use crate::guard::mapping_at;
-use crate::guard::{Facts, Guard};
+use crate::guard::{Facts, Guard, mapping_at};
 use crate::journal::Journal;
 use crate::standing_hints::Hints;
-use crate::target::Target;
-use crate::warming::LARGEST_WARMED;
-use pagefit_engine::{Change, Failure, Outcome, Reply};
+use pagefit_engine::{Change, Outcome};
 use pagefit_linux::backend::Batch;
 use pagefit_linux::maps::Mapping;
-use pagefit_linux::process::own_cpu_time;
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process, text};
+use pagefit_linux::{Process, text};
 use pagefit_types::journal::Entry;
 use pagefit_types::memory::{Advice, SkipReason};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
@@ -19,11 +15,8 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-/// A batch also ends once warming its pages has taken this long. A longer one warms none.
-const WARMING: Duration = Duration::from_millis(20);
-
 /// Why a change was not made.
-enum Refusal {
+pub enum Refusal {
     /// The batch goes on.
     Skipped(SkipReason),
     Unreachable(RemoteError),
@@ -42,18 +35,26 @@ impl From<RemoteError> for Refusal {
     }
 }
 
-struct Executor<'a> {
-    process: &'a Process,
-    batch: Batch<'a>,
-    guard: &'a mut Guard,
-    facts: Facts,
-    scanned: &'a [Mapping],
-    journals: Option<&'a (Rc<Journal>, Rc<Journal>)>,
-    hints: Option<&'a mut Hints>,
-    pages: PageSizes,
-    may_prefault: bool,
+pub struct Executor<'a> {
+    pub process: &'a Process,
+    pub batch: Batch<'a>,
+    pub guard: &'a mut Guard,
+    pub facts: Facts,
+    pub scanned: &'a [Mapping],
+    pub journals: Option<&'a (Rc<Journal>, Rc<Journal>)>,
+    pub hints: Option<&'a mut Hints>,
+    pub pages: PageSizes,
+    pub may_prefault: bool,
     /// The time that went to reading memory and writing files out, which stalls no one.
-    aside: Duration,
+    pub aside: Duration,
+}
+
+/// A block that has passed its guard.
+#[derive(Clone, Copy)]
+struct Admitted {
+    block: Range,
+    added: Bytes,
+    lift: Option<Range>,
 }
 
 pub fn is_forked(process: &Process, pages: PageSizes, at: Address) -> bool {
@@ -119,13 +120,14 @@ impl Executor<'_> {
         self.collapse_lifting(block, lift)
     }
 
-    fn collapse(
+    /// Checks a block, writes it down, and counts what it will take.
+    fn admit(
         &mut self,
         at: Address,
         most: Bytes,
         lift: Option<Range>,
         is_ahead: bool,
-    ) -> Result<Bytes, Refusal> {
+    ) -> Result<Admitted, Refusal> {
         let (size, block) = (self.pages.huge, Range::at(at, self.pages.huge));
         let segment = mapping_at(self.scanned, at).and_then(Mapping::segment);
         let mapping =
@@ -150,22 +152,68 @@ impl Executor<'_> {
             // A collapse needs one page.
             self.batch.prefault(Range::at(at, self.pages.base));
         }
+        (self.facts.headroom, self.facts.free) =
+            (self.facts.headroom.saturating_sub(added), self.facts.free.saturating_sub(size));
+        Ok(Admitted { block, added, lift })
+    }
+
+    fn collapse(&mut self, admitted: Admitted) -> Result<Bytes, Refusal> {
+        let Admitted { block, lift, .. } = admitted;
         match self.collapse_lifting(block, lift) {
             Err(Refusal::Skipped(reason @ (SkipReason::Refused | SkipReason::MemoryLimit))) => {
                 self.retry(block, lift, reason)?
             }
             result => result?,
         }
+        Ok(self.note_collapse(admitted))
+    }
+
+    /// Shared memory cannot be taken back, so only what succeeded there is written down.
+    fn note_collapse(&self, Admitted { block, added, .. }: Admitted) -> Bytes {
+        let segment = mapping_at(self.scanned, block.start).and_then(Mapping::segment);
         if let Some((segment, (_, top))) = segment.zip(self.journals) {
-            _ = top.note(Entry::Shared {
-                segment: segment.id,
-                offset: segment.offset_of(at),
-                added,
-            });
+            let offset = segment.offset_of(block.start);
+            _ = top.note(Entry::Shared { segment: segment.id, offset, added });
         }
-        (self.facts.headroom, self.facts.free) =
-            (self.facts.headroom.saturating_sub(added), self.facts.free.saturating_sub(size));
-        Ok(added)
+        added
+    }
+
+    /// Makes one change, or the first so many of some collapses of adjacent blocks. Those take one call,
+    /// since each call has every CPU drain its lists of pages.
+    pub fn make_run(&mut self, run: &[Change]) -> Vec<Result<Bytes, Refusal>> {
+        let admit = |change: &Change| match *change {
+            Change::Collapse { at, most, lift: None } if run.len() > 1 => {
+                self.admit(at, most, None, false).ok()
+            }
+            _ => None,
+        };
+        let admitted = Vec::from_iter(run.iter().map_while(admit));
+        let Some((first, last)) = admitted.first().zip(admitted.last()) else {
+            return vec![self.make(run[0])];
+        };
+        let whole = self.batch.collapse(Range::new(first.block.start, last.block.end));
+        // A failure does not say which blocks it spared, and a second collapse of those costs nothing.
+        let mut outcomes = Vec::new();
+        for block in admitted {
+            let outcome = if whole == Ok(Ok(())) {
+                Ok(self.note_collapse(block))
+            } else {
+                self.collapse(block)
+            };
+            // The call ended at the first block for which there was no huge page.
+            let is_last = matches!(
+                (&whole, &outcome),
+                (
+                    Ok(Err(SkipReason::Fragmented | SkipReason::MemoryLimit)),
+                    Err(Refusal::Skipped(SkipReason::Fragmented | SkipReason::MemoryLimit))
+                ) | (_, Err(Refusal::Unreachable(_) | Refusal::Unjournalled(_)))
+            );
+            outcomes.push(outcome);
+            if is_last {
+                break;
+            }
+        }
+        outcomes
     }
 
     /// The mapping of code or shared memory at `at`, if it is still the one that the engine knows.
@@ -219,8 +267,12 @@ impl Executor<'_> {
             Change::Trim { at, least } if self.zeros(at).is_none_or(|zeros| zeros < least) => {
                 Err(SkipReason::Busy)?
             }
-            Change::Collapse { at, most, lift } => self.collapse(at, most, lift, false)?,
-            Change::Prefault(at) => self.collapse(at, pages.huge, None, true)?,
+            Change::Collapse { at, most, lift } => {
+                self.admit(at, most, lift, false).and_then(|block| self.collapse(block))?
+            }
+            Change::Prefault(at) => {
+                self.admit(at, pages.huge, None, true).and_then(|block| self.collapse(block))?
+            }
             Change::CollapseFile { at, most } => self.collapse_file(at).map(|()| most)?,
             // A hole that was punched since would be filled, which a quota may not afford.
             Change::Remap(at) if self.unchanged(at)?.has_quota() => Err(SkipReason::Quota)?,
@@ -261,92 +313,5 @@ impl Executor<'_> {
                 self.batch.advise(range, to)?.then_some(Bytes::ZERO).ok_or(SkipReason::Busy)?
             }
         })
-    }
-}
-
-impl Target {
-    pub fn change(
-        &mut self,
-        changes: &[Change],
-        limit: Duration,
-        capabilities: &Capabilities,
-    ) -> Reply {
-        let is_recent = self.guard.has_recent_flags();
-        let needs_flags = |c: &Change| {
-            matches!(c, Change::Advise { .. } | Change::Collapse { lift: Some(_), .. })
-                || matches!(c, Change::Trim { .. } | Change::SplitPartial(_)) && !is_recent
-        };
-        let cpu = own_cpu_time();
-        let Ok(facts) = self.guard.gather(
-            &self.process,
-            &self.backend,
-            capabilities,
-            changes.iter().any(needs_flags),
-        ) else {
-            return Reply::Nothing;
-        };
-        let (checks, began) = (own_cpu_time() - cpu, Instant::now());
-        // Without a journal, the time is that of a launched program, which has other work waiting.
-        let most_aside = if self.journals.is_some() { WARMING } else { limit };
-        let may_warm = limit <= WARMING
-            && self.pages.huge <= LARGEST_WARMED
-            && facts.headroom > self.pages.huge * 2;
-        let mut executor = Executor {
-            process: &self.process,
-            batch: self.backend.batch(&self.process),
-            guard: &mut self.guard,
-            facts,
-            scanned: &self.scanned,
-            journals: self.journals.as_ref(),
-            hints: self.hints.as_mut(),
-            pages: self.pages,
-            may_prefault: capabilities.prefault,
-
-            aside: Duration::ZERO,
-        };
-        let (mut outcomes, mut failure, mut stall) = (Vec::new(), None, Duration::ZERO);
-        for &change in changes {
-            // It may be slow, so it comes before the checks.
-            let takes_a_page = matches!(change, Change::Collapse { .. } | Change::Prefault(_));
-            let cold = Instant::now();
-            if may_warm && takes_a_page && self.warming.is_needed() {
-                executor.batch.warm(self.pages.huge);
-            }
-            let warming = cold.elapsed();
-            executor.aside += warming;
-            let fail = |cause: String, is_transient| Some(Failure { cause, is_transient });
-            match executor.make(change) {
-                Ok(size) => outcomes.push(Ok(size)),
-                Err(Refusal::Skipped(reason)) => outcomes.push(Err(reason)),
-                // Hints get the same done, only later.
-                Err(Refusal::Unreachable(RemoteError::NoHelper)) if executor.hints.is_some() => {
-                    outcomes.push(Err(SkipReason::Hinted))
-                }
-                Err(Refusal::Unreachable(error)) => {
-                    failure = fail(error.to_string(), error == RemoteError::NotNow)
-                }
-                Err(Refusal::Unjournalled(error)) => {
-                    failure = fail(format!("cannot write its journal: {error}"), false)
-                }
-            }
-            // The time of the last change tells how long the next will take.
-            let before =
-                std::mem::replace(&mut stall, began.elapsed().saturating_sub(executor.aside));
-            if takes_a_page {
-                self.warming.time(warming.max(stall.saturating_sub(before)));
-            }
-            let is_short = matches!(
-                outcomes.last(),
-                Some(Err(SkipReason::Fragmented | SkipReason::MemoryLimit))
-            );
-            if failure.is_some()
-                || is_short
-                || stall * 2 > limit + before
-                || executor.aside > most_aside
-            {
-                break;
-            }
-        }
-        Reply::Changed { outcomes, stall, aside: executor.aside, checks, failure }
     }
 }

@@ -6,7 +6,7 @@
 use crate::Error;
 use pagefit_engine::Memory;
 use pagefit_linux::process::ProcDir;
-use pagefit_linux::{Pid, root};
+use pagefit_linux::{Pid, root, users};
 use pagefit_types::journal::{self, Entry};
 use pagefit_types::{Address, Bytes};
 use rustix::fs::{FlockOperation, OFlags, flock};
@@ -37,24 +37,15 @@ pub struct Journal {
     _claim: Option<Rc<File>>,
 }
 
-/// From /etc/passwd alone. In a static binary `getpwuid` would load the machine's NSS modules,
-/// which were built for another glibc.
-fn listed_home(user: u32) -> Option<PathBuf> {
-    let list = fs::read(root().join("etc/passwd")).ok()?;
-    String::from_utf8_lossy(&list).lines().find_map(|line| {
-        match line.split(':').collect::<Vec<_>>()[..] {
-            [_, _, id, _, _, home, _] if id.parse() == Ok(user) => Some(home.into()),
-            _ => None,
-        }
-    })
-}
-
 /// It must be the same at every login, so it depends on `HOME` only for a user who is not listed,
 /// as under LDAP.
 pub(crate) fn home(user: u32) -> Option<PathBuf> {
     let is_theirs =
         |home: &PathBuf| home.is_absolute() && home.metadata().is_ok_and(|m| m.uid() == user);
-    listed_home(user).or_else(|| std::env::var_os("HOME").map(PathBuf::from)).filter(is_theirs)
+    users::find(|listed| listed.id == user)
+        .map(|listed| listed.home)
+        .or_else(|| std::env::var_os("HOME").map(PathBuf::from))
+        .filter(is_theirs)
 }
 
 /// The user's state folder for this machine, since a home may be shared between machines. It

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod alarms;
+mod batch;
 mod cache;
 pub mod calibration;
 mod error;
@@ -14,6 +15,7 @@ mod history;
 pub mod journal;
 mod service;
 mod standing_hints;
+pub mod status;
 pub mod switch;
 mod target;
 pub mod trace;
@@ -34,6 +36,7 @@ use pagefit_linux::{Capabilities, Consent, Pid, remote, root};
 use pagefit_sample::sampler::Source;
 use pagefit_types::journal::Entry;
 use pagefit_types::profile::{Calibration, Profile};
+use status::{LeftAlone, LeftSmall, Publisher, State, Tuned};
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
@@ -41,6 +44,9 @@ use std::time::{Duration, Instant};
 
 /// What the machine allows. It is found when first needed, so that a short program never waits for it.
 pub type Probed = LazyCell<Capabilities, Box<dyn FnOnce() -> Capabilities>>;
+
+/// How often the status is published. A command that ends sooner never pays for that.
+const PUBLISH: Duration = Duration::from_secs(1);
 
 /// What all targets have in common.
 struct Shared {
@@ -58,6 +64,8 @@ pub struct Runtime {
     /// The actions that are for the caller: plans to save, and services that leave.
     notices: Vec<Action>,
     trace: Option<trace::Writer>,
+    /// With when the status is next due.
+    publisher: Option<(Publisher, Duration)>,
     next_id: u32,
     /// Those that pagefit and what it starts may use.
     cores: LazyCell<usize>,
@@ -92,6 +100,7 @@ impl Runtime {
             queue: VecDeque::new(),
             notices: Vec::new(),
             trace: None,
+            publisher: None,
             next_id: 0,
             cores: LazyCell::new(|| std::thread::available_parallelism().map_or(1, usize::from)),
         }
@@ -113,6 +122,47 @@ impl Runtime {
 
     pub fn status(&self, id: ServiceId) -> Status {
         self.engine.status(id).unwrap_or_default()
+    }
+
+    /// From now on `pagefit status` shows its work, under the name of this command.
+    pub fn publish_as(&mut self, command: &'static str) {
+        self.publisher = Some((Publisher::new(command), self.now() + PUBLISH));
+    }
+
+    pub fn describe(&self, id: ServiceId) -> Tuned {
+        let status = self.status(id);
+        Tuned {
+            name: status.name,
+            pids: self.services.get(&id).map(Service::watched).unwrap_or_default(),
+            state: if status.is_leaving { State::GivingBack } else { State::Tuning },
+            resident: status.resident,
+            huge: status.huge,
+            added: status.held.added,
+            returned: status.returned,
+            gain_cores: status.gain,
+            unmet_gain_cores: status.unmet_gain,
+            measured: None,
+            queued: status.queued,
+            seconds_left: status.time_left.as_secs_f64(),
+            left_small: self.engine.left_small(id).map(|(reason, size)| LeftSmall { reason, size }),
+            obstacle: status.obstacle,
+        }
+    }
+
+    pub fn publish(&mut self, services: Vec<Tuned>, left_alone: Vec<LeftAlone>) {
+        if let Some((publisher, _)) = &mut self.publisher {
+            publisher.publish(services, left_alone);
+        }
+    }
+
+    /// A command's one service is described in a thousandth of a core at most.
+    fn publish_if_due(&mut self, id: ServiceId) {
+        if self.publisher.as_ref().is_some_and(|(_, due)| self.now() >= *due) {
+            let began = own_cpu_time();
+            self.publish(vec![self.describe(id)], Vec::new());
+            let next = self.now() + PUBLISH.max((own_cpu_time() - began) * 1000);
+            self.publisher.iter_mut().for_each(|(_, due)| *due = next);
+        }
     }
 
     pub fn has(&self, pid: Pid) -> bool {
@@ -187,6 +237,7 @@ impl Runtime {
     pub fn follow(&mut self, id: ServiceId) -> Option<signals::Status> {
         loop {
             let sleep = self.step().min(Duration::from_secs(3600));
+            self.publish_if_due(id);
             let Tree::Launched(job) = &mut self.services.get_mut(&id)?.tree else { return None };
             match job.wait(sleep) {
                 Some(Wake::Ended(status)) => return status,
@@ -216,6 +267,7 @@ impl Runtime {
             remote::release_strays();
             suspension.take_if(|_| self.services.values().all(|service| !service.is_bursting()));
             if !sleep.is_zero() {
+                self.publish_if_due(id);
                 progress(self);
             }
             if self.engine.status(id).is_none() || stop.take(sleep.min(left())).is_some() {

@@ -27,6 +27,8 @@ pub enum Tree {
     Launched(Box<Job>),
     /// A running process and its descendants.
     Below(ProcDir),
+    /// Every process for which this holds when it is first seen.
+    Matching(Rc<dyn Fn(&ProcDir) -> bool>),
     /// These, without their descendants.
     Only(Vec<ProcDir>),
     /// Those that are admitted, for as long as this holds. They are not trusted: their shared memory
@@ -103,6 +105,22 @@ impl Service {
         self.members.contains_key(&pid)
     }
 
+    pub fn members(&self) -> impl Iterator<Item = &ProcDir> {
+        self.members.values().map(|member| &member.dir)
+    }
+
+    pub(crate) fn watched(&self) -> Vec<Pid> {
+        self.members
+            .iter()
+            .filter(|(_, member)| member.target.is_some())
+            .map(|(&pid, _)| pid)
+            .collect()
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&ProcDir) -> bool) {
+        self.members.retain(|_, member| keep(&member.dir));
+    }
+
     /// Drops the processes that have ended, or changed their user, cgroup or program. Returns whether
     /// any are left.
     pub fn drop_strangers(&mut self) -> bool {
@@ -149,6 +167,9 @@ impl Service {
         let found = match &mut self.tree {
             Tree::Launched(job) => job.processes(),
             Tree::Only(all) => std::mem::take(all),
+            Tree::Matching(matches) => {
+                process::everyone(root()).filter(|dir| matches(dir)).collect()
+            }
             Tree::Below(top) if top.stat().is_some() => {
                 process::descendants(root(), top.pid).into_iter().chain(top.try_clone()).collect()
             }
@@ -189,7 +210,7 @@ impl Service {
         let is_first = !std::mem::replace(&mut self.has_polled, true);
         let measures = is_first
             && self.members.len() > 1
-            && matches!(self.tree, Tree::Below(_) | Tree::Admitted(_));
+            && matches!(self.tree, Tree::Below(_) | Tree::Matching(_) | Tree::Admitted(_));
         self.members.retain(|&pid, Member { dir, usage, target, .. }| {
             let anonymous = dir.anonymous().unwrap_or_default();
             let was_resized = std::mem::replace(&mut usage.anonymous, anonymous) != anonymous;

@@ -27,15 +27,33 @@ pub struct Switch {
     /// It keeps any other pagefit off between the switches too.
     lock: Rc<Journal>,
     limits: Limits,
+    /// Whether it changes only what it can take back.
+    is_reversible: bool,
+    /// Whether the service was seen to fork while it had huge pages.
+    pub forks: bool,
     /// The blocks that are switched, in each process.
     hot: BTreeMap<Pid, Vec<Range>>,
 }
 
 impl Switch {
-    pub fn new(runtime: Runtime, top: ProcDir, limits: Limits) -> Result<Self, Error> {
+    pub fn new(
+        runtime: Runtime,
+        top: ProcDir,
+        limits: Limits,
+        is_reversible: bool,
+    ) -> Result<Self, Error> {
         let journals = Rc::new(Journals::open()?);
         let lock = Rc::new(journals.take_or_explain(&top)?);
-        Ok(Self { runtime, top, journals, lock, limits, hot: BTreeMap::new() })
+        Ok(Self {
+            runtime,
+            top,
+            journals,
+            lock,
+            limits,
+            is_reversible,
+            forks: false,
+            hot: BTreeMap::new(),
+        })
     }
 
     pub fn processes(&self) -> Vec<ProcDir> {
@@ -64,7 +82,7 @@ impl Switch {
             Service::new(tree, (goal == Goal::Tune).then_some(Source::Auto), Some(journaling));
         let usual = Settings::new(goal, Start::Running, self.limits);
 
-        self.runtime.add(service, Settings { ranges, is_reversible: true, ..usual })
+        self.runtime.add(service, Settings { ranges, is_reversible: self.is_reversible, ..usual })
     }
 
     /// Tunes the service as `attach` does, for `most` at most, and notes what became huge. `sleep`
@@ -87,7 +105,8 @@ impl Switch {
             }
         }
         self.runtime.stop();
-        self.runtime.remove(id);
+        let report = self.runtime.remove(id).map(|(_, report)| report).unwrap_or_default();
+        self.forks |= report.processes.iter().any(|process| process.forks);
         let size = self.runtime.capabilities().thp.pages.huge;
         for process in self.processes() {
             let entries = self.journal(&process).map(|own| own.entries()).unwrap_or_default();
@@ -98,8 +117,19 @@ impl Switch {
         result
     }
 
+    /// The part of that which is not shared memory.
+    pub fn returnable(&self) -> Bytes {
+        let entries = self
+            .processes()
+            .into_iter()
+            .filter_map(|process| self.journal(&process))
+            .flat_map(|own| own.entries());
+        self.runtime.capabilities().thp.pages.huge
+            * entries.filter(|entry| entry.block().is_some()).count() as u64
+    }
+
     /// The size of what is switched.
-    pub fn hot(&self) -> Bytes {
+    fn hot(&self) -> Bytes {
         self.hot.values().flatten().map(|range| range.size()).sum()
     }
 
@@ -127,12 +157,12 @@ impl Switch {
                     .or_else(|error| if process.dir.has_ended() { Ok(()) } else { Err(error) })?;
             }
         }
-
+        self.forks |= undo.undone.forked > Bytes::ZERO;
         Ok(())
     }
 
     /// The share of the hot memory that is on huge pages.
     pub fn huge_share(&self) -> f64 {
-        self.held().huge.share_of(self.hot().max(Bytes(1)))
+        self.returnable().share_of(self.hot().max(Bytes(1)))
     }
 }

@@ -1,13 +1,14 @@
 //! Takes back what a journal lists, and reads back what the kernel did.
 
 use crate::executor::is_forked;
-use crate::journal::Journal;
-use pagefit_engine::Throttle;
+use crate::journal::{Journal, Journals};
+use pagefit_engine::{ProcessReport, Throttle};
 use pagefit_linux::backend::{Backend, Batch, Starter};
 use pagefit_linux::hints::Hinter;
 use pagefit_linux::maps::Mapping;
+use pagefit_linux::process::ProcDir;
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process};
+use pagefit_linux::{Capabilities, Pid, Process, root};
 use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
 use pagefit_types::memory::Advice;
@@ -204,6 +205,31 @@ impl<'a> Undo<'a> {
         self.undone.unhinted += hints.iter().map(|hint| hint.range.size()).sum();
         _ = journal.retain(|entry| !matches!(entry, Entry::Hinted(_) | Entry::Delegated));
         Ok(())
+    }
+
+    /// Splits the huge pages of the processes that were seen to fork and write. Nothing will collapse
+    /// them again after the next fork, and the kernel would keep each beside its copies.
+    pub fn leave_forking(&mut self, processes: &[ProcessReport], journals: &Journals) {
+        let open = |report: &ProcessReport| {
+            let dir = ProcDir::open(root(), Pid(report.pid))
+                .ok()
+                .filter(|dir| dir.instance() == report.instance)?;
+            journals.take(&dir).ok().zip(Process::open(dir).ok())
+        };
+        for (journal, mut process) in
+            processes.iter().filter(|report| report.forks).filter_map(open)
+        {
+            let (backend, entries) = (
+                &mut Backend::new(&mut process, self.capabilities, Starter::Other),
+                journal.entries(),
+            );
+            _ = self.remove_hints(&process, &journal);
+            let Ok(mappings) = process.detailed_mappings() else { continue };
+            if let Ok(stay) = self.split_all(&process, backend, &entries, &mappings) {
+                _ = journal
+                    .retain(|entry| entry.block().is_none_or(|at| stay.binary_search(&at).is_ok()));
+            }
+        }
     }
 
     pub fn take_back(

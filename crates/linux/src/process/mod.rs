@@ -24,7 +24,9 @@ const PF_IO_WORKER: u64 = 0x10;
 const PF_USER_WORKER: u64 = 0x4000;
 
 /// A process or thread id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Pid(pub i32);
 
 impl Pid {
@@ -235,6 +237,32 @@ impl ProcDir {
             let reopened = format!("/proc/self/fd/{}", found.as_raw_fd());
             Some(rustix::fs::open(reopened, flags | OFlags::CLOEXEC, Mode::empty()).ok()?.into())
         })
+    }
+
+    /// Its command line as `ps` shows it, up to 256 KiB. The process can change that.
+    pub fn arguments(&self) -> Option<String> {
+        let mut bytes = Vec::new();
+        self.file(&self.live("cmdline"), OFlags::RDONLY)
+            .ok()?
+            .take(256 << 10)
+            .read_to_end(&mut bytes)
+            .ok()?;
+        Some(String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().into())
+    }
+
+    /// Opens the memfd of this name that it holds, if any. That fails for those who may not look into it.
+    pub fn memfd(&self, name: &str) -> io::Result<Option<File>> {
+        let wanted = format!("/memfd:{name} (deleted)");
+        let open = |entry: rustix::fs::DirEntry| {
+            let path = format!("fd/{}", entry.file_name().to_str().ok()?);
+            // The process could put another file there, so the name is that of what was opened.
+            let found = self.file(&path, OFlags::PATH).ok()?;
+            let own = format!("/proc/self/fd/{}", found.as_raw_fd());
+            let is_it = std::fs::read_link(&own).ok()? == Path::new(&wanted)
+                && found.metadata().ok()?.is_file();
+            is_it.then(|| File::open(own).ok())?
+        };
+        Ok(Dir::new(self.file("fd", OFlags::DIRECTORY)?)?.map_while(Result::ok).find_map(open))
     }
 
     /// The path of its executable.

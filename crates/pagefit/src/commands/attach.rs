@@ -1,6 +1,7 @@
 //! `pagefit attach`
 
 use super::record::{self, Answer};
+use super::selection::Selection;
 use crate::cli;
 use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
@@ -8,13 +9,16 @@ use crate::summary::Summary;
 use anyhow::Result;
 use pagefit_engine::{Goal, HOLD_BACK, Start, Status, WORTH_WATCHING, verdict};
 use pagefit_linux::remote::{self, RemoteError};
+use pagefit_linux::signals::SignalSet;
 use pagefit_linux::waste::{Estimator, SAMPLES};
-use pagefit_linux::{Capabilities, Pid, Process, root};
+use pagefit_linux::{Capabilities, Process, root};
 use pagefit_runtime::END_THE_OTHER;
 use pagefit_runtime::journal::{ATTACHED, Journals};
-use pagefit_runtime::{Journaling, Runtime, Service, Tree, calibration};
+use pagefit_runtime::undo::Undo;
+use pagefit_runtime::{Journaling, Runtime, Service, calibration};
 use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
+use std::fmt::Display;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -55,7 +59,7 @@ pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()
 }
 
 /// The command by which this user can tune a running process.
-pub fn command(pid: Pid, capabilities: &Capabilities) -> String {
+pub fn command(pid: impl Display, capabilities: &Capabilities) -> String {
     match (capabilities.acts_from_outside(), capabilities.may_pause) {
         (true, _) => format!("pagefit attach {pid}"),
         (_, true) => format!("pagefit attach {pid} --pause-threads"),
@@ -64,20 +68,25 @@ pub fn command(pid: Pid, capabilities: &Capabilities) -> String {
 }
 
 fn dry_run(options: &cli::Attach) -> Result<()> {
-    let (pid, duration) = (options.pid, options.duration.unwrap_or(DRY_RUN));
-    let process = super::open(pid)?;
-    output::note(&format!("sampling process {pid} for {duration:?}; nothing will be changed"));
-    let profile = record::watch(pid, Source::Auto, Some(duration), options.pauses)?;
+    let (selection, duration) = (Selection::of(options)?, options.duration.unwrap_or(DRY_RUN));
+    let Selection { top: process, name, argument: pid, .. } = &selection;
+    output::note(&format!("sampling {name} for {duration:?}; nothing will be changed"));
+    let profile = record::watch(selection.tree()?, Source::Auto, Some(duration), options.pauses)?;
     let verdict = verdict::judge(&profile, &super::plan::request(None, options.budgets));
     let capabilities = Capabilities::probe(root()).with(options.overrides.consent(options.pauses));
     if let Some((cause, fix)) = capabilities.obstacle() {
         output::note(&format!("warning: attach could not tune it: {cause}\n  fix: {fix}"));
     } else if let Some(error) =
-        check_access(&process, &capabilities).err().filter(|_| process.is_current())
+        check_access(process, &capabilities).err().filter(|_| process.is_current())
     {
         output::note(&format!("warning: attach {error}"));
     }
-    let wasted = Estimator::new(&capabilities.thp).process(&process, SAMPLES);
+    let estimator = Estimator::new(&capabilities.thp);
+    let wasted = selection
+        .processes()
+        .into_iter()
+        .filter_map(|process| estimator.process(&process, SAMPLES))
+        .reduce(|a, b| a + b);
     if options.output.json {
         return output::print(&output::json(&Answer {
             version: VERSION,
@@ -113,7 +122,7 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     if options.dry_run {
         return dry_run(&options);
     }
-    let (pid, plan) = (options.pid, options.plan.as_deref().map(files::load_plan).transpose()?);
+    let plan = options.plan.as_deref().map(files::load_plan).transpose()?;
     let saving = |path| Destination::new(path)?.spares(options.plan.as_deref());
     let destination = options.summary.as_deref().map(saving).transpose()?;
     let trace = options.tracing.trace.as_deref();
@@ -122,7 +131,8 @@ pub fn attach(options: cli::Attach) -> Result<()> {
         options.plan.as_deref().into_iter().chain(options.summary.as_deref()),
     )?;
     remote::prepare();
-    let (process, journals) = (super::open(pid)?, Journals::open()?);
+    let (selection, journals) = (Selection::of(&options)?, Rc::new(Journals::open()?));
+    let Selection { top: process, name, argument, .. } = &selection;
     let top = Rc::new(journals.take_or_explain(&process.dir)?);
     if let Some(user) = journals.other_user(&process.dir) {
         output::note(&format!(
@@ -135,35 +145,40 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     );
     let capabilities = runtime.capabilities();
     if let Some((cause, fix)) = capabilities.obstacle() {
-        return Err(failure(format!("cannot tune process {pid}: {cause}"), fix));
+        return Err(failure(format!("cannot tune {name}: {cause}"), fix));
     }
-    check_access(&process, capabilities)?;
+    check_access(process, capabilities)?;
+    let capabilities = capabilities.clone();
     if options.duration.is_none() {
-        output::note(&format!("tuning process {pid} until it ends; Ctrl-C detaches"));
+        output::note(&format!("tuning {name} until it ends; Ctrl-C detaches"));
     }
 
     runtime.trace(super::open_trace(trace)?);
+    runtime.publish_as("attach");
     let mut settings =
         super::settings(Goal::Tune, Start::Running, options.budgets, options.code, plan.clone());
     settings.limits.stall_limit = Some(options.stall_limit);
     settings.limits.splits_vms = options.overrides.split_vm_memory;
     settings.hold_back = Some(options.duration.map_or(HOLD_BACK, |all| HOLD_BACK.min(all / 4)));
-    let journaling = Journaling { journals: Rc::new(journals), top };
-    let id = runtime.add(
-        Service::new(Tree::Below(process.dir.try_clone()?), Some(Source::Auto), Some(journaling)),
-        settings,
-    );
+    let journaling = Journaling { journals: journals.clone(), top };
+    let id = runtime
+        .add(Service::new(selection.tree()?, Some(Source::Auto), Some(journaling)), settings);
     let mut told = (Duration::ZERO, Bytes::ZERO);
     runtime.watch(id, options.duration, |runtime| {
-        let (Status { huge, resident, returned, .. }, now) = (runtime.status(id), runtime.now());
+        let (Status { huge, resident, returned, time_left, .. }, now) =
+            (runtime.status(id), runtime.now());
         if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(resident) >= 0.05 {
             let returned = if returned > Bytes::ZERO {
                 format!(", {returned} given back")
             } else {
                 String::new()
             };
+            let left = match time_left >= TELL {
+                true => format!("; about {} s to go", time_left.as_secs()),
+                false => String::new(),
+            };
             output::note(&format!(
-                "{:>4} s: {huge} of {resident} on huge pages{returned}",
+                "{:>4} s: {huge} of {resident} on huge pages{returned}{left}",
                 now.as_secs()
             ));
             told = (now, huge);
@@ -175,16 +190,30 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     destination.map_or(Ok(()), |destination| destination.save_json(&summary))?;
     let any_stay =
         any_stay || summary.processes.iter().any(|p| !p.hinted.is_empty() || !p.sticky.is_empty());
+    let is_running = |pid| selection.processes().iter().any(|process| process.pid().0 == pid);
+    let forks =
+        !options.keep.keep && summary.processes.iter().any(|p| p.forks && is_running(p.pid));
     let changed = summary.processes.iter().any(|outcome| !outcome.is_untouched());
     if options.output.json {
         output::print(&output::json(&summary)?)?;
-    } else if changed && any_stay && process.is_current() {
+    } else if changed && any_stay && !forks && process.is_current() {
         let flag = if options.pauses.pause_threads { " --pause-threads" } else { "" };
         output::print(&format!(
-            "{summary}\nThe huge pages stay. To take them back: pagefit attach {pid} --undo{flag}\n"
+            "{summary}\nThe huge pages stay. To take them back: pagefit attach {argument} --undo{flag}\n"
         ))?;
     } else {
         output::print(&format!("{summary}\n"))?;
+    }
+    if forks {
+        output::note(
+            "It forks and then writes, so each fork would waste memory in huge pages once pagefit has left. They are being split.\nTo have them safely, stay attached or use the daemon; --keep leaves them all the same.",
+        );
+        // A second Ctrl-C leaves the rest to --undo.
+        SignalSet::all().unblock();
+        let mut undo = Undo::new(&capabilities, options.stall_limit);
+        undo.leave_forking(&summary.processes, &journals);
+        let stay = super::undo::describe(&undo.undone, &capabilities);
+        output::note(format!("{} is back in small pages\n{stay}", undo.undone.split).trim_end());
     }
     let obstacles = summary.processes.iter().map(|p| Some((p.pid, p.obstacle.as_ref()?)));
     match obstacles.collect::<Option<Vec<_>>>().as_deref() {

@@ -3,7 +3,7 @@
 use crate::cli;
 use crate::output::{self, VERSION, failure, note};
 use anyhow::Result;
-use pagefit_daemon::config::{Config, DEFAULT_PATH};
+use pagefit_daemon::config::{Config, DEFAULT_PATH, Selection};
 use pagefit_daemon::{Daemon, PRESSURE, pods::Pods};
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, cgroup, remote};
@@ -15,6 +15,9 @@ use std::time::{Duration, Instant};
 
 /// How often systemd is told that the loop still runs.
 const ASSURE: Duration = Duration::from_secs(10);
+
+/// `--check` names this many processes of each rule. Its JSON has them all.
+const LISTED: usize = 8;
 
 /// One unit and one DaemonSet must run on every kind of machine, so these are no failures.
 fn warn_of_limits(able: &Capabilities) {
@@ -35,6 +38,33 @@ fn warn_of_limits(able: &Capabilities) {
     if cgroup::pressure(Path::new(PRESSURE)).is_none() {
         warn("this kernel does not report memory pressure", "boot it with psi=1");
     }
+}
+
+/// What a rule selects. One that selects nothing gets a warning instead.
+fn list(Selection { line, processes }: &Selection, any_closed: bool) -> Option<String> {
+    if processes.is_empty() {
+        let fix = match any_closed {
+            true => "check with sudo, since some processes are closed to you",
+            false => {
+                "if its service runs, compare the rule with pagefit top and ps -ef; an earlier rule may also select it"
+            }
+        };
+        note(&format!(
+            "warning: {}",
+            failure(format!("the rule at line {line} selects no running process"), fix)
+        ));
+        return None;
+    }
+    let mut names = Vec::from_iter(
+        processes
+            .iter()
+            .take(LISTED)
+            .map(|own| format!("{} ({})", output::text(&own.name), own.pid)),
+    );
+    names.extend(
+        (processes.len() > LISTED).then(|| format!("and {} more", processes.len() - LISTED)),
+    );
+    Some(format!("the rule at line {line} selects {}\n", names.join(", ")))
 }
 
 pub fn daemon(options: cli::Daemon) -> Result<()> {
@@ -58,11 +88,14 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
         if config.observe_only { ", observe only" } else { "" }
     );
     if options.check {
+        let (selections, any_closed) = config.selections();
         let answer = serde_json::json!({
             "version": VERSION, "file": file, "rules": rules,
-            "budget": budget, "huge_budget": huge_budget,
+            "budget": budget, "huge_budget": huge_budget, "selected": selections,
         });
-        let valid = format!("valid: {}\n", output::text(&summary));
+        let lists: String =
+            selections.iter().filter_map(|selection| list(selection, any_closed)).collect();
+        let valid = format!("valid: {}\n{lists}", output::text(&summary));
         return output::print(&if options.json { output::json(&answer)? } else { valid });
     }
     super::check_trace(options.tracing.trace.as_deref(), file.as_deref().map(Path::new))?;

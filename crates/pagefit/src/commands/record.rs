@@ -10,7 +10,7 @@ use pagefit_engine::{Goal, Limits, ServiceId, Settings, Start};
 use pagefit_linux::launch::{self, Options};
 use pagefit_linux::pmu::Unit;
 use pagefit_linux::signals::{self, Status};
-use pagefit_linux::{Capabilities, Consent, Pid, faults, remote, root};
+use pagefit_linux::{Capabilities, Consent, faults, remote, root};
 use pagefit_planner::Request;
 use pagefit_runtime::{Findings, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::{Refusal, Source};
@@ -74,18 +74,18 @@ pub fn calibrated(findings: Findings, source: Source) -> Profile {
     }
 }
 
-/// Records a running process and its descendants.
+/// Records running processes.
 pub fn watch(
-    pid: Pid,
+    tree: Tree,
     source: Source,
     duration: Option<Duration>,
     pauses: cli::Pauses,
 ) -> Result<Profile> {
     remote::prepare();
-    let (mut runtime, id) = begin(Tree::Below(super::open(pid)?.dir), source, pauses.pause_threads);
+    let (mut runtime, id) = begin(tree, source, pauses.pause_threads);
     source.check(runtime.capabilities()).map_err(refused)?;
     if duration.is_none() {
-        output::note(&format!("recording process {pid} until it ends; Ctrl-C stops and saves"));
+        output::note("recording until the process ends; Ctrl-C stops and saves");
     }
     runtime.watch(id, duration, |_| {});
     profile(runtime.finish(id), source)
@@ -115,7 +115,7 @@ pub fn record(options: cli::Record) -> Result<()> {
         );
     }
     let mut profile = if let Some(pid) = options.pid {
-        watch(pid, source, options.duration, options.pauses)?
+        watch(Tree::Below(super::open(pid)?.dir), source, options.duration, options.pauses)?
     } else {
         let launching = Options { diverts_output: options.output.json, ..Options::WATCHED };
         let job = launch::start(&options.command, launching)?;

@@ -43,6 +43,7 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let calibration = calibration::cached().unwrap_or_default();
     let mut runtime = Runtime::new(calibration, options.overrides.consent(options.pauses));
     runtime.trace(trace.ok().flatten());
+    runtime.publish_as("run");
     let history = (!options.no_history).then(|| History::of(&options.command)).flatten();
     settings.earlier = history.as_ref().and_then(History::load);
     // Such a program is known to be large, and the probes are quickest before it is busy.

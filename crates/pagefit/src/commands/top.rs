@@ -8,9 +8,9 @@ use pagefit_engine::{ProcessReport, WORTH_WATCHING};
 use pagefit_linux::process::{self, ProcDir};
 use pagefit_linux::thp::{self, Thp};
 use pagefit_linux::waste::{Estimator, SAMPLES};
-use pagefit_linux::{Pid, Process, cgroup, remote, root};
+use pagefit_linux::{Pid, Process, remote, root};
 use pagefit_planner::Request;
-use pagefit_runtime::Tree;
+use pagefit_runtime::{Tree, status};
 use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
 use pagefit_types::profile::Profile;
@@ -40,6 +40,8 @@ struct Row {
     stalled: Option<f64>,
     gain: Option<f64>,
     would_help: Option<bool>,
+    /// The command that tunes it: `run`, `attach` or `daemon`.
+    tuned_by: Option<String>,
     reason: String,
 }
 
@@ -100,8 +102,7 @@ fn survey(dirs: &[ProcDir]) -> (BTreeMap<Pid, Bytes>, Vec<Cgroup>) {
         let Some(own) = dir.try_clone().and_then(Process::open).ok().and_then(estimate) else {
             continue;
         };
-        let cgroup =
-            cgroups.entry(cgroup::path(&dir.cgroups().unwrap_or_default()).into()).or_default();
+        let cgroup = cgroups.entry(dir.cgroup()).or_default();
         (cgroup.resident, cgroup.wasted) = (cgroup.resident + size, cgroup.wasted + own);
         wasted.insert(dir.pid, own);
         cgroup.pid = cgroup.pid.into_iter().chain([dir.pid]).max_by_key(|pid| wasted[pid]);
@@ -141,6 +142,7 @@ fn row(outcome: &ProcessReport, all: &Profile, request: &Request, refusal: Optio
         resident: outcome.resident,
         huge: outcome.huge,
         wasted: None,
+        tuned_by: None,
         cpu: 100.0 * outcome.cpu_seconds / all.seconds,
         stalled: verdict.as_ref().map(|verdict| verdict.stalled),
         gain: verdict.as_ref().map(|verdict| verdict.gain),
@@ -159,7 +161,16 @@ fn table(report: &Report) -> String {
         let sizes = [Some(row.resident), Some(row.huge), row.wasted]
             .map(|size| size.map_or("?".into(), |size| size.to_string()));
         let shares = [Some(row.cpu), row.stalled, row.gain].map(percent);
-        [&[row.pid.to_string()][..], &sizes, &shares, &[helps.into(), row.name.clone()]].concat()
+        [
+            &[row.pid.to_string()][..],
+            &sizes,
+            &shares,
+            &[
+                row.tuned_by.as_ref().map_or(helps.into(), |by| format!("tuned: {by}")),
+                row.name.clone(),
+            ],
+        ]
+        .concat()
     };
     let headers =
         [">pid", ">memory", ">huge", ">wasted", ">CPU", ">waiting", ">gain", "would help", "name"];
@@ -176,7 +187,9 @@ fn table(report: &Report) -> String {
     if report.closed > 0 {
         text += &format!("large processes closed to you: {}; sudo shows them\n", report.closed);
     }
-    if let Some(best) = report.processes.iter().find(|row| row.would_help == Some(true)) {
+    if let Some(best) =
+        report.processes.iter().find(|row| row.would_help == Some(true) && row.tuned_by.is_none())
+    {
         text += &format!(
             "\nThe gain is an estimate, in percent of each one's CPU time. Next: pagefit attach {}\n",
             best.pid
@@ -206,10 +219,14 @@ pub fn top(options: cli::Top) -> Result<()> {
         (findings.report.processes.clone(), Request::for_tlb(findings.capabilities.tlb));
     let (profile, refusal) =
         (super::record::calibrated(findings, Source::Auto), refusal.map(|r| r.0));
+    let (tuners, _) = status::tuners();
     let mut processes: Vec<Row> = outcomes
         .iter()
         .map(|outcome| row(outcome, &profile, &request, refusal.as_deref()))
-        .map(|row| Row { wasted: wasted.get(&row.pid).copied(), ..row })
+        .map(|row| {
+            let tuned_by = status::tuner_of(&tuners, row.pid).map(|tuner| tuner.command.clone());
+            Row { wasted: wasted.get(&row.pid).copied(), tuned_by, ..row }
+        })
         .collect();
     let worth = |row: &Row| {
         let small = row.resident.saturating_sub(row.huge).0 as f64;

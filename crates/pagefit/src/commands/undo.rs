@@ -1,10 +1,11 @@
 //! `pagefit attach --undo`
 
+use super::selection::Selection;
 use crate::cli;
 use crate::output::{self, VERSION, failure};
 use anyhow::Result;
 use pagefit_linux::remote::RemoteError;
-use pagefit_linux::{Capabilities, Process, process, remote, root};
+use pagefit_linux::{Capabilities, remote, root};
 use pagefit_runtime::journal::Journals;
 use pagefit_runtime::undo::{Undo, Undone};
 use pagefit_types::Bytes;
@@ -17,7 +18,7 @@ struct Report {
     undone: Undone,
 }
 
-fn describe(report: &Undone, capabilities: &Capabilities) -> String {
+pub fn describe(report: &Undone, capabilities: &Capabilities) -> String {
     let if_split = |holds: bool| if holds { report.split } else { Bytes::ZERO };
     let lines = [
         (report.unhinted, "has lost its size hints"),
@@ -51,15 +52,14 @@ fn describe(report: &Undone, capabilities: &Capabilities) -> String {
 
 pub fn undo(options: cli::Attach) -> Result<()> {
     remote::prepare();
-    let pid = options.pid;
-    let (top, journals) = (super::open(pid)?, Journals::open()?);
+    let (selection, journals) = (Selection::of(&options)?, Journals::open()?);
+    let (Selection { top, name, argument, .. }, pid) = (&selection, selection.top.pid());
     let capabilities = Capabilities::probe(root()).with(options.pauses.consent());
     let (mut undo, mut found, mut other) =
         (Undo::new(&capabilities, options.stall_limit), false, None);
     // The named process stays locked, so that no attach begins meanwhile.
     let lock = journals.take_or_explain(&top.dir)?;
-    let below = process::descendants(root(), pid).into_iter().flat_map(Process::open);
-    for mut process in std::iter::once(top).chain(below) {
+    for mut process in selection.processes() {
         let member = process.pid();
         other = other.or_else(|| journals.other_user(&process.dir));
         let has_own =
@@ -72,7 +72,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         };
         if !std::mem::replace(&mut found, true) && !options.output.json {
             output::note(&format!(
-                "undoing process {pid} at the pace of --stall-limit; if this is cut short, run it again"
+                "undoing {name} at the pace of --stall-limit; if this is cut short, run it again"
             ));
         }
         super::attach::check_access(&process, &capabilities)?;
@@ -90,17 +90,17 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         output::print(&output::json(&Report { version: VERSION, undone: report })?)?;
     } else if found {
         let rest = describe(&report, &capabilities);
-        output::print(&format!("process {pid}: {} is back in small pages\n{rest}", report.split))?;
+        output::print(&format!("{name}: {} is back in small pages\n{rest}", report.split))?;
     } else if other.is_none() {
         output::print(&format!(
-            "process {pid}: nothing to undo by the journals in {}\n  they hold your own attach and apply, not another user's or pagefit run's\n",
+            "{name}: nothing to undo by the journals in {}\n  they hold your own attach and apply, not another user's or pagefit run's\n",
             output::text(&journals.folder().to_string_lossy())
         ))?;
     }
     match other {
         Some(user) => Err(failure(
-            format!("what user {user} did to process {pid} is not undone"),
-            format!("sudo -u '#{user}' pagefit attach {pid} --undo"),
+            format!("what user {user} did to {name} is not undone"),
+            format!("sudo -u '#{user}' pagefit attach {argument} --undo"),
         )),
         None => Ok(()),
     }

@@ -1,7 +1,7 @@
 //! Which way of running the program to recommend.
 
 use super::trial::{TUNABLE, Trial, Variant};
-use crate::statistics::Estimate;
+use pagefit_trial::statistics::Estimate;
 use pagefit_types::{Budget, Bytes};
 
 /// One run of each variant.

@@ -5,12 +5,12 @@ mod trial;
 
 use crate::interrupts::{Interrupted, Interrupts};
 use crate::output::{self, VERSION, failure};
-use crate::statistics::Estimate;
 use crate::{cli, files};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use judge::{Round, column, judge};
 use pagefit_linux::{Pid, signals};
+use pagefit_trial::statistics::Estimate;
 use pagefit_types::{Budget, Bytes};
 use rustix::fs::FileType;
 use serde::Serialize;

@@ -1,62 +1,57 @@
 //! `pagefit trial`
 
-mod judge;
-mod measure;
+mod probe;
 
 use crate::cli;
 use crate::interrupts::{Interrupted, Interrupts};
 use crate::output::{self, VERSION, failure};
-use crate::statistics::{Estimate, USUAL_CONFIDENCE};
 use anyhow::Result;
-use judge::{LEAST_PAIRS, Pair, Period, Verdict};
-use measure::{Kind, Measure};
+use indicatif::ProgressBar;
 use pagefit_engine::{Goal, Start};
-use pagefit_linux::{Pid, process, remote, signals};
+use pagefit_linux::process::{self, ProcDir};
+use pagefit_linux::{Pid, remote, signals};
 use pagefit_runtime::switch::Switch;
 use pagefit_runtime::{Runtime, calibration};
+use pagefit_trial::statistics::Estimate;
+use pagefit_trial::{
+    Experiment, Kind, LEAST_PAIRS, Metric, Outcome, Pair, Reading, Subject, Verdict,
+};
 use pagefit_types::Bytes;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-/// A period counts only if this share of the hot memory is in the pages that it is meant to show.
-const SWITCHED: f64 = 0.75;
-
 #[derive(Serialize)]
 struct Report {
     version: u32,
-    verdict: Verdict,
-    measure: Kind,
-    /// From small pages to huge ones, in percent.
-    change: Option<Estimate>,
-    change_per_cpu_second: Option<Estimate>,
+    #[serde(flatten)]
+    outcome: Outcome,
+    /// `randomised`, or the weaker `before-and-after`.
+    evidence: &'static str,
+    /// Whether the huge pages stay.
+    kept: bool,
     /// The memory that was switched, and what its huge pages add.
     hot: Bytes,
     added: Bytes,
     resident: Bytes,
-    /// It cannot be split, and so was left alone.
     shared: Bytes,
     seconds: f64,
     pairs: Vec<Pair>,
 }
 
-fn cpu_times(switch: &Switch) -> BTreeMap<Pid, Duration> {
-    let pids = switch.processes().into_iter().map(|process| process.pid);
-    pids.filter_map(|pid| Some((pid, process::cpu_time(pid)?))).collect()
-}
-
-struct Experiment<'a> {
+struct Service<'a> {
     options: &'a cli::Trial,
     switch: &'a mut Switch,
     interrupts: &'a Interrupts,
-    measure: Measure<'a>,
-    /// Those of all periods, in their order.
-    values: Vec<f64>,
+    metric: Option<(Metric, Kind)>,
+    progress: ProgressBar,
 }
 
-impl Experiment<'_> {
-    /// Returns whether enough of the hot memory is then in those pages.
-    fn set(&mut self, huge: bool) -> Result<bool> {
+impl Subject for Service<'_> {
+    type Error = anyhow::Error;
+
+    fn switch(&mut self, huge: bool) -> Result<f64> {
+        anyhow::ensure!(!self.switch.has_ended());
         if huge && self.switch.huge_share() < 1.0 {
             self.switch.make_huge(|time| self.interrupts.pause(time))?;
         } else if !huge {
@@ -64,63 +59,64 @@ impl Experiment<'_> {
                 |error| failure(format!("cannot split its huge pages: {error}"), "use sudo");
             self.switch.make_small().map_err(refused)?;
         }
-        let share = self.switch.huge_share();
-        Ok(if huge { share } else { 1.0 - share } >= SWITCHED)
+        Ok(self.switch.huge_share())
     }
 
-    /// None if the memory could not be switched, as while a forked child shares it.
-    fn period(&mut self, huge: bool) -> Result<Option<Period>> {
-        let (began, length) = (Instant::now(), self.options.period);
-        if !self.set(huge)? {
-            return self.interrupts.sleep(length).map(|()| None);
+    fn read(&mut self) -> Result<Reading> {
+        self.progress.set_position(self.progress.elapsed().as_secs());
+        if let Some((metric, kind)) = &self.metric {
+            return Ok(metric.read(*kind)?);
         }
-        // The service first works off what the switch has held up.
-        self.interrupts.sleep(began.elapsed().clamp(length / 8, length))?;
-        let (before, began) = (cpu_times(self.switch), Instant::now());
-        let value = self.measure.over_a_period()?;
-        let (after, elapsed) = (cpu_times(self.switch), began.elapsed());
-        let used = after.values().sum::<Duration>().saturating_sub(before.values().sum());
-        let is_known = before.keys().eq(after.keys()) && !used.is_zero();
-        let per_cpu_second =
-            value.work.filter(|_| is_known).map(|work| work / used.div_duration_f64(elapsed));
-        self.values.push(value.own);
-        Ok(Some(Period { value: value.own, per_cpu_second }))
+        let script = self.options.probe.as_deref().unwrap_or_default();
+        probe::probe(script, self.options.period, self.interrupts)
+            .map(|sum| Reading { sum, count: sum })
     }
 
-    fn pair(&mut self) -> Result<Option<Pair>> {
-        let is_huge_first = fastrand::bool();
-        let Some(first) = self.period(is_huge_first)? else { return Ok(None) };
-        let Some(second) = self.period(!is_huge_first)? else { return Ok(None) };
-        let (small, huge) = if is_huge_first { (second, first) } else { (first, second) };
-        tracing::debug!(small = small.value, huge = huge.value, "a pair of periods");
-        if self.values.len() >= 2 * LEAST_PAIRS
-            && matches!(self.measure.kind, Kind::Score | Kind::Cost)
-            && self.values.is_sorted()
-        {
-            let fix =
-                "have it measure the service afresh each time; for a running total, add --total";
-            return Err(failure("the probe's number stays the same, or only rises", fix));
-        }
-        Ok(Some(Pair { small, huge }))
+    fn cpu_times(&self) -> BTreeMap<i32, Duration> {
+        let pids = self.switch.processes().into_iter().map(|process| process.pid);
+        pids.filter_map(|pid| Some((pid.0, process::cpu_time(pid)?))).collect()
     }
 
-    /// Goes on until `end`, and beyond that for as long as it lacks pairs and gets them.
-    fn pairs(&mut self, end: Instant) -> Result<Vec<Pair>> {
-        let (began, mut pairs, mut is_getting_them) = (Instant::now(), Vec::new(), true);
-        let progress = indicatif::ProgressBar::new(end.saturating_duration_since(began).as_secs());
-        while Instant::now() < end || pairs.len() < LEAST_PAIRS && is_getting_them {
-            is_getting_them = self.pair()?.map(|pair| pairs.push(pair)).is_some();
-            anyhow::ensure!(!self.switch.has_ended());
-            progress.set_position(began.elapsed().as_secs());
-        }
-        progress.finish_and_clear();
-        let cause = "its hot memory could too seldom be switched: a forked child may share it, or memory may be fragmented";
-        anyhow::ensure!(
-            pairs.len() >= LEAST_PAIRS,
-            failure(cause, "try when it does not fork to save; -v says why each change failed")
-        );
-        Ok(pairs)
+    fn sleep(&mut self, time: Duration) -> Result<()> {
+        self.interrupts.sleep(time)
     }
+}
+
+impl Service<'_> {
+    fn largest(&self, size: fn(&ProcDir) -> Bytes) -> Bytes {
+        self.switch.processes().iter().map(size).max().unwrap_or_default()
+    }
+
+    /// Makes the hot memory huge for the first time. Returns its size, and what that added.
+    fn tune(&mut self) -> Result<(Bytes, Bytes)> {
+        let cli::Trial { pid, duration, once, .. } = *self.options;
+        let back = if once { "" } else { "; Ctrl-C puts it back as it was" };
+        self.progress
+            .suspend(|| output::note(&format!("finding the hot memory of process {pid}{back}")));
+        self.switch.learn(duration / 2, |time| self.interrupts.pause(time))?;
+        let held = self.switch.held();
+        if held.huge > Bytes::ZERO {
+            Ok((held.huge, held.added))
+        } else if !once && self.largest(ProcDir::shared) > self.largest(own_memory) {
+            let cause = "there is nothing to switch: most of its memory is shared, and the kernel cannot switch that back to small pages";
+            Err(failure(
+                cause,
+                "give --once, to compare before with after; that is weaker evidence, and the huge pages stay",
+            ))
+        } else {
+            let cause = "there is nothing to switch: its memory is cold, sparse, misaligned, huge already or shared with a forked child";
+            Err(failure(
+                cause,
+                format!(
+                    "keep it under load; sudo pagefit doctor {pid} and sudo pagefit attach {pid} --dry-run say more"
+                ),
+            ))
+        }
+    }
+}
+
+fn own_memory(process: &ProcDir) -> Bytes {
+    process.anonymous().unwrap_or_default()
 }
 
 fn experiment(
@@ -128,48 +124,51 @@ fn experiment(
     switch: &mut Switch,
     interrupts: &Interrupts,
 ) -> Result<Report> {
-    let (began, measure) = (Instant::now(), Measure::new(options, interrupts)?);
-    // A measure that cannot serve is found before anything is changed.
-    measure.over_a_period()?;
-    output::note(&format!(
-        "finding the hot memory of process {}; Ctrl-C puts it back as it was",
-        options.pid
-    ));
-    let resident =
-        switch.processes().iter().flat_map(|process| process.anonymous()).max().unwrap_or_default();
-    switch.learn(options.duration / 2, |time| interrupts.pause(time))?;
-    let (hot, added) = (switch.hot(), switch.held().added);
-    let shared =
-        switch.processes().iter().map(|process| process.shared()).max().unwrap_or_default();
-    if hot == Bytes::ZERO {
-        let cause = "there is nothing to switch: its own memory is cold, sparse, huge already or shared with a forked child, and shared memory cannot be switched back";
-        let fix =
-            format!("keep it under load; sudo pagefit attach {} --dry-run says more", options.pid);
-        return Err(failure(cause, fix));
-    }
-    output::note(&format!(
-        "switching {hot} of {resident} between small and huge pages, for {:?} in all",
-        options.duration
-    ));
-    let kind = measure.kind;
-    let mut experiment = Experiment { options, switch, interrupts, measure, values: Vec::new() };
-    let pairs = experiment.pairs(began + options.duration)?;
-    let verdict = judge::judge(&pairs, kind);
-    if verdict == Verdict::Better {
-        experiment.set(true)?;
+    let began = Instant::now();
+    let metric =
+        options.metric.clone().zip(options.counter.clone()).map(|(url, name)| Metric { url, name });
+    let kind = match &metric {
+        Some(metric) => metric.kind()?,
+        None if options.total => Kind::Rate,
+        None if options.lower_is_better => Kind::Cost,
+        None => Kind::Score,
+    };
+    let progress = ProgressBar::new(options.duration.as_secs());
+    let service = Service {
+        options,
+        switch,
+        interrupts,
+        metric: metric.map(|metric| (metric, kind)),
+        progress,
+    };
+    let (resident, shared) = (service.largest(own_memory), service.largest(ProcDir::shared));
+    let (mut experiment, mut tuned) =
+        (Experiment::new(service, kind, options.period)?, Default::default());
+    let pairs = if options.once {
+        experiment.before_and_after(options.duration / 4, |service| {
+            service.tune().map(|sizes| tuned = sizes)
+        })?
+    } else {
+        tuned = experiment.subject.tune()?;
+        let note = format!(
+            "switching {} of {resident} between small and huge pages, for {:?} in all",
+            tuned.0, options.duration
+        );
+        experiment.subject.progress.suspend(|| output::note(&note));
+        experiment.randomised(began + options.duration, LEAST_PAIRS)?
+    };
+    let (outcome, service) = (Outcome::of(&pairs, kind), &mut experiment.subject);
+    let kept = outcome.verdict == Verdict::Better && (options.keep.keep || !service.switch.forks);
+    if kept && !options.once {
+        service.switch(true)?;
     }
     Ok(Report {
         version: VERSION,
-        verdict,
-        measure: kind,
-        change: judge::change(&pairs, |period| Some(period.value), USUAL_CONFIDENCE),
-        change_per_cpu_second: judge::change(
-            &pairs,
-            |period| period.per_cpu_second,
-            USUAL_CONFIDENCE,
-        ),
-        hot,
-        added,
+        outcome,
+        evidence: if options.once { "before-and-after" } else { "randomised" },
+        kept,
+        hot: tuned.0,
+        added: tuned.1,
         resident,
         shared,
         seconds: began.elapsed().as_secs_f64(),
@@ -178,32 +177,41 @@ fn experiment(
 }
 
 fn describe(report: &Report, options: &cli::Trial) -> String {
-    let name = match report.measure {
-        Kind::Rate => "work in each second",
-        Kind::Latency => "mean latency",
-        Kind::Score | Kind::Cost => "the probe's number",
+    let row = |(name, Estimate { mean, low, high }): (&str, _)| {
+        vec![name.into(), format!("{mean:+.1}%"), format!("{low:+.1} to {high:+.1}")]
     };
-    let row = |(name, change): (&str, Option<Estimate>)| {
-        let Estimate { mean, low, high } = change?;
-        Some(vec![name.into(), format!("{mean:+.1}%"), format!("{low:+.1} to {high:+.1}")])
-    };
-    let rows = [(name, report.change), ("work for each CPU second", report.change_per_cpu_second)];
-    let Report { hot, added, resident, shared, pairs, .. } = report;
+    let Report { hot, added, resident, shared, pairs, outcome, .. } = report;
+    let (all, pid) = (*resident + *shared * options.once.into(), options.pid);
     let mut text = format!(
-        "{hot} of {resident} on huge pages, with at most {added} added, in {} pairs of periods:\n",
+        "{hot} of {all} on huge pages, with at most {added} added, in {} pairs of periods:\n",
         pairs.len()
     );
-    text +=
-        &output::table(&["measure", ">change", ">95% interval"], rows.into_iter().filter_map(row));
-    if shared > hot {
-        text +=
-            &format!("{shared} of shared memory was left out, since it cannot be switched back.\n");
+    text += &output::table(&["measure", ">change", ">95% interval"], outcome.changes().map(row));
+    if options.once {
+        text += "This is weaker evidence: it compares before with after, so a change of load looks the same as a gain or a loss.\n";
+    } else if shared > hot {
+        text += &format!(
+            "{shared} of shared memory was left out, since it cannot be switched back. --once includes it.\n"
+        );
     }
     let flag = if options.pauses.pause_threads { " --pause-threads" } else { "" };
-    text + &match report.verdict {
-        Verdict::Better => format!("Huge pages are better, and they stay. To take them back: pagefit attach {} --undo{flag}\n", options.pid),
-        Verdict::Worse => "Huge pages are worse. The service is back on small pages.\n".into(),
-        Verdict::NotShown => "No difference was shown. The service is back on small pages. A longer --for narrows the intervals.\n".into(),
+    let back = match options.once && *shared > Bytes::ZERO {
+        true => {
+            "Its own memory is back on small pages, and its shared memory will be once it restarts."
+        }
+        false => "The service is back on small pages.",
+    };
+    text + &match outcome.verdict {
+        Verdict::Better if report.kept => format!(
+            "Huge pages are better, and they stay. To take them back: pagefit attach {pid} --undo{flag}\n"
+        ),
+        Verdict::Better => format!(
+            "Huge pages are better, but it forks to save, and they would then waste memory. {back} To have them safely, stay attached: pagefit attach {pid}{flag}\n"
+        ),
+        Verdict::Worse => format!("Huge pages are worse. {back}\n"),
+        Verdict::NotShown => {
+            format!("No difference was shown. {back} A longer --for narrows the intervals.\n")
+        }
     }
 }
 
@@ -219,9 +227,9 @@ pub fn trial(options: cli::Trial) -> Result<()> {
     let mut limits =
         super::settings(Goal::Tune, Start::Running, options.budgets, no_code, None).limits;
     limits.stall_limit = Some(options.stall_limit);
-    let mut switch = Switch::new(runtime, process.dir, limits)?;
+    let mut switch = Switch::new(runtime, process.dir, limits, !options.once)?;
     let undo = format!("pagefit attach {pid} --undo");
-    if switch.held().huge > Bytes::ZERO {
+    if switch.returnable() > Bytes::ZERO {
         return Err(failure(
             format!("process {pid} is tuned already"),
             format!("take that back first: {undo}"),
@@ -229,9 +237,9 @@ pub fn trial(options: cli::Trial) -> Result<()> {
     }
     let interrupts = Interrupts::block();
     let result = experiment(&options, &mut switch, &interrupts);
-    if !result.as_ref().is_ok_and(|report| report.verdict == Verdict::Better) {
+    if !result.as_ref().is_ok_and(|report| report.kept) {
         _ = switch.make_small();
-        if let left @ Bytes(1..) = switch.held().huge {
+        if let left @ Bytes(1..) = switch.returnable() {
             output::note(&format!(
                 "warning: {left} could not be put back on small pages\n  fix: later, run {undo}"
             ));

@@ -1,11 +1,11 @@
 //! Means with 95% confidence intervals.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
 pub const USUAL_CONFIDENCE: f64 = 0.95;
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Estimate {
     pub mean: f64,
     pub low: f64,

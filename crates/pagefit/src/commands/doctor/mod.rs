@@ -1,22 +1,18 @@
 //! `pagefit doctor`
 
+mod checks;
+pub mod process;
+
 use crate::cli;
 use crate::output::{self, VERSION};
 use anyhow::Result;
+use checks::{Check, check};
 use pagefit_linux::coalesce::{self, Coalescing, Switch};
 use pagefit_linux::idle::IdlePages;
 use pagefit_linux::root;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, remote};
 use serde::Serialize;
-
-#[derive(Serialize)]
-struct Check {
-    name: &'static str,
-    ok: bool,
-    detail: String,
-    fix: Option<String>,
-}
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -27,10 +23,6 @@ struct Report<'a> {
     outlook: &'static str,
     checks: Vec<Check>,
     capabilities: &'a Capabilities,
-}
-
-fn check(name: &'static str, ok: bool, good: &str, bad: &str, fix: &str) -> Check {
-    Check { name, ok, detail: if ok { good } else { bad }.into(), fix: (!ok).then(|| fix.into()) }
 }
 
 fn coalescing(c: &Capabilities) -> Check {
@@ -230,11 +222,7 @@ pub fn doctor(options: cli::Output) -> Result<()> {
     if options.json {
         return output::print(&output::json(&report)?);
     }
-    let mut text = String::new();
-    for Check { name, ok, detail, fix } in &report.checks {
-        text += &format!("{:<4}{name:<15}{detail}\n", if *ok { "ok" } else { "no" });
-        text.extend(fix.iter().map(|fix| format!("{:<19}fix: {fix}\n", "")));
-    }
+    let mut text = checks::list(&report.checks);
     text += if ready {
         "\npagefit run can tune programs here.\n"
     } else {

@@ -1,8 +1,8 @@
 //! What the pairs of periods show.
 
-use super::measure::Kind;
-use crate::statistics::Estimate;
-use serde::Serialize;
+use crate::metric::Kind;
+use crate::statistics::{Estimate, USUAL_CONFIDENCE};
+use serde::{Deserialize, Serialize};
 
 /// With fewer pairs an interval says little.
 pub const LEAST_PAIRS: usize = 4;
@@ -24,7 +24,7 @@ pub struct Pair {
     pub huge: Period,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Better,
@@ -32,18 +32,52 @@ pub enum Verdict {
     NotShown,
 }
 
-pub fn change(
-    pairs: &[Pair],
-    figure: fn(&Period) -> Option<f64>,
-    confidence: f64,
-) -> Option<Estimate> {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    pub measure: Kind,
+    /// From small pages to huge ones, in percent.
+    pub change: Option<Estimate>,
+    pub change_per_cpu_second: Option<Estimate>,
+}
+
+impl Outcome {
+    pub fn of(pairs: &[Pair], kind: Kind) -> Self {
+        Self {
+            verdict: judge(pairs, kind),
+            measure: kind,
+            change: change(pairs, |period| Some(period.value), USUAL_CONFIDENCE),
+            change_per_cpu_second: change(pairs, |period| period.per_cpu_second, USUAL_CONFIDENCE),
+        }
+    }
+
+    /// Those that are known, each with its name.
+    pub fn changes(&self) -> impl Iterator<Item = (&'static str, Estimate)> {
+        let all = [
+            (self.measure.describe(), self.change),
+            ("work for each CPU second", self.change_per_cpu_second),
+        ];
+        all.into_iter().filter_map(|(name, change)| Some((name, change?)))
+    }
+}
+
+impl std::fmt::Display for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let part = |(name, Estimate { mean, low, high })| {
+            format!("{name} {mean:+.1}% ({low:+.1} to {high:+.1})")
+        };
+        f.write_str(&Vec::from_iter(self.changes().map(part)).join(", "))
+    }
+}
+
+fn change(pairs: &[Pair], figure: fn(&Period) -> Option<f64>, confidence: f64) -> Option<Estimate> {
     let both = pairs.iter().filter_map(|pair| figure(&pair.small).zip(figure(&pair.huge)));
     let (small, huge): (Vec<_>, Vec<_>) = both.unzip();
     (small.len() >= LEAST_PAIRS).then(|| Estimate::change_with(confidence, &small, &huge))
 }
 
 /// The service's own measure decides. Under a fixed load that cannot move, and the CPU time then does.
-pub fn judge(pairs: &[Pair], kind: Kind) -> Verdict {
+fn judge(pairs: &[Pair], kind: Kind) -> Verdict {
     let verdict = |figure, is_better_high: bool| {
         let change = change(pairs, figure, CONFIDENCE)?;
         (change.excludes_zero() && change.mean.abs() >= NEGLIGIBLE).then_some(())?;

@@ -1,0 +1,178 @@
+//! `pagefit doctor PID`: what keeps a running process off huge pages.
+
+use super::checks::{self, Check, check};
+use crate::cli;
+use crate::commands::{attach, open};
+use crate::output::{self, VERSION};
+use anyhow::Result;
+use pagefit_engine::WORTH_WATCHING;
+use pagefit_linux::maps::Mapping;
+use pagefit_linux::{Capabilities, Pid, Process, cgroup, remote, root, thp};
+use pagefit_runtime::status;
+use pagefit_types::Bytes;
+use pagefit_types::memory::Advice;
+use pagefit_types::profile::file_name;
+use serde::Serialize;
+
+#[derive(Serialize)]
+struct Report {
+    version: u32,
+    pid: Pid,
+    /// Whether `attach` can tune all its memory as it is.
+    ready: bool,
+    checks: Vec<Check>,
+    /// The ways to get huge pages for shared memory that is misaligned.
+    ways: Vec<Way>,
+}
+
+#[derive(Serialize)]
+struct Way {
+    title: &'static str,
+    /// Shell commands, and comments for what has none.
+    steps: Vec<String>,
+    effect: String,
+}
+
+/// Shared memory that the kernel placed, and whose address and offset disagree.
+fn is_misaligned(mapping: &Mapping, huge: Bytes) -> bool {
+    mapping.range.size() >= WORTH_WATCHING
+        && mapping.segment().is_some_and(|segment| segment.barred(huge).is_some())
+}
+
+/// The system's service that it is, as a word of a command. A user's manager holds many services.
+fn unit(process: &Process) -> Option<String> {
+    cgroup::unit(&process.dir.cgroup())
+        .filter(|unit| unit.ends_with(".service") && !unit.starts_with("user@"))
+        .map(output::word)
+}
+
+fn restart(process: &Process) -> String {
+    unit(process)
+        .map_or("# restart the service".into(), |unit| format!("sudo systemctl restart {unit}"))
+}
+
+fn by_pagefit(process: &Process) -> Way {
+    let mut steps = Vec::new();
+    if !thp::aligns_shared_memory(root()) {
+        let line = format!("w /{} - - - - advise", thp::SHARED_SETTING);
+        steps.push(format!("echo '{line}' | sudo tee /etc/tmpfiles.d/pagefit.conf"));
+        steps.push("sudo systemd-tmpfiles --create /etc/tmpfiles.d/pagefit.conf".into());
+    }
+    steps.push(restart(process));
+    steps.push(format!(
+        "sudo pagefit attach {}",
+        unit(process).map_or("NEW_PID".into(), |unit| format!("--unit {unit}"))
+    ));
+    let effect = "The setting aligns new shared memory on the whole machine, and makes huge only what a program asks for. Nothing is reserved. \
+        The hot memory becomes huge over some minutes after each start, so let the daemon do it, and some stays small if memory is fragmented.";
+    Way { title: "With pagefit", steps, effect: effect.into() }
+}
+
+fn by_hugetlb(process: &Process, size: Bytes, huge: Bytes) -> Way {
+    // PostgreSQL rounds its request up to whole pages.
+    let pages = thp::reserved_hugetlb(root()) + size.0.div_ceil(huge.0) + 1;
+    let steps = vec![
+        format!("echo 'vm.nr_hugepages = {pages}' | sudo tee /etc/sysctl.d/60-hugepages.conf"),
+        "sudo sysctl -p /etc/sysctl.d/60-hugepages.conf".into(),
+        "sudo -u postgres psql -c 'alter system set huge_pages = on'".into(),
+        restart(process),
+    ];
+    let effect = format!(
+        "This gives all of the gain from the first query, and needs no pagefit. It reserves {size} that nothing else can use, and PostgreSQL \
+        will not start if the reserve is too small, as after shared_buffers is raised. On a machine that is for this database, it is the better way."
+    );
+    Way { title: "With PostgreSQL's own huge_pages = on", steps, effect }
+}
+
+fn checks(process: &Process, mappings: &[Mapping], capabilities: &Capabilities) -> Vec<Check> {
+    let total = |is_counted: &dyn Fn(&Mapping) -> bool, size: fn(&Mapping) -> Bytes| {
+        mappings.iter().filter(|mapping| is_counted(mapping)).map(size).sum::<Bytes>()
+    };
+    let (cause, fix) = capabilities.obstacle().unwrap_or_default();
+    let denial = attach::check_access(process, capabilities)
+        .err()
+        .map(|error| error.to_string())
+        .unwrap_or_default();
+    let (refusal, remedy) = denial.split_once("\n  fix: ").unwrap_or_default();
+    let (own, own_huge) =
+        (total(&Mapping::is_anonymous, |m| m.resident), total(&Mapping::is_anonymous, |m| m.huge));
+    let opted_out = match process.has_opted_out() {
+        true => own,
+        false => total(&|m| m.is_anonymous() && m.advice == Some(Advice::Small), |m| m.resident),
+    };
+    let mut all = vec![
+        check("huge pages", cause.is_empty(), "this machine has them", cause, fix),
+        check("access", denial.is_empty(), "you may change its pages", refusal, remedy),
+        check(
+            "own memory",
+            opted_out * 2 <= own || own < WORTH_WATCHING,
+            &format!("{own_huge} of {own} is on huge pages"),
+            &format!(
+                "{opted_out} of {own} is closed to huge pages, by the program or by an earlier pagefit that found it sparse"
+            ),
+            "look for its setting, such as Redis's disable-thp or systemd's MemoryTHP",
+        ),
+    ];
+    let huge = capabilities.thp.pages.huge;
+    let (shared, hugetlb) = (
+        total(&Mapping::is_shared_memory, |m| m.range.size()),
+        total(&|m| m.kernel_page >= huge, |m| m.range.size()),
+    );
+    if hugetlb > Bytes::ZERO {
+        all.push(check(
+            "HugeTLB",
+            true,
+            &format!("{hugetlb} is in reserved huge pages, and needs nothing"),
+            "",
+            "",
+        ));
+    }
+    if shared >= WORTH_WATCHING {
+        let in_files = total(&|m| is_misaligned(m, huge) && m.has_quota(), |m| m.range.size());
+        let misaligned = total(&|m| is_misaligned(m, huge), |m| m.range.size());
+        all.push(check(
+            "shared memory",
+            misaligned == Bytes::ZERO,
+            &format!("{shared} is aligned for huge pages"),
+            &format!("{misaligned} does not begin on a {huge} boundary, and a running program's memory cannot be moved"),
+            if in_files == misaligned { "sudo mount -o remount,huge=advise /dev/shm, and restart it" } else { "take one of the ways below" },
+        ));
+    }
+    all
+}
+
+pub fn diagnose(pid: Pid, options: cli::Output) -> Result<()> {
+    remote::prepare();
+    let (process, capabilities) = (open(pid)?, Capabilities::probe(root()));
+    let (mappings, huge) = (process.detailed_mappings()?, capabilities.thp.pages.huge);
+    let misaligned =
+        mappings.iter().filter(|mapping| is_misaligned(mapping, huge) && !mapping.has_quota());
+    let mut ways = Vec::new();
+    if let size @ Bytes(1..) = misaligned.map(|mapping| mapping.range.size()).sum() {
+        let is_postgres = process.dir.program().is_some_and(|path| file_name(&path) == "postgres");
+        ways.push(by_pagefit(&process));
+        ways.extend(is_postgres.then(|| by_hugetlb(&process, size, huge)));
+    }
+    let checks = checks(&process, &mappings, &capabilities);
+    let report =
+        Report { version: VERSION, pid, ready: checks.iter().all(|check| check.ok), checks, ways };
+    if options.json {
+        return output::print(&output::json(&report)?);
+    }
+    let mut text = checks::list(&report.checks);
+    for Way { title, steps, effect } in &report.ways {
+        text += &format!("\n{title}:\n  {}\n{effect}\n", steps.join("\n  "));
+    }
+    if let Some(tuner) = status::tuner_of(&status::tuners().0, pid) {
+        text += &format!(
+            "\npagefit {} is tuning it. Next: pagefit status\n",
+            output::text(&tuner.command)
+        );
+    } else if report.ready {
+        text += &format!(
+            "\nNothing is in the way. Next: {} --dry-run\n",
+            attach::command(pid, &capabilities)
+        );
+    }
+    output::print(&text)
+}

@@ -1,0 +1,149 @@
+//! Carries out a batch of changes, and measures how long the process waited for them.
+//!
+//! A change holds up a thread that touches its block, or that needs the mmap lock. Nearly every such
+//! wait is in a page fault, so no more changes can have held a process up than it took faults.
+
+use crate::executor::{Executor, Refusal};
+use crate::guard::mapping_at;
+use crate::target::Target;
+use crate::warming::LARGEST_WARMED;
+use pagefit_engine::{Change, Failure, Reply};
+use pagefit_linux::Capabilities;
+use pagefit_linux::process::own_cpu_time;
+use pagefit_linux::remote::RemoteError;
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
+use std::time::{Duration, Instant};
+
+/// A batch for a running service may last this long, however little the service waits.
+const LONGEST: Duration = Duration::from_millis(40);
+/// Under a larger stall limit, speed matters more than the wait, and no page is warmed.
+const WARMING: Duration = Duration::from_millis(20);
+/// The guards of a run are all checked before it begins. So that a program which frees memory just then
+/// loses little, a run is at most one part in this many of its memory, and this many blocks.
+const RUN: (u64, usize) = (256, 8);
+
+/// How many of the first changes are collapses of adjacent blocks, up to `most`. It is at least one.
+fn run_length(changes: &[Change], huge: Bytes, most: usize) -> usize {
+    let follows = |pair: &&[Change]| match **pair {
+        [
+            Change::Collapse { at, lift: None, .. },
+            Change::Collapse { at: next, lift: None, .. },
+        ] => next == at + huge,
+        _ => false,
+    };
+    1 + changes.windows(2).take_while(follows).take(most.saturating_sub(1)).count()
+}
+
+impl Target {
+    pub fn change(
+        &mut self,
+        changes: &[Change],
+        limit: Duration,
+        capabilities: &Capabilities,
+    ) -> Reply {
+        let is_recent = self.guard.has_recent_flags();
+        let needs_flags = |c: &Change| {
+            matches!(c, Change::Advise { .. } | Change::Collapse { lift: Some(_), .. })
+                || matches!(c, Change::Trim { .. } | Change::SplitPartial(_)) && !is_recent
+        };
+        let cpu = own_cpu_time();
+        let Ok(facts) = self.guard.gather(
+            &self.process,
+            &self.backend,
+            capabilities,
+            changes.iter().any(needs_flags),
+        ) else {
+            return Reply::Nothing;
+        };
+        // Without a journal, the time is that of a launched program, which has other work waiting.
+        let (huge, is_service) = (self.pages.huge, self.journals.is_some());
+        let faults =
+            || is_service.then(|| self.process.dir.stat()).flatten().map(|stat| stat.minor_faults);
+        let (dir, first_faults) = (&self.process.dir, faults());
+        let size = dir.anonymous().unwrap_or_default()
+            + if is_service { dir.shared() } else { Bytes::ZERO };
+        let longest_run = ((size / (huge * RUN.0)) as usize).clamp(1, RUN.1);
+        let may_warm = limit <= WARMING
+            && huge <= LARGEST_WARMED
+            && facts.headroom > huge * (longest_run as u64 + 1);
+        let (checks, began) = (own_cpu_time() - cpu, Instant::now());
+        let mut executor = Executor {
+            process: &self.process,
+            batch: self.backend.batch(&self.process),
+            guard: &mut self.guard,
+            facts,
+            scanned: &self.scanned,
+            journals: self.journals.as_ref(),
+            hints: self.hints.as_mut(),
+            pages: self.pages,
+            may_prefault: capabilities.prefault,
+            aside: Duration::ZERO,
+        };
+        let (mut outcomes, mut failure, mut is_short) = (Vec::new(), None, false);
+        let (mut busy, mut stall, mut is_private) = (Duration::ZERO, Duration::ZERO, true);
+        while failure.is_none() && !is_short && outcomes.len() < changes.len() {
+            let (done, rest) = (outcomes.len(), &changes[outcomes.len()..]);
+            // The time of the last change tells how long the next will take.
+            let fitting = limit.saturating_sub(stall).div_duration_f64(self.change_time) as usize;
+            let is_over = if is_service {
+                began.elapsed() > limit.max(LONGEST)
+            } else {
+                executor.aside > limit
+            };
+            if done > 0 && (fitting == 0 || is_over) {
+                break;
+            }
+            let run = &rest[..run_length(rest, huge, fitting.min(longest_run))];
+            // It may be slow, so it comes before the checks.
+            let takes_pages = matches!(run[0], Change::Collapse { .. } | Change::Prefault(_));
+            let cold = Instant::now();
+            if may_warm && takes_pages && self.warming.is_needed() {
+                executor.batch.warm(huge, run.len());
+            }
+            let warming = cold.elapsed();
+            executor.aside += warming;
+            let fail = |cause: String, is_transient| Some(Failure { cause, is_transient });
+            for outcome in executor.make_run(run) {
+                match outcome {
+                    Ok(size) => outcomes.push(Ok(size)),
+                    Err(Refusal::Skipped(reason)) => {
+                        is_short |=
+                            matches!(reason, SkipReason::Fragmented | SkipReason::MemoryLimit);
+                        outcomes.push(Err(reason))
+                    }
+                    // Hints get the same done, only later.
+                    Err(Refusal::Unreachable(RemoteError::NoHelper))
+                        if executor.hints.is_some() =>
+                    {
+                        outcomes.push(Err(SkipReason::Hinted))
+                    }
+                    Err(Refusal::Unreachable(error)) => {
+                        failure = fail(error.to_string(), error == RemoteError::NotNow)
+                    }
+                    Err(Refusal::Unjournalled(error)) => {
+                        failure = fail(format!("cannot write its journal: {error}"), false)
+                    }
+                }
+            }
+            let before =
+                std::mem::replace(&mut busy, began.elapsed().saturating_sub(executor.aside));
+            self.change_time = busy.saturating_sub(before) / (outcomes.len() - done).max(1) as u32;
+            if takes_pages {
+                self.warming.time(self.change_time.max(warming / run.len() as u32));
+            }
+            // Other processes wait for code and for shared memory too, and a paused thread for everything.
+            is_private &= mapping_at(&self.scanned, run[0].address()).is_none()
+                && !executor.batch.has_paused();
+            // The last change's fault may not have been counted yet.
+            let taken = first_faults
+                .filter(|_| is_private)
+                .zip(faults())
+                .map(|(first, now)| now.saturating_sub(first) + 1);
+            stall = busy
+                .mul_f64(taken.map_or(1.0, |taken| taken as f64 / outcomes.len() as f64).min(1.0));
+        }
+        let aside = executor.aside + busy.saturating_sub(stall);
+        Reply::Changed { outcomes, stall, aside, checks, failure }
+    }
+}

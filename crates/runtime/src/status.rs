@@ -1,0 +1,135 @@
+//! What each tuner says of its work, for `pagefit status`.
+//!
+//! A tuner keeps that in a memfd, which others open through /proc. So it needs no folder, is never out
+//! of date after a kill, and is open only to those who may look into the tuner.
+
+use pagefit_linux::process::{self, ProcDir};
+use pagefit_linux::{Pid, root, signals};
+use pagefit_trial::Outcome;
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+
+const NAME: &str = "pagefit-status";
+/// The daemon's is a fifth of this at most.
+const MOST_TEXT: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    Tuning,
+    Observing,
+    /// The daemon's guard is comparing the two sizes of pages.
+    Measuring,
+    GivingBack,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Tuned {
+    pub name: String,
+    /// Its processes that are large enough to be watched.
+    pub pids: Vec<Pid>,
+    pub state: State,
+    pub resident: Bytes,
+    pub huge: Bytes,
+    pub added: Bytes,
+    pub returned: Bytes,
+    /// Estimates of the CPU that pagefit's huge pages save, and that more of them would.
+    pub gain_cores: f64,
+    pub unmet_gain_cores: f64,
+    /// What the daemon's guard found.
+    pub measured: Option<Outcome>,
+    /// The memory that is still to be changed, and how long that should take.
+    pub queued: Bytes,
+    pub seconds_left: f64,
+    /// The reason that keeps most memory in small pages.
+    pub left_small: Option<LeftSmall>,
+    pub obstacle: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LeftSmall {
+    pub reason: SkipReason,
+    pub size: Bytes,
+}
+
+/// A busy service that the daemon does not tune.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LeftAlone {
+    pub name: String,
+    pub pids: Vec<Pid>,
+    pub reason: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Tuner {
+    /// `run`, `attach` or `daemon`.
+    pub command: String,
+    pub pid: Pid,
+    /// The reader fills this in, since a tuner could claim any.
+    pub uid: u32,
+    pub services: Vec<Tuned>,
+    pub left_alone: Vec<LeftAlone>,
+}
+
+/// Holds the last that was published.
+pub(crate) struct Publisher {
+    command: &'static str,
+    _file: Option<File>,
+}
+
+impl Publisher {
+    pub fn new(command: &'static str) -> Self {
+        // A limit on the size of files holds for a memfd too.
+        signals::set_ignored(libc::SIGXFSZ, true);
+        Self { command, _file: None }
+    }
+
+    /// Each is a new file, so that a reader never sees half of one.
+    pub fn publish(&mut self, services: Vec<Tuned>, left_alone: Vec<LeftAlone>) {
+        let tuner =
+            Tuner { command: self.command.into(), pid: Pid::this(), uid: 0, services, left_alone };
+        let write = || -> io::Result<File> {
+            let mut file = File::from(memfd_create(NAME, MemfdFlags::CLOEXEC)?);
+            file.write_all(&serde_json::to_vec(&tuner)?).map(|()| file)
+        };
+        self._file = write().ok();
+    }
+}
+
+fn read(process: &ProcDir) -> io::Result<Option<Tuner>> {
+    let parse =
+        |file: File| serde_json::from_reader::<_, Tuner>(BufReader::new(file.take(MOST_TEXT))).ok();
+    // The first look can come just as the file is replaced.
+    let found =
+        process.memfd(NAME)?.and_then(parse).or_else(|| process.memfd(NAME).ok()?.and_then(parse));
+    Ok(found.zip(process.users()).map(|(mut tuner, (_, uid))| {
+        // The pids of a tuner in a container mean other processes here.
+        if tuner.pid != process.pid {
+            tuner.services.iter_mut().for_each(|service| service.pids.clear());
+            tuner.left_alone.iter_mut().for_each(|service| service.pids.clear());
+        }
+        Tuner { pid: process.pid, uid, ..tuner }
+    }))
+}
+
+/// The tuners on this machine, and whether others may be closed to this user.
+pub fn tuners() -> (Vec<Tuner>, bool) {
+    let is_pagefit = |dir: &ProcDir| {
+        dir.stat().is_some_and(|stat| stat.name.starts_with("pagefit") && stat.state != 'Z')
+    };
+    let all = Vec::from_iter(process::everyone(root()).filter(is_pagefit).map(|dir| read(&dir)));
+    let any_closed = all.iter().any(|found| {
+        found.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    });
+    (all.into_iter().flatten().flatten().collect(), any_closed)
+}
+
+/// The command that tunes a process, if any.
+pub fn tuner_of(tuners: &[Tuner], pid: Pid) -> Option<&Tuner> {
+    let tunes = |service: &Tuned| service.state != State::Observing && service.pids.contains(&pid);
+    tuners.iter().find(|tuner| tuner.services.iter().any(tunes))
+}
