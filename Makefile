@@ -111,8 +111,9 @@ bench: build $(PROGRAMS) build/python/duckdb
 	python3 bench/curve.py --rounds $(ROUNDS)
 
 bench-services: build $(PROGRAMS)
-	@tools/install redis-server postgresql
+	@tools/install redis-server postgresql libh2-java default-jre-headless
 	python3 bench/services.py --rounds $(ROUNDS)
+	python3 bench/large.py --rounds $(ROUNDS)
 	python3 bench/trials.py
 	python3 bench/saving.py --rounds $(ROUNDS)
 

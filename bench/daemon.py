@@ -106,9 +106,6 @@ def one_round(home: Path, draw: random.Random, loading: int) -> tuple[dict[str, 
         for name, kind in kinds.items():
             (home / name).mkdir()
             stage(home / name)
-            lookups = home / name / "lookups.sql"
-            rows = str(SmallPostgres.SCALE * 100_000)
-            lookups.write_text(lookups.read_text().replace("4000000", rows))
             for variant in draw.sample(VARIANTS, 3):
                 server = servers[name, variant] = kind(home / name, variant)
                 stack.callback(server.stop)

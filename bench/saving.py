@@ -64,7 +64,7 @@ def peak_mib(folder: Path, variant: str) -> float:
         server.cli("config set dbfilename saved.rdb")
         if variant == "attach":
             attach = f"./pagefit attach {server.pid} --stall-limit 50ms"
-            server.spawn(f"env PAGEFIT_JOURNALS=journals {attach}")
+            server.spawn(f"env PAGEFIT_JOURNALS=journals {attach}", "")
             deadline = time.monotonic() + 120
             while server.huge_mib() < 700:
                 server.take_turn()

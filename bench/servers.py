@@ -1,4 +1,4 @@
-"""Private Redis, PostgreSQL and Python servers, each under its own load, a turn at a time."""
+"""Private Redis, PostgreSQL, JVM and Python servers, each under its own load, a turn at a time."""
 
 import bisect
 import os
@@ -48,11 +48,12 @@ class Server(ABC):
         self.user = NOBODY.replace("65534", "1") if variant == "daemon" else NOBODY
         self.children: list[subprocess.Popen[bytes]] = []
 
-    def spawn(self, command: str) -> subprocess.Popen[bytes]:
+    def spawn(self, command: str, user: str | None = None) -> subprocess.Popen[bytes]:
+        user = self.user if user is None else user
         with (self.folder / f"{self.variant}.log").open("a") as log:
             child = subprocess.Popen(
-                # A shell's background job ignores SIGQUIT, which `stop` needs.
-                f"exec env --default-signal {self.user}{command}",
+                # A shell's background job ignores SIGINT, which `stop` needs.
+                f"exec env --default-signal {user}{command}",
                 shell=True,
                 cwd=self.folder,
                 env=environment(self.folder),
@@ -82,10 +83,17 @@ class Server(ABC):
                 most = max(most, sum(map(int, sizes)) >> 10)
         return most
 
+    def resident_mib(self) -> int:
+        """The anonymous and shared memory of the process which has most."""
+        texts = (Path(f"/proc/{pid}/status").read_text() for pid in family(self.pid))
+        sizes = (re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", text) for text in texts)
+        return max(sum(map(int, own)) for own in sizes) >> 10
+
     def stop(self) -> None:
-        for child in reversed(self.children):
+        while self.children:
+            child = self.children.pop()
             child.send_signal(signal.SIGCONT)
-            child.send_signal(signal.SIGQUIT)
+            child.send_signal(signal.SIGINT)
             child.wait()
 
     @abstractmethod
@@ -100,7 +108,9 @@ class Server(ABC):
 
 
 class Redis(Server):
-    KEYS = 5_000_000
+    KEYS, VALUE = 5_000_000, 64
+    # Whether every variant loads the same file, so that their heaps are alike.
+    IS_RELOADED = True
 
     def __init__(self, folder: Path, variant: str) -> None:
         super().__init__(folder, variant)
@@ -108,19 +118,19 @@ class Redis(Server):
         self.results: list[Turn] = []
 
     def start(self, prefix: str = "") -> None:
-        is_first = not (self.folder / "dump.rdb").exists()
+        is_first, self.results = not (self.folder / "dump.rdb").exists(), []
         huge = VARIANTS["everywhere"] if self.variant == "everywhere" else ""
         options = f"--port 0 --unixsocket {self.variant}.socket --save '' --rdbcompression no"
         options += " --enable-protected-configs yes"
         self.spawn(f"{prefix} {huge} redis-server {options}")
         self.until(f"redis-cli {self.socket} ping 2>&1 | grep -q PONG")
         if is_first:
-            fill = "redis.call('set', string.format('key:%012d', i), string.rep('x', 64))"
-            self.cli(f'eval "for i = 0, {self.KEYS - 1} do {fill} end" 0')
+            fill = "redis.call('set', string.format('key:%012d', i), value)"
+            fill = f"for i = 0, {self.KEYS - 1} do {fill} end"
+            self.cli(f'eval "local value = string.rep([[x]], {self.VALUE}) {fill}" 0')
+        if is_first and self.IS_RELOADED:
             self.cli("save")
-            # Every variant loads the same file, so that their heaps are alike.
             self.stop()
-            self.children.clear()
             self.start(prefix)
 
     def cli(self, command: str) -> str:
@@ -128,7 +138,7 @@ class Redis(Server):
 
     def load(self, test: str, requests: int) -> Turn:
         """redis-benchmark exits with 1 at any error."""
-        options = f"-t {test} -n {requests} -r {self.KEYS} -d 64 -P 16 --csv"
+        options = f"-t {test} -n {requests} -r {self.KEYS} -d {self.VALUE} -P 16 --csv"
         line = self.shell(f"redis-benchmark {self.socket} {options}").splitlines()[-1]
         rate, *_, p99, worst = map(float, line.replace('"', "").split(",")[1:])
         return Turn(rate, p99, worst)
@@ -139,6 +149,53 @@ class Redis(Server):
 
     def turns(self) -> list[Turn]:
         return self.results
+
+    def keep_loaded(self) -> str:
+        """Returns the flags by which a trial can measure it."""
+        self.spawn(f"redis-benchmark {self.socket} -t get -r {self.KEYS} -P 16 -n 2000000000 --csv")
+        probe = f"redis-cli {self.socket} info stats | sed -n s/total_commands_processed://p"
+        return f"--total --probe '{probe}'"
+
+
+class H2(Server):
+    """A JVM database in memory, under pgbench. Each query reads 200 random rows."""
+
+    ROWS = 3_000_000
+
+    def __init__(self, folder: Path, variant: str) -> None:
+        super().__init__(folder, variant)
+        self.port = 15435 + (variant == "everywhere")
+        self.address = f"'host=127.0.0.1 port={self.port} user=sa password=sa dbname=mem:b'"
+        self.results: list[Turn] = []
+
+    def start(self) -> None:
+        java = "java -Xms1500m -Xmx1500m -Xmn64m -XX:+UseSerialGC -Dh2.bindAddress=127.0.0.1"
+        java += " -XX:+UseTransparentHugePages" * (self.variant == "everywhere")
+        server = f"org.h2.tools.Server -pg -pgPort {self.port} -ifNotExists"
+        self.spawn(f"{java} -cp /usr/share/java/h2.jar {server}")
+        self.until(f"grep -q running {self.variant}.log")
+        rows = f"select x, x * 3 from system_range(0, {self.ROWS})"
+        table = f"create table t(k bigint primary key, v bigint) as {rows}"
+        self.shell(f"psql -c 'set db_close_delay -1' -c '{table}' {self.address}")
+        key = f"mod(:first + r.x * 2654435761, {self.ROWS})"
+        query = f"select sum(t.v) from system_range(1, 200) r left join t on t.k = {key};"
+        (self.folder / "h2.sql").write_text(f"\\set first random(1, {self.ROWS})\n{query}\n")
+        self.shell(self.client(10_000))
+
+    def client(self, queries: int) -> str:
+        pgbench = max(Path("/usr/lib/postgresql").glob("*/bin/pgbench"))
+        rate = "sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'"
+        return f"{pgbench} -n -f h2.sql -t {queries} {self.address} | {rate}"
+
+    def take_turn(self) -> None:
+        rate = self.results[0].rate if self.results else 2000
+        self.results.append(Turn(float(self.shell(self.client(int(rate * TURN)))), 0, 0))
+
+    def turns(self) -> list[Turn]:
+        return self.results
+
+    def keep_loaded(self) -> str:
+        return f'--probe "{self.client(int(self.results[0].rate))}"'
 
 
 class Postgres(Server):
@@ -155,18 +212,24 @@ class Postgres(Server):
         programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
         data = self.folder / self.variant
         address = f"-h {data} -U bench postgres"
-        self.shell(f"rm -rf {data} {data}.times.*")
-        self.shell(f"{programs}/initdb --no-sync -U bench {data}")
+        is_first, self.spans = not data.exists(), []
+        self.shell(f"rm -f {data}.times.*")
+        if is_first:
+            self.shell(f"{programs}/initdb --no-sync -U bench {data}")
         preload = "env LD_PRELOAD=$PWD/shared.so" + " SHARED_HUGE=1" * (
             self.variant == "everywhere"
         )
         options = f"-F -B {16 * self.SCALE}MB -k {data} -h '' -c huge_pages=off -c autovacuum=off"
         self.spawn(f"{preload} {programs}/postgres -D {data} {options}")
         self.until(f"{programs}/pg_isready -q -h {data}")
-        self.shell(f"{programs}/pgbench -i -s {self.SCALE} --unlogged-tables -I dtGvp {address}")
+        if is_first:
+            self.shell(f"{programs}/pgbench -i -s {self.SCALE} --unlogged-tables -I dtGvp {address}")
+            self.shell(f"{programs}/psql -c 'create extension pg_prewarm' {address}")
+        lookups = self.folder / "lookups.sql"
+        lookups.write_text(re.sub(r"\d+00000", str(self.SCALE * 100_000), lookups.read_text()))
         warm = "select pg_prewarm(oid) from pg_class where relname ~ '^pgbench_accounts'"
         self.shell(
-            f'{programs}/psql -c "create extension pg_prewarm; checkpoint; {warm}" {address}'
+            f'{programs}/psql -c "checkpoint; {warm}" {address}'
         )
         load = f"-n {self.SCRIPT} -M prepared -c 4 -T 9999 -l --log-prefix {data}.times"
         self.spawn(f"{programs}/pgbench {load} {address}")

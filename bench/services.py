@@ -5,6 +5,7 @@ pagefit attaches to. pagefit runs all the time, so its clock counts the other se
 """
 
 import argparse
+import os
 import random
 import subprocess
 import sys
@@ -54,8 +55,9 @@ def trial(kind: type[Server], folder: Path, flags: str, draw: random.Random) -> 
             stack.callback(server.stop)
             server.start()
         tuned = servers["attach"]
-        attach = f"./pagefit attach {tuned.pid} --pause-threads {flags}"
-        tuner, began = tuned.spawn(f"env PAGEFIT_JOURNALS=journals {attach}"), time.monotonic()
+        # Root needs to pause no thread.
+        attach = f"./pagefit attach {tuned.pid} {flags}" + " --pause-threads" * bool(os.geteuid())
+        tuner, began = tuned.spawn(f"env PAGEFIT_JOURNALS=journals {attach}", ""), time.monotonic()
 
         def take_turns(names: list[str]) -> None:
             for name in draw.sample(names, len(names)):

@@ -1,27 +1,34 @@
-"""Sets what `pagefit trial` finds in one Redis beside the difference between two separate ones."""
+"""Sets what `pagefit trial` finds in one server beside the difference between two separate ones.
+
+It also counts its false verdicts on a service that has nothing to gain.
+"""
 
 import argparse
 import json
 import random
 import tempfile
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from report import header, row
 from run import stage
-from servers import Redis
+from servers import H2, Dictionary, Redis, Server
 from services import change, interval
 
-TURNS = 100
+TURNS, NULL_TRIALS = 100, 40
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--flags", default="", help="for pagefit trial")
-    flags, draw = parser.parse_args().flags, random.Random(1)
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name, ExitStack() as stack:
-        stage(Path(name))
-        servers = [Redis(Path(name), variant) for variant in ("default", "everywhere")]
+def trial(server: Server, flags: str) -> Any:
+    command = f"./pagefit trial {server.pid} --pause-threads --json {flags}"
+    return json.loads(server.shell(f"env PAGEFIT_JOURNALS=journals {command}"))
+
+
+def compare(kind: type[Redis | H2], folder: Path, flags: str) -> None:
+    draw = random.Random(1)
+    with ExitStack() as stack:
+        servers = [kind(folder, variant) for variant in ("default", "everywhere")]
         for server in servers:
             stack.callback(server.stop)
             server.start()
@@ -29,24 +36,43 @@ def main() -> None:
             for server in draw.sample(servers, 2):
                 server.take_turn()
         turns = [{server.variant: server.turns()[i] for server in servers} for i in range(TURNS)]
-
-        tried = servers[0]
-        load = tried.spawn(
-            f"redis-benchmark {tried.socket} -t get -r {tried.KEYS} -P 16 -n 2000000000 --csv"
-        )
-        stack.callback(load.kill)
-        probe = f"redis-cli {tried.socket} info stats | sed -n s/total_commands_processed://p"
-        trial = f"./pagefit trial {tried.pid} --pause-threads --json --total --probe '{probe}'"
-        found = json.loads(tried.shell(f"env PAGEFIT_JOURNALS=journals {trial} {flags}"))
-    header("Redis", "requests a second")
+        found = trial(servers[0], f"{servers[0].keep_loaded()} {flags}")
+    header(kind.__name__, "requests a second")
     row("two servers", interval([turns], change("everywhere", "rate")))
-    title = (
-        f"trial: {found['hot'] >> 20} MiB, {len(found['pairs'])} pairs, {found['seconds']:.0f} s"
-    )
-    row(
-        f"{title}, {found['verdict']}",
-        "{mean:.1f}% ({low:.1f} to {high:.1f})".format(**found["change"]),
-    )
+    sizes = f"{found['hot'] >> 20} MiB, {len(found['pairs'])} pairs, {found['seconds']:.0f} s"
+    figure = "{mean:.1f}% ({low:.1f} to {high:.1f})".format(**found["change"])
+    row(f"trial: {sizes}, {found['verdict']}", figure)
+
+
+def drifting(folder: Path) -> None:
+    verdicts: Counter[str] = Counter()
+    flags = "--for 12s --period 250ms --stall-limit 250ms --total --probe 'cat total'"
+    for _ in range(NULL_TRIALS):
+        server = Dictionary(folder, "drifting")
+        (folder / "total").unlink(missing_ok=True)
+        server.spawn("python3 drifting.py total")
+        try:
+            server.until("test -e total")
+            verdicts[trial(server, flags)["verdict"]] += 1
+        finally:
+            server.stop()
+    header("nothing to gain, under a load that drifts", "trials")
+    for cells in verdicts.items():
+        row(*cells)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--flags", default="", help="for pagefit trial")
+    parser.add_argument("--part", choices=["redis", "jvm", "drifting"])
+    options = parser.parse_args()
+    for part in [options.part] if options.part else ["redis", "jvm", "drifting"]:
+        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
+            stage(Path(name))
+            if part == "drifting":
+                drifting(Path(name))
+            else:
+                compare(H2 if part == "jvm" else Redis, Path(name), options.flags)
 
 
 if __name__ == "__main__":

@@ -139,6 +139,7 @@ impl Engine {
             Event::Limited { service, limits } => {
                 self.visit(service, now, actions, |service, _| {
                     (service.settings.limits, service.active) = (limits, now);
+                    service.standing.limited = now;
                     service.processes_mut().for_each(process::Process::forget_failures);
                     service.hurry(now);
                 })

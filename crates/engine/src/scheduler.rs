@@ -44,10 +44,12 @@ impl Service {
         }
     }
 
-    /// One that is still loading its data has yet to show what it does with it.
+    /// One that is still loading its data, or has new limits, has yet to show what it does with them.
     fn is_on_probation(&self, interval: Duration, now: Duration) -> bool {
         self.is_starting()
-            || now < self.polling.grown.0.max(self.standing.since) + interval * PROBATION
+            || now
+                < self.polling.grown.0.max(self.standing.since).max(self.standing.limited)
+                    + interval * PROBATION
     }
 
     /// Whether to give it up, by its own figures. Waste comes back, so one that had any since `lately` stays.
@@ -59,6 +61,8 @@ impl Service {
         } else if status.held.huge == Bytes::ZERO
             && status.unmet_gain < LEAST_GAIN
             && self.standing.wasteful < Some(lately)
+// What a fork has split wastes memory until it is collapsed again.
+&& !self.processes().flat_map(|process| &process.space.blocks).any(|block| block.was_copied)
         {
             Some(if status.obstacle.is_some() {
                 Departure::Obstructed

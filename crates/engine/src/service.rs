@@ -333,13 +333,15 @@ impl Service {
     /// Leaves only what the report and the journal need.
     pub fn stop(&mut self, why: Departure) {
         let goal = self.settings.goal;
+        // A service that goes on may have forked since the last scan.
+        let stays = self.changes_memory() && self.settings.start != Start::Launched;
         if self.stopping.replace(why).is_some() {
             return;
         }
         for process in self.processes_mut() {
             process.code.inspect_all();
             let tasks = [
-                (Task::Scan, goal == Goal::Apply),
+                (Task::Scan, stays),
                 (Task::Sample, goal == Goal::Record),
                 (Task::InspectCode, true),
                 (Task::SaveJournal, process.scanned_size.is_some() && process.inherited.is_empty()),

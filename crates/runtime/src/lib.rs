@@ -54,6 +54,8 @@ struct Shared {
     start: Instant,
     sites: Sites,
     demand: hints::Demand,
+    /// Those that pagefit and what it starts may use.
+    cores: LazyCell<usize>,
 }
 
 pub struct Runtime {
@@ -67,8 +69,6 @@ pub struct Runtime {
     /// With when the status is next due.
     publisher: Option<(Publisher, Duration)>,
     next_id: u32,
-    /// Those that pagefit and what it starts may use.
-    cores: LazyCell<usize>,
 }
 
 /// What the engine learnt of a command's one service.
@@ -95,6 +95,9 @@ impl Runtime {
                 start: Instant::now(),
                 sites,
                 demand,
+                cores: LazyCell::new(|| {
+                    std::thread::available_parallelism().map_or(1, usize::from)
+                }),
             },
             services: BTreeMap::new(),
             queue: VecDeque::new(),
@@ -102,7 +105,6 @@ impl Runtime {
             trace: None,
             publisher: None,
             next_id: 0,
-            cores: LazyCell::new(|| std::thread::available_parallelism().map_or(1, usize::from)),
         }
     }
 
@@ -217,7 +219,8 @@ impl Runtime {
             Some(Action::Poll { service, extras }) => {
                 let polled = self.services.get_mut(&service).map(|s| s.poll(extras, &self.shared));
                 let (usage, segments) = polled.unwrap_or_default();
-                let is_crowded = process::runnable(root()).is_none_or(|tasks| tasks > *self.cores);
+                let is_crowded =
+                    process::runnable(root()).is_none_or(|tasks| tasks > *self.shared.cores);
                 self.send(Event::Polled { service, cpu: cpu(), is_crowded, usage, segments });
             }
             Some(Action::Request { service, pid, request }) => {

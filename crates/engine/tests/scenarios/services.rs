@@ -191,3 +191,67 @@ fn a_trial_leaves_alone_what_it_could_not_take_back() {
     host.run(secs(30));
     assert_eq!((host.tries, host.regions[waste].huge()), (0, 64));
 }
+
+#[test]
+fn work_that_holds_no_thread_up_counts_only_where_it_takes_a_busy_core() {
+    let huge = |is_crowded| {
+        let mut host = Host::new(1);
+        (host.is_crowded, host.collapse_time, host.warming_time) = (is_crowded, ms(1), ms(12));
+        let table = host.map(1, 2048, FULL, 0.5);
+        host.process(1).age = secs(3600);
+        host.add(0, Settings { hold_back: None, ..attach() });
+        host.run(secs(60));
+        host.regions[table].huge()
+    };
+    // A fiftieth of a minute, at 1 ms for each block, and then with a quarter of the 12 ms too.
+    assert!(
+        (1100..1210).contains(&huge(false)) && (270..350).contains(&huge(true)),
+        "{} {}",
+        huge(false),
+        huge(true)
+    );
+}
+
+#[test]
+fn the_status_foresees_how_long_the_rest_will_take() {
+    let mut host = Host::new(1);
+    let table = host.map(1, 512, FULL, 0.9);
+    host.process(1).age = secs(3600);
+    host.add(0, Settings { hold_back: None, ..attach() });
+    host.run(secs(10));
+    let status = host.status(0);
+    assert!(
+        status.queued > Bytes::mib(512) && status.gain > 0.0 && status.unmet_gain > status.gain
+    );
+    host.run(status.time_left.mul_f64(0.9));
+    assert!(host.regions[table].huge() < 512);
+    host.run(status.time_left.mul_f64(0.2));
+    assert_eq!((host.regions[table].huge(), host.status(0).queued), (512, Bytes::ZERO));
+}
+
+#[test]
+fn a_process_is_known_to_fork_once_writes_have_split_more_than_its_budget() {
+    for (split, forks) in [(4, false), (32, true)] {
+        let mut host = Host::new(1);
+        let table = host.map(1, 256, FULL, 0.5);
+        host.add(0, attach());
+        host.run(secs(60));
+        host.regions[table].blocks[..split].iter_mut().for_each(|block| block.huge = false);
+        host.run(secs(60));
+        assert_eq!((host.regions[table].huge(), host.finish(0).processes[0].forks), (256, forks));
+    }
+}
+
+#[test]
+fn a_terabyte_under_256_busy_threads_has_its_hot_part_tuned_first() {
+    let mut host = Host::new(1);
+    (host.is_logging, host.collapse_time) = (false, std::time::Duration::from_micros(50));
+    let table = host.map(1, 1 << 19, FULL, 0.0);
+    host.regions[table].heat = vec![(1 << 18..(1 << 18) + 16384, 0.4)];
+    (host.process(1).age, host.process(1).load) = (secs(3600), 256.0);
+    host.add(0, attach());
+    host.run(secs(60));
+    let (hot, all) =
+        (host.regions[table].huge_in(1 << 18..(1 << 18) + 16384), host.regions[table].huge());
+    assert!(hot == 16384 && all <= hot + 4096, "{hot} {all}");
+}

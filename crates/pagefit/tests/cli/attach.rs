@@ -581,3 +581,141 @@ fn top_puts_the_process_that_would_gain_first_and_shows_names_as_text() {
     assert_eq!(column("blind", "name"), column("json", "name"));
     assert!(stage.ok("cat table").0.contains("yes         hot\\u{1b}[2J\n"));
 }
+
+#[test]
+fn a_server_that_forks_to_save_is_left_on_small_pages_unless_a_flag_asks() {
+    let stage = Stage::tunable(&["service"]);
+    for (flag, stays) in [("", 0), ("--keep", 64)] {
+        let server = Running::server(&stage, "service writer");
+        let tuner = server.attach(&stage, &format!("--json {flag}"));
+        for huge in [&[64][..], &[0, 64]] {
+            server.await_huge(huge);
+            signals::send(server.pid(), libc::SIGUSR1, None);
+        }
+        server.await_huge(&[64]);
+        let summary: Value = serde_json::from_str(&tuner.end()).unwrap();
+        let forks = summary["processes"].as_array().unwrap().iter().any(|own| own["forks"] == true);
+        assert_eq!((forks, server.huge()), (true, vec![stays * MIB]));
+        server.end();
+    }
+}
+
+/// What `pagefit status` says of a tuner's one service.
+fn status(stage: &Stage, tuner: &Running) -> Value {
+    let all = stage.json("pagefit status --json")["tuners"].take();
+    let own = all.as_array().unwrap().iter().find(|own| own["pid"] == tuner.pid().0);
+    own.map_or(Value::Null, |own| own["services"][0].clone())
+}
+
+#[test]
+fn the_status_gives_what_is_done_and_how_long_the_rest_will_take() {
+    let stage = Stage::tunable(&["service"]);
+    let server = Running::server(&stage, "service private");
+    let slow =
+        format!("pagefit attach --pause-threads {} --stall-limit 0.2ms 2>/dev/null", server.pid());
+    let tuner = Running::start(&stage, &slow);
+    eventually(
+        || status(&stage, &tuner)["seconds_left"].as_f64() > Some(3.0),
+        || "no time is given".into(),
+    );
+    tuner.end();
+    let tuner = server.attach(&stage, "");
+    eventually(|| status(&stage, &tuner)["huge"] == 64 * MIB, || "it is not huge".into());
+    let (found, said) = (status(&stage, &tuner), stage.ok("pagefit status").0);
+    assert_eq!(
+        (&found["pids"][0], &found["left_small"]["reason"]),
+        (&server.pid().0.into(), &"cold".into())
+    );
+    assert!(
+        said.contains(&format!("service ({}): settled\n    64 MiB of 128 MiB", server.pid())),
+        "{said}"
+    );
+    assert!(
+        stage
+            .ok(&format!("pagefit doctor {}", server.pid()))
+            .0
+            .contains("pagefit attach is tuning it")
+    );
+    let pid = tuner.pid();
+    drop(tuner);
+    assert!(!stage.ok("pagefit status").0.contains(&format!("({pid})")));
+    server.end();
+}
+
+#[test]
+fn the_status_and_top_name_the_run_that_tunes_a_program() {
+    let stage = Stage::tunable(&["service"]);
+    stage.require_namespaces();
+    let script = r#"
+        name=$(printf "hot\033[2J"); cp service "$name"
+        pagefit run -- "./$name" private >ready &
+        until pagefit status | grep -q "hot.u{1b}"; do sleep 0.1; done
+        pagefit status; pagefit top --for 200ms"#;
+    let said = stage.ok(&format!("unshare -rpf --mount-proc bash -ec '{script}'")).0;
+    assert!(
+        said.starts_with("pagefit run (") && said.contains("tuned: run  hot\\u{1b}[2J\n"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_unit_or_a_cgroup_is_tuned_and_put_back_and_no_other() {
+    let stage = Stage::paced(&["service"]);
+    stage.require_namespaces();
+    let script = r#"
+        for name in db db.service.service; do
+            service private >ready & until [ -s ready ]; do sleep 0.1; done; rm ready
+            echo 0::/system.slice/$name.service/inner >$name
+            mount --no-canonicalize --bind $name /proc/$!/cgroup; all="$all $!"
+        done
+        huge() { for pid in $all; do grep AnonHuge /proc/$pid/smaps_rollup | tr -dc 0-9; echo; done; }
+        for target in "--unit db" "--cgroup /sys/fs/cgroup/system.slice/db.service/"; do
+            pagefit attach --pause-threads $target --stall-limit 50ms >&2 &
+            until [ $(huge | head -1) = 65536 ]; do sleep 0.1; done
+            kill $!; wait $!; huge
+            pagefit attach --pause-threads $target --undo >&2; huge
+        done
+        ! pagefit attach --unit d"#;
+    let (sizes, said) = stage.ok(&format!("unshare -rpf --mount-proc bash -ec '{script}'"));
+    assert_eq!(sizes, "65536\n0\n0\n0\n".repeat(2));
+    assert!(
+        said.contains("attach --unit db --undo") && said.contains("no process runs in unit d\n"),
+        "{said}"
+    );
+}
+
+#[test]
+fn the_doctor_gives_postgresql_its_steps_and_its_own_way_beside_them() {
+    let stage = Stage::tunable(&["service"]);
+    stage.ok("cp service postgres");
+    for (command, ways) in [
+        ("postgres shared misaligned", 2),
+        ("service shared misaligned", 1),
+        ("postgres shared", 0),
+    ] {
+        let server = Running::server(&stage, command);
+        let report = stage.json(&format!("pagefit doctor --json {}", server.pid()));
+        assert_eq!(report["ways"].as_array().unwrap().len(), ways, "{report}");
+        let reserved = pagefit_linux::thp::reserved_hugetlb(Path::new("/"));
+        assert_eq!(
+            report.to_string().contains(&format!("vm.nr_hugepages = {}'", reserved + 33)),
+            ways == 2
+        );
+        server.end();
+    }
+    assert!(stage.fails("pagefit doctor 99999999", 1).contains("no running program"));
+}
+
+#[test]
+fn each_of_200_forked_workers_is_tuned() {
+    require(is_full(), "it takes 3 GiB, and is for make test-full");
+    let stage = Stage::paced(&["service"]);
+    let server = Running::server(&stage, "service pool");
+    let tuner = server.attach(&stage, "");
+    let tuned = || server.huge().iter().filter(|&&size| size >= 14 * MIB).count();
+    for least in [50, 200] {
+        eventually(|| tuned() >= least, || format!("only {} are tuned", tuned()));
+    }
+    eprintln!("{}", tuner.end());
+    server.end();
+}

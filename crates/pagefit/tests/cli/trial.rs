@@ -23,7 +23,7 @@ fn serve(stage: &Stage) -> String {
 }
 
 /// Runs `command` beside the service. Returns its output, its messages, and the MiB that are then huge.
-fn beside(stage: &Stage, percent: u32, command: &str) -> (String, String, u64) {
+fn beside(stage: &Stage, percent: impl std::fmt::Display, command: &str) -> (String, String, u64) {
     let done = stage.output(&format!(
         "rm -f in out; mkfifo in out; counted {percent} <in >out & p=$!; exec 3>in; read <out
         {command}; grep AnonHuge /proc/$p/smaps_rollup >huge; exec 3>&-; wait $p"
@@ -81,4 +81,16 @@ fn a_signal_puts_the_service_back_as_it_was() {
     );
     let (status, messages, huge) = beside(&Stage::paced(&["counted"]), 200, &script);
     assert_eq!((&status[..], huge), ("129\n", 0), "{messages}");
+}
+
+#[test]
+fn shared_memory_is_compared_before_and_after_only_if_that_is_asked_for() {
+    let stage = Stage::paced(&["counted"]);
+    let trial = format!("{} {DONE}", TRIAL.replace("8s", "6s"));
+    let (result, messages, _) = beside(&stage, "400 shared", &format!("{trial}; {trial} --once"));
+    assert!(messages.contains("fix: give --once"), "{messages}");
+    assert!(
+        result.contains("weaker evidence") && result.contains("are better"),
+        "{result}{messages}"
+    );
 }

@@ -4,6 +4,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import time
 import unittest
 
@@ -196,6 +197,77 @@ class Tuning(DaemonTest):
         undo = [PAGEFIT, "attach", str(service.pid), "--undo"]
         self.check("env", "PAGEFIT_JOURNALS=journals", *undo)
         self.assertEqual(huge(service), 0)
+
+
+class Rules(DaemonTest):
+    def status(self):
+        (tuner,) = json.loads(self.check(PAGEFIT, "status", "--json"))["tuners"] or [{}]
+        return tuner
+
+    def test_they_match_a_name_arguments_and_a_user_and_the_status_explains_the_rest(self):
+        (self.folder / "linked").symlink_to("service")
+        first, second = (self.serve("linked", "private", name) for name in ("first", "second"))
+        rules = rule("linked", args="private sec", user="root", stall_limit="100ms") + rule("none")
+        daemon = self.daemon(rules, others='"ignore"', stall_limit='"0.001ms"')
+        words = [PAGEFIT, "daemon", "--check", "--config", "config"]
+        done = subprocess.run(words, cwd=self.folder, capture_output=True, text=True, check=True)
+        self.assertIn(f"line 8 selects linked ({second.pid})\n", done.stdout)
+        self.assertIn("line 13 selects no running process", done.stderr)
+        self.eventually(lambda: (huge(first), huge(second)), (0, 64))
+        alone = {own["pids"][0]: own["reason"] for own in self.status()["left_alone"]}
+        self.assertIn("no rule or annotation selects it", alone[first.pid])
+
+        self.reload(daemon, rule("linked"))
+        self.eventually(lambda: (huge(first), huge(second)), (64, 64))
+        self.reload(daemon, rule("linked", args="first", mode="ignore") + rule("linked"))
+        self.eventually(lambda: (huge(first), huge(second)), (0, 64))
+        self.eventually(lambda: "line 7 ignores it" in self.check(PAGEFIT, "status"))
+
+    def guarded(self, percent, counter="done_total"):
+        source = ROOT / "crates/pagefit/tests/programs/counted.c"
+        self.check("cc", "-O2", "-pthread", "-o", "counted", source)
+        service = self.spawn("./counted", percent, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        service.stdout.readline()
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.spawn(sys.executable, "-m", "http.server", "-b", "127.0.0.1", "8000", **quiet)
+        probe = ["bash", "-c", "until echo >/dev/tcp/127.0.0.1/8000; do sleep 0.1; done"]
+        self.check(*probe)
+        url = "http://127.0.0.1:8000/metrics"
+        self.daemon(rule("counted", metric=url, counter=counter, period="200ms"), interval='"200ms"')
+        return service
+
+    def test_a_guard_keeps_a_gain_and_exports_it_apart_from_the_estimate(self):
+        service = self.guarded("300")
+        self.logs("its guard measured work in each second +")
+        self.eventually(lambda: huge(service), 32)
+        series = r'measured_change_ratio.*measure="work",bound="mean"\} (.*)'
+        self.eventually(lambda: bool(re.search(series, get(f"{ADDRESS}/metrics"))))
+        self.assertAlmostEqual(float(re.findall(series, get(f"{ADDRESS}/metrics"))[0]), 2, delta=1)
+        self.eventually(lambda: self.status()["services"][0]["measured"] is not None)
+
+    def test_a_guard_reverts_a_loss(self):
+        service = self.guarded("30", "wait")
+        self.logs("left, since huge pages made its metric worse: mean latency +")
+        self.stays(lambda: huge(service), 0, 2)
+        self.assertEqual(self.metric("reverted"), 1)
+        self.assertIn("made its metric worse", self.check(PAGEFIT, "status"))
+
+    def test_a_guard_whose_metric_is_missing_changes_nothing(self):
+        service = self.guarded("300", "missing")
+        self.stays(lambda: huge(service), 0, 2)
+        self.logs("left, since its guard gave no verdict")
+
+    def test_a_service_that_forks_to_save_is_not_left_huge(self):
+        saver, other = self.serve("saver", "writer"), self.serve("other")
+        daemon = self.daemon()
+        self.eventually(lambda: (huge(saver), huge(other)), (64, 64))
+        self.eventually(lambda: self.metric("huge_bytes"), 128 * MIB)
+        saver.send_signal(signal.SIGUSR1)
+        self.eventually(lambda: self.metric("service_huge_bytes", "saver"), 0)
+        saver.send_signal(signal.SIGUSR1)
+        self.eventually(lambda: huge(saver), 64)
+        self.end(daemon)
+        self.assertEqual((huge(saver), huge(other)), (0, 64), self.log.read_text())
 
 
 class Settings(DaemonTest):

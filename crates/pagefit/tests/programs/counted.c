@@ -5,16 +5,21 @@
 
 #define SIZE (32 * MIB)
 
-/* counted PERCENT: it reports that much of its usual work while its memory is on huge pages. */
+/* counted PERCENT [shared]: it reports that much of its usual work while its memory is on huge pages. */
 int main(int argc, char **argv)
 {
 	struct pollfd input = { .fd = 0, .events = POLLIN };
 	char *p = scattered(SIZE);
 	double done = 0, waited = 0, last = seconds();
 
+	if (argv[2]) {
+		expect(mmap(p, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == p);
+		memset(p, 1, SIZE);
+	}
 	prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
 	for (int round = 0; !poll(&input, 1, 0); round++) {
-		double pace = huge(p, SIZE) > SIZE / 2 ? atof(argv[1]) / 100 : 1, took;
+		size_t large = smaps(p, SIZE, argv[2] ? "ShmemPmdMapped:" : "AnonHugePages:");
+		double pace = large > SIZE / 2 ? atof(argv[1]) / 100 : 1, took;
 		FILE *file = fopen("next", "w");
 
 		read_randomly(p, SIZE, 200000);

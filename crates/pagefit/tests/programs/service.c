@@ -309,6 +309,48 @@ static void saver(char **unused)
 	follow_ring(p, SIZE);
 }
 
+/* Saves at each SIGUSR1, until the next, and writes to every block meanwhile. */
+static void writer(char **unused)
+{
+	char *p = linked(reserve(SIZE), SIZE);
+
+	ready();
+	for (; !ending; follow_ring(p, SIZE)) {
+		if (forking) {
+			pid_t child = start(rest, p);
+
+			for (size_t at = 0; at < SIZE; at += BLOCK)
+				p[at + 64]++;
+			while (forking && !ending)
+				usleep(10000);
+			finish(child);
+		}
+	}
+}
+
+#define POOL 200
+
+/* Each worker takes a turn at its own memory now and then. */
+static void work_in_turns(char *unused)
+{
+	char *p = linked(reserve(SIZE / 4), SIZE / 4);
+
+	for (; !ending; usleep(200000))
+		follow_ring(p, SIZE / 4);
+}
+
+static void pool(char **unused)
+{
+	pid_t workers[POOL];
+
+	for (int i = 0; i < POOL; i++)
+		workers[i] = start(work_in_turns, NULL);
+	ready();
+	rest(NULL);
+	for (int i = 0; i < POOL; i++)
+		finish(workers[i]);
+}
+
 static sem_t asked, answered;
 
 static void *ask(void *unused)
@@ -407,6 +449,7 @@ int main(int argc, char **argv)
 		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
 		{ "switching", switching }, { "becoming", becoming }, { "reader", reader },
 		{ "dropping", dropping }, { "busier", busier }, { "large", large },
+		{ "writer", writer }, { "pool", pool },
 		{ NULL },
 	};
 

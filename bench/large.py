@@ -1,0 +1,118 @@
+"""`pagefit attach`, as root and with default settings, on servers that hold over 8 GiB of hot memory.
+
+Only one such server fits, so each round compares it with itself before and after.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, geometric_mean
+
+from daemon import mib
+from report import header, margin, row
+from run import stage
+from servers import PostgresLookups, Redis, Server, Turn, cpu_seconds
+
+# The turns before and after tuning, and the seconds that tuning may take.
+MEASURED, DEADLINE = 30, 180
+# Tuning is over once so much has been huge for so many seconds.
+MOST, SETTLED = 0.9, 15
+
+
+class LargeRedis(Redis):
+    KEYS, VALUE, IS_RELOADED = 21_000_000, 256, False
+
+
+class LargePostgres(PostgresLookups):
+    SCALE = 550
+
+
+@dataclass
+class Round:
+    before: list[Turn]
+    meanwhile: list[Turn]
+    after: list[Turn]
+    # Until nine tenths of its memory were huge, and the share that was in the end.
+    seconds: float
+    share: float
+    # The tuner's share of a core once settled, and its peak.
+    cpu: float
+    peak_mib: float
+
+
+def one_round(server: Server, flags: str) -> Round:
+    def take(count: int) -> None:
+        for _ in range(count):
+            server.take_turn()
+
+    attach = ["./pagefit", "attach", str(server.pid), *flags.split()]
+    env = {"PAGEFIT_JOURNALS": "journals"}
+    take(MEASURED)
+    size, base, began, seconds = server.resident_mib(), huge_mib(), time.monotonic(), float("inf")
+    with subprocess.Popen(attach, cwd=server.folder, env=env, stdout=sys.stderr) as tuner:
+        proc, tuning = Path(f"/proc/{tuner.pid}"), 0
+        while (elapsed := time.monotonic() - began) < min(DEADLINE, seconds + SETTLED):
+            take(1)
+            tuning += elapsed < seconds
+            if huge_mib() - base >= MOST * size:
+                seconds = min(seconds, time.monotonic() - began)
+        share, cpu, settled = (huge_mib() - base) / size, cpu_seconds(proc), time.monotonic()
+        take(MEASURED)
+        cpu, peak = (cpu_seconds(proc) - cpu) / (time.monotonic() - settled), mib(proc, "VmHWM")
+        tuner.send_signal(signal.SIGINT)
+    turns = server.turns()
+    before, meanwhile = turns[:MEASURED], turns[MEASURED : MEASURED + tuning]
+    return Round(before, meanwhile, turns[-MEASURED:], seconds, share, cpu, peak)
+
+
+def huge_mib() -> int:
+    """Of the whole machine, since reading the server's own would hold it up."""
+    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+    return sum(int(w[1]) for w in lines if w[0] in ("AnonHugePages:", "ShmemHugePages:")) >> 10
+
+
+def change(rounds: list[Round], phase: str, field: str) -> str:
+    def figure(turns: list[Turn]) -> float:
+        return float(geometric_mean(getattr(turn, field) for turn in turns))
+
+    changes = [100 * (figure(getattr(r, phase)) / figure(r.before) - 1) for r in rounds]
+    return f"{fmean(changes):+.1f}%" + (f" ± {margin(changes):.1f}" if len(rounds) > 1 else "")
+
+
+def main() -> None:
+    kinds: dict[str, type[Server]] = {"redis": LargeRedis, "postgres": LargePostgres}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--server", choices=kinds)
+    parser.add_argument("--flags", default="", help="for pagefit attach")
+    options = parser.parse_args()
+    if os.geteuid():
+        sys.exit("bench/large.py needs root, so that no thread is paused")
+    for name in [options.server] if options.server else kinds:
+        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder, ExitStack() as stack:
+            stage(Path(folder))
+            server, rounds = kinds[name](Path(folder), "attach"), []
+            stack.callback(server.stop)
+            for _ in range(options.rounds):
+                server.stop()
+                server.start()
+                rounds.append(one_round(server, options.flags))
+            header(f"{name}, {server.resident_mib()} MiB", "")
+        row("seconds until nine tenths are huge", ", ".join(f"{r.seconds:.0f}" for r in rounds))
+        row("huge in the end", ", ".join(f"{r.share:.0%}" for r in rounds))
+        for phase in ("meanwhile", "after"):
+            for title, field in (("requests a second", "rate"), ("p99", "p99")):
+                row(f"{title}, {phase}", change(rounds, phase, field))
+        row("pagefit's share of a core once settled", ", ".join(f"{r.cpu:.2%}" for r in rounds))
+        row("pagefit's peak", f"{max(r.peak_mib for r in rounds):.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()
