@@ -3,7 +3,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 
 PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) \
-	$(addprefix packaging/,build static deb/build deb/postinst)
+	$(addprefix packaging/,build static deb/build deb/postinst rpm/build)
 PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/image
 VENV := build/venv
 ROUNDS ?= 5

@@ -12,7 +12,6 @@ from .cache import ROOT, LabError, run
 
 BIN = ROOT / "build/kubernetes/bin"
 MISSING = "it needs micromamba, and then: make build/kubernetes"
-MANIFEST = ROOT / "packaging/kubernetes.yaml"
 PORT, ADMIN = 16443, "token-of-the-test"
 # How a guest reaches the host's loopback.
 FROM_GUEST = "10.0.2.2"
@@ -75,7 +74,7 @@ class Cluster:
 
 @contextmanager
 def cluster(folder: Path) -> Iterator[Cluster]:
-    """With pagefit's manifest applied."""
+    """With pagefit's Kustomize base applied."""
     request = "openssl req -x509 -newkey rsa:2048 -nodes"
     script = f"""{request} -subj /CN=ca -keyout ca.key -out ca.crt
         {request} -subj /CN=server -keyout key -out server.crt -CA ca.crt -CAkey ca.key \\
@@ -89,6 +88,6 @@ def cluster(folder: Path) -> Iterator[Cluster]:
         own.start(stack, "etcd", f"{urls} --listen-peer-urls=http://127.0.0.1:12380")
         own.write_config("admin", "127.0.0.1")
         own.start_server(stack)
-        own.kubectl("apply", "--validate=strict", "--warnings-as-errors", "-f", MANIFEST)
+        own.kubectl("apply", "--validate=strict", "--warnings-as-errors", "-k", ROOT / "packaging")
         own.kubectl("create", "serviceaccount", "default")
         yield own

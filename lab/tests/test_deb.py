@@ -103,6 +103,20 @@ class Packages(GuestTest):
         machine = Machine(kernel="debian-6.1", packages=SYSTEMD, systemd=True, timeout=900)
         print(self.succeeded(boot(machine, ["package-tests", old.name, new.name], [old, new])))
 
+    def test_the_rpm_observes_at_first_and_keeps_the_settings_when_it_is_installed_again(self):
+        run(ROOT / "packaging/rpm/build", ARM64.cpu, self.folder)
+        root, package = self.folder / "root", self.folder / f"pagefit-{VERSION}-1.aarch64.rpm"
+        # The scratch root has no shell for the scripts.
+        rpm = ["unshare", "--map-root-user", "rpm", f"--root={root}", "--noscripts", "--nodeps"]
+        settings = root / "etc/pagefit/daemon.toml"
+        run(*rpm, "--install", "--ignorearch", package)
+        self.assertEqual(tomllib.loads(settings.read_text()), {"observe_only": True})
+        settings.write_text("services = 3\n")
+        run(*rpm, "--upgrade", "--ignorearch", "--replacepkgs", package)
+        self.assertEqual(settings.read_text(), "services = 3\n")
+        run(*rpm, "--erase", "pagefit")
+        self.assertFalse((root / "usr/bin/pagefit").exists())
+
     def test_the_binaries_are_static_and_the_image_holds_them(self):
         install("skopeo")
         run(ROOT / "packaging/build", self.folder)

@@ -26,7 +26,7 @@ pub struct Limits {
     /// Prefaulting may add this much, however little the budget comes to.
     pub least_for_prefault: Bytes,
     pub huge_budget: Option<Budget>,
-    /// The time that changes may take in each quarter of a second. None for as fast as can be.
+    /// The time that it may wait for changes in each quarter of a second. None for as fast as can be.
     pub stall_limit: Option<Duration>,
     /// Huge pages that have had no miss for this long are split.
     pub cold_after: Option<Duration>,

@@ -259,7 +259,7 @@ pub struct Attach {
     pub budgets: Budgets,
     #[command(flatten)]
     pub code: Code,
-    /// The most time that changes may take in each quarter of a second
+    /// The most time that it may wait for changes in each quarter of a second
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     /// Start from a plan saved by `pagefit plan -o`
@@ -320,7 +320,7 @@ pub struct Trial {
     pub period: Duration,
     #[command(flatten)]
     pub budgets: Budgets,
-    /// The most time that a switch may take in each quarter of a second
+    /// The most time that it may wait for a switch in each quarter of a second
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "50ms")]
     pub stall_limit: Duration,
     #[command(flatten)]
@@ -534,7 +534,7 @@ pub struct Apply {
     /// On the pagefit kernel, leave the sizes to the BPF policy that is pinned in this folder
     #[arg(long, value_name = "FOLDER")]
     pub bpf: Option<PathBuf>,
-    /// The most time that changes may take in each quarter of a second
+    /// The most time that it may wait for changes in each quarter of a second
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     #[command(flatten)]
