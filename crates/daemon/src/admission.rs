@@ -59,9 +59,13 @@ impl Daemon {
         treatment(&self.config, self.pods.as_ref(), who)
     }
 
-    /// Returns whether any of its processes is left.
+    /// Drops the processes that have ended, or changed their user, cgroup, program or rule. Returns
+    /// whether any is left.
     pub(crate) fn drop_strangers(&mut self, id: ServiceId) -> bool {
-        let is_alive = self.runtime.service(id).is_some_and(|service| service.drop_strangers());
+        let is_alive =
+            self.runtime.service(id).zip(self.services.get(&id)).is_some_and(|(service, own)| {
+                service.retain(|dir| self.config.is_of(&own.identity, dir))
+            });
         if !is_alive {
             self.runtime.send(Event::Woken(id));
         }
@@ -100,7 +104,7 @@ impl Daemon {
         }
     }
 
-    /// Finds each service's rule among new ones. Its processes that now have another rule leave it.
+    /// Finds each service's rule among new ones, by its eldest process.
     pub(crate) fn match_again(&mut self) {
         for (&id, Service { identity, .. }) in &mut self.services {
             let Some(service) = self.runtime.service(id) else { continue };
@@ -109,7 +113,6 @@ impl Daemon {
                 .min_by_key(|dir| dir.stat().map_or(Duration::MAX, |stat| stat.started));
             identity.rule =
                 eldest.and_then(|dir| self.config.identify(dir)).and_then(|who| who.rule);
-            service.retain(|dir| self.config.is_of(identity, dir));
         }
         self.survey.forget();
     }
@@ -126,6 +129,10 @@ impl Daemon {
         } else if let Some(BackOff { until, why, .. }) = self.backed_off.get(who) {
             let minutes = until.saturating_sub(self.runtime.now()).as_secs().div_ceil(60);
             Some(format!("it is tried again within {minutes} min; {why}"))
+        } else if self.services.values().any(|s| {
+            s.identity.rule == who.rule && s.guard.as_ref().is_some_and(|g| g.result.is_none())
+        }) {
+            Some("it waits while its rule's guard measures another service".into())
         } else {
             let full = format!(
                 "the daemon has its {} services; raise services in its settings",

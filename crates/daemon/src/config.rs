@@ -172,7 +172,7 @@ impl Config {
 
     /// Whether a process is of this service, under the same rule.
     pub(crate) fn is_of(&self, who: &Identity, process: &ProcDir) -> bool {
-        who.is_of(process) && self.identify(process).is_some_and(|own| own.rule == who.rule)
+        who.is_of(process) && self.first_rule(who, &(who, process)) == who.rule
     }
 
     pub(crate) fn rule(&self, who: &Identity) -> Option<&Rule> {
@@ -191,12 +191,12 @@ impl Config {
                 any_closed |= dir.anonymous().is_ok_and(|size| size > Bytes::ZERO);
                 continue;
             };
-            let selected =
-                Selected { pid: dir.pid, name: full_name(&stat.name, &who.program).into() };
-            who.rule
-                .into_iter()
-                .zip([selected])
-                .for_each(|(rule, own)| all[rule].processes.push(own));
+            if let Some(rule) = who.rule {
+                all[rule].processes.push(Selected {
+                    pid: dir.pid,
+                    name: full_name(&stat.name, &who.program).into(),
+                });
+            }
         }
         (all, any_closed)
     }

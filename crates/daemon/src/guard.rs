@@ -12,15 +12,20 @@ use std::time::{Duration, Instant};
 
 /// The pairs of periods that are compared.
 const PAIRS: usize = 8;
-/// A switch is over once nothing has changed for this many intervals.
+/// A switch is over once no more than this share has changed or waited, in each of so many intervals.
+const STRAY: f64 = 0.02;
 const SETTLED: u32 = 4;
+/// The first huge page may take this many.
+const FIRST: u32 = 60;
 /// It is over at once when this share of the hot memory is huge again.
 const RESTORED: f64 = 0.95;
 
 /// How the service stands. It comes at each interval.
 #[derive(Default)]
 pub struct Look {
+    /// The huge pages that can be split, and the memory that waits for a change.
     pub huge: Bytes,
+    pub queued: Bytes,
     pub pids: Vec<Pid>,
 }
 
@@ -54,14 +59,8 @@ impl Subject for Service {
         let mut calm = 0;
         loop {
             let look = self.looks.recv().or(Err(Failure::Left))?;
-            // The first huge pages wait for samples.
-            let is_calm =
-                look.huge <= self.last.huge.scale(1.02) && look.huge >= self.last.huge.scale(0.98);
-            calm = if is_calm && (self.hot.is_some() || look.huge > Bytes::ZERO) {
-                calm + 1
-            } else {
-                0
-            };
+            let moved = Bytes(look.huge.0.abs_diff(self.last.huge.0)) + look.queued;
+            calm = if moved <= look.huge.scale(STRAY) { calm + 1 } else { 0 };
             self.last = look;
             let share = self.hot.map(|hot| self.last.huge.share_of(hot));
             match share {
@@ -70,7 +69,8 @@ impl Subject for Service {
                 {
                     return Ok(share);
                 }
-                None if calm >= SETTLED => {
+                None if calm >= FIRST => return Err(pagefit_trial::Error::Stuck.into()),
+                None if calm >= SETTLED && self.last.huge > Bytes::ZERO => {
                     self.hot = Some(self.last.huge);
                     return Ok(1.0);
                 }

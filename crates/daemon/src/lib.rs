@@ -239,7 +239,8 @@ impl Daemon {
                 .flat_map(|service| service.members())
                 .map(|dir| dir.pid)
                 .collect();
-            match guard.advance(Look { pids, huge: self.runtime.status(id).held.huge }) {
+            let status = self.runtime.status(id);
+            match guard.advance(Look { pids, huge: status.returnable, queued: status.queued }) {
                 Some(Ok(outcome)) => {
                     info!("{label}: its guard measured {outcome}");
                     self.reverted += u32::from(outcome.verdict == pagefit_trial::Verdict::Worse);

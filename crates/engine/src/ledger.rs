@@ -64,7 +64,9 @@ impl Service {
     pub(crate) fn limit(&self, ledger: &Ledger) -> Memory {
         match self.grant {
             _ if self.standing.leaving.is_some() => Memory::NONE,
-            _ if self.settings.limits.is_pressed => Memory { added: Bytes::ZERO, ..ledger.held },
+            _ if self.settings.limits.is_pressed || !self.settings.limits.is_selected => {
+                Memory { added: Bytes::ZERO, ..ledger.held }
+            }
             Some(grant) => ledger.cap.min(grant),
             None => ledger.cap,
         }

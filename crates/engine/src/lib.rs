@@ -138,9 +138,11 @@ impl Engine {
             }
             Event::Limited { service, limits } => {
                 self.visit(service, now, actions, |service, _| {
+                    if limits.huge_budget != service.settings.limits.huge_budget {
+                        service.standing.limited = now;
+                        service.processes_mut().for_each(process::Process::forget_failures);
+                    }
                     (service.settings.limits, service.active) = (limits, now);
-                    service.standing.limited = now;
-                    service.processes_mut().for_each(process::Process::forget_failures);
                     service.hurry(now);
                 })
             }

@@ -37,6 +37,8 @@ pub struct Status {
     /// In huge pages, whoever made them.
     pub huge: Bytes,
     pub held: Memory,
+    /// The part of its huge pages that pagefit could split again.
+    pub returnable: Bytes,
     /// All the waste that it has given back.
     pub returned: Bytes,
     /// The CPU seconds in a second that pagefit's huge pages save, and that more of them would.

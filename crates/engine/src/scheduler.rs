@@ -36,6 +36,7 @@ impl Service {
             // Sizes are read more often than page tables, which may still show what was freed.
             huge: self.processes().map(|p| p.space.totals.huge).sum::<Bytes>().min(ledger.resident),
             held: ledger.held - self.reserved,
+            returnable: ledger.returnable,
             returned: self.report.returned,
             gain: standing.gain,
             unmet_gain: standing.unmet_gain,
@@ -44,7 +45,7 @@ impl Service {
         }
     }
 
-    /// One that is still loading its data, or has new limits, has yet to show what it does with them.
+    /// One that is still loading its data, or has a new budget, has yet to show what it does with that.
     fn is_on_probation(&self, interval: Duration, now: Duration) -> bool {
         self.is_starting()
             || now
@@ -55,14 +56,16 @@ impl Service {
     /// Whether to give it up, by its own figures. Waste comes back, so one that had any since `lately` stays.
     fn verdict(&self, lately: Duration) -> Option<Departure> {
         let status = self.status();
+        // What a fork has split wastes memory until it is collapsed again.
+        let has_copies =
+            || self.processes().flat_map(|p| &p.space.blocks).any(|block| block.was_copied);
         let largest = self.processes().max_by_key(|process| process.space.totals.ours);
         if largest.is_some_and(|process| process.trial.shows_no_help()) {
             Some(Departure::NoBetter)
         } else if status.held.huge == Bytes::ZERO
             && status.unmet_gain < LEAST_GAIN
             && self.standing.wasteful < Some(lately)
-// What a fork has split wastes memory until it is collapsed again.
-&& !self.processes().flat_map(|process| &process.space.blocks).any(|block| block.was_copied)
+            && !has_copies()
         {
             Some(if status.obstacle.is_some() {
                 Departure::Obstructed

@@ -10,7 +10,7 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Standing {
     pub since: Duration,
-    /// When its limits last changed.
+    /// When its huge budget last changed.
     pub limited: Duration,
     /// The claims of its last plan, with like ones joined, and what it held besides.
     pub claims: Vec<Claim>,

@@ -52,10 +52,11 @@ pub fn aligns_shared_memory(root: &Path) -> bool {
     !matches!(crate::chosen(&text), None | Some("never" | "deny"))
 }
 
-/// How many HugeTLB pages of the default size the administrator has set aside.
-pub fn reserved_hugetlb(root: &Path) -> u64 {
-    let text = fs::read_to_string(root.join("proc/sys/vm/nr_hugepages")).unwrap_or_default();
-    text.trim().parse().unwrap_or(0)
+/// How many HugeTLB pages of the default size are set aside, and that size. None without HugeTLB.
+pub fn hugetlb_pool(root: &Path) -> Option<(u64, Bytes)> {
+    let text = fs::read_to_string(root.join("proc/meminfo")).ok()?;
+    let size = crate::number(&text, "Hugepagesize").filter(|&size| size > 0)?;
+    Some((crate::number(&text, "HugePages_Total")?, Bytes::kib(size)))
 }
 
 impl Thp {

@@ -7,7 +7,7 @@ use crate::executor::{Executor, Refusal};
 use crate::guard::mapping_at;
 use crate::target::Target;
 use crate::warming::LARGEST_WARMED;
-use pagefit_engine::{Change, Failure, Reply};
+use pagefit_engine::{Change, Failure, Outcome, Reply};
 use pagefit_linux::Capabilities;
 use pagefit_linux::process::own_cpu_time;
 use pagefit_linux::remote::RemoteError;
@@ -81,19 +81,20 @@ impl Target {
             aside: Duration::ZERO,
         };
         let (mut outcomes, mut failure, mut is_short) = (Vec::new(), None, false);
-        let (mut busy, mut stall, mut is_private) = (Duration::ZERO, Duration::ZERO, true);
+        let ([mut busy, mut stall, mut last], mut is_private) = ([Duration::ZERO; 3], true);
         while failure.is_none() && !is_short && outcomes.len() < changes.len() {
             let (done, rest) = (outcomes.len(), &changes[outcomes.len()..]);
-            // The time of the last change tells how long the next will take.
-            let fitting = limit.saturating_sub(stall).div_duration_f64(self.change_time) as usize;
+            let left = limit.saturating_sub(stall);
             let is_over = if is_service {
                 began.elapsed() > limit.max(LONGEST)
             } else {
                 executor.aside > limit
             };
-            if done > 0 && (fitting == 0 || is_over) {
+            // The time of the last change tells how long the next will take.
+            if done > 0 && (last > left || is_over) {
                 break;
             }
+            let fitting = left.div_duration_f64(self.collapse_time) as usize;
             let run = &rest[..run_length(rest, huge, fitting.min(longest_run))];
             // It may be slow, so it comes before the checks.
             let takes_pages = matches!(run[0], Change::Collapse { .. } | Change::Prefault(_));
@@ -128,20 +129,23 @@ impl Target {
             }
             let before =
                 std::mem::replace(&mut busy, began.elapsed().saturating_sub(executor.aside));
-            self.change_time = busy.saturating_sub(before) / (outcomes.len() - done).max(1) as u32;
-            if takes_pages {
-                self.warming.time(self.change_time.max(warming / run.len() as u32));
+            let made = |all: &[Outcome]| all.iter().flatten().count().max(1);
+            last = busy.saturating_sub(before) / made(&outcomes[done..]) as u32;
+            if takes_pages && outcomes[done..].iter().any(Result::is_ok) {
+                self.collapse_time = last;
+                self.warming.time(last.max(warming / run.len() as u32));
             }
             // Other processes wait for code and for shared memory too, and a paused thread for everything.
-            is_private &= mapping_at(&self.scanned, run[0].address()).is_none()
-                && !executor.batch.has_paused();
+            is_private &=
+                run.iter().all(|change| mapping_at(&self.scanned, change.address()).is_none())
+                    && !executor.batch.has_paused();
             // The last change's fault may not have been counted yet.
             let taken = first_faults
                 .filter(|_| is_private)
                 .zip(faults())
                 .map(|(first, now)| now.saturating_sub(first) + 1);
             stall = busy
-                .mul_f64(taken.map_or(1.0, |taken| taken as f64 / outcomes.len() as f64).min(1.0));
+                .mul_f64(taken.map_or(1.0, |taken| taken as f64 / made(&outcomes) as f64).min(1.0));
         }
         let aside = executor.aside + busy.saturating_sub(stall);
         Reply::Changed { outcomes, stall, aside, checks, failure }

@@ -200,14 +200,8 @@ impl Executor<'_> {
             } else {
                 self.collapse(block)
             };
-            // The call ended at the first block for which there was no huge page.
-            let is_last = matches!(
-                (&whole, &outcome),
-                (
-                    Ok(Err(SkipReason::Fragmented | SkipReason::MemoryLimit)),
-                    Err(Refusal::Skipped(SkipReason::Fragmented | SkipReason::MemoryLimit))
-                ) | (_, Err(Refusal::Unreachable(_) | Refusal::Unjournalled(_)))
-            );
+            let is_last =
+                matches!(outcome, Err(Refusal::Unreachable(_) | Refusal::Unjournalled(_)));
             outcomes.push(outcome);
             if is_last {
                 break;

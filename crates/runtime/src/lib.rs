@@ -30,7 +30,7 @@ pub use service::{Journaling, MAX_MEMBERS, Service, Tree};
 use pagefit_engine::{Action, Engine, Event, Goal, Report, ServiceId, Settings, Status};
 use pagefit_import::symbols::Sites;
 use pagefit_linux::launch::Wake;
-use pagefit_linux::process::{self, own_cpu_time};
+use pagefit_linux::process::{self, ProcDir, own_cpu_time};
 use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, Consent, Pid, remote, root};
 use pagefit_sample::sampler::Source;
@@ -196,9 +196,19 @@ impl Runtime {
         id
     }
 
+    /// The engine takes any split of a whole block for a fork's, and only a parent can have forked.
+    fn take_report(&mut self, id: ServiceId) -> Option<Report> {
+        let mut report = self.engine.take_report(id)?;
+        for process in report.processes.iter_mut().filter(|process| process.forks) {
+            process.forks =
+                ProcDir::open(root(), Pid(process.pid)).is_ok_and(|dir| dir.has_had_children());
+        }
+        Some(report)
+    }
+
     /// Closes a service that the engine has released.
     pub fn remove(&mut self, id: ServiceId) -> Option<(Service, Report)> {
-        self.services.remove(&id).zip(self.engine.take_report(id))
+        self.services.remove(&id).zip(self.take_report(id))
     }
 
     pub fn take_notices(&mut self) -> Vec<Action> {
@@ -312,7 +322,7 @@ impl Runtime {
     pub fn finish(mut self, id: ServiceId) -> Findings {
         self.stop();
         let (report, service) =
-            (self.engine.take_report(id).unwrap_or_default(), self.services.remove(&id));
+            (self.take_report(id).unwrap_or_default(), self.services.remove(&id));
         let is_launched =
             service.as_ref().is_some_and(|service| matches!(service.tree, Tree::Launched(_)));
         let (error, elapsed) = (service.and_then(Service::close), self.now());

@@ -117,16 +117,9 @@ impl Service {
             .collect()
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&ProcDir) -> bool) {
+    /// Returns whether any process is left.
+    pub fn retain(&mut self, keep: impl Fn(&ProcDir) -> bool) -> bool {
         self.members.retain(|_, member| keep(&member.dir));
-    }
-
-    /// Drops the processes that have ended, or changed their user, cgroup or program. Returns whether
-    /// any are left.
-    pub fn drop_strangers(&mut self) -> bool {
-        if let Tree::Admitted(belongs) = &self.tree {
-            self.members.retain(|_, member| belongs(&member.dir));
-        }
         !self.members.is_empty()
     }
 

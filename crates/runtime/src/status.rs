@@ -12,6 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
 
 const NAME: &str = "pagefit-status";
 /// The daemon's is a fifth of this at most.
@@ -100,19 +101,24 @@ impl Publisher {
     }
 }
 
+/// Anyone can pose as a tuner, so it is believed only about processes that it could tune.
 fn read(process: &ProcDir) -> io::Result<Option<Tuner>> {
-    let parse =
-        |file: File| serde_json::from_reader::<_, Tuner>(BufReader::new(file.take(MOST_TEXT))).ok();
+    let parse = |file: File| {
+        let uid = file.metadata().ok()?.uid();
+        Some(Tuner { uid, ..serde_json::from_reader(BufReader::new(file.take(MOST_TEXT))).ok()? })
+    };
     // The first look can come just as the file is replaced.
     let found =
         process.memfd(NAME)?.and_then(parse).or_else(|| process.memfd(NAME).ok()?.and_then(parse));
-    Ok(found.zip(process.users()).map(|(mut tuner, (_, uid))| {
+    Ok(found.map(|mut tuner| {
+        let owner = |pid: Pid| Some(ProcDir::open(root(), pid).ok()?.users()?.0);
         // The pids of a tuner in a container mean other processes here.
-        if tuner.pid != process.pid {
-            tuner.services.iter_mut().for_each(|service| service.pids.clear());
-            tuner.left_alone.iter_mut().for_each(|service| service.pids.clear());
-        }
-        Tuner { pid: process.pid, uid, ..tuner }
+        let could_tune = |pid: &Pid| {
+            tuner.pid == process.pid && (tuner.uid == 0 || owner(*pid) == Some(tuner.uid))
+        };
+        tuner.services.iter_mut().for_each(|service| service.pids.retain(could_tune));
+        tuner.left_alone.iter_mut().for_each(|service| service.pids.retain(could_tune));
+        Tuner { pid: process.pid, ..tuner }
     }))
 }
 

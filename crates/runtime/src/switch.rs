@@ -117,7 +117,7 @@ impl Switch {
         result
     }
 
-    /// The part of that which is not shared memory.
+    /// pagefit's huge pages in private memory, which it can split again.
     pub fn returnable(&self) -> Bytes {
         let entries = self
             .processes()
@@ -147,7 +147,7 @@ impl Switch {
     }
 
     pub fn make_small(&mut self) -> Result<(), RemoteError> {
-        let limit = self.limits.stall_limit.unwrap_or(Duration::MAX);
+        let limit = self.limits.stall_limit.unwrap_or(SETTLED);
         let mut undo = Undo::new(self.runtime.capabilities(), limit);
         for mut process in self.processes().into_iter().flat_map(Process::open) {
             let Some(journal) = self.journal(&process.dir) else { continue };
@@ -157,7 +157,10 @@ impl Switch {
                     .or_else(|error| if process.dir.has_ended() { Ok(()) } else { Err(error) })?;
             }
         }
-        self.forks |= undo.undone.forked > Bytes::ZERO;
+        let (shared, is_parent) = (undo.undone.forked + undo.undone.copied, || {
+            self.processes().iter().any(ProcDir::has_had_children)
+        });
+        self.forks |= shared > self.limits.budget.of(self.hot()) && is_parent();
         Ok(())
     }
 

@@ -33,8 +33,8 @@ pub struct Target {
     pub guard: Guard,
     pub alarms: Alarms,
     pub warming: Warming,
-    /// How long the last change took.
-    pub change_time: Duration,
+    /// How long the last collapse took.
+    pub collapse_time: Duration,
     pub hints: Option<Hints>,
     /// Its own, and the one that takes the changes to shared memory.
     pub journals: Option<(Rc<Journal>, Rc<Journal>)>,
@@ -80,7 +80,7 @@ impl Target {
             guard: Guard::new(capabilities, is_trusted),
             alarms: Alarms::default(),
             warming: Warming::default(),
-            change_time: Duration::MAX,
+            collapse_time: Duration::MAX,
             hints: capabilities.hints.then(|| Hints::open(&process, pages)).flatten(),
             journals: None,
             scanned: Vec::new(),

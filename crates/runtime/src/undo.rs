@@ -33,6 +33,9 @@ pub struct Undone {
     pub forked: Bytes,
     pub pinned: Bytes,
     pub shared: Bytes,
+    /// The part of `gone` that is still whole, as after a write to a page that a fork shared.
+    #[serde(skip)]
+    pub copied: Bytes,
 }
 
 fn gave(advice: Advice, mapping: &Mapping, entries: &[Entry]) -> bool {
@@ -151,6 +154,10 @@ impl<'a> Undo<'a> {
             }
         })?;
         self.undone.gone += size(all - blocks.len());
+        let is_whole = |at: &&Address| {
+            process.fill(**at, pages).is_ok_and(|fill| fill.own + fill.borrowed == pages.huge)
+        };
+        self.undone.copied += size(remains.iter().filter(is_whole).count());
 
         let asked =
             |m: &&Mapping| m.advice == Some(Advice::Large) && !gave(Advice::Large, m, entries);

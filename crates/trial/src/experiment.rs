@@ -106,11 +106,14 @@ impl<S: Subject> Experiment<S> {
     }
 
     /// Each pair is in random order, so a load that drifts is not taken for a gain. It goes on until
-    /// `end`, and beyond that for as long as it has fewer than `least` pairs and gets more.
+    /// `end`, and beyond that until it has `least` pairs, or as many have failed.
     pub fn randomised(&mut self, end: Instant, least: usize) -> Result<Vec<Pair>, S::Error> {
-        let (mut pairs, mut is_getting_them) = (Vec::new(), true);
-        while Instant::now() < end || pairs.len() < least && is_getting_them {
-            is_getting_them = self.pair()?.map(|pair| pairs.push(pair)).is_some();
+        let (mut pairs, mut failures) = (Vec::new(), 0);
+        while Instant::now() < end || pairs.len() < least && failures < least {
+            match self.pair()? {
+                Some(pair) => pairs.push(pair),
+                None => failures += 1,
+            }
         }
         if pairs.len() < LEAST_PAIRS { Err(Error::Stuck.into()) } else { Ok(pairs) }
     }

@@ -132,7 +132,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
             "h" => 3600.0,
             _ => return None,
         };
-        Duration::try_from_secs_f64(number * seconds).ok().filter(|d| !d.is_zero())
+        // Thirty years are as good as for ever, and can still be added to a clock.
+        Duration::try_from_secs_f64(number * seconds)
+            .ok()
+            .filter(|d| !d.is_zero())
+            .map(|d| d.min(Duration::from_secs(1 << 30)))
     };
     parse().ok_or_else(|| UnitError::new(text, "a duration above zero, such as 500ms, 30s or 5m"))
 }

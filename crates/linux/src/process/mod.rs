@@ -12,7 +12,8 @@ pub use tree::{all_pids, descendants, everyone, newest_pid, runnable};
 
 use crate::maps::{self, Mapping};
 use pagefit_types::Address;
-use rustix::fs::{Dir, FlockOperation, Mode, OFlags, flock, openat};
+use rustix::fs::{AtFlags, Dir, FlockOperation, MemfdFlags, Mode, OFlags, StatxFlags};
+use rustix::fs::{flock, memfd_create, openat, statx};
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -61,6 +62,8 @@ pub struct Stat {
     pub cpu_time: Duration,
     pub user_time: Duration,
     pub minor_faults: u64,
+    /// Whether it has waited for a child that ran.
+    pub has_reaped: bool,
     pub threads: u64,
     /// When it began, from the machine's start.
     pub started: Duration,
@@ -87,6 +90,7 @@ impl Stat {
             cpu_time: time(number(11)?.saturating_add(number(12)?)),
             user_time: time(number(11)?),
             minor_faults: number(7)?,
+            has_reaped: number(8)? > 0,
             threads: number(17).unwrap_or(1),
             started: time(number(19).unwrap_or(0)),
             stack: number(25).unwrap_or(0),
@@ -251,16 +255,25 @@ impl ProcDir {
     }
 
     /// Opens the memfd of this name that it holds, if any. That fails for those who may not look into it.
+    /// The process chooses its files, so nothing here waits for a file's server or for a lease.
     pub fn memfd(&self, name: &str) -> io::Result<Option<File>> {
+        let device = |file: &File| {
+            let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+            statx(file, "", flags, StatxFlags::empty())
+                .ok()
+                .map(|s| (s.stx_dev_major, s.stx_dev_minor))
+        };
+        let memfds = device(&memfd_create("", MemfdFlags::CLOEXEC)?.into());
         let wanted = format!("/memfd:{name} (deleted)");
         let open = |entry: rustix::fs::DirEntry| {
-            let path = format!("fd/{}", entry.file_name().to_str().ok()?);
-            // The process could put another file there, so the name is that of what was opened.
-            let found = self.file(&path, OFlags::PATH).ok()?;
+            let found = self
+                .file(&format!("fd/{}", entry.file_name().to_str().ok()?), OFlags::PATH)
+                .ok()?;
             let own = format!("/proc/self/fd/{}", found.as_raw_fd());
-            let is_it = std::fs::read_link(&own).ok()? == Path::new(&wanted)
-                && found.metadata().ok()?.is_file();
-            is_it.then(|| File::open(own).ok())?
+            (device(&found) == memfds && std::fs::read_link(&own).ok()? == Path::new(&wanted))
+                .then_some(())?;
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            Some(rustix::fs::open(own, flags, Mode::empty()).ok()?.into())
         };
         Ok(Dir::new(self.file("fd", OFlags::DIRECTORY)?)?.map_while(Result::ok).find_map(open))
     }
@@ -276,8 +289,7 @@ impl ProcDir {
     pub fn instance(&self) -> Option<String> {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         let namespace =
-            rustix::fs::statat(&self.dir, self.live("ns/pid"), rustix::fs::AtFlags::empty())
-                .ok()?;
+            rustix::fs::statat(&self.dir, self.live("ns/pid"), AtFlags::empty()).ok()?;
         Some(format!("{}/{}/{}", boot.trim(), namespace.st_ino, self.stat()?.started.as_millis()))
     }
 }

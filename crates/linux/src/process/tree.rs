@@ -12,6 +12,11 @@ impl ProcDir {
         std::iter::successors(first, move |(_, child)| parent(child)).take(64)
     }
 
+    pub fn has_had_children(&self) -> bool {
+        self.stat().is_some_and(|stat| stat.has_reaped)
+            || self.children().is_none_or(|all| !all.is_empty())
+    }
+
     /// Its children, unless the kernel was built not to list them.
     fn children(&self) -> Option<Vec<Pid>> {
         let threads = self.threads();

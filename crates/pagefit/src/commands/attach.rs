@@ -187,23 +187,26 @@ pub fn attach(options: cli::Attach) -> Result<()> {
 
     let any_stay = runtime.status(id).huge > Bytes::ZERO;
     let summary = Summary::new(runtime.finish(id), plan.as_ref(), None, false);
-    destination.map_or(Ok(()), |destination| destination.save_json(&summary))?;
     let any_stay =
         any_stay || summary.processes.iter().any(|p| !p.hinted.is_empty() || !p.sticky.is_empty());
     let is_running = |pid| selection.processes().iter().any(|process| process.pid().0 == pid);
     let forks =
         !options.keep.keep && summary.processes.iter().any(|p| p.forks && is_running(p.pid));
     let changed = summary.processes.iter().any(|outcome| !outcome.is_untouched());
-    if options.output.json {
-        output::print(&output::json(&summary)?)?;
+    let result = if options.output.json {
+        output::json(&summary)?
     } else if changed && any_stay && !forks && process.is_current() {
         let flag = if options.pauses.pause_threads { " --pause-threads" } else { "" };
-        output::print(&format!(
+        format!(
             "{summary}\nThe huge pages stay. To take them back: pagefit attach {argument} --undo{flag}\n"
-        ))?;
+        )
     } else {
-        output::print(&format!("{summary}\n"))?;
-    }
+        format!("{summary}\n")
+    };
+    // A terminal that has closed is no reason to leave waste behind.
+    let told = destination
+        .map_or(Ok(()), |destination| destination.save_json(&summary))
+        .and(output::print(&result));
     if forks {
         output::note(
             "It forks and then writes, so each fork would waste memory in huge pages once pagefit has left. They are being split.\nTo have them safely, stay attached or use the daemon; --keep leaves them all the same.",
@@ -215,6 +218,7 @@ pub fn attach(options: cli::Attach) -> Result<()> {
         let stay = super::undo::describe(&undo.undone, &capabilities);
         output::note(format!("{} is back in small pages\n{stay}", undo.undone.split).trim_end());
     }
+    told?;
     let obstacles = summary.processes.iter().map(|p| Some((p.pid, p.obstacle.as_ref()?)));
     match obstacles.collect::<Option<Vec<_>>>().as_deref() {
         Some([(pid, cause), ..]) if !changed => Err(failure(

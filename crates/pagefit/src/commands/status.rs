@@ -96,7 +96,7 @@ pub fn status(options: cli::Output) -> Result<()> {
     if closed {
         parts.push("Another user runs pagefit too; sudo pagefit status shows that.\n".into());
     } else if parts.is_empty() {
-        parts.push("No pagefit is tuning anything. Huge pages that an earlier one left stay as they are.\nTo see which processes would gain: sudo pagefit top\n".into());
+        parts.push("No pagefit run, attach or daemon is at work. Huge pages that an earlier one left stay as they are.\nTo see which processes would gain: sudo pagefit top\n".into());
     }
     output::print(&parts.join("\n"))
 }

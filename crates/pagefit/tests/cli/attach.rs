@@ -687,6 +687,12 @@ fn a_unit_or_a_cgroup_is_tuned_and_put_back_and_no_other() {
 #[test]
 fn the_doctor_gives_postgresql_its_steps_and_its_own_way_beside_them() {
     let stage = Stage::tunable(&["service"]);
+    let pool = pagefit_linux::thp::hugetlb_pool(Path::new("/"));
+    require(
+        pool.is_some_and(|pool| pool.1.0 <= 64 * MIB),
+        "it needs HugeTLB pages of 64 MiB or less",
+    );
+    let (reserved, page) = pool.unwrap();
     stage.ok("cp service postgres");
     for (command, ways) in [
         ("postgres shared misaligned", 2),
@@ -696,9 +702,11 @@ fn the_doctor_gives_postgresql_its_steps_and_its_own_way_beside_them() {
         let server = Running::server(&stage, command);
         let report = stage.json(&format!("pagefit doctor --json {}", server.pid()));
         assert_eq!(report["ways"].as_array().unwrap().len(), ways, "{report}");
-        let reserved = pagefit_linux::thp::reserved_hugetlb(Path::new("/"));
+
         assert_eq!(
-            report.to_string().contains(&format!("vm.nr_hugepages = {}'", reserved + 33)),
+            report
+                .to_string()
+                .contains(&format!("vm.nr_hugepages = {}'", reserved + 64 * MIB / page.0 + 1)),
             ways == 2
         );
         server.end();

@@ -7,12 +7,14 @@ use crate::output::{self, VERSION};
 use anyhow::Result;
 use pagefit_engine::WORTH_WATCHING;
 use pagefit_linux::maps::Mapping;
+use pagefit_linux::process::everyone;
 use pagefit_linux::{Capabilities, Pid, Process, cgroup, remote, root, thp};
 use pagefit_runtime::status;
 use pagefit_types::Bytes;
 use pagefit_types::memory::Advice;
 use pagefit_types::profile::file_name;
 use serde::Serialize;
+use std::time::Duration;
 
 #[derive(Serialize)]
 struct Report {
@@ -39,11 +41,13 @@ fn is_misaligned(mapping: &Mapping, huge: Bytes) -> bool {
         && mapping.segment().is_some_and(|segment| segment.barred(huge).is_some())
 }
 
-/// The system's service that it is, as a word of a command. A user's manager holds many services.
+/// The system's service that it is, as a word of a command. One such as cron only started it.
 fn unit(process: &Process) -> Option<String> {
-    cgroup::unit(&process.dir.cgroup())
-        .filter(|unit| unit.ends_with(".service") && !unit.starts_with("user@"))
-        .map(output::word)
+    let path = process.dir.cgroup();
+    let unit = cgroup::unit(&path).filter(|unit| unit.ends_with(".service"))?;
+    let members = everyone(root()).filter(|dir| cgroup::unit(&dir.cgroup()) == Some(unit));
+    let eldest = members.min_by_key(|dir| dir.stat().map_or(Duration::MAX, |stat| stat.started))?;
+    (eldest.program() == process.dir.program()).then(|| output::word(unit))
 }
 
 fn restart(process: &Process) -> String {
@@ -68,20 +72,21 @@ fn by_pagefit(process: &Process) -> Way {
     Way { title: "With pagefit", steps, effect: effect.into() }
 }
 
-fn by_hugetlb(process: &Process, size: Bytes, huge: Bytes) -> Way {
+fn by_hugetlb(process: &Process, size: Bytes) -> Option<Way> {
     // PostgreSQL rounds its request up to whole pages.
-    let pages = thp::reserved_hugetlb(root()) + size.0.div_ceil(huge.0) + 1;
+    let (reserved, page) = thp::hugetlb_pool(root())?;
+    let pages = reserved + size.0.div_ceil(page.0) + 1;
     let steps = vec![
         format!("echo 'vm.nr_hugepages = {pages}' | sudo tee /etc/sysctl.d/60-hugepages.conf"),
         "sudo sysctl -p /etc/sysctl.d/60-hugepages.conf".into(),
-        "sudo -u postgres psql -c 'alter system set huge_pages = on'".into(),
+        "# set huge_pages = on in its postgresql.conf".into(),
         restart(process),
     ];
     let effect = format!(
         "This gives all of the gain from the first query, and needs no pagefit. It reserves {size} that nothing else can use, and PostgreSQL \
         will not start if the reserve is too small, as after shared_buffers is raised. On a machine that is for this database, it is the better way."
     );
-    Way { title: "With PostgreSQL's own huge_pages = on", steps, effect }
+    Some(Way { title: "With PostgreSQL's own huge_pages = on", steps, effect })
 }
 
 fn checks(process: &Process, mappings: &[Mapping], capabilities: &Capabilities) -> Vec<Check> {
@@ -151,7 +156,7 @@ pub fn diagnose(pid: Pid, options: cli::Output) -> Result<()> {
     if let size @ Bytes(1..) = misaligned.map(|mapping| mapping.range.size()).sum() {
         let is_postgres = process.dir.program().is_some_and(|path| file_name(&path) == "postgres");
         ways.push(by_pagefit(&process));
-        ways.extend(is_postgres.then(|| by_hugetlb(&process, size, huge)));
+        ways.extend(is_postgres.then(|| by_hugetlb(&process, size)).flatten());
     }
     let checks = checks(&process, &mappings, &capabilities);
     let report =
