@@ -1,7 +1,7 @@
 # Each target installs what it needs. See docs/development.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so)
+PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so anonymous.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) \
 	$(addprefix packaging/,build static deb/build deb/postinst rpm/build)
 PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/image
@@ -18,7 +18,7 @@ UNITTEST := /usr/bin/python3 -m unittest
 SUBMAKE := $(MAKE) --no-print-directory
 
 .PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
-	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-code bench-daemon \
+	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-files bench-code bench-daemon \
 	bench-engine bench-planner bench-waste experiments clean
 
 toolchain:
@@ -117,6 +117,10 @@ bench-services: build $(PROGRAMS)
 	python3 bench/trials.py
 	python3 bench/saving.py --rounds $(ROUNDS)
 
+bench-files: build $(PROGRAMS)
+	@tools/install python3-lmdb python3-faiss python3-numpy
+	python3 bench/files.py --rounds $(ROUNDS)
+
 bench-code: build $(PROGRAMS)
 	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time musl-tools dpkg-dev
 	python3 bench/text.py --rounds $(ROUNDS)
@@ -124,7 +128,7 @@ bench-code: build $(PROGRAMS)
 
 bench-daemon: build $(PROGRAMS)
 	@tools/install redis-server postgresql iproute2
-	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services settled restart churn
+	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services settled restart restarted churn
 
 bench-engine: toolchain
 	cargo bench --locked -p pagefit-engine

@@ -19,6 +19,7 @@ from report import change, header, mean, row
 from run import run_round, shell, stage
 from servers import TURN, Dictionary, PostgresLookups, Redis, Server, cpu_seconds
 from services import Turns, interval
+from services import change as throughput
 
 VARIANTS = ("default", "everywhere", "daemon")
 # About what the three services hold. Each has huge pages for all of its own under `everywhere`.
@@ -186,9 +187,35 @@ def restart(folder: Path, rounds: int) -> None:
     row("time", f"{mean(results, 'default'):.2f} s", *(change(results, v) for v in VARIANTS[1:]))
 
 
+def restarted(folder: Path, rounds: int) -> None:
+    """Redis's first turns after it has loaded its data again, under the default settings."""
+    draw, results = random.Random(1), []
+    servers = {variant: Redis(folder, variant) for variant in VARIANTS}
+    with ExitStack() as stack, daemon(folder, 'others = "ignore"\n[[rule]]\nuid = 1\n'):
+        for server in servers.values():
+            stack.callback(server.stop)
+        (tuned := servers["daemon"]).start()
+        for _ in range(int(60 / TURN)):
+            tuned.take_turn()
+        for _ in range(rounds):
+            # The daemon's starts last, so that it has no time to catch up.
+            for server in servers.values():
+                server.stop()
+                server.start()
+            print("MiB huge once it answers:", tuned.huge_mib(), file=sys.stderr)
+            for _ in range(MEASURED):
+                for server in draw.sample(list(servers.values()), len(servers)):
+                    server.take_turn()
+            results.append([{v: servers[v].turns()[i] for v in VARIANTS} for i in range(MEASURED)])
+    best, own = (throughput(variant, "rate") for variant in VARIANTS[1:])
+    header("restarted Redis", "huge pages everywhere", "daemon", "its share")
+    figures = (best, own, lambda turns: own(turns) / best(turns))
+    row("requests a second", *(interval(results, figure) for figure in figures))
+
+
 def main() -> None:
     parts: dict[str, Callable[[Path, int], None]] = {
-        part.__name__: part for part in (idle, services, settled, restart, churn)
+        part.__name__: part for part in (idle, services, settled, restart, restarted, churn)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)

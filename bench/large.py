@@ -1,4 +1,4 @@
-"""`pagefit attach`, as root and with default settings, on servers that hold over 8 GiB of hot memory.
+"""`pagefit attach`, as root and by default, on servers that hold over 8 GiB of hot memory.
 
 Only one such server fits, so each round compares it with itself before and after.
 """

@@ -223,14 +223,14 @@ class Postgres(Server):
         self.spawn(f"{preload} {programs}/postgres -D {data} {options}")
         self.until(f"{programs}/pg_isready -q -h {data}")
         if is_first:
-            self.shell(f"{programs}/pgbench -i -s {self.SCALE} --unlogged-tables -I dtGvp {address}")
+            self.shell(
+                f"{programs}/pgbench -i -s {self.SCALE} --unlogged-tables -I dtGvp {address}"
+            )
             self.shell(f"{programs}/psql -c 'create extension pg_prewarm' {address}")
         lookups = self.folder / "lookups.sql"
         lookups.write_text(re.sub(r"\d+00000", str(self.SCALE * 100_000), lookups.read_text()))
         warm = "select pg_prewarm(oid) from pg_class where relname ~ '^pgbench_accounts'"
-        self.shell(
-            f'{programs}/psql -c "checkpoint; {warm}" {address}'
-        )
+        self.shell(f'{programs}/psql -c "checkpoint; {warm}" {address}')
         load = f"-n {self.SCRIPT} -M prepared -c 4 -T 9999 -l --log-prefix {data}.times"
         self.spawn(f"{programs}/pgbench {load} {address}")
         time.sleep(10)

@@ -6,6 +6,7 @@
 use pagefit_types::memory::{Advice, Origin, Segment};
 use pagefit_types::{Address, Bytes, Range};
 use siphasher::sip::SipHasher13;
+use std::cell::LazyCell;
 use std::io::{self, BufRead};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub struct Mapping {
     pub inode: u64,
     /// A path, a name in brackets, or nothing.
     pub name: String,
+    /// Set by [`mark_tmpfs`].
+    pub is_on_tmpfs: bool,
     /// The rest comes from `smaps` only.
     pub resident: Bytes,
     pub huge: Bytes,
@@ -85,21 +88,25 @@ impl Mapping {
         self.permissions[2] == b'x'
     }
 
-    /// Whether it is shared memory, by the names that the kernel gives each kind.
-    pub fn is_shared_memory(&self) -> bool {
-        let kinds = ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:", "/dev/shm/"];
+    fn is_shared_data(&self) -> bool {
         matches!(&self.permissions, [b'r', _, b'-', b's'])
-            && kinds.iter().any(|kind| self.name.starts_with(kind))
+    }
+
+    /// Whether it is shared memory: a file on tmpfs, or one of the kinds that the kernel names.
+    pub fn is_shared_memory(&self) -> bool {
+        let kinds = ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:"];
+        self.is_shared_data()
+            && (self.is_on_tmpfs || kinds.iter().any(|kind| self.name.starts_with(kind)))
     }
 
     /// Whether its pages count against a file system's size. A full one gives the program SIGBUS.
     pub fn has_quota(&self) -> bool {
-        self.name.starts_with("/dev/shm/")
+        self.is_on_tmpfs
     }
 
     /// Journals hold the id, so the hash and the bytes that go into it must never change.
     pub fn segment(&self) -> Option<Segment> {
-        // The name of a file in /dev/shm changes when it is deleted.
+        // The name of a file on tmpfs changes when it is deleted.
         let name = self.name.trim_end_matches(" (deleted)").as_bytes();
         self.is_shared_memory().then(|| Segment {
             id: SipHasher13::new().hash(&[&self.inode.to_le_bytes(), name, &[0xff]].concat()),
@@ -138,6 +145,23 @@ pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
         }
     }
     Ok(mappings)
+}
+
+/// Finds the shared mappings of files on tmpfs. The process's `mountinfo` is read only if there may be one.
+pub fn mark_tmpfs(mappings: &mut [Mapping], mountinfo: impl FnOnce() -> String) {
+    let mounts = LazyCell::new(mountinfo);
+    // A file system without a disk has no major number. Spaces within a field are escaped.
+    for mapping in mappings
+        .iter_mut()
+        .filter(|m| m.device.0 == 0 && m.is_shared_data() && !m.is_shared_memory())
+    {
+        let device = format!("0:{}", mapping.device.1);
+        let is_it = |line: &str| {
+            line.split(' ').nth(2) == Some(&device)
+                && line.split_once(" - ").is_some_and(|(_, rest)| rest.starts_with("tmpfs "))
+        };
+        mapping.is_on_tmpfs = mounts.lines().any(is_it);
+    }
 }
 
 /// Where a mapping came from, given the one below it. None for a file or the first stack.
@@ -211,9 +235,23 @@ mod tests {
         );
     }
 
+    fn mounted(line: &str) -> Mapping {
+        let mountinfo = "30 1 0:26 / /cache rw shared:4 - tmpfs none rw\n31 1 0:27 / /dev/shm rw - btrfs tmpfs rw\n";
+        let mut mappings = parse(line.as_bytes()).unwrap();
+        mark_tmpfs(&mut mappings, || mountinfo.into());
+        mappings.remove(0)
+    }
+
+    #[test]
+    fn tmpfs_is_told_by_its_file_system_and_not_by_its_path() {
+        assert!(mounted("200000-800000 rw-s 00000000 00:1a 9 /cache/a").is_shared_memory());
+        assert!(!mounted("200000-800000 rw-s 00000000 00:1b 9 /dev/shm/a").is_shared_memory());
+        assert!(!mounted("200000-800000 rw-p 00000000 00:1a 9 /cache/a").is_shared_memory());
+    }
+
     #[test]
     fn shared_memory_is_known_again_at_another_address() {
-        let segment = |line: &str| parse(line.as_bytes()).unwrap()[0].segment().unwrap();
+        let segment = |line: &str| mounted(line).segment().unwrap();
         let first = segment("200000-800000 rw-s 00000000 00:1a 9 /dev/shm/a");
         let second = segment("901000-f01000 r--s 00001000 00:1a 9 /dev/shm/a (deleted)");
         assert_eq!((first.id, second.base), (second.id, Address(0x900000)));

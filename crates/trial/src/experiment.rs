@@ -1,6 +1,6 @@
 //! Measures a service in periods on small pages and on huge ones.
 
-use crate::Error;
+use crate::error::Error;
 use crate::judge::{LEAST_PAIRS, Pair, Period};
 use crate::metric::{Kind, Reading};
 use std::collections::BTreeMap;

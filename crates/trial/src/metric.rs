@@ -1,6 +1,6 @@
 //! Reads one of a service's Prometheus metrics.
 
-use crate::Error;
+use crate::error::Error;
 use pagefit_types::{Bytes, text};
 use std::time::Duration;
 

@@ -135,7 +135,7 @@ impl SkipReason {
             Self::Unsuitable => "a file, a stack or memory without permissions",
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
             Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
-            Self::Quota => "a sparse file in /dev/shm, which added pages could fill up",
+            Self::Quota => "a sparse file on tmpfs, which added pages could fill up",
             Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
             Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",
             Self::Hinted => "hinted, so the kernel will promote it when it can",

@@ -382,13 +382,22 @@ impl Process {
         self.memory = self.memory.take().or_else(|| File::open(format!("/proc/{task}/mem")).ok());
     }
 
+    fn read_mappings(&self, name: &str) -> io::Result<Vec<Mapping>> {
+        let mut all =
+            maps::parse(BufReader::new(self.dir.file(&self.dir.live(name), OFlags::RDONLY)?))?;
+        maps::mark_tmpfs(&mut all, || {
+            self.dir.text(&self.dir.live("mountinfo")).unwrap_or_default()
+        });
+        Ok(all)
+    }
+
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
-        maps::parse(BufReader::new(self.dir.file(&self.dir.live("maps"), OFlags::RDONLY)?))
+        self.read_mappings("maps")
     }
 
     /// Adds sizes and advice. This walks every page table, so it is never polled.
     pub fn detailed_mappings(&self) -> io::Result<Vec<Mapping>> {
-        maps::parse(BufReader::new(self.dir.file(&self.dir.live("smaps"), OFlags::RDONLY)?))
+        self.read_mappings("smaps")
     }
 
     /// Whether it turned huge pages off for itself with `prctl`.

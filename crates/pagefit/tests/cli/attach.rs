@@ -266,7 +266,7 @@ fn nothing_is_added_to_a_file_in_dev_shm() {
     let said = stage
         .ok(&format!("pagefit apply --pause-threads hints --pid {} --budget 50%", server.pid()))
         .0;
-    assert!(said.contains("/dev/shm") && server.huge() == [0], "{said}");
+    assert!(said.contains("on tmpfs") && server.huge() == [0], "{said}");
     server.end();
 }
 
@@ -725,5 +725,17 @@ fn each_of_200_forked_workers_is_tuned() {
         eventually(|| tuned() >= least, || format!("only {} are tuned", tuned()));
     }
     eprintln!("{}", tuner.end());
+    server.end();
+}
+
+#[test]
+fn a_file_on_any_tmpfs_is_tuned() {
+    let stage = Stage::tunable(&["service"]);
+    stage.require_namespaces();
+    let inside = "mkdir cache; mount -t tmpfs none cache; exec service shared-file cache/table";
+    let server = Running::server(&stage, &format!("unshare -rm sh -ec '{inside}'"));
+    let tuner = server.attach(&stage, "");
+    server.await_huge(&[64]);
+    tuner.end();
     server.end();
 }

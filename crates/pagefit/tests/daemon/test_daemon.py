@@ -233,7 +233,9 @@ class Rules(DaemonTest):
         probe = ["bash", "-c", "until echo >/dev/tcp/127.0.0.1/8000; do sleep 0.1; done"]
         self.check(*probe)
         url = "http://127.0.0.1:8000/metrics"
-        self.daemon(rule("counted", metric=url, counter=counter, period="200ms"), interval='"200ms"')
+        self.daemon(
+            rule("counted", metric=url, counter=counter, period="200ms"), interval='"200ms"'
+        )
         return service
 
     def test_a_guard_keeps_a_gain_and_exports_it_apart_from_the_estimate(self):

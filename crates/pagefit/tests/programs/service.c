@@ -266,6 +266,18 @@ static void reader(char **unused)
 	serve(p);
 }
 
+static void shared_file(char **file)
+{
+	char *p = reserve(SIZE);
+	int fd = open(file[0], O_RDWR | O_CREAT | O_EXCL, 0600);
+
+	expect(fd >= 0 && !ftruncate(fd, SIZE));
+	expect(mmap(p, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == p);
+	linked(p, SIZE);
+	ready();
+	serve(p);
+}
+
 /* As PostgreSQL: an idle parent, and workers in its shared memory. An argument misaligns that. */
 static void shared(char **misaligned)
 {
@@ -449,7 +461,7 @@ int main(int argc, char **argv)
 		{ "shrinking", shrinking }, { "gappy", gappy }, { "requests", requests },
 		{ "switching", switching }, { "becoming", becoming }, { "reader", reader },
 		{ "dropping", dropping }, { "busier", busier }, { "large", large },
-		{ "writer", writer }, { "pool", pool },
+		{ "writer", writer }, { "pool", pool }, { "shared-file", shared_file },
 		{ NULL },
 	};
 

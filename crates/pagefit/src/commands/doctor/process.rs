@@ -140,7 +140,7 @@ fn checks(process: &Process, mappings: &[Mapping], capabilities: &Capabilities) 
             misaligned == Bytes::ZERO,
             &format!("{shared} is aligned for huge pages"),
             &format!("{misaligned} does not begin on a {huge} boundary, and a running program's memory cannot be moved"),
-            if in_files == misaligned { "sudo mount -o remount,huge=advise /dev/shm, and restart it" } else { "take one of the ways below" },
+            if in_files == misaligned { "mount its tmpfs with huge=advise, as by sudo mount -o remount,huge=advise /dev/shm, and restart it" } else { "take one of the ways below" },
         ));
     }
     all
