@@ -174,10 +174,10 @@ class H2(Server):
         server = f"org.h2.tools.Server -pg -pgPort {self.port} -ifNotExists"
         self.spawn(f"{java} -cp /usr/share/java/h2.jar {server}")
         self.until(f"grep -q running {self.variant}.log")
-        rows = f"select x, x * 3 from system_range(0, {self.ROWS})"
+        rows = f'select "X", "X" * 3 from system_range(0, {self.ROWS})'
         table = f"create table t(k bigint primary key, v bigint) as {rows}"
         self.shell(f"psql -c 'set db_close_delay -1' -c '{table}' {self.address}")
-        key = f"mod(:first + r.x * 2654435761, {self.ROWS})"
+        key = f'mod(:first + r."X" * 2654435761, {self.ROWS})'
         query = f"select sum(t.v) from system_range(1, 200) r left join t on t.k = {key};"
         (self.folder / "h2.sql").write_text(f"\\set first random(1, {self.ROWS})\n{query}\n")
         self.shell(self.client(10_000))

@@ -97,6 +97,8 @@ pub const SAMPLE_PERIOD: Duration = ms(40);
 pub const CALM: Duration = ms(320);
 /// With less memory than this to decide on, fewer samples will do.
 pub const FULL_RATE: Bytes = Bytes::mib(256);
+/// More processes than this share the full rate, since each costs a look.
+pub const FULL_RATE_PROCESSES: usize = 16;
 /// The least and the most wait between plans, for each block. Planning one takes about 20 ns.
 pub const PLAN_REST: (Duration, Duration) = (Duration::from_micros(2), ms(10));
 /// However large a service is, a change in it is noticed within this time.

@@ -38,6 +38,7 @@ mod scheduler;
 mod service;
 mod settings;
 mod sharing;
+mod siblings;
 mod space;
 mod standing;
 mod standing_hints;

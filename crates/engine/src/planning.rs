@@ -46,6 +46,8 @@ struct Terms {
     /// Whether waste is taken back from huge pages that pagefit did not make.
     reclaims: bool,
     spares_shared: bool,
+    /// The stall in each private byte, by the samples of other processes.
+    by_siblings: f64,
 }
 
 /// What neighbouring blocks have in common. The stalls are for one block.
@@ -118,7 +120,8 @@ impl Process {
             // Some samples tell only which mapping they fell in.
             let resident: Bytes = blocks.iter().map(|block| block.resident).sum();
             let (spread, is_barred) = (
-                vma.history.heat.at_least() / resident.0 as f64,
+                vma.history.heat.at_least() / resident.0 as f64
+                    + if vma.segment.is_none() { terms.by_siblings } else { 0.0 },
                 vma.barred(size).is_some() || terms.spares_shared && vma.segment.is_some(),
             );
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
@@ -258,10 +261,12 @@ impl Service {
             )
         };
         let (stays, spares_shared) = (self.standing.leaving.is_none(), self.settings.is_reversible);
-        for process in self.processes_mut() {
+        let by_siblings = self.stalls_by_siblings();
+        for (process, by_siblings) in self.processes_mut().zip(by_siblings) {
             let size = process.space.pages.huge;
             let terms = Terms {
                 spares_shared,
+                by_siblings,
                 reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,

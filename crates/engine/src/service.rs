@@ -188,6 +188,7 @@ impl Service {
             _ if is_measuring => queued / POOL as u64,
             _ => calm.max(few).max(queued / POOL as u64),
         };
+        let slowdown = slowdown.max((self.processes().count() / FULL_RATE_PROCESSES) as u64);
         let slowest = (self.block_count() as u32 / 4).clamp(STARTING.slowest, self.pace().slowest);
         1 << slowdown.clamp(1, slowest.into()).ilog2()
     }

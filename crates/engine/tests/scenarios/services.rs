@@ -255,3 +255,19 @@ fn a_terabyte_under_256_busy_threads_has_its_hot_part_tuned_first() {
         (host.regions[table].huge_in(1 << 18..(1 << 18) + 16384), host.regions[table].huge());
     assert!(hot == 16384 && all <= hot + 4096, "{hot} {all}");
 }
+
+#[test]
+fn workers_that_each_run_too_little_to_be_judged_pool_their_samples() {
+    let mut host = Host::new(1);
+    for pid in 1..=200 {
+        host.map(pid, 8, FULL, 0.5);
+        (host.process(pid).load, host.process(pid).age) =
+            (if pid == 1 { 0.0 } else { 0.004 }, secs(3600));
+    }
+    host.add(
+        0,
+        Settings { limits: Limits { stall_limit: Some(ms(50)), ..attach().limits }, ..attach() },
+    );
+    host.run(secs(30));
+    assert_eq!((host.regions[0].huge(), host.held().huge), (0, Bytes::mib(199 * 16)));
+}
