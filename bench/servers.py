@@ -158,7 +158,9 @@ class Redis(Server):
 
 
 class H2(Server):
-    """A JVM database in memory, under pgbench. Each query reads 200 random rows."""
+    """A JVM database in memory, under pgbench.
+
+    Each query reads 100,000 random rows, since H2 delays every answer by 40 ms."""
 
     ROWS = 3_000_000
 
@@ -178,9 +180,9 @@ class H2(Server):
         table = f"create table t(k bigint primary key, v bigint) as {rows}"
         self.shell(f"psql -c 'set db_close_delay -1' -c '{table}' {self.address}")
         key = f'mod(:first + r."X" * 2654435761, {self.ROWS})'
-        query = f"select sum(t.v) from system_range(1, 200) r left join t on t.k = {key};"
+        query = f"select sum(t.v) from system_range(1, 100000) r left join t on t.k = {key};"
         (self.folder / "h2.sql").write_text(f"\\set first random(1, {self.ROWS})\n{query}\n")
-        self.shell(self.client(10_000))
+        self.shell(self.client(20))
 
     def client(self, queries: int) -> str:
         pgbench = max(Path("/usr/lib/postgresql").glob("*/bin/pgbench"))
@@ -188,14 +190,13 @@ class H2(Server):
         return f"{pgbench} -n -f h2.sql -t {queries} {self.address} | {rate}"
 
     def take_turn(self) -> None:
-        rate = self.results[0].rate if self.results else 2000
-        self.results.append(Turn(float(self.shell(self.client(int(rate * TURN)))), 0, 0))
+        self.results.append(Turn(float(self.shell(self.client(2))), 0, 0))
 
     def turns(self) -> list[Turn]:
         return self.results
 
     def keep_loaded(self) -> str:
-        return f'--probe "{self.client(int(self.results[0].rate))}"'
+        return f'--probe "{self.client(2)}"'
 
 
 class Postgres(Server):
