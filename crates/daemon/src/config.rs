@@ -298,6 +298,7 @@ mod tests {
             ("[[rule]]\nuser = 'no one'", 2, "no such user"),
             ("[[rule]]\nuid = 1\nmetric = 'http://a'", 1, "needs both"),
             ("[[rule]]\nuid = 1\nmetric = 'a:1'\ncounter = 'b'", 1, "http://"),
+            ("[[rule]]\nuid = 1\nmetric = 'http://a'\ncounter = 'a{'", 1, "labels in braces"),
             ("[[rule]]\nuid = 1\nstall_limit = '1s'", 3, "250ms"),
             ("[[rule]]\nuid = 1\nothers = 'tune'", 3, "general settings first"),
             ("Interval = 5", 1, "interval = \"5s\""),

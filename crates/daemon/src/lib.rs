@@ -315,7 +315,10 @@ impl Daemon {
     }
 
     fn release(&mut self, id: ServiceId, why: Departure) {
-        let Some(service) = self.services.remove(&id) else { return };
+        let Some(mut service) = self.services.remove(&id) else { return };
+        // A verdict is only about the settings that it was reached with.
+        let wanted = self.config.rule(&service.identity).and_then(Rule::guard);
+        service.guard.take_if(|guard| Some(&guard.settings) != wanted.as_ref());
         let (words, Service { identity, label, plan_name, guard, .. }) =
             (service.explain(why), service);
         info!("{label}: left, since {words}");

@@ -130,8 +130,10 @@ impl Rule {
             Some(
                 "a guard needs both metric, which is a URL, and counter, which is a name on that page",
             )
-        } else if self.metric.as_ref().is_some_and(|url| !url.starts_with("http://")) {
-            Some("this rule's metric must be a URL that begins with http://")
+        } else if let Some(fault) = self.guard().and_then(|(metric, _)| metric.fault()) {
+            Some(fault)
+        } else if self.metric.is_some() && self.mode != Mode::Tune {
+            Some("only a rule that tunes can have a guard")
         } else if self.metric.is_some() && self.code_threshold.is_some() {
             Some(
                 "a guard could not take back huge pages of code; leave out code_threshold or metric",

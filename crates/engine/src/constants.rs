@@ -116,6 +116,8 @@ pub const POOL: usize = 32;
 pub const MAX_POOLS: usize = 256;
 /// So many samples in one place may be chance, or misread addresses.
 pub const CHANCE: f64 = 2.0;
+/// With fewer seconds of recent CPU time for each pool, a worker has too few samples to be judged alone.
+pub const LEAST_JUDGED: f64 = 0.125;
 /// Without samples, a block that is this full is collapsed. The budget pays for the rest of it.
 pub const DENSE: f64 = 7.0 / 8.0;
 /// A process is expected to run for the first time yet, plus the second figure times its age.

@@ -3,7 +3,7 @@
 //! Each of hundreds may run so little that its own samples never show anything. It then counts as waiting
 //! for its private memory as much of its time as the others of its program do.
 
-use crate::constants::{CHANCE, POOL, pools};
+use crate::constants::{HALF_LIFE, LEAST_JUDGED, pools};
 use crate::cost::Heat;
 use crate::process::Process;
 use crate::service::Service;
@@ -19,9 +19,10 @@ impl Process {
         })
     }
 
-    /// Whether its CPU time could not have given each pool more samples than chance does.
+    /// Whether it has been watched for a while, and has hardly run in that time.
     fn runs_too_little(&self) -> bool {
-        self.cpu < self.sample_weight() * CHANCE * (POOL * pools(self.space.blocks.len())) as f64
+        self.watched > HALF_LIFE.as_secs_f64() / 2.0
+            && self.cpu < LEAST_JUDGED * pools(self.space.blocks.len()) as f64
     }
 }
 

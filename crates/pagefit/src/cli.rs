@@ -271,7 +271,7 @@ pub struct Attach {
     #[arg(long, conflicts_with_all = ["plan", "summary", "trace"])]
     pub dry_run: bool,
     /// Take back what attach and apply did to it
-    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "trace", "duration", "budget", "huge_budget", "code_threshold"])]
+    #[arg(long, conflicts_with_all = ["dry_run", "plan", "summary", "trace", "duration", "budget", "huge_budget", "code_threshold", "keep"])]
     pub undo: bool,
     #[command(flatten)]
     pub keep: Keep,

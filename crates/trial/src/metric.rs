@@ -71,6 +71,18 @@ fn total(page: &str, wanted: &str, suffix: &str) -> Option<f64> {
 }
 
 impl Metric {
+    /// Why it could never be read.
+    pub fn fault(&self) -> Option<&'static str> {
+        let (name, labels) = self.name.trim().split_once('{').unwrap_or((self.name.trim(), "}"));
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_:".contains(c);
+        if !self.url.starts_with("http://") || self.url.parse::<ureq::http::Uri>().is_err() {
+            Some("the metric must be a URL that begins with http://")
+        } else if name.is_empty() || !name.chars().all(is_plain) || !labels.ends_with('}') {
+            Some("the counter must be a metric's name, with any labels in braces")
+        } else {
+            None
+        }
+    }
     fn fetch(&self) -> Result<String, Error> {
         let refused = |cause: &dyn ToString| Error::Unreadable(self.url.clone(), cause.to_string());
         if !self.url.starts_with("http://") {

@@ -264,10 +264,13 @@ fn workers_that_each_run_too_little_to_be_judged_pool_their_samples() {
         (host.process(pid).load, host.process(pid).age) =
             (if pid == 1 { 0.0 } else { 0.004 }, secs(3600));
     }
+    // A busy one is judged by its own.
+    let (hot, cold) = (host.map(201, 8, FULL, 0.5), host.map(201, 8, FULL, 0.0));
     host.add(
         0,
         Settings { limits: Limits { stall_limit: Some(ms(50)), ..attach().limits }, ..attach() },
     );
     host.run(secs(30));
-    assert_eq!((host.regions[0].huge(), host.held().huge), (0, Bytes::mib(199 * 16)));
+    assert_eq!([0, hot, cold].map(|i| host.regions[i].huge()), [0, 8, 0]);
+    assert_eq!(host.held().huge, Bytes::mib(200 * 16));
 }

@@ -46,7 +46,7 @@ fn list(Selection { line, processes }: &Selection, any_closed: bool) -> Option<S
         let fix = match any_closed {
             true => "check with sudo, since some processes are closed to you",
             false => {
-                "if its service runs, compare the rule with pagefit top and ps -ef; an earlier rule may also select it"
+                "if its service runs, compare the rule with pagefit top, ps -ef and readlink /proc/PID/exe; an earlier rule may also select it"
             }
         };
         note(&format!(

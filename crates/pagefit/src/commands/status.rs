@@ -6,6 +6,7 @@ use anyhow::Result;
 use pagefit_linux::{Pid, users};
 use pagefit_runtime::status::{self, LeftAlone, LeftSmall, State, Tuned, Tuner};
 use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -30,9 +31,11 @@ fn describe(service: &Tuned) -> Vec<String> {
     if service.name.is_empty() {
         return vec!["no process of it is large enough to tune yet".into()];
     }
+    let is_held_back =
+        service.left_small.as_ref().is_some_and(|left| left.reason == SkipReason::Waiting);
     let state = match service.state {
         State::Tuning if service.obstacle.is_some() => "held up",
-        State::Tuning if queued > Bytes::ZERO => "being tuned",
+        State::Tuning if queued > Bytes::ZERO || is_held_back => "being tuned",
         State::Tuning => "settled",
         State::Observing => "only observed",
         State::Measuring => "being switched between small and huge pages, to measure the gain",

@@ -76,9 +76,13 @@ fn by_hugetlb(process: &Process, size: Bytes) -> Option<Way> {
     // PostgreSQL rounds its request up to whole pages.
     let (reserved, page) = thp::hugetlb_pool(root())?;
     let pages = reserved + size.0.div_ceil(page.0) + 1;
+    let size = page * (pages - reserved);
     let steps = vec![
         format!("echo 'vm.nr_hugepages = {pages}' | sudo tee /etc/sysctl.d/60-hugepages.conf"),
         "sudo sysctl -p /etc/sysctl.d/60-hugepages.conf".into(),
+        format!(
+            "grep HugePages_Total /proc/meminfo   # it must be {pages}; if it is less, reboot first"
+        ),
         "# set huge_pages = on in its postgresql.conf".into(),
         restart(process),
     ];
