@@ -22,8 +22,8 @@ from servers import PostgresLookups, Redis, Server, Turn, cpu_seconds
 
 # The turns before and after tuning, and the seconds that tuning may take.
 MEASURED, DEADLINE = 30, 180
-# Tuning is over once so much has been huge for so many seconds.
-MOST, SETTLED = 0.9, 15
+# The share of its memory that counts as tuned, and the turns without a change that end the tuning.
+MOST, SETTLED = 0.9, 30
 
 
 class LargeRedis(Redis):
@@ -42,34 +42,40 @@ class Round:
     # Until nine tenths of its memory were huge, and the share that was in the end.
     seconds: float
     share: float
-    # The tuner's share of a core once settled, and its peak.
-    cpu: float
+    # The tuner's share of a core, if it had settled by the deadline, and its peak.
+    cpu: float | None
     peak_mib: float
 
 
-def one_round(server: Server, flags: str) -> Round:
+def one_round(server: Server, flags: str, cores: set[int]) -> Round:
     def take(count: int) -> None:
         for _ in range(count):
             server.take_turn()
 
     attach = ["./pagefit", "attach", str(server.pid), *flags.split()]
-    env = {"PAGEFIT_JOURNALS": "journals"}
+    attach = ["taskset", "--cpu-list", ",".join(map(str, cores)), *attach]
+    env = {"PAGEFIT_JOURNALS": "journals", "PATH": os.defpath}
     take(MEASURED)
-    size, base, began, seconds = server.resident_mib(), huge_mib(), time.monotonic(), float("inf")
+    size, base, began = server.resident_mib(), huge_mib(), time.monotonic()
+    # The seconds, and the share that was huge, after each turn.
+    looks: list[tuple[float, float]] = []
     with subprocess.Popen(attach, cwd=server.folder, env=env, stdout=sys.stderr) as tuner:
-        proc, tuning = Path(f"/proc/{tuner.pid}"), 0
-        while (elapsed := time.monotonic() - began) < min(DEADLINE, seconds + SETTLED):
+        proc, is_settled, cpu = Path(f"/proc/{tuner.pid}"), False, None
+        while not is_settled and time.monotonic() - began < DEADLINE:
             take(1)
-            tuning += elapsed < seconds
-            if huge_mib() - base >= MOST * size:
-                seconds = min(seconds, time.monotonic() - began)
-        share, cpu, settled = (huge_mib() - base) / size, cpu_seconds(proc), time.monotonic()
-        take(MEASURED)
-        cpu, peak = (cpu_seconds(proc) - cpu) / (time.monotonic() - settled), mib(proc, "VmHWM")
+            looks.append((time.monotonic() - began, (huge_mib() - base) / size))
+            is_settled = len(looks) > SETTLED and looks[-SETTLED][1] >= max(MOST, looks[-1][1])
+        if is_settled:
+            spent, since = cpu_seconds(proc), time.monotonic()
+            take(MEASURED)
+            cpu = (cpu_seconds(proc) - spent) / (time.monotonic() - since)
+        peak = mib(proc, "VmHWM")
         tuner.send_signal(signal.SIGINT)
-    turns = server.turns()
+    take(0 if is_settled else MEASURED)
+    turns, tuning = server.turns(), sum(share < MOST for _, share in looks)
     before, meanwhile = turns[:MEASURED], turns[MEASURED : MEASURED + tuning]
-    return Round(before, meanwhile, turns[-MEASURED:], seconds, share, cpu, peak)
+    seconds = min((seconds for seconds, share in looks if share >= MOST), default=float("inf"))
+    return Round(before, meanwhile, turns[-MEASURED:], seconds, looks[-1][1], cpu, peak)
 
 
 def huge_mib() -> int:
@@ -92,7 +98,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--server", choices=kinds)
     parser.add_argument("--flags", default="", help="for pagefit attach")
-    options = parser.parse_args()
+    parser.add_argument("--one-core", action="store_true", help="for the server and its client")
+    options, cores = parser.parse_args(), os.sched_getaffinity(0)
+    if options.one_core:
+        os.sched_setaffinity(0, {min(cores)})
     if os.geteuid():
         sys.exit("bench/large.py needs root, so that no thread is paused")
     for name in [options.server] if options.server else kinds:
@@ -103,14 +112,15 @@ def main() -> None:
             for _ in range(options.rounds):
                 server.stop()
                 server.start()
-                rounds.append(one_round(server, options.flags))
+                rounds.append(one_round(server, options.flags, cores))
             header(f"{name}, {server.resident_mib()} MiB", "")
         row("seconds until nine tenths are huge", ", ".join(f"{r.seconds:.0f}" for r in rounds))
         row("huge in the end", ", ".join(f"{r.share:.0%}" for r in rounds))
         for phase in ("meanwhile", "after"):
             for title, field in (("requests a second", "rate"), ("p99", "p99")):
                 row(f"{title}, {phase}", change(rounds, phase, field))
-        row("pagefit's share of a core once settled", ", ".join(f"{r.cpu:.2%}" for r in rounds))
+        shares = (f"{r.cpu:.2%}" if r.cpu else "not settled" for r in rounds)
+        row("pagefit's share of a core once settled", ", ".join(shares))
         row("pagefit's peak", f"{max(r.peak_mib for r in rounds):.0f} MiB")
 
 

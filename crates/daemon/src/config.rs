@@ -76,7 +76,10 @@ fn fix_for(line: &str, cause: &str) -> String {
         Some(_) if cause.starts_with(&format!("unknown field `{key}`")) => {
             "put the general settings first, and a rule's keys below its [[rule]]".into()
         }
-        Some(example) => format!("give it once, with one value, as in: {example}"),
+        Some(example) if cause.starts_with("duplicate") => {
+            format!("give it once, as in: {example}")
+        }
+        Some(example) => format!("give it one value, as in: {example}"),
         None => "mend that line, or put # before it".into(),
     }
 }

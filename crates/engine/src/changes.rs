@@ -220,12 +220,10 @@ impl Service {
         };
         let (now, holds_back, stall_limit) =
             (*now, self.settings.hold_back.is_some(), self.stall_limit());
-        // What held no thread up costs nothing on an idle core.
+        // What held no thread up costs nothing on an idle core. Elsewhere a thread waits for that core.
         let cost = stall + aside.mul_f64(self.polling.crowding);
         let process = self.members.get_mut(&pid)?.process.as_mut()?;
-        // Where none is idle, that keeps a thread off one of the cores.
-        let felt = stall + (cost - stall) / process.abilities.cores.max(1);
-        tracing::trace!(pid, changes = outcomes.len(), ?stall, ?aside, ?felt, "a batch has ended");
+        tracing::trace!(pid, changes = outcomes.len(), ?stall, ?aside, ?cost, "a batch has ended");
         let holds_back = holds_back && process.may_hold_back();
         // The report is from near the peak, which this ends.
         if changes.iter().any(|&change| process.is_of_others(change)) {
@@ -285,7 +283,7 @@ impl Service {
         } else {
             self.throttle.next = now + CHECK.after(checks);
         }
-        stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, felt, limit));
+        stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, cost, limit));
         self.throttle.time(began, now, outcomes.len());
         self.throttle.last =
             if any_made { self.throttle.next.max(now) } else { self.throttle.last };

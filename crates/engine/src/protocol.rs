@@ -321,8 +321,6 @@ pub struct Abilities {
     pub tlb: (String, u32),
     pub tlb_reach: Bytes,
     pub code_tlb: CodeTlb,
-    /// Those that pagefit may use.
-    pub cores: u32,
     pub collapse: bool,
     pub prefault: bool,
     pub split: bool,

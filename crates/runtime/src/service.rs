@@ -289,14 +289,14 @@ impl Service {
         Ok(target)
     }
 
-    fn watch(&mut self, pid: Pid, Shared { capabilities, cores, .. }: &Shared) -> Option<Reply> {
+    fn watch(&mut self, pid: Pid, capabilities: &Capabilities) -> Option<Reply> {
         let (opened, member) = (self.open(pid, capabilities), self.members.get_mut(&pid)?);
         let identity = identify(&member.dir);
         let target = match opened {
             Ok(target) => member.target.insert(target),
             Err(why) => return Some(Reply::Refused { identity, why: why? }),
         };
-        let mut abilities = target.abilities(capabilities, **cores as u32);
+        let mut abilities = target.abilities(capabilities);
         abilities.collapse &= self.delegation.is_none();
         let age = member
             .dir
@@ -319,7 +319,7 @@ impl Service {
         shared: &mut Shared,
     ) -> Option<(Reply, Option<Vec<VmaFlags>>)> {
         if request == Request::Watch {
-            return Some((self.watch(pid, shared)?, None));
+            return Some((self.watch(pid, &shared.capabilities)?, None));
         }
         let target = self.members.get_mut(&pid)?.target.as_mut()?;
         let reply = match request {

@@ -103,14 +103,13 @@ impl Target {
         self.journals.as_ref().map(|(own, _)| own.entries()).unwrap_or_default()
     }
 
-    pub fn abilities(&self, capabilities: &Capabilities, cores: u32) -> Abilities {
+    pub fn abilities(&self, capabilities: &Capabilities) -> Abilities {
         let (thp, tlb) = (&capabilities.thp, capabilities.tlb);
         Abilities {
             pages: thp.pages,
             tlb: (tlb.name.into(), tlb.entries),
             tlb_reach: thp.pages.base * tlb.base_entries.into(),
             code_tlb: tlb.code,
-            cores,
             collapse: capabilities.makes_huge_pages(),
             // Only a first touch says which node a page belongs on.
             prefault: capabilities.makes_huge_pages()

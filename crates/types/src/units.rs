@@ -144,7 +144,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, UnitError> {
 /// The limit is for each quarter of a second.
 pub fn parse_stall_limit(text: &str) -> Result<Duration, &'static str> {
     let limit = parse_duration(text).ok().filter(|limit| limit.as_millis() <= 250);
-    limit.ok_or("give a duration of up to 250ms, such as 5ms")
+    limit.ok_or("give a duration above zero and up to 250ms, such as 5ms")
 }
 
 /// A percentage, kept in millionths of a percent so that 99.9% of 1000 is exactly 999.

@@ -217,7 +217,7 @@ pub fn abilities() -> Abilities {
         tlb: ("zen3".into(), 2048),
         tlb_reach: Bytes::mib(4),
         code_tlb: pagefit_types::tlb::CodeTlb { huge_entries: None },
-        cores: 4,
+
         collapse: true,
         prefault: true,
         split: true,
