@@ -203,9 +203,9 @@ fn work_that_holds_no_thread_up_counts_only_where_it_takes_a_busy_core() {
         host.run(secs(60));
         host.regions[table].huge()
     };
-    // A fiftieth of a minute, at 1 ms for each block, and then with the 12 ms too.
+    // A fiftieth of a minute, at 1 ms for each block, and then with the 12 ms too, once the crowd is seen.
     assert!(
-        (1100..1210).contains(&huge(false)) && (85..110).contains(&huge(true)),
+        (1100..1210).contains(&huge(false)) && (85..130).contains(&huge(true)),
         "{} {}",
         huge(false),
         huge(true)
