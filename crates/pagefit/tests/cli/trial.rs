@@ -60,7 +60,7 @@ fn a_measure_that_cannot_serve_gives_no_verdict_and_changes_nothing() {
         (format!("{metric} level"), "stayed the same"),
         ("--metric https://127.0.0.1:1 --counter a".into(), "does not begin with http://"),
         ("--total --probe 'echo -$(date +%s%N)'".into(), "it was reset"),
-        ("--total --probe 'sleep 0.2; date +%s%N'".into(), "raise --period"),
+        ("--total --probe 'sleep 0.2; date +%s%N'".into(), "raise the period"),
         ("--probe 'echo fast'".into(), "\"fast\", which is no number"),
         ("--probe false".into(), "the probe failed"),
         ("--probe 'sleep 0.1; echo 7'".into(), "stays the same, or only rises"),
