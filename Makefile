@@ -114,7 +114,6 @@ bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql libh2-java default-jre-headless
 	python3 bench/services.py --rounds $(ROUNDS)
 	python3 bench/large.py --rounds $(ROUNDS)
-	python3 bench/large.py --rounds $(ROUNDS) --one-core
 	python3 bench/trials.py
 	python3 bench/saving.py --rounds $(ROUNDS)
 

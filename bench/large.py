@@ -1,6 +1,7 @@
 """`pagefit attach`, as root and by default, on servers that hold over 8 GiB of hot memory.
 
-Only one such server fits, so each round compares it with itself before and after.
+Only one such server fits, so each round compares it with itself before and after. What is left
+at the deadline is then tuned under a wider stall limit, which shows the whole gain.
 """
 
 import argparse
@@ -18,12 +19,14 @@ from statistics import fmean, geometric_mean
 from daemon import mib
 from report import header, margin, row
 from run import stage
-from servers import PostgresLookups, Redis, Server, Turn, cpu_seconds
+from servers import PostgresLookups, Redis, Server, cpu_seconds
 
 # The turns before and after tuning, and the seconds that tuning may take.
 MEASURED, DEADLINE = 30, 180
 # The share of its memory that counts as tuned, and the turns without a change that end the tuning.
-MOST, SETTLED = 0.9, 30
+MOST, SETTLED = 0.9, 20
+# The default, and the wider one.
+LIMITS = ("5ms", "50ms")
 
 
 class LargeRedis(Redis):
@@ -35,47 +38,61 @@ class LargePostgres(PostgresLookups):
 
 
 @dataclass
-class Round:
-    before: list[Turn]
-    meanwhile: list[Turn]
-    after: list[Turn]
-    # Until nine tenths of its memory were huge, and the share that was in the end.
+class Phase:
+    """One call of attach."""
+
+    # Its turns, by their places among the server's.
+    meanwhile: slice
+    after: slice
     seconds: float
-    share: float
+    # Of the server's memory, in the end.
+    huge: float
     # The tuner's share of a core, if it had settled by the deadline, and its peak.
     cpu: float | None
     peak_mib: float
 
 
-def one_round(server: Server, flags: str, cores: set[int]) -> Round:
-    def take(count: int) -> None:
-        for _ in range(count):
-            server.take_turn()
+class Round:
+    def __init__(self, server: Server) -> None:
+        self.server, self.count = server, 0
+        self.take(MEASURED)
+        self.size, self.base = server.resident_mib(), huge_mib()
+        self.phases = {limit: self.tune(limit) for limit in LIMITS}
+        self.turns = server.turns()
 
-    attach = ["./pagefit", "attach", str(server.pid), *flags.split()]
-    attach = ["taskset", "--cpu-list", ",".join(map(str, cores)), *attach]
-    env = {"PAGEFIT_JOURNALS": "journals", "PATH": os.defpath}
-    take(MEASURED)
-    size, base, began = server.resident_mib(), huge_mib(), time.monotonic()
-    # The seconds, and the share that was huge, after each turn.
-    looks: list[tuple[float, float]] = []
-    with subprocess.Popen(attach, cwd=server.folder, env=env, stdout=sys.stderr) as tuner:
-        proc, is_settled, cpu = Path(f"/proc/{tuner.pid}"), False, None
-        while not is_settled and time.monotonic() - began < DEADLINE:
-            take(1)
-            looks.append((time.monotonic() - began, (huge_mib() - base) / size))
-            is_settled = len(looks) > SETTLED and looks[-SETTLED][1] >= max(MOST, looks[-1][1])
-        if is_settled:
-            spent, since = cpu_seconds(proc), time.monotonic()
-            take(MEASURED)
-            cpu = (cpu_seconds(proc) - spent) / (time.monotonic() - since)
-        peak = mib(proc, "VmHWM")
-        tuner.send_signal(signal.SIGINT)
-    take(0 if is_settled else MEASURED)
-    turns, tuning = server.turns(), sum(share < MOST for _, share in looks)
-    before, meanwhile = turns[:MEASURED], turns[MEASURED : MEASURED + tuning]
-    seconds = min((seconds for seconds, share in looks if share >= MOST), default=float("inf"))
-    return Round(before, meanwhile, turns[-MEASURED:], seconds, looks[-1][1], cpu, peak)
+    def take(self, count: int) -> slice:
+        for _ in range(count):
+            self.server.take_turn()
+        self.count += count
+        return slice(self.count - count, self.count)
+
+    def tune(self, limit: str) -> Phase:
+        attach = ["./pagefit", "attach", str(self.server.pid), "--stall-limit", limit]
+        env, first, began = {"PAGEFIT_JOURNALS": "journals"}, self.count, time.monotonic()
+        # The seconds, and the share that was huge, after each turn.
+        looks: list[tuple[float, float]] = []
+        with subprocess.Popen(attach, cwd=self.server.folder, env=env, stdout=sys.stderr) as tuner:
+            proc, is_settled, cpu = Path(f"/proc/{tuner.pid}"), False, None
+            while not is_settled and time.monotonic() - began < DEADLINE:
+                self.take(1)
+                looks.append((time.monotonic() - began, (huge_mib() - self.base) / self.size))
+                is_settled = len(looks) > SETTLED and looks[-SETTLED][1] >= max(MOST, looks[-1][1])
+            if is_settled:
+                spent, since = cpu_seconds(proc), time.monotonic()
+                after = self.take(MEASURED)
+                cpu = (cpu_seconds(proc) - spent) / (time.monotonic() - since)
+            peak = mib(proc, "VmHWM")
+            tuner.send_signal(signal.SIGINT)
+        if not is_settled:
+            after = self.take(MEASURED)
+        busy = max(1, sum(share < MOST for _, share in looks))
+        return Phase(slice(first, first + busy), after, looks[busy - 1][0], looks[-1][1], cpu, peak)
+
+    def change(self, limit: str, when: str, field: str) -> float:
+        def figure(turns: slice) -> float:
+            return float(geometric_mean(getattr(turn, field) for turn in self.turns[turns]))
+
+        return 100 * (figure(getattr(self.phases[limit], when)) / figure(slice(MEASURED)) - 1)
 
 
 def huge_mib() -> int:
@@ -84,12 +101,20 @@ def huge_mib() -> int:
     return sum(int(w[1]) for w in lines if w[0] in ("AnonHugePages:", "ShmemHugePages:")) >> 10
 
 
-def change(rounds: list[Round], phase: str, field: str) -> str:
-    def figure(turns: list[Turn]) -> float:
-        return float(geometric_mean(getattr(turn, field) for turn in turns))
-
-    changes = [100 * (figure(getattr(r, phase)) / figure(r.before) - 1) for r in rounds]
-    return f"{fmean(changes):+.1f}%" + (f" ± {margin(changes):.1f}" if len(rounds) > 1 else "")
+def describe(rounds: list[Round], limit: str) -> dict[str, str]:
+    phases = [r.phases[limit] for r in rounds]
+    cells = {
+        "seconds of tuning": ", ".join(f"{p.seconds:.0f}" for p in phases),
+        "huge in the end": ", ".join(f"{p.huge:.0%}" for p in phases),
+    }
+    for when in ("meanwhile", "after"):
+        for title, field in (("requests a second", "rate"), ("p99", "p99")):
+            changes = [r.change(limit, when, field) for r in rounds]
+            spread = f" ± {margin(changes):.1f}" if len(rounds) > 1 else ""
+            cells[f"{title}, {when}"] = f"{fmean(changes):+.1f}%{spread}"
+    shares = [f"{p.cpu:.2%}" for p in phases if p.cpu]
+    cells["pagefit's share of a core once settled"] = ", ".join(shares)
+    return cells | {"pagefit's peak": f"{max(p.peak_mib for p in phases):.0f} MiB"}
 
 
 def main() -> None:
@@ -97,11 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--server", choices=kinds)
-    parser.add_argument("--flags", default="", help="for pagefit attach")
-    parser.add_argument("--one-core", action="store_true", help="for the server and its client")
-    options, cores = parser.parse_args(), os.sched_getaffinity(0)
-    if options.one_core:
-        os.sched_setaffinity(0, {min(cores)})
+    options = parser.parse_args()
     if os.geteuid():
         sys.exit("bench/large.py needs root, so that no thread is paused")
     for name in [options.server] if options.server else kinds:
@@ -112,16 +133,12 @@ def main() -> None:
             for _ in range(options.rounds):
                 server.stop()
                 server.start()
-                rounds.append(one_round(server, options.flags, cores))
-            header(f"{name}, {server.resident_mib()} MiB", "")
-        row("seconds until nine tenths are huge", ", ".join(f"{r.seconds:.0f}" for r in rounds))
-        row("huge in the end", ", ".join(f"{r.share:.0%}" for r in rounds))
-        for phase in ("meanwhile", "after"):
-            for title, field in (("requests a second", "rate"), ("p99", "p99")):
-                row(f"{title}, {phase}", change(rounds, phase, field))
-        shares = (f"{r.cpu:.2%}" if r.cpu else "not settled" for r in rounds)
-        row("pagefit's share of a core once settled", ", ".join(shares))
-        row("pagefit's peak", f"{max(r.peak_mib for r in rounds):.0f} MiB")
+                rounds.append(Round(server))
+                print([describe(rounds[-1:], limit) for limit in LIMITS], file=sys.stderr)
+            header(f"{name}, {server.resident_mib()} MiB", *LIMITS)
+        columns = [describe(rounds, limit) for limit in LIMITS]
+        for title in columns[0]:
+            row(title, *(column[title] for column in columns))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 //! Why a block becomes huge, or stops being so. All of that reasoning is in this file.
 //!
 //! 1. Samples give each block a stall, in seconds a second. A block with few samples takes its
-//!    neighbours' mean.
+//!    neighbours' mean, as far as that is beyond chance or is typical of the mapping.
 //! 2. The cost model says what share of that a huge page removes. That is the block's gain.
 //! 3. A small block makes a claim if its gain repays the collapse while the process is likely to run.
 //!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
@@ -53,6 +53,7 @@ struct Terms {
 /// What neighbouring blocks have in common. The stalls are for one block.
 struct Pool {
     least: f64,
+    mean: f64,
     most: f64,
     is_cold: bool,
 }
@@ -66,8 +67,22 @@ impl Pool {
             sampled = sampled.max(block.sampled);
         }
         let count = blocks.len() as f64;
-        let most = all.at_most(terms.weight) / count;
-        Self { least: capped.at_least() / count, most, is_cold: sampled < terms.cold }
+        let (mean, most) = (capped.stall / count, all.at_most(terms.weight) / count);
+        Self { least: capped.at_least() / count, mean, most, is_cold: sampled < terms.cold }
+    }
+
+    /// A mapping's pools. In a large one each has too few samples to rule out chance, where together
+    /// they have plenty. So each is believed up to the median of those that have small blocks, less two standard deviations of its rank.
+    fn all(blocks: &[Block], size: usize, vma: &Vma, terms: &Terms) -> Vec<Self> {
+        let mut pools = Vec::from_iter(blocks.chunks(size).map(|own| Self::of(own, vma, terms)));
+        let small =
+            pools.iter().zip(blocks.chunks(size)).filter(|(_, own)| own.iter().any(|b| !b.huge));
+        let mut means = Vec::from_iter(small.map(|(pool, _)| pool.mean));
+        if let Some(rank) = (means.len() / 2).checked_sub(means.len().isqrt() + 1) {
+            let typical = *means.select_nth_unstable_by(rank, f64::total_cmp).1;
+            pools.iter_mut().for_each(|pool| pool.least = pool.least.max(pool.mean.min(typical)));
+        }
+        pools
     }
 }
 
@@ -125,8 +140,8 @@ impl Process {
                 vma.barred(size).is_some() || terms.spares_shared && vma.segment.is_some(),
             );
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
-            for blocks in blocks.chunks_mut(pool_size) {
-                let pool = Pool::of(blocks, vma, terms);
+            let pools = Pool::all(blocks, pool_size, vma, terms);
+            for (blocks, pool) in blocks.chunks_mut(pool_size).zip(pools) {
                 for block in blocks {
                     let (at, spread) = (block.at, spread * block.resident.0 as f64);
                     if block.ours {

@@ -274,3 +274,15 @@ fn workers_that_each_run_too_little_to_be_judged_pool_their_samples() {
     assert_eq!([0, hot, cold].map(|i| host.regions[i].huge()), [0, 8, 0]);
     assert_eq!(host.held().huge, Bytes::mib(200 * 16));
 }
+
+#[test]
+fn thin_samples_count_together_where_most_of_a_large_mapping_draws_them() {
+    let mut host = Host::new(1);
+    let (table, cold) = (host.map(1, 4096, FULL, 0.03), host.map(1, 1024, FULL, 0.0));
+    host.process(1).age = secs(600);
+    host.add(0, Settings { hold_back: None, ..attach() });
+    // The stall limit alone takes 310 s.
+    host.run(secs(340));
+    let huge = [table, cold].map(|region| host.regions[region].huge());
+    assert!(huge[0] > 3900 && huge[1] == 0, "{huge:?}");
+}
