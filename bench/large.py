@@ -47,8 +47,6 @@ class Phase:
     seconds: float
     # Of the server's memory, in the end.
     huge: float
-    # The tuner's share of a core, if it had settled by the deadline, and its peak.
-    cpu: float | None
     peak_mib: float
 
 
@@ -72,27 +70,35 @@ class Round:
         # The seconds, and the share that was huge, after each turn.
         looks: list[tuple[float, float]] = []
         with subprocess.Popen(attach, cwd=self.server.folder, env=env, stdout=sys.stderr) as tuner:
-            proc, is_settled, cpu = Path(f"/proc/{tuner.pid}"), False, None
+            is_settled = False
             while not is_settled and time.monotonic() - began < DEADLINE:
                 self.take(1)
                 looks.append((time.monotonic() - began, (huge_mib() - self.base) / self.size))
                 is_settled = len(looks) > SETTLED and looks[-SETTLED][1] >= max(MOST, looks[-1][1])
-            if is_settled:
-                spent, since = cpu_seconds(proc), time.monotonic()
-                after = self.take(MEASURED)
-                cpu = (cpu_seconds(proc) - spent) / (time.monotonic() - since)
-            peak = mib(proc, "VmHWM")
+            after = self.take(MEASURED * is_settled)
+            peak = mib(Path(f"/proc/{tuner.pid}"), "VmHWM")
             tuner.send_signal(signal.SIGINT)
-        if not is_settled:
-            after = self.take(MEASURED)
+        after = after if is_settled else self.take(MEASURED)
         busy = max(1, sum(share < MOST for _, share in looks))
-        return Phase(slice(first, first + busy), after, looks[busy - 1][0], looks[-1][1], cpu, peak)
+        return Phase(slice(first, first + busy), after, looks[busy - 1][0], looks[-1][1], peak)
 
     def change(self, limit: str, when: str, field: str) -> float:
         def figure(turns: slice) -> float:
             return float(geometric_mean(getattr(turn, field) for turn in self.turns[turns]))
 
         return 100 * (figure(getattr(self.phases[limit], when)) / figure(slice(MEASURED)) - 1)
+
+
+def settled_cpu(server: Server) -> float:
+    """The share of a core that pagefit takes on a tuned server, once it has had time to calm."""
+    tuner = server.spawn(f"env PAGEFIT_JOURNALS=journals ./pagefit attach {server.pid}", "")
+    marks = []
+    for seconds in (120, 60):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            server.take_turn()
+        marks.append(cpu_seconds(Path(f"/proc/{tuner.pid}")))
+    return (marks[1] - marks[0]) / 60
 
 
 def huge_mib() -> int:
@@ -112,8 +118,6 @@ def describe(rounds: list[Round], limit: str) -> dict[str, str]:
             changes = [r.change(limit, when, field) for r in rounds]
             spread = f" ± {margin(changes):.1f}" if len(rounds) > 1 else ""
             cells[f"{title}, {when}"] = f"{fmean(changes):+.1f}%{spread}"
-    shares = [f"{p.cpu:.2%}" for p in phases if p.cpu]
-    cells["pagefit's share of a core once settled"] = ", ".join(shares)
     return cells | {"pagefit's peak": f"{max(p.peak_mib for p in phases):.0f} MiB"}
 
 
@@ -135,6 +139,7 @@ def main() -> None:
                 server.start()
                 rounds.append(Round(server))
                 print([describe(rounds[-1:], limit) for limit in LIMITS], file=sys.stderr)
+            print(f"once settled, pagefit takes {settled_cpu(server):.2%} of a core")
             header(f"{name}, {server.resident_mib()} MiB", *LIMITS)
         columns = [describe(rounds, limit) for limit in LIMITS]
         for title in columns[0]:
