@@ -90,7 +90,7 @@ impl Switch {
     pub fn learn<E>(
         &mut self,
         most: Duration,
-        sleep: impl Fn(Duration) -> Result<(), E>,
+        mut sleep: impl FnMut(Duration) -> Result<(), E>,
     ) -> Result<(), E> {
         let Ok(top) = self.top.try_clone() else { return Ok(()) };
         let (id, began) = (self.add(Tree::Below(top), Goal::Tune, Vec::new()), self.runtime.now());

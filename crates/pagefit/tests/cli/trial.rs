@@ -94,3 +94,13 @@ fn shared_memory_is_compared_before_and_after_only_if_that_is_asked_for() {
         "{result}{messages}"
     );
 }
+
+#[test]
+fn a_probe_can_be_the_only_load() {
+    let stage = Stage::paced(&["counted"]);
+    let probe = "touch asked; sleep 0.1; rm asked; date +1.%N";
+    let (json, messages, _) =
+        beside(&stage, "100 asked", &format!("{TRIAL} --json --probe '{probe}'"));
+    let report: Value = serde_json::from_str(&json).expect(&messages);
+    assert_eq!(report["hot"], 32 << 20);
+}

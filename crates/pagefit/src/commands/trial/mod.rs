@@ -17,6 +17,7 @@ use pagefit_trial::{
     Experiment, Kind, LEAST_PAIRS, Metric, Outcome, Pair, Reading, Subject, Verdict,
 };
 use pagefit_types::Bytes;
+use probe::Probe;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -68,8 +69,9 @@ impl Subject for Service<'_> {
             return Ok(metric.read(*kind)?);
         }
         let script = self.options.probe.as_deref().unwrap_or_default();
-        probe::probe(script, self.options.period, self.interrupts)
-            .map(|sum| Reading { sum, count: sum })
+        let sum =
+            Probe::start(script, self.interrupts)?.number(self.options.period, self.interrupts)?;
+        Ok(Reading { sum, count: sum })
     }
 
     fn cpu_times(&self) -> BTreeMap<i32, Duration> {
@@ -93,7 +95,18 @@ impl Service<'_> {
         let back = if once { "" } else { "; Ctrl-C puts it back as it was" };
         self.progress
             .suspend(|| output::note(&format!("finding the hot memory of process {pid}{back}")));
-        self.switch.learn(duration / 2, |time| self.interrupts.pause(time))?;
+        // A probe that measures the service may be all of its load.
+        let (load, mut probe) =
+            (self.options.probe.as_deref().filter(|_| !self.options.total), None);
+        self.switch.learn(duration / 2, |time| {
+            if let Some(script) = load
+                && !probe.as_mut().is_some_and(Probe::is_running)
+            {
+                probe = Some(Probe::start(script, self.interrupts)?);
+            }
+            self.interrupts.pause(time)
+        })?;
+        probe.map(|probe| probe.number(self.options.period, self.interrupts)).transpose()?;
         let held = self.switch.held();
         if held.huge > Bytes::ZERO {
             Ok((held.huge, held.added))
