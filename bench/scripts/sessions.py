@@ -7,6 +7,8 @@ import time
 COUNT = 1_500_000
 keys = [f"session-{number}" for number in range(COUNT)]
 sessions = {key: (number, key) for number, key in enumerate(keys)}
+# Python runs no handler of its own during sigwait.
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 print("ready")
 at = 1
