@@ -73,6 +73,9 @@ if [ -d /sys/devices/system/node/node1 ]; then
 	nodes 'numactl --membind=1' 32768 0 100
 	nodes 'deny move_pages errno numactl --interleave=all' 32768 50 0
 	nodes 'deny move_pages errno numactl --membind=1' 32768 0 100
+	# shellcheck disable=SC2016 # root's shell expands it
+	user=root check 'NUMA placement stays under attach' '^51 65$' \
+		'hazards nodes 3072 65 & deny perf_event_open errno pagefit attach $! --stall-limit 100ms; wait'
 	near=$preferred
 fi
 echo 2 >/proc/sys/kernel/perf_event_paranoid

@@ -211,9 +211,8 @@ impl Daemon {
         let mut groups: BTreeMap<Identity, (f64, Vec<Pid>)> = BTreeMap::new();
         for (pid, load) in processes {
             let open = (!self.runtime.has(pid)).then(|| ProcDir::open(root(), pid).ok()).flatten();
-            let is_large = |process: &ProcDir| {
-                process.anonymous().is_ok_and(|own| own + process.shared() >= WORTH_WATCHING)
-            };
+            let is_large =
+                |process: &ProcDir| pagefit_runtime::tunable_size(process) >= WORTH_WATCHING;
             let Some(process) = open.filter(|p| is_large(p) && !is_under_pagefit(p)) else {
                 continue;
             };

@@ -200,7 +200,7 @@ impl Code {
             } else {
                 let as_data = block
                     .filter(|_| region.is_wanted)
-                    .and_then(|b| space.vma(at)?.barred(huge).or(b.skipped));
+                    .and_then(|b| space.vma(at)?.barred().or(b.skipped));
                 let unsettled =
                     if region.is_hot() { CodeSkipReason::Busy } else { CodeSkipReason::Cold };
                 let reason = as_data.map(for_code).or(region.skipped).unwrap_or(unsettled);

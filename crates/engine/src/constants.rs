@@ -14,6 +14,8 @@ pub const NEVER: Duration = Duration::MAX;
 
 /// The TLB reaches about this far with base pages, so a smaller process has nothing to gain.
 pub const WORTH_WATCHING: Bytes = Bytes::mib(8);
+/// A process with less than this of files in its page tables has mostly code there.
+pub const LEAST_IN_FILES: Bytes = Bytes::mib(32);
 /// A new process is left alone this long, since it may be between `vfork` and `exec`.
 pub const SETTLE: Duration = ms(10);
 /// Watching a process that ends before it reaches either of these costs more than it could gain.
@@ -124,6 +126,9 @@ pub const DENSE: f64 = 7.0 / 8.0;
 pub const HORIZON: (Duration, f64) = (ms(2000), 6.0);
 /// The time that it ran before it was watched counts up to this.
 pub const MAX_PRIOR_AGE: Duration = ms(600_000);
+/// A process's files fit the page cache once it has taken no major fault for this long. Until then a
+/// huge page could keep cold pages there in place of hot ones, and the disk hides any gain.
+pub const CACHED: Duration = ms(1000);
 /// A huge page that exists counts this much more, so that near equals do not take turns.
 pub const INCUMBENCY: f64 = 2.0;
 

@@ -1,13 +1,14 @@
 //! Fills in the report of a process.
 
 use crate::constants::MAX_REPORTED_MAPPINGS;
-use crate::cost::CostModel;
+use crate::cost::{CostModel, Heat};
 use crate::process::Process;
 use crate::space::{Block, Vma};
 use crate::{Goal, Settings};
 use crate::{MappingReport, Planned, ProcessReport, Report};
 use pagefit_types::Bytes;
 use pagefit_types::memory::{Advice, SkipReason};
+use std::collections::BTreeMap;
 
 impl Process {
     /// None if it has not been judged, or waits for its turn.
@@ -16,7 +17,7 @@ impl Process {
         let own = block.skipped.or(self.report.held_up);
         let hinted = self.hints.explain(block.at, self.is_near_limit);
         let hinted = hinted.filter(|&reason| own.is_none() || reason != SkipReason::Hinted);
-        vma.barred(self.space.pages.huge).or(hinted).or(own)
+        vma.barred().or(hinted).or(own)
     }
 
     /// Why each block stays small, with its memory.
@@ -26,6 +27,46 @@ impl Process {
             small.filter_map(move |block| Some((self.why_small(vma, block)?, block.resident)))
         })
     }
+
+    fn describe_mapping(&self, vma: &Vma, is_counted: impl Fn(&Block) -> bool) -> MappingReport {
+        let (resident, huge, left_small) = Default::default();
+        let mut mapping =
+            MappingReport { name: vma.name.clone(), range: vma.range, resident, huge, left_small };
+        for block in self.space.blocks_in(vma.range).iter().filter(|block| is_counted(block)) {
+            mapping.resident += block.resident;
+            *match block.huge {
+                true => &mut mapping.huge,
+                false => {
+                    let reason = self.why_small(vma, block).unwrap_or(SkipReason::Waiting);
+                    mapping.left_small.entry(reason).or_default()
+                }
+            } += block.resident;
+        }
+        mapping
+    }
+
+    /// Keeps each hot mapping of a file as it last was near its own peak. Files come and go by themselves.
+    pub fn describe_files(&mut self) {
+        for vma in self.space.vmas.iter().filter(|vma| vma.is_file()) {
+            let (blocks, files) = (self.space.blocks_in(vma.range), &self.report.files);
+            let heat = blocks.iter().map(|block| block.heat).fold(vma.history.heat, Heat::plus);
+            let is_hot =
+                heat.at_least() > 0.0 || blocks.iter().any(|b| b.ours || b.planned.is_some());
+            let known =
+                files.iter().position(|f| f.name == vma.name && f.range.overlaps(vma.range));
+            let now = self.describe_mapping(vma, |_| true);
+            match known {
+                Some(i) if now.resident >= files[i].resident.scale(0.9) => {
+                    self.report.files[i] = now
+                }
+                None if is_hot && files.len() < MAX_REPORTED_MAPPINGS => {
+                    self.report.files.push(now)
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// Sorts the memory into huge, and small by reason, if the process is near its peak.
     pub fn describe(&mut self) {
         if !self.is_near_peak() {
@@ -36,37 +77,22 @@ impl Process {
         let mappings = space.vmas.iter().map(|vma| vma.range).collect();
         report.planned =
             Planned { mappings, is_exact: report.planned.is_exact, ..Planned::default() };
-        for vma in space.vmas.iter().filter(|vma| !space.blocks_in(vma.range).is_empty()) {
-            let (resident, huge, left_small) = Default::default();
-            let mut mapping = MappingReport {
-                name: vma.name.clone(),
-                range: vma.range,
-                resident,
-                huge,
-                left_small,
-            };
-            let is_advised = vma.history.advice == Some(Advice::Large);
-            for block in space.blocks_in(vma.range) {
-                let reason = self.why_small(vma, block).unwrap_or(SkipReason::Waiting);
-                let planned = block.resident * block.planned.is_some().into();
-                mapping.resident += block.resident;
-                if block.huge {
-                    (mapping.huge, report.planned.huge) =
-                        (mapping.huge + block.resident, report.planned.huge + planned);
-                    report.huge_already += block.resident * (!block.ours && !is_advised).into();
-                    continue;
-                }
-                let totals = [
-                    (&mut mapping.left_small, block.resident),
-                    (&mut report.left_small, block.resident),
-                    (&mut report.planned.left_small, planned),
-                ];
-                totals
-                    .into_iter()
-                    .filter(|t| t.1 > Bytes::ZERO)
-                    .for_each(|(map, size)| *map.entry(reason).or_default() += size);
+        let add = |total: &mut BTreeMap<_, Bytes>, part: &MappingReport| {
+            part.left_small.iter().for_each(|(&why, &size)| *total.entry(why).or_default() += size)
+        };
+        for vma in &space.vmas {
+            let (blocks, planned) =
+                (space.blocks_in(vma.range), self.describe_mapping(vma, |b| b.planned.is_some()));
+            report.planned.huge += planned.huge;
+            add(&mut report.planned.left_small, &planned);
+            if !blocks.is_empty() && !vma.is_file() {
+                let is_advised = vma.history.advice == Some(Advice::Large);
+                let others = blocks.iter().filter(|b| b.huge && !b.ours && !is_advised);
+                report.huge_already += others.map(|block| block.resident).sum();
+                let mapping = self.describe_mapping(vma, |_| true);
+                add(&mut report.left_small, &mapping);
+                report.mappings.push(mapping);
             }
-            report.mappings.push(mapping);
         }
         // The kernel's count of resident memory lags behind the page tables.
         (report.huge, report.resident) =
@@ -79,6 +105,8 @@ impl Process {
 
     pub fn finish(mut self, settings: &Settings, all: &mut Report) -> ProcessReport {
         self.describe();
+        self.describe_files();
+        self.report.files.sort_by_key(|file| std::cmp::Reverse(file.resident));
         let mut report = ProcessReport { wasted: self.space.totals.wasted, ..self.report };
         if settings.goal == Goal::Record {
             self.recorder.finish(all);
@@ -92,7 +120,8 @@ impl Process {
         }
         // Only a stall limit makes a block wait. Without one, the program ended before it was judged.
         if settings.limits.stall_limit.is_none() {
-            let maps = report.mappings.iter_mut().map(|mapping| &mut mapping.left_small);
+            let maps =
+                report.mappings.iter_mut().chain(&mut report.files).map(|m| &mut m.left_small);
             maps.chain([&mut report.left_small])
                 .for_each(|map| _ = map.remove(&SkipReason::Waiting));
         }

@@ -52,8 +52,7 @@ impl Process {
     }
 
     fn hintable(&self) -> impl Iterator<Item = &Vma> {
-        let is_open =
-            |vma: &&Vma| vma.segment.is_none() && vma.barred(self.space.pages.huge).is_none();
+        let is_open = |vma: &&Vma| vma.segment.is_none() && vma.barred().is_none();
         self.space.vmas.iter().filter(is_open).filter(|vma| !vma.history.has_lazy_free)
     }
 

@@ -47,7 +47,8 @@ impl Service {
         } else {
             self.counted_once(private).saturating_sub(returnable)
         };
-        let huge = |budget: Budget| budget.of(small).saturating_sub(others);
+        let files = self.processes().map(|p| p.space.totals.files).max().unwrap_or_default();
+        let huge = |budget: Budget| budget.of(small + files).saturating_sub(others);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let added = limits.budget.of(small.scale(0.9));
         let cap = Memory { added, huge: limits.huge_budget.map_or(Bytes::MAX, huge) };

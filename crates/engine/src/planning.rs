@@ -7,6 +7,7 @@
 //!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
 //!    was held back from a collapse that it had won, or it is dense, and either nothing can sample the
 //!    process or an earlier run of the command gained enough.
+//!    A block of a data file must also be wholly in use, so that its huge page adds nothing to the page cache.
 //! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining. So does
 //!    one that the kernel or the program made, for the waste that `bloat.rs` has found in it.
 //! 5. The allocator ranks the claims by gain for each byte. Small blocks that win are collapsed, and
@@ -46,6 +47,8 @@ struct Terms {
     /// Whether waste is taken back from huge pages that pagefit did not make.
     reclaims: bool,
     spares_shared: bool,
+    /// Whether the process finds all that it needs of its files in the page cache.
+    is_cached: bool,
     /// The stall in each private byte, by the samples of other processes.
     by_siblings: f64,
 }
@@ -91,7 +94,10 @@ impl Terms {
     fn presumed(&self, block: &Block) -> f64 {
         match block.planned {
             Some(rank) => self.break_even * (1.0 + 1.0 / (1.0 + f64::from(rank))),
-            None if block.was_copied || block.was_held_back || block.resident >= self.dense => {
+            None if block.was_copied
+                || block.was_held_back
+                || block.resident >= self.dense && !block.is_file =>
+            {
                 self.break_even
             }
             None => 0.0,
@@ -137,7 +143,7 @@ impl Process {
             let (spread, is_barred) = (
                 vma.history.heat.at_least() / resident.0 as f64
                     + if vma.segment.is_none() { terms.by_siblings } else { 0.0 },
-                vma.barred(size).is_some() || terms.spares_shared && vma.segment.is_some(),
+                vma.barred().is_some() || terms.spares_shared && vma.segment.is_some(),
             );
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
             let pools = Pool::all(blocks, pool_size, vma, terms);
@@ -204,11 +210,13 @@ impl Process {
                         let (gain, most) =
                             (sampled + terms.presumed(block), size.saturating_sub(block.resident));
                         if gain < terms.break_even || self.demotion.is_demoted(at) {
-                            block.skipped = Some(if terms.dense == Bytes::MAX {
+                            block.skipped = Some(if terms.dense == Bytes::MAX || block.is_file {
                                 SkipReason::Cold
                             } else {
                                 SkipReason::Sparse
                             });
+                        } else if block.is_file && (most > Bytes::ZERO || !terms.is_cached) {
+                            block.skipped = Some(SkipReason::Uncached);
                         } else if block.growth > Bytes::ZERO && most * 16 > size {
                             // It is still filling, and each page that is touched makes it cheaper.
                             block.skipped = Some(SkipReason::Sparse);
@@ -237,7 +245,13 @@ impl Process {
                 _ = self.space.update(at, |block| {
                     // Why the last try failed stands until the next.
                     let is_a_choice = |r: &SkipReason| {
-                        matches!(r, SkipReason::Cold | SkipReason::Sparse | SkipReason::HugeBudget)
+                        matches!(
+                            r,
+                            SkipReason::Cold
+                                | SkipReason::Sparse
+                                | SkipReason::HugeBudget
+                                | SkipReason::Uncached
+                        )
                     };
                     block.skipped = skipped.or(block.skipped.filter(|reason| !is_a_choice(reason)));
                     block.hint_rank =
@@ -281,6 +295,7 @@ impl Service {
             let size = process.space.pages.huge;
             let terms = Terms {
                 spares_shared,
+                is_cached: process.is_cached(),
                 by_siblings,
                 reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,

@@ -111,7 +111,7 @@ impl Service {
             let counts_shared = settings.goal == Goal::Record || self.shared.has_owner(usage.pid);
             process.report.resident =
                 process.report.resident.max(if counts_shared { size } else { usage.anonymous });
-            let change = |scanned: Bytes| Bytes(size.0.abs_diff(scanned.0));
+            let change = |scanned: Bytes| Bytes(usage.size().0.abs_diff(scanned.0));
             if process
                 .scanned_size
                 .is_some_and(|scanned| change(scanned) >= process.space.pages.huge)
@@ -119,9 +119,7 @@ impl Service {
                 process.want(Task::Scan, now);
             }
         } else {
-            // A recording must be able to say that the time goes to mapped files.
-            let has_files = settings.goal == Goal::Record && usage.files >= WORTH_WATCHING * 4;
-            let is_large = size >= WORTH_WATCHING || has_files || settings.goal == Goal::Apply;
+            let is_large = usage.size() >= WORTH_WATCHING || settings.goal == Goal::Apply;
             let mut is_spared =
                 || *member.is_spared.get_or_insert_with(|| is_job || polling.spares_next());
             member.is_worth_watching =

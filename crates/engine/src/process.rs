@@ -101,6 +101,8 @@ pub struct Process {
     pub prefault_rest: Duration,
     /// The most that the small faults of one block can have cost it, once that has been seen.
     pub fault_time: Option<Duration>,
+    /// Its major faults so far, and when they last rose.
+    major_faults: (u64, Option<Duration>),
     pub trial: Trial,
     pub code: Code,
     pub hints: Hints,
@@ -146,6 +148,7 @@ impl Process {
             passed: Vec::new(),
             prefault_rest: Duration::ZERO,
             fault_time: None,
+            major_faults: (0, None),
             trial: Trial::default(),
             code: Code::default(),
             hints: Hints::new(&inherited),
@@ -191,7 +194,9 @@ impl Process {
 
     /// The share of a stall that a huge page removes: by the calibration, corrected by the trial.
     pub fn removed(&self, costs: &CostModel) -> f64 {
-        self.trial.correct(costs.calibration.removed(self.space.totals.resident))
+        self.trial.correct(
+            costs.calibration.removed(self.space.totals.resident + self.space.totals.files),
+        )
     }
 
     /// Whether it has begun a trial, or has enough hot memory for one and has samples that tell the block.
@@ -268,12 +273,13 @@ impl Process {
     pub fn observe_scan(&mut self, mut scan: Scan, settings: &Settings, now: Duration) {
         self.keep_blocks_in_transit(&mut scan, now);
         // What a program sheds as it ends does not count, so its report is from near its peak.
-        let resident: Bytes = scan.blocks.iter().map(|seen| seen.resident).sum();
+        let resident = scan.resident_outside_files(self.space.pages.huge);
         self.largest_scan = self.largest_scan.max(self.space.totals.resident);
         if resident.share_of(self.largest_scan) < 0.9 {
             self.describe();
         }
         self.largest_scan = self.largest_scan.max(resident);
+        self.describe_files();
         let found = self.space.observe(&mut scan, now);
         self.report.copied += found.copied;
         self.leads.clear();
@@ -296,7 +302,7 @@ impl Process {
         self.code.observe(scan.code, self.space.pages.huge);
         self.follow(settings, now);
         if settings.goal == Goal::Record {
-            self.recorder.observe(&self.space, scan.files, &self.report);
+            self.recorder.observe(&self.space, &self.report);
         }
     }
 
@@ -343,6 +349,11 @@ impl Process {
         self.space.totals.resident.share_of(self.largest_scan) >= 0.9
     }
 
+    /// Whether it had stopped waiting for the disk when it was last sampled.
+    pub fn is_cached(&self) -> bool {
+        self.major_faults.1.is_none_or(|read| self.last_sampled >= Some(read + CACHED))
+    }
+
     /// Takes all of a reply but its samples. Returns when the earlier ones were taken.
     pub fn observe_sampler(
         &mut self,
@@ -363,6 +374,9 @@ impl Process {
             (sampled.cpu.as_secs_f64(), sampled.unknown.as_secs_f64());
         (report.sampler, report.patchy) = (sampled.sampler.clone(), sampled.is_patchy);
         report.minor_faults = sampled.minor_faults;
+        if sampled.major_faults > self.major_faults.0 {
+            self.major_faults = (sampled.major_faults, Some(now));
+        }
         let blocks = (self.space.pages.base * sampled.minor_faults / self.space.pages.huge) as u32;
         self.fault_time = sampled.system.checked_div(blocks).filter(|time| !time.is_zero());
         report.obstacle = sampled.failure.clone().or(report.obstacle.take());

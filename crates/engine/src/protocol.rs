@@ -4,6 +4,7 @@
 //! [`Event::Done`]. A service has one of them under way at most, so a slow or hung one holds up no
 //! other service. No message holds the content of a program's memory.
 
+use crate::constants::LEAST_IN_FILES;
 use crate::{Limits, Memory, Scheduling, Settings};
 use pagefit_types::code::Occupancy;
 use pagefit_types::hints::Hint;
@@ -128,6 +129,13 @@ pub struct Usage {
     pub is_job: bool,
     /// Whether the address space that was watched has given way to another, as at an `exec`.
     pub is_replaced: bool,
+}
+
+impl Usage {
+    /// The memory that could gain from huge pages.
+    pub fn size(&self) -> Bytes {
+        self.anonymous + self.shared + self.files * (self.files >= LEAST_IN_FILES).into()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -345,11 +353,19 @@ pub struct Scan {
     pub unsuitable: Vec<Range>,
     pub blocks: Vec<Residency>,
     pub code: Vec<CodeVma>,
-    /// The large mappings of data files, with their paths.
-    pub files: Vec<(Range, String)>,
     /// Whether its cgroup or the machine is near the memory limit. Only hints and huge pages need to know.
     pub is_near_limit: bool,
     pub runs_a_vm: bool,
+}
+
+impl Scan {
+    pub(crate) fn resident_outside_files(&self, huge: Bytes) -> Bytes {
+        let others = self.mappings.iter().filter(|m| !matches!(m.1, Origin::Mapped { .. }));
+        let ranges = others.map(|mapping| &mapping.0).chain(&self.unsuitable);
+        let blocks =
+            ranges.flat_map(|r| r.overlapping(&self.blocks, |seen| Range::at(seen.at, huge)));
+        blocks.map(|seen| seen.resident).sum()
+    }
 }
 
 /// An executable mapping.
@@ -384,6 +400,7 @@ pub struct Sampled {
     pub unknown: Duration,
     pub system: Duration,
     pub minor_faults: u64,
+    pub major_faults: u64,
     pub is_patchy: bool,
     pub failure: Option<String>,
     /// When the sampler needs its next call, whatever the rate, and whether it slows the process

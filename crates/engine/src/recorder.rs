@@ -16,9 +16,6 @@ const MAX_REGIONS: usize = 2048;
 pub struct Recorder {
     /// By the id of their mapping.
     regions: BTreeMap<u32, Region>,
-    /// The large mappings of files. They cannot be tuned, but a verdict must know if the time goes there.
-    files: Vec<(Range, String)>,
-    sampled_files: BTreeMap<(Address, String), Region>,
     /// The executable mappings that drew samples, by start and inode.
     code: BTreeMap<(Address, u64), CodeMapping>,
     /// How many mappings there were when their flags were last asked for.
@@ -49,15 +46,9 @@ impl Recorder {
 
     /// Keeps all that each mapping ever spanned, with each block at its fullest, unless the
     /// program opted it out.
-    pub fn observe(
-        &mut self,
-        space: &AddressSpace,
-        files: Vec<(Range, String)>,
-        process: &ProcessReport,
-    ) {
-        self.files = files;
+    pub fn observe(&mut self, space: &AddressSpace, process: &ProcessReport) {
         for vma in &space.vmas {
-            let (blocks, barred) = (space.blocks_in(vma.range), vma.barred(space.pages.huge));
+            let (blocks, barred) = (space.blocks_in(vma.range), vma.barred());
             if barred == Some(SkipReason::OptedOut) {
                 self.regions.remove(&vma.id);
                 continue;
@@ -113,22 +104,15 @@ impl Recorder {
             space.vma(sample.address).and_then(|vma| self.regions.get_mut(&vma.id))
         {
             region.samples.push(*sample);
-        } else if let [(range, name)] =
-            Range::at(sample.address, Bytes(1)).overlapping(&self.files, |file| file.0)
-        {
-            let new = || Region {
-                barred: Some(SkipReason::Unsuitable),
-                ..region_of(process, Name::Other { name: name.clone() }, *range)
-            };
-            let region = self.sampled_files.entry((range.start, name.clone())).or_insert_with(new);
-            region.range.end = region.range.end.max(range.end);
-            region.samples.push(*sample);
         }
     }
 
     pub fn finish(self, report: &mut Report) {
-        let regions = self.regions.into_values().filter(|region| !region.blocks.is_empty());
-        report.regions.extend(regions.chain(self.sampled_files.into_values()));
+        let is_used = |region: &Region| match region.name {
+            Name::Other { .. } => !region.samples.is_empty(),
+            _ => !region.blocks.is_empty(),
+        };
+        report.regions.extend(self.regions.into_values().filter(is_used));
         report.code.extend(self.code.into_values());
     }
 }

@@ -115,6 +115,8 @@ pub struct ProcessReport {
     pub added: Bytes,
     pub left_small: BTreeMap<SkipReason, Bytes>,
     pub mappings: Vec<MappingReport>,
+    /// The mappings of data files that drew misses or are planned. None of the sizes above counts them.
+    pub files: Vec<MappingReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<CodeReport>,
     /// Totals over its life.

@@ -169,7 +169,8 @@ impl Service {
         let (mut small, mut queued, mut samples, mut is_measuring) = (Bytes(1), 0, 0, false);
         for process in self.processes() {
             let totals = process.space.totals;
-            small += totals.resident.saturating_sub(totals.huge) + totals.wasted;
+            small +=
+                totals.resident.saturating_sub(totals.huge) + totals.small_files + totals.wasted;
             (queued, samples) = (
                 queued + process.queue.len() as u64,
                 samples.max(process.report.samples.max(process.code.samples)),

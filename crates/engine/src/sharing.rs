@@ -1,20 +1,24 @@
-//! Gives each piece of shared memory one owner among the processes that map it.
+//! Gives each piece of shared memory, and each data file, one owner among the processes that map it.
 //!
 //! A huge page there serves them all, so their samples belong together and its cost is paid once.
-//! The owner is the one with the most shared memory in its page tables, since only those show what
+//! The owner is the one with the most of both in its page tables, since only those show what
 //! is resident.
 
 use crate::space::AddressSpace;
-use crate::{Memory, Pid};
+use crate::{Memory, Pid, Usage};
 use pagefit_types::journal::Entry;
 use pagefit_types::memory::Segment;
 use pagefit_types::profile::Sample;
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::{BTreeMap, BTreeSet};
 
+fn mapped(usage: &Usage) -> Bytes {
+    usage.size().saturating_sub(usage.anonymous)
+}
+
 #[derive(Default)]
 struct State {
-    /// With the shared memory that it has in its page tables.
+    /// With how much it has mapped.
     owner: Option<(Pid, Bytes)>,
     /// Where each process could map a huge page of it.
     mappings: BTreeMap<Pid, (Segment, Range)>,
@@ -64,7 +68,8 @@ impl SharedMemory {
     }
 
     /// The margin keeps equals from taking turns, which would lose what each had learnt.
-    pub fn owned_by_others(&self, pid: Pid, mapped: Bytes) -> Vec<u64> {
+    pub fn owned_by_others(&self, usage: &Usage) -> Vec<u64> {
+        let (pid, mapped) = (usage.pid, mapped(usage));
         let is_others = |state: &State| {
             state.owner.is_some_and(|(owner, size)| owner != pid && mapped <= size.scale(1.1))
         };
@@ -80,7 +85,8 @@ impl SharedMemory {
     }
 
     /// Takes a process's scan, which has read all of its shared memory but `skipped`.
-    pub fn observe(&mut self, pid: Pid, space: &mut AddressSpace, skipped: &[u64], mapped: Bytes) {
+    pub fn observe(&mut self, usage: &Usage, space: &mut AddressSpace, skipped: &[u64]) {
+        let (pid, mapped) = (usage.pid, mapped(usage));
         self.release(pid);
         let shared =
             Vec::from_iter(space.vmas.iter().filter_map(|vma| Some((vma.segment?, vma.range))));

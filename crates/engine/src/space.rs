@@ -17,6 +17,8 @@ pub struct Vma {
     pub name: Name,
     pub range: Range,
     pub segment: Option<Segment>,
+    /// Why the last scan found that its shared memory or file can have no huge pages.
+    refusal: Option<SkipReason>,
     /// Whether it has become a stack or lost its permissions, and is listed only to be counted.
     pub is_unsuitable: bool,
     pub history: History,
@@ -47,13 +49,14 @@ pub struct History {
 
 impl Vma {
     /// Why it can have no huge pages, if so.
-    pub fn barred(&self, huge: Bytes) -> Option<SkipReason> {
+    pub fn barred(&self) -> Option<SkipReason> {
         let opted_out = self.history.own_choice == Some(Advice::Small);
         let unsuitable = self.is_unsuitable.then_some(SkipReason::Unsuitable);
-        opted_out
-            .then_some(SkipReason::OptedOut)
-            .or(unsuitable)
-            .or(self.segment.and_then(|s| s.barred(huge)))
+        opted_out.then_some(SkipReason::OptedOut).or(unsuitable).or(self.refusal)
+    }
+
+    pub fn is_file(&self) -> bool {
+        matches!(self.name, Name::Other { .. })
     }
 
     /// Advice, or hints from a plan, give the faults themselves the right size.
@@ -77,7 +80,9 @@ pub struct Block {
     pub huge: bool,
     /// Whether pagefit made it huge.
     pub ours: bool,
+    /// Whether it is in shared memory or a data file, and whether in the latter.
     pub is_shared: bool,
+    pub is_file: bool,
     /// Until when it is left to the fill that it was prefaulted for. A table is often cleared first.
     pub lent: Duration,
     /// The memory in it that pagefit added, and that the program is not known to use.
@@ -127,7 +132,7 @@ impl Block {
     }
 }
 
-/// Sums over the blocks.
+/// Sums over the blocks. Those of data files count only in the last two.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
     pub resident: Bytes,
@@ -137,6 +142,8 @@ pub struct Totals {
     pub ours: Bytes,
     pub others: Bytes,
     pub wasted: Bytes,
+    pub files: Bytes,
+    pub small_files: Bytes,
 }
 
 impl Totals {
@@ -144,8 +151,10 @@ impl Totals {
         let count = |total: &mut Bytes, holds: bool| {
             *total = if holds { join(*total, block.resident) } else { *total }
         };
-        count(&mut self.resident, true);
-        count(&mut self.huge, block.huge);
+        count(&mut self.resident, !block.is_file);
+        count(&mut self.huge, block.huge && !block.is_file);
+        count(&mut self.files, block.is_file);
+        count(&mut self.small_files, block.is_file && !block.huge);
         count(&mut self.ours, block.ours && !block.is_shared);
         count(&mut self.others, block.is_others());
         self.wasted = join(self.wasted, block.wasted());
@@ -284,7 +293,12 @@ impl AddressSpace {
             };
             // A choice of pages belongs to the exact mapping: any change splits it off.
             vma.history.own_choice = vma.history.own_choice.filter(|_| vma.range == range);
-            self.vmas.push(Vma { range, is_unsuitable, ..vma });
+            self.vmas.push(Vma {
+                range,
+                is_unsuitable,
+                refusal: origin.barred(self.pages.huge),
+                ..vma
+            });
         }
         self.vmas.reverse();
     }
@@ -294,14 +308,15 @@ impl AddressSpace {
         self.next_order += u32::from(*origin == Origin::Anonymous);
         let name = match origin.clone() {
             Origin::Shared { name, .. } => Name::Shared { name },
+            Origin::Mapped { path, .. } => Name::Other { name: path },
             Origin::Heap => Name::Heap,
             Origin::File { path, offset } => Name::File { path, offset },
             Origin::Anonymous => Name::Anonymous { order: self.next_order },
         };
         let (id, segment, history) =
             (self.next_id, origin.segment(), History { advice, ..History::default() });
-        let (planned, sized, fills, is_unsuitable) = Default::default();
-        Vma { id, name, range, segment, is_unsuitable, history, planned, sized, fills }
+        let (planned, sized, fills, is_unsuitable, refusal) = Default::default();
+        Vma { id, name, range, segment, refusal, is_unsuitable, history, planned, sized, fills }
     }
 
     /// Makes the list of blocks that of the scan. Returns those that have vanished.
@@ -313,12 +328,8 @@ impl AddressSpace {
             (std::mem::take(&mut self.blocks).into_iter().peekable(), Vec::new());
         for &Residency { at, .. } in seen {
             gone.extend(std::iter::from_fn(|| old.next_if(|b| b.at < at)));
-            let is_shared = || self.vma(at).is_some_and(|vma| vma.segment.is_some());
-            let block = old.next_if(|b| b.at == at).unwrap_or_else(|| Block {
-                at,
-                is_shared: is_shared(),
-                ..Block::default()
-            });
+            let block =
+                old.next_if(|b| b.at == at).unwrap_or_else(|| Block { at, ..Block::default() });
             self.blocks.push(block);
         }
         gone.extend(old);
@@ -354,6 +365,14 @@ impl AddressSpace {
         scan.blocks.retain(|seen| self.vma(seen.at).is_some());
         let advice_is_stale = self.forget_emptied(&scan.blocks);
         let gone = self.match_blocks(&scan.blocks);
+        // A file and other memory can take turns at one address.
+        for vma in &self.vmas {
+            let (kind, span) = ((vma.segment.is_some(), vma.is_file()), self.span(vma.range));
+            for block in self.blocks[span].iter_mut().filter(|b| (b.is_shared, b.is_file) != kind) {
+                *block =
+                    Block { at: block.at, is_shared: kind.0, is_file: kind.1, ..Block::default() };
+            }
+        }
         // A block that `mremap` has moved turns up whole elsewhere, in this scan or the next.
         let lost: Bytes = gone.iter().map(|block| block.added).sum();
         let partly_mapped =

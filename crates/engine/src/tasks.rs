@@ -28,9 +28,9 @@ impl Service {
         process.last_tasks.retain(|&last| last != task);
         let request = match task {
             Task::Scan => {
-                process.scanned_size = Some(member.usage.anonymous + member.usage.shared);
+                process.scanned_size = Some(member.usage.size());
                 // A recording has each process's view of shared memory.
-                let mut skip = self.shared.owned_by_others(pid, member.usage.shared);
+                let mut skip = self.shared.owned_by_others(&member.usage);
                 skip.retain(|_| self.settings.goal != Goal::Record);
                 Request::Scan { skip, leads: process.scan_leads(), code }
             }
@@ -155,7 +155,7 @@ impl Service {
                 process.observe_scan(scan, settings, now);
                 process.report.forks |=
                     process.report.copied > cap.added.max(process.space.pages.huge);
-                self.shared.observe(pid, &mut process.space, &skip, member.usage.shared);
+                self.shared.observe(&member.usage, &mut process.space, &skip);
                 flags.iter().for_each(|flags| process.space.observe_flags(flags));
                 process.after_scan(settings, self.shares_budgets, now);
                 // Without a plan or an earlier run, only samples could change a choice.

@@ -5,7 +5,7 @@ use pagefit_types::Bytes;
 use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::{Kind, Profile, Region};
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Prefaulting removes about this share of the small faults' time. The pages must still be cleared.
 const FAULTS_REMOVED: f64 = 0.5;
@@ -68,8 +68,6 @@ impl Verdict {
     }
 }
 
-pub const ALIGN_SHARED: &str = "echo advise | sudo tee /sys/kernel/mm/transparent_hugepage/shmem_enabled, and restart it once; pagefit doctor PID gives the steps";
-
 /// The seconds that huge pages would take off a region's stalls, if its process has so many misses.
 ///
 /// Each miss counts as one of random reads over as much memory as would give the same density. Where
@@ -127,8 +125,14 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     };
     let ([waited, stalled, _], [_, open, possible]) =
         (total(&|_| true), total(&|barred| barred.is_none()));
-    let [_, misaligned, after_fix] = total(&|barred| barred == Some(SkipReason::Misaligned));
-    let [_, in_files, _] = total(&|barred| barred == Some(SkipReason::Unsuitable));
+    // The reason that keeps huge pages from the most waiting.
+    let reasons = BTreeSet::from_iter(times.iter().filter_map(|time| time.0));
+    let by_reason =
+        reasons.into_iter().map(|why| (Some(why), total(&|barred| barred == Some(why))));
+    let (obstacle, [_, barred, after_fix]) =
+        by_reason.max_by(|a, b| a.1[1].total_cmp(&b.1[1])).unwrap_or_default();
+    let (cause, fix) =
+        (obstacle.map_or("", SkipReason::describe), obstacle.and_then(SkipReason::fix));
     let (unknown, is_idle) = (percent(profile.unknown_seconds), profile.cpu_seconds < IDLE);
     let covered = (stalled * plan.coverage / 100.0).min(open);
     let fits = plan.coverage >= 50.0 && hot <= reach;
@@ -143,7 +147,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let gain = (by_misses - converting).max(0.0) + faulting * FAULTS_REMOVED;
 
     let (finding, reason) = if profile.regions.is_empty() {
-        let small = "too little of its memory can be tuned: it is small, or holds only files, stacks and opted-out memory";
+        let small = "too little of its memory can be tuned: it is small, or holds only code, stacks and opted-out memory";
         (Finding::NoGain, small.into())
     } else if profile.basis != Kind::Miss {
         let busy = format!(
@@ -169,19 +173,18 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         )
     } else if stalled < NOTABLE && waited >= NOTABLE {
         (Finding::NoGain, "the memory that it waits for is in huge pages already".into())
-    } else if misaligned >= (stalled / 2.0).max(1.0) {
-        let cause = SkipReason::Misaligned.describe();
+    } else if fix.is_some() && barred >= (stalled / 2.0).max(1.0) {
         (
             Finding::NeedsFix,
             format!(
-                "{misaligned:.0}% of its time waits for {cause}; with the fix it might save {after_fix:.0}%"
+                "{barred:.0}% of its time waits for memory that must stay in small pages ({cause}); with the fix it might save {after_fix:.0}%"
             ),
         )
-    } else if in_files >= (stalled / 2.0).max(NOTABLE) {
+    } else if barred >= (stalled / 2.0).max(NOTABLE) {
         (
             Finding::NoGain,
             format!(
-                "{in_files:.0}% of its time waits for mapped files, whose pages pagefit cannot change"
+                "{barred:.0}% of its time waits for memory that must stay in small pages ({cause})"
             ),
         )
     } else if stalled < NOTABLE && unknown >= NOTABLE {
@@ -221,7 +224,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         would_help: finding == Finding::Gain,
         finding,
         reason,
-        fix: (finding == Finding::NeedsFix).then_some(ALIGN_SHARED),
+        fix: fix.filter(|_| finding == Finding::NeedsFix),
         source: profile.source.clone(),
         seconds: profile.seconds,
         misses: profile.miss_count(),

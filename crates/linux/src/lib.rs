@@ -7,6 +7,7 @@ pub mod capabilities;
 pub mod cgroup;
 pub mod coalesce;
 pub mod cpu;
+pub mod data_file;
 pub mod faults;
 mod file_map;
 pub mod hints;

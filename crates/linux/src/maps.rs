@@ -3,11 +3,14 @@
 //! These are parsed here, as bytes, because a file's name need not be UTF-8 and the `procfs`
 //! crate gives up on the whole list when one is not.
 
-use pagefit_types::memory::{Advice, Origin, Segment};
+use pagefit_types::memory::{Advice, Origin, Segment, SkipReason};
 use pagefit_types::{Address, Bytes, Range};
 use siphasher::sip::SipHasher13;
 use std::cell::LazyCell;
 use std::io::{self, BufRead};
+
+/// A smaller mapping of a file fits the TLB, and most are the constants of a library.
+const LEAST_DATA_FILE: Bytes = Bytes::mib(8);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
@@ -99,6 +102,22 @@ impl Mapping {
             && (self.is_on_tmpfs || kinds.iter().any(|kind| self.name.starts_with(kind)))
     }
 
+    /// Whether it is a large mapping of a file that is neither code nor shared memory.
+    pub fn is_data_file(&self) -> bool {
+        matches!(&self.permissions, [b'r', _, b'-', _])
+            && self.range.size() >= LEAST_DATA_FILE
+            && self.name.starts_with('/')
+            && !self.is_shared_memory()
+    }
+
+    /// A write through a shared mapping would have a whole huge page written back, and the kernel
+    /// collapses nothing in a private one that can be written.
+    pub fn as_data_file(&self) -> Option<Origin> {
+        let (path, segment) = (self.name.clone(), self.segment().filter(|_| self.is_data_file())?);
+        let refusal = (self.permissions[1] == b'w').then_some(SkipReason::Writable);
+        Some(Origin::Mapped { path, segment, refusal })
+    }
+
     /// Whether its pages count against a file system's size. A full one gives the program SIGBUS.
     pub fn has_quota(&self) -> bool {
         self.is_on_tmpfs
@@ -106,9 +125,9 @@ impl Mapping {
 
     /// Journals hold the id, so the hash and the bytes that go into it must never change.
     pub fn segment(&self) -> Option<Segment> {
-        // The name of a file on tmpfs changes when it is deleted.
+        // The name of a file changes when it is deleted.
         let name = self.name.trim_end_matches(" (deleted)").as_bytes();
-        self.is_shared_memory().then(|| Segment {
+        (self.is_shared_memory() || self.is_data_file()).then(|| Segment {
             id: SipHasher13::new().hash(&[&self.inode.to_le_bytes(), name, &[0xff]].concat()),
             base: Address(self.range.start.0.wrapping_sub(self.offset.0)),
         })
@@ -147,28 +166,51 @@ pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
     Ok(mappings)
 }
 
+/// A file system, as `mountinfo` lists it.
+pub struct Mount<'a> {
+    pub file_system: &'a str,
+    /// Whether the file system itself is, so that no other mount can write to it either.
+    pub is_read_only: bool,
+    has_a_disk: bool,
+}
+
+impl<'a> Mount<'a> {
+    pub fn find(mountinfo: &'a str, (major, minor): (u32, u32)) -> Option<Self> {
+        // Spaces within a field are escaped.
+        let device = format!("{major}:{minor}");
+        let line = mountinfo.lines().find(|line| line.split(' ').nth(2) == Some(&device))?;
+        let mut fields = line.split_once(" - ")?.1.split(' ');
+        let (file_system, options) = (fields.next()?, fields.nth(1)?);
+        let is_read_only = options.split(',').next() == Some("ro");
+        Some(Self { file_system, is_read_only, has_a_disk: major != 0 })
+    }
+
+    /// Whether this kernel serves its files by itself.
+    pub fn is_local(&self) -> bool {
+        self.has_a_disk && !self.file_system.starts_with("fuse")
+            || ["btrfs", "overlay", "tmpfs"].contains(&self.file_system)
+    }
+}
+
 /// Finds the shared mappings of files on tmpfs. The process's `mountinfo` is read only if there may be one.
 pub fn mark_tmpfs(mappings: &mut [Mapping], mountinfo: impl FnOnce() -> String) {
     let mounts = LazyCell::new(mountinfo);
-    // A file system without a disk has no major number. Spaces within a field are escaped.
     for mapping in mappings
         .iter_mut()
         .filter(|m| m.device.0 == 0 && m.is_shared_data() && !m.is_shared_memory())
     {
-        let device = format!("0:{}", mapping.device.1);
-        let is_it = |line: &str| {
-            line.split(' ').nth(2) == Some(&device)
-                && line.split_once(" - ").is_some_and(|(_, rest)| rest.starts_with("tmpfs "))
-        };
-        mapping.is_on_tmpfs = mounts.lines().any(is_it);
+        mapping.is_on_tmpfs =
+            Mount::find(&mounts, mapping.device).is_some_and(|mount| mount.file_system == "tmpfs");
     }
 }
 
-/// Where a mapping came from, given the one below it. None for a file or the first stack.
+/// Where a mapping came from, given the one below it. None for code, a small file or the first stack.
 pub fn origin(mapping: &Mapping, below: &Mapping) -> Option<Origin> {
     let follows_data =
         below.range.end == mapping.range.start && below.inode != 0 && below.is_private_data();
-    if let Some(segment) = mapping.segment() {
+    if mapping.is_data_file() {
+        mapping.as_data_file()
+    } else if let Some(segment) = mapping.segment() {
         Some(Origin::Shared { name: mapping.name.clone(), segment })
     } else if !mapping.is_anonymous_data() {
         None
@@ -211,7 +253,7 @@ mod tests {
     }
 
     #[test]
-    fn stacks_and_files_are_not_tunable() {
+    fn stacks_and_small_files_are_not_tunable() {
         let text = "\
 00400000-00401000 rw-p 00003000 08:01 5 /bin/x
 00401000-00c00000 rw-p 00000000 00:00 0 
@@ -220,7 +262,7 @@ mod tests {
 7f0000101000-7f0000901000 rw-p 00000000 00:00 0 
 7f0003f00000-7f0004000000 ---p 00000000 00:00 0 
 7f0004000000-7f0005000000 rw-p 00000000 00:00 0 
-7f1000000000-7f1001000000 rw-s 00000000 08:01 9 /var/data
+7f1000000000-7f1000400000 r--s 00000000 08:01 9 /var/data
 7ff000000000-7ff001000000 rw-p 00000000 00:00 0 [stack]
 ";
         let found: Vec<_> =
@@ -247,6 +289,31 @@ mod tests {
         assert!(mounted("200000-800000 rw-s 00000000 00:1a 9 /cache/a").is_shared_memory());
         assert!(!mounted("200000-800000 rw-s 00000000 00:1b 9 /dev/shm/a").is_shared_memory());
         assert!(!mounted("200000-800000 rw-p 00000000 00:1a 9 /cache/a").is_shared_memory());
+    }
+
+    #[test]
+    fn a_data_file_must_be_read_only_and_aligned() {
+        let barred = |line: &str| mounted(line).as_data_file().map(|origin| origin.barred(HUGE));
+        assert_eq!(barred("200000-c00000 r--s 00000000 08:01 9 /a"), Some(None));
+        assert_eq!(barred("201000-c00000 r--p 00001000 08:01 9 /a"), Some(None));
+        for (line, reason) in [
+            ("201000-c00000 r--p 00000000 08:01 9 /a", SkipReason::MisalignedFile),
+            ("200000-c00000 rw-s 00000000 08:01 9 /a", SkipReason::Writable),
+            ("200000-c00000 rw-p 00000000 08:01 9 /a", SkipReason::Writable),
+        ] {
+            assert_eq!(barred(line), Some(Some(reason)), "{line}");
+        }
+        assert_eq!(barred("200000-c00000 r-xp 00000000 08:01 9 /a"), None);
+        assert_eq!(barred("200000-c00000 r--s 00000000 00:1a 9 /cache/a"), None);
+    }
+
+    #[test]
+    fn a_file_system_with_a_server_is_not_local() {
+        let mountinfo = "1 0 8:1 / /a ro - ext4 /dev/sda1 rw\n2 0 8:2 / /b rw - fuseblk /dev/sda2 rw\n\
+            3 0 0:3 / /c rw - nfs4 host:/ rw\n4 0 0:4 / /d\\040-\\040e ro - btrfs /dev/sda3 ro,ssd\n";
+        let find = |device| Mount::find(mountinfo, device).map(|m| (m.is_local(), m.is_read_only));
+        let found = [(8, 1), (8, 2), (0, 3), (0, 4)].map(|device| find(device).unwrap());
+        assert_eq!(found, [(true, false), (false, false), (false, false), (true, true)]);
     }
 
     #[test]

@@ -1,8 +1,7 @@
 //! The summary of `run` and `attach`, as JSON and as text.
 
 use crate::output::{VERSION, text};
-use pagefit_engine::verdict::ALIGN_SHARED;
-use pagefit_engine::{CodeReport, LeftSmall, ProcessReport, WORTH_WATCHING};
+use pagefit_engine::{CodeReport, LeftSmall, MappingReport, ProcessReport, WORTH_WATCHING};
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::remote::RemoteError;
 use pagefit_linux::signals::Status;
@@ -10,14 +9,15 @@ use pagefit_linux::{Pid, root};
 use pagefit_runtime::Findings;
 use pagefit_types::Bytes;
 use pagefit_types::code::CodeSkipReason;
-use pagefit_types::memory::SkipReason;
 use pagefit_types::plan::Plan;
 use pagefit_types::profile::file_name;
 use serde::Serialize;
 use std::fmt::{self, Display};
 
-/// The text lists this many processes. The JSON has them all.
+/// The text lists this many processes, and files of each. The JSON has more.
 const LISTED: usize = 4;
+/// It leaves out a reason that holds for a smaller share of the memory.
+const NOTABLE: f64 = 0.02;
 
 const NOT_STARTED_BY_US: &str = "without pausing threads, an ordinary user can tune only the programs that pagefit or a short shell script starts
   fix: put pagefit run directly before that program, or use sudo, or give --pause-threads";
@@ -72,11 +72,30 @@ impl Display for Text<'_, CodeReport> {
     }
 }
 
+/// A data file, with the reason that keeps most of the rest small.
+impl Display for Text<'_, MappingReport> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let MappingReport { name, resident, huge, left_small, .. } = self.0;
+        write!(f, "file {}: {huge} of {resident} on huge pages", text(&name.to_string()))?;
+        let notable = left_small.iter().filter(|(_, size)| size.share_of(*resident) >= NOTABLE);
+        let Some((reason, _)) = notable.max_by_key(|part| part.1) else { return Ok(()) };
+        write!(
+            f,
+            "; {}{}",
+            if *huge > Bytes::ZERO { "the rest: " } else { "" },
+            reason.describe()
+        )?;
+        reason.fix().map_or(Ok(()), |fix| write!(f, "\n    fix: {fix}"))
+    }
+}
+
 impl Display for Text<'_, ProcessReport> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let process = self.0;
         write!(f, "pagefit: {} ({}): ", text(process.full_name()), process.pid)?;
-        if let Some(obstacle) = process.obstacle.as_ref().filter(|_| process.huge == Bytes::ZERO) {
+        if let Some(obstacle) =
+            process.obstacle.as_ref().filter(|_| process.huge + process.collapsed == Bytes::ZERO)
+        {
             return write!(f, "not tuned: {obstacle}");
         }
         let share = 100.0 * process.huge.share_of(process.resident).min(1.0);
@@ -104,12 +123,20 @@ impl Display for Text<'_, ProcessReport> {
             }
         }
         for (reason, size) in
-            process.left_small.iter().filter(|(_, size)| size.share_of(process.resident) >= 0.02)
+            process.left_small.iter().filter(|(_, size)| size.share_of(process.resident) >= NOTABLE)
         {
             write!(f, "\n  {size} left in small pages: {}", reason.describe())?;
-            if *reason == SkipReason::Misaligned {
-                write!(f, "\n    fix: {ALIGN_SHARED}")?;
-            }
+            reason.fix().map_or(Ok(()), |fix| write!(f, "\n    fix: {fix}"))?;
+        }
+        for file in process.files.iter().take(LISTED) {
+            write!(f, "\n  {}", Text(file))?;
+        }
+        if process.files.len() > LISTED {
+            write!(
+                f,
+                "\n  smaller files: {}; --summary FILE lists them",
+                process.files.len() - LISTED
+            )?;
         }
         if let Some(code) = &process.code {
             write!(f, "\n  {}", Text(code))?;
@@ -191,7 +218,9 @@ impl Summary {
             notes
                 .push("nothing to tune: its processes were too brief and too small to gain".into());
         } else if processes.is_empty() {
-            notes.push(format!("nothing to tune: no process was seen with over {WORTH_WATCHING} of anonymous or shared memory"));
+            notes.push(format!(
+                "nothing to tune: no process was seen with over {WORTH_WATCHING} of data"
+            ));
         } else if let Some((cause, fix)) = findings.capabilities.obstacle() {
             notes.push(format!("not tuned: {cause}\n  fix: {fix}"));
         } else {

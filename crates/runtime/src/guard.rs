@@ -1,5 +1,6 @@
 //! What must be true of memory just before it is collapsed. A check that cannot be made refuses.
 
+use crate::data_files::DataFiles;
 use pagefit_engine::VmaFlags;
 use pagefit_linux::backend::Backend;
 use pagefit_linux::maps::Mapping;
@@ -35,6 +36,7 @@ pub struct Guard {
     /// What `smaps` showed, until the engine has been told.
     news: Option<Vec<VmaFlags>>,
     headroom: Option<(Bytes, Instant)>,
+    pub files: DataFiles,
 }
 
 /// What is known at the start of one batch.
@@ -49,6 +51,7 @@ pub struct Facts {
     has_several_nodes: bool,
     /// The last mapping that was found tunable.
     tunable: Option<(Range, Option<Segment>)>,
+    gathered: Instant,
 }
 
 impl Guard {
@@ -68,6 +71,7 @@ impl Guard {
             read,
             news,
             headroom,
+            files: DataFiles::default(),
         }
     }
 
@@ -77,7 +81,7 @@ impl Guard {
             mapping_at(mappings, range.start).is_some_and(|m| m.permissions[1] == b'w')
         };
         tunable.retain(|(range, origin)| {
-            self.is_trusted || origin.segment().is_none() || may_write(*range)
+            self.is_trusted || !matches!(origin, Origin::Shared { .. }) || may_write(*range)
         });
         tunable
     }
@@ -177,6 +181,7 @@ impl Guard {
             on_one_node,
             has_several_nodes,
             tunable: None,
+            gathered: Instant::now(),
         })
     }
 
@@ -190,7 +195,7 @@ impl Guard {
         ])
     }
 
-    /// Returns the memory that collapsing a block would add. `segment` is the shared memory that the
+    /// Returns the memory that collapsing a block would add. `segment` is the shared memory or file that the
     /// engine takes it to be in, and `is_lifted` says that pagefit's own advice does not count.
     pub fn check_block(
         &mut self,
@@ -210,6 +215,9 @@ impl Guard {
         facts.tunable.filter(|tunable| tunable.1 == segment).ok_or(SkipReason::Unsuitable)?;
         let (mapping, mut fill) =
             (&facts.mappings[end - 1], process.fill(at, self.pages).or(Err(SkipReason::Busy))?);
+        if mapping.is_data_file() {
+            self.files.check(&process.dir, mapping, size, facts.gathered)?;
+        }
         if segment.is_some() {
             fill.own += std::mem::take(&mut fill.borrowed);
         }
@@ -222,6 +230,7 @@ impl Guard {
             (mapping.advice == Some(Advice::Small) && !is_lifted, SkipReason::OptedOut),
             (fill.own < size && mapping.has_userfaultfd, SkipReason::Userfaultfd),
             (fill.own < size && mapping.has_quota(), SkipReason::Quota),
+            (fill.own < size && mapping.is_data_file(), SkipReason::Uncached),
             (facts.has_several_nodes && would_move(), SkipReason::Numa),
             (fill.swapped > Bytes::ZERO, SkipReason::Cold),
         ])?;

@@ -7,6 +7,7 @@ mod alarms;
 mod batch;
 mod cache;
 pub mod calibration;
+mod data_files;
 mod error;
 mod executor;
 mod guard;
@@ -25,7 +26,7 @@ mod warming;
 pub use error::{END_THE_OTHER, Error};
 pub use hints::Delegation;
 pub use history::History;
-pub use service::{Journaling, MAX_MEMBERS, Service, Tree};
+pub use service::{Journaling, MAX_MEMBERS, Service, Tree, tunable_size};
 
 use pagefit_engine::{Action, Engine, Event, Goal, Report, ServiceId, Settings, Status};
 use pagefit_import::symbols::Sites;

@@ -68,6 +68,13 @@ pub struct Service {
     has_polled: bool,
 }
 
+/// The memory of a process that could gain from huge pages.
+pub fn tunable_size(dir: &ProcDir) -> Bytes {
+    let (anonymous, (shared, files)) =
+        (dir.anonymous().unwrap_or_default(), dir.shared_and_files());
+    Usage { anonymous, shared, files, ..Usage::default() }.size()
+}
+
 fn identify(dir: &ProcDir) -> Identity {
     let name = dir.stat().map(|stat| stat.name).unwrap_or_default();
     Identity { program: dir.program().unwrap_or(name.clone()), name, instance: dir.instance() }
@@ -175,7 +182,7 @@ impl Service {
         found.into_iter().filter(|dir| dir.pid != Pid::this()).for_each(|dir| self.insert(dir));
     }
 
-    /// The shared memory that any process maps. The journal forgets the rest.
+    /// The shared memory and the data files that any process maps. The journal forgets the rest.
     fn segments(&self) -> Vec<u64> {
         let mappings = self
             .members
@@ -213,8 +220,7 @@ impl Service {
             usage.inherited =
                 proportional.map(|own| anonymous.saturating_sub(own.unwrap_or_default()));
             if extras.shared {
-                usage.shared = dir.shared();
-                usage.files = if self.is_recorded { dir.resident() } else { Bytes::ZERO };
+                (usage.shared, usage.files) = dir.shared_and_files();
             }
             if let Tree::Launched(job) = &self.tree {
                 usage.is_job = job.helper(pid).is_none();

@@ -7,7 +7,7 @@ use crate::guard::mapping_at;
 use crate::journal::Journal;
 use crate::standing_hints::Hints;
 use crate::warming::Warming;
-use pagefit_engine::{Abilities, CodeVma, Reply, Sampled, Scan, WORTH_WATCHING};
+use pagefit_engine::{Abilities, CodeVma, Reply, Sampled, Scan};
 use pagefit_import::symbols::{GENERATED, Sites};
 use pagefit_linux::backend::{Backend, Starter};
 use pagefit_linux::maps::Mapping;
@@ -17,7 +17,7 @@ use pagefit_linux::waste::{self, Estimator};
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::Content;
+use pagefit_types::memory::{Content, Origin};
 use pagefit_types::profile::{Kind, Sample};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::rc::Rc;
@@ -38,7 +38,7 @@ pub struct Target {
     pub hints: Option<Hints>,
     /// Its own, and the one that takes the changes to shared memory.
     pub journals: Option<(Rc<Journal>, Rc<Journal>)>,
-    /// Its code and shared memory at the last scan, which is what the engine's changes are about.
+    /// Its code, data files and shared memory at the last scan, which is what the engine's changes are about.
     pub scanned: Vec<Mapping>,
     layout: Layout,
     estimator: Estimator,
@@ -137,7 +137,28 @@ impl Target {
         self.sampler.as_ref().is_some_and(|sampler| sampler.deadline().is_some())
     }
 
-    pub fn scan(&mut self, skip: &[u64], leads: &[Range], code: bool, files: bool) -> Option<Scan> {
+    /// Adds what is known against each data file. A recording makes no change that would find that out.
+    fn note_refusals(&mut self, scan: &mut Scan, all: &[Mapping], is_recorded: bool) {
+        let (files, dir) = (&mut self.guard.files, &self.process.dir);
+        files.forget_old();
+        for (range, origin) in &mut scan.mappings {
+            if let Origin::Mapped { segment, refusal: refusal @ None, .. } = origin {
+                let found = files.known(*segment).or_else(|| {
+                    let mapping = mapping_at(all, range.start).filter(|_| is_recorded)?;
+                    Some(files.check(dir, mapping, self.pages.huge, Instant::now()))
+                });
+                *refusal = found.and_then(Result::err);
+            }
+        }
+    }
+
+    pub fn scan(
+        &mut self,
+        skip: &[u64],
+        leads: &[Range],
+        code: bool,
+        is_recorded: bool,
+    ) -> Option<Scan> {
         let (mut all, huge) = (self.process.mappings().ok()?, self.pages.huge);
         let mut scan =
             Scan { mappings: self.guard.tunable(&self.process, &all), ..Scan::default() };
@@ -163,11 +184,7 @@ impl Target {
             self.process.scan(range, self.pages, leads, &mut scan.blocks).ok()?;
         }
         scan.code = all.iter().filter(|mapping| code && mapping.is_code()).map(code_vma).collect();
-        let is_data_file =
-            |m: &&Mapping| files && m.inode != 0 && !m.is_code() && !m.is_shared_memory();
-        let large =
-            all.iter().filter(is_data_file).filter(|m| m.range.size() >= huge.max(WORTH_WATCHING));
-        scan.files = large.map(|mapping| (mapping.range, mapping.name.clone())).collect();
+        self.note_refusals(&mut scan, &all, is_recorded);
         let may_waste = scan.blocks.iter().any(|block| block.huge != Some(false));
         scan.is_near_limit =
             (self.hints.is_some() || may_waste) && self.guard.headroom(&self.process) < huge * 2;
@@ -176,15 +193,12 @@ impl Target {
         self.process.is_current().then_some(())?;
 
         let readable = all.iter().filter(|m| m.is_private_data() || m.is_anonymous_data());
-        let mut sampled =
-            Vec::from_iter(scan.mappings.iter().map(|m| m.0).chain(scan.files.iter().map(|f| f.0)));
-        sampled.sort_unstable();
         self.layout = Layout {
-            sampled,
+            sampled: scan.mappings.iter().map(|mapping| mapping.0).collect(),
             readable: readable.map(|m| m.range).collect(),
             blocks: scan.blocks.clone(),
         };
-        all.retain(|mapping| mapping.is_code() || mapping.is_shared_memory());
+        all.retain(|mapping| mapping.is_code() || mapping.segment().is_some());
         self.scanned = all;
         self.guard.notice_opt_in(&self.process, &self.backend);
         Some(scan)
@@ -210,6 +224,7 @@ impl Target {
             sampled.system =
                 sampled.cpu.saturating_sub(last.user_time.saturating_sub(first.user_time));
             sampled.minor_faults = last.minor_faults.saturating_sub(first.minor_faults);
+            sampled.major_faults = last.major_faults.saturating_sub(first.major_faults);
         }
         let Some(sampler) = &mut self.sampler else { return sampled };
         if sampler.is_buffered() || sampler.due() <= now {

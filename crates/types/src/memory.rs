@@ -3,8 +3,8 @@
 use crate::{Address, Bytes};
 use serde::{Deserialize, Serialize};
 
-/// A piece of shared memory, as one process maps it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A piece of shared memory or a data file, as one process maps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Segment {
     /// The same in every process that maps it.
     pub id: u64,
@@ -31,15 +31,38 @@ impl Segment {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
     Heap,
-    File { path: String, offset: Bytes },
+    File {
+        path: String,
+        offset: Bytes,
+    },
     Anonymous,
-    Shared { name: String, segment: Segment },
+    Shared {
+        name: String,
+        segment: Segment,
+    },
+    /// A data file, with any reason that the host knows for which it must stay in small pages.
+    Mapped {
+        path: String,
+        segment: Segment,
+        refusal: Option<SkipReason>,
+    },
 }
 
 impl Origin {
     pub fn segment(&self) -> Option<Segment> {
         match self {
-            Self::Shared { segment, .. } => Some(*segment),
+            Self::Shared { segment, .. } | Self::Mapped { segment, .. } => Some(*segment),
+            _ => None,
+        }
+    }
+
+    /// Why it can have no huge pages, if so.
+    pub fn barred(&self, huge: Bytes) -> Option<SkipReason> {
+        match self {
+            Self::Shared { segment, .. } => segment.barred(huge),
+            Self::Mapped { segment, refusal, .. } => {
+                refusal.or(segment.barred(huge).and(Some(SkipReason::MisalignedFile)))
+            }
             _ => None,
         }
     }
@@ -116,6 +139,14 @@ pub enum SkipReason {
     Hinted,
     Numa,
     Userfaultfd,
+    /// The rest are for data files.
+    MisalignedFile,
+    Writable,
+    Written,
+    Uncached,
+    Unsupported,
+    Unreadable,
+    MayLoseWrites,
 }
 
 impl SkipReason {
@@ -132,13 +163,40 @@ impl SkipReason {
             Self::MemoryLimit => "the cgroup or the machine is near its memory limit",
             Self::Busy => "the pages were pinned or in use by the kernel",
             Self::Refused => "the kernel refused to collapse it",
-            Self::Unsuitable => "a file, a stack or memory without permissions",
+            Self::Unsuitable => "a stack, a small file or memory without permissions",
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
             Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
             Self::Quota => "a sparse file on tmpfs, which added pages could fill up",
             Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
             Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",
             Self::Hinted => "hinted, so the kernel will promote it when it can",
+            Self::MisalignedFile => "the file was not mapped on a huge page's boundary",
+            Self::Writable => "the file is mapped for writing",
+            Self::Written => "the file was written in the last minute",
+            Self::Uncached => "the file is only partly in use, or is still being read from disk",
+            Self::Unsupported => "this kernel cannot collapse files on that file system",
+            Self::Unreadable => "the file is deleted, or closed to you",
+            Self::MayLoseWrites => "this kernel could lose a later write to a file with huge pages",
         }
+    }
+
+    /// What the operator can change to remove it, if anything.
+    pub fn fix(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Misaligned => {
+                "echo advise | sudo tee /sys/kernel/mm/transparent_hugepage/shmem_enabled, and restart it once; pagefit doctor PID gives the steps"
+            }
+            Self::MisalignedFile => {
+                "keep the file on ext4, XFS or btrfs, which in a container takes a volume, and let the kernel choose the address"
+            }
+            Self::Writable => "if the program only reads the file, have it map the file read-only",
+            Self::Unsupported => {
+                "use ext4 or XFS on Linux 7.3 or later, or put the file on a tmpfs that is mounted with huge=always"
+            }
+            Self::MayLoseWrites => {
+                "if the file never changes, sudo chattr +i FILE; or use XFS, or Linux 7.3 or later"
+            }
+            _ => return None,
+        })
     }
 }

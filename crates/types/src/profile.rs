@@ -246,7 +246,9 @@ impl Profile {
             let full = region.blocks.iter().filter(|block| block.1 == self.pages.huge);
             (self.pages.huge * full.count() as u64).saturating_sub(region.huge)
         };
-        let is_open = |r: &&Region| r.barred.is_none() && !matches!(r.name, Name::Shared { .. });
+        let is_open = |r: &&Region| {
+            r.barred.is_none() && !matches!(r.name, Name::Shared { .. } | Name::Other { .. })
+        };
         self.regions.iter().filter(is_open).map(filled).sum()
     }
 

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use pagefit_engine::*;
 use pagefit_types::code::Occupancy;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Content, Residency, SkipReason, Waste};
+use pagefit_types::memory::{Advice, Content, Origin, Residency, SkipReason, Waste};
 use pagefit_types::profile::{Calibration, Kind, Sample};
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::BTreeMap;
@@ -63,7 +63,7 @@ pub struct Host {
     /// The most that pagefit has ever added, and had in huge pages, just after it took more.
     pub peak: Memory,
     /// The cached sizes of the processes, which anything but a poll may outdate.
-    sizes: BTreeMap<Pid, (Bytes, Bytes)>,
+    sizes: BTreeMap<Pid, [Bytes; 3]>,
 }
 
 impl Host {
@@ -263,17 +263,27 @@ impl Host {
 
     fn usage(&mut self, pid: Pid) -> Usage {
         let process = self.processes.get_mut(&pid).unwrap();
-        let size = |is_shared| {
-            let regions = process.regions.iter().map(|&i| &self.regions[i]);
-            regions
-                .filter(|region| region.origin.segment().is_some() == is_shared)
-                .map(Region::resident)
-                .sum()
-        };
-        let (anonymous, shared) =
-            *self.sizes.entry(pid).or_insert_with(|| (size(false), size(true)));
+        let [anonymous, shared, files] = *self.sizes.entry(pid).or_insert_with(|| {
+            let mut sizes = [Bytes::ZERO; 3];
+            for region in process.regions.iter().map(|&i| &self.regions[i]) {
+                sizes[match region.origin {
+                    Origin::Shared { .. } => 1,
+                    Origin::Mapped { .. } => 2,
+                    _ => 0,
+                }] += region.resident();
+            }
+            sizes
+        });
         let is_replaced = std::mem::take(&mut process.is_replaced);
-        Usage { pid, anonymous, shared, is_job: process.is_job, is_replaced, ..Usage::default() }
+        Usage {
+            pid,
+            anonymous,
+            shared,
+            files,
+            is_job: process.is_job,
+            is_replaced,
+            inherited: None,
+        }
     }
 
     fn answer(&mut self, action: Action) -> Event {
@@ -453,6 +463,7 @@ impl Host {
             process.sampled.replace((self.now, slowdown)).unwrap_or((self.now, slowdown));
         let cpu = (self.now - since).mul_f64(process.load);
         process.cpu += cpu;
+        process.major_faults += u64::from(process.reads_from_disk);
         let heat = process
             .regions
             .iter()
@@ -500,6 +511,7 @@ impl Host {
             cpu: process.cpu,
             system: process.cpu / 2,
             minor_faults: process.cpu.as_micros() as u64 / 4,
+            major_faults: process.major_faults,
             ..Sampled::default()
         }
     }

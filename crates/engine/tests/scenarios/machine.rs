@@ -3,7 +3,7 @@
 use pagefit_engine::Abilities;
 use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Origin, Segment};
+use pagefit_types::memory::{Advice, Origin, Segment, SkipReason};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -94,6 +94,11 @@ impl Region {
     pub fn share(&mut self) {
         let segment = Segment { id: self.range.start.0, base: self.range.start };
         self.origin = Origin::Shared { name: "/dev/zero".into(), segment };
+    }
+
+    pub fn back_with_a_file(&mut self, refusal: Option<SkipReason>) {
+        let segment = Segment { id: self.range.start.0, base: self.range.start };
+        self.origin = Origin::Mapped { path: "/index".into(), segment, refusal };
     }
 
     pub fn at(&self, block: usize) -> Address {
@@ -197,6 +202,9 @@ pub struct Process {
     pub age: Duration,
     /// The factor on its CPU time and its stalls.
     pub load: f64,
+    /// Whether it takes a major fault between any two samples, and how many it has taken.
+    pub reads_from_disk: bool,
+    pub major_faults: u64,
     pub is_job: bool,
     pub is_closed: bool,
     pub runs_a_vm: bool,

@@ -3,6 +3,7 @@
 mod bloat;
 mod code;
 mod daemon;
+mod files;
 mod fills;
 mod hazards;
 mod hints;

@@ -92,9 +92,9 @@ fn each_lack_of_a_gain_has_its_true_cause() {
         "might save 2",
     );
     says(
-        &with(|p| p.regions[0].barred = Some(SkipReason::Unsuitable)),
+        &with(|p| p.regions[0].barred = Some(SkipReason::Written)),
         Finding::NoGain,
-        "mapped files",
+        "the file was written",
     );
     says(
         &with(|p| p.regions[0].blocks.iter_mut().for_each(|b| b.1 = Bytes::kib(64))),

@@ -136,6 +136,7 @@ impl Machine {
             Some(Origin::Shared { name: path, segment }) => {
                 (*name, *barred) = (Name::Shared { name: path }, segment.barred(PAGES.huge))
             }
+            Some(file @ Origin::Mapped { .. }) => *barred = file.barred(PAGES.huge),
             Some(Origin::File { path, offset }) if is_new => *name = Name::File { path, offset },
             Some(Origin::Anonymous) if is_new && !range.inner(PAGES.huge).is_empty() => {
                 space.large_mappings += 1;

@@ -53,16 +53,16 @@ impl ProcDir {
         crate::number(&self.text(&self.live("smaps_rollup")).ok()?, "Pss_Anon").map(Bytes::kib)
     }
 
-    /// The shared memory that is resident and in its own page tables.
-    pub fn shared(&self) -> Bytes {
+    /// The shared memory and the files that are in its own page tables.
+    pub fn shared_and_files(&self) -> (Bytes, Bytes) {
         let status = self.text(&self.live("status")).unwrap_or_default();
-        Bytes::kib(crate::number(&status, "RssShmem").unwrap_or(0))
+        ["RssShmem", "RssFile"]
+            .map(|key| Bytes::kib(crate::number(&status, key).unwrap_or(0)))
+            .into()
     }
 
-    /// All that is resident, with mapped files.
-    pub fn resident(&self) -> Bytes {
-        let status = self.text(&self.live("status")).unwrap_or_default();
-        Bytes::kib(crate::number(&status, "VmRSS").unwrap_or(0))
+    pub fn shared(&self) -> Bytes {
+        self.shared_and_files().0
     }
 
     /// The most memory that it has had resident.

@@ -62,6 +62,7 @@ pub struct Stat {
     pub cpu_time: Duration,
     pub user_time: Duration,
     pub minor_faults: u64,
+    pub major_faults: u64,
     /// Whether it has waited for a child that ran.
     pub has_reaped: bool,
     pub threads: u64,
@@ -90,6 +91,7 @@ impl Stat {
             cpu_time: time(number(11)?.saturating_add(number(12)?)),
             user_time: time(number(11)?),
             minor_faults: number(7)?,
+            major_faults: number(9)?,
             has_reaped: number(8)? > 0,
             threads: number(17).unwrap_or(1),
             started: time(number(19).unwrap_or(0)),
@@ -222,6 +224,11 @@ impl ProcDir {
         let Ok(file) = self.file(&self.live("pagemap"), OFlags::RDONLY) else { return Ok(None) };
         flock(&file, FlockOperation::NonBlockingLockExclusive)?;
         Ok(Some(file))
+    }
+
+    /// Its `mountinfo`.
+    pub(crate) fn mounts(&self) -> String {
+        self.text(&self.live("mountinfo")).unwrap_or_default()
     }
 
     /// Opens the file that a mapping names, as the process sees it. Only a regular file is opened,
@@ -385,9 +392,7 @@ impl Process {
     fn read_mappings(&self, name: &str) -> io::Result<Vec<Mapping>> {
         let mut all =
             maps::parse(BufReader::new(self.dir.file(&self.dir.live(name), OFlags::RDONLY)?))?;
-        maps::mark_tmpfs(&mut all, || {
-            self.dir.text(&self.dir.live("mountinfo")).unwrap_or_default()
-        });
+        maps::mark_tmpfs(&mut all, || self.dir.mounts());
         Ok(all)
     }
 

@@ -13,7 +13,7 @@ use pagefit_planner::Request;
 use pagefit_runtime::{Tree, status};
 use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
-use pagefit_types::profile::Profile;
+use pagefit_types::profile::{Name, Profile, Region};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ const GLANCE: Duration = Duration::from_millis(300);
 
 /// The blocks that are sampled for waste over the whole machine, and the fewest in one process.
 const SAMPLED_BLOCKS: (usize, usize) = (16 * SAMPLES, 8);
-/// The text lists this many cgroups.
+/// The text lists this many cgroups, and files of a process.
 const LISTED: usize = 8;
 
 #[derive(Serialize)]
@@ -43,6 +43,17 @@ struct Row {
     /// The command that tunes it: `run`, `attach` or `daemon`.
     tuned_by: Option<String>,
     reason: String,
+    /// The data files in which it misses. Its own sizes leave them out.
+    files: Vec<DataFile>,
+}
+
+#[derive(Serialize)]
+struct DataFile {
+    path: String,
+    resident: Bytes,
+    huge: Bytes,
+    /// In percent of the process's CPU time.
+    stalled: f64,
 }
 
 /// The large processes of one container, unit or other cgroup.
@@ -74,7 +85,7 @@ struct Report {
 fn candidates() -> (Vec<ProcDir>, usize) {
     let (mut open, mut closed) = (Vec::new(), 0);
     for dir in process::everyone(root()).filter(|dir| dir.pid != Pid::this()) {
-        let size = dir.anonymous().unwrap_or_default() + dir.shared();
+        let size = pagefit_runtime::tunable_size(&dir);
         let Some(stat) = dir.stat().filter(|_| size >= WORTH_WATCHING) else { continue };
         match dir.try_clone().and_then(Process::open) {
             Ok(_) => open.push((size, stat.cpu_time, dir)),
@@ -123,6 +134,26 @@ fn waste_table(report: &Report) -> String {
     )
 }
 
+/// Those that take at least a hundredth of its time, most first.
+fn data_files(profile: &Profile) -> Vec<DataFile> {
+    let file = |region: &Region| {
+        let Name::Other { name } = &region.name else { return None };
+        let waited: f64 = profile.placed_in(region).map(|(_, sample)| sample.seconds()).sum();
+        let (resident, huge) = (region.resident(), region.huge);
+        let stalled =
+            (100.0 * waited / profile.cpu_seconds).min(100.0) * (1.0 - huge.share_of(resident));
+        (waited * 100.0 >= profile.cpu_seconds).then(|| DataFile {
+            path: name.clone(),
+            resident,
+            huge,
+            stalled,
+        })
+    };
+    let mut files = Vec::from_iter(profile.regions.iter().filter_map(file));
+    files.sort_by(|a, b| b.stalled.total_cmp(&a.stalled));
+    files
+}
+
 fn row(outcome: &ProcessReport, all: &Profile, request: &Request, refusal: Option<&str>) -> Row {
     let own = all.regions.iter().filter(|region| region.pid == outcome.pid as u32);
     let profile = Profile {
@@ -151,6 +182,7 @@ fn row(outcome: &ProcessReport, all: &Profile, request: &Request, refusal: Optio
             .filter(|v| v.finding != Finding::Unknown)
             .map(|v| v.would_help),
         reason: verdict.map_or(obstacle.unwrap_or_default().into(), |verdict| verdict.reason),
+        files: data_files(&profile),
     }
 }
 
@@ -172,11 +204,21 @@ fn table(report: &Report) -> String {
         ]
         .concat()
     };
+    let file_cells = |DataFile { path, resident, huge, stalled }: &DataFile| {
+        let (sizes, waiting) = ([resident, huge].map(Bytes::to_string), percent(Some(*stalled)));
+        let name = format!("  {path}");
+        ["", &sizes[0], &sizes[1], "", "", &waiting, "", "", &name].map(String::from).to_vec()
+    };
+    let lines = |row: &Row| {
+        Vec::from_iter(
+            [cells(row)].into_iter().chain(row.files.iter().take(LISTED).map(file_cells)),
+        )
+    };
     let headers =
         [">pid", ">memory", ">huge", ">wasted", ">CPU", ">waiting", ">gain", "would help", "name"];
     let mut text = match report.processes.is_empty() {
         true => format!("no process that you may look into has over {WORTH_WATCHING} to tune\n"),
-        false => output::table(&headers, report.processes.iter().map(cells)),
+        false => output::table(&headers, report.processes.iter().flat_map(lines)),
     };
     if report.omitted > 0 {
         text += &format!(

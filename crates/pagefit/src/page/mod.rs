@@ -43,6 +43,8 @@ struct TunedProcess {
     obstacle: Option<String>,
     #[serde(default)]
     mappings: Vec<MappingReport>,
+    #[serde(default)]
+    files: Vec<MappingReport>,
 }
 
 pub struct Page<'a> {

@@ -140,8 +140,11 @@ pub fn outcome(page: &Page) -> Markup {
             code { "pagefit report --summary FILE" } " to see what the kernel did with the plan."
         } };
     };
-    let mut mappings: Vec<_> =
-        tuned.processes.iter().flat_map(|p| p.mappings.iter().map(move |m| (p, m))).collect();
+    let mut mappings: Vec<_> = tuned
+        .processes
+        .iter()
+        .flat_map(|p| p.mappings.iter().chain(&p.files).map(move |m| (p, m)))
+        .collect();
     mappings.sort_by_key(|(_, mapping)| std::cmp::Reverse(mapping.resident));
     let huge: Bytes = mappings.iter().map(|(_, mapping)| mapping.huge).sum();
     let rows = mappings.iter().map(|(owner, mapping)| {

@@ -10,6 +10,7 @@ mod bench;
 mod code;
 mod commands;
 mod conduct;
+mod data_files;
 mod files;
 mod hardware;
 mod hazards;

@@ -8,10 +8,10 @@ use anyhow::Result;
 use pagefit_engine::WORTH_WATCHING;
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::everyone;
-use pagefit_linux::{Capabilities, Pid, Process, cgroup, remote, root, thp};
+use pagefit_linux::{Capabilities, Pid, Process, cgroup, data_file, remote, root, thp};
 use pagefit_runtime::status;
 use pagefit_types::Bytes;
-use pagefit_types::memory::Advice;
+use pagefit_types::memory::{Advice, SkipReason};
 use pagefit_types::profile::file_name;
 use serde::Serialize;
 use std::time::Duration;
@@ -38,6 +38,7 @@ struct Way {
 /// Shared memory that the kernel placed, and whose address and offset disagree.
 fn is_misaligned(mapping: &Mapping, huge: Bytes) -> bool {
     mapping.range.size() >= WORTH_WATCHING
+        && mapping.is_shared_memory()
         && mapping.segment().is_some_and(|segment| segment.barred(huge).is_some())
 }
 
@@ -147,6 +148,20 @@ fn checks(process: &Process, mappings: &[Mapping], capabilities: &Capabilities) 
             if in_files == misaligned { "mount its tmpfs with huge=advise, as by sudo mount -o remount,huge=advise /dev/shm, and restart it" } else { "take one of the ways below" },
         ));
     }
+    let files = mappings.iter().filter(|m| m.is_data_file() && m.resident >= WORTH_WATCHING);
+    all.extend(files.map(|mapping| {
+        let Mapping { name, resident, .. } = mapping;
+        let refusal = data_file::check(&process.dir, mapping, huge).err();
+        check(
+            "mapped file",
+            refusal.is_none() || mapping.huge * 2 > *resident,
+            &format!("{name}: {} of {resident} is on huge pages", mapping.huge),
+            &format!("{name}: {}", refusal.map_or("", SkipReason::describe)),
+            refusal
+                .and_then(SkipReason::fix)
+                .unwrap_or("none is needed for its other memory; pagefit leaves such a file alone"),
+        )
+    }));
     all
 }
 

@@ -1,0 +1,69 @@
+//! Whether the pages of a mapped data file can be made huge, and without harm to the file.
+
+use crate::maps::{Mapping, Mount};
+use crate::process::ProcDir;
+use crate::text;
+use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
+use rustix::fs::{AtFlags, StatxAttributes, StatxFlags, statx};
+use std::fs::File;
+use std::time::Duration;
+
+/// A file counts as being written for this long after its last change. A write through a mapping
+/// sets the file's time only once after each write-back, and by default those are up to 35 s apart.
+pub const QUIET: Duration = Duration::from_secs(60);
+
+/// Whether an `open` for writing may drop a file's whole cache, dirty pages too, if it has a huge page.
+///
+/// That is how `READ_ONLY_THP_FOR_FS` keeps huge pages from a file system without large folios
+/// (`do_dentry_open`). Nothing shows that a kernel would, short of losing a write. XFS has large folios
+/// in every kernel that can collapse, and Linux 7.3 no longer has the option.
+fn may_drop_writes(file_system: &str, release: &str) -> bool {
+    let version = release.split(['.', '-']).take(2).map(|part| part.parse().unwrap_or(0_u32));
+    !matches!(file_system, "xfs" | "tmpfs") && version.lt([7, 3])
+}
+
+fn is_immutable(file: &File) -> bool {
+    statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::IMMUTABLE))
+}
+
+/// Fails with the reason for which this mapping of a file must stay in small pages at present.
+pub fn check(process: &ProcDir, mapping: &Mapping, huge: Bytes) -> Result<(), SkipReason> {
+    mapping.as_data_file().and_then(|origin| origin.barred(huge)).map_or(Ok(()), Err)?;
+    let mounts = process.mounts();
+    // Opening any other file could wait for its server without end.
+    let mount = Mount::find(&mounts, mapping.device).filter(Mount::is_local);
+    let mount = mount.ok_or(SkipReason::Unsupported)?;
+    let file = process.mapped_file(mapping).ok_or(SkipReason::Unreadable)?;
+    text::may_collapse(&file, huge).then_some(()).ok_or(SkipReason::Unsupported)?;
+    let modified = file.metadata().and_then(|found| found.modified());
+    if modified.or(Err(SkipReason::Unreadable))?.elapsed().is_ok_and(|age| age < QUIET) {
+        Err(SkipReason::Written)
+    } else if !may_drop_writes(
+        mount.file_system,
+        &rustix::system::uname().release().to_string_lossy(),
+    ) {
+        Ok(())
+    } else if mount.is_read_only || is_immutable(&file) {
+        text::write_out(&file)
+    } else {
+        Err(SkipReason::MayLoseWrites)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_kernels_and_file_systems_that_are_known_to_keep_writes_are_trusted() {
+        for release in ["6.12.48+deb13-amd64", "7.2.1", "6.100", "7", "odd"] {
+            assert!(may_drop_writes("ext4", release), "{release}");
+            assert!(!may_drop_writes("xfs", release), "{release}");
+        }
+        for release in ["7.3.0-1-generic", "7.10-rc1", "8.0"] {
+            assert!(!may_drop_writes("ext4", release), "{release}");
+        }
+    }
+}
