@@ -1,7 +1,7 @@
 # Each target installs what it needs. See docs/development.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,deny generate pattern everywhere.so shared.so partial.so remap.so anonymous.so)
+PROGRAMS := $(addprefix build/programs/,ceiling deny generate pattern everywhere.so shared.so partial.so remap.so anonymous.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) \
 	$(addprefix packaging/,build static deb/build deb/postinst rpm/build)
 PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/image
@@ -117,12 +117,12 @@ bench-services: build $(PROGRAMS)
 	python3 bench/trials.py
 	python3 bench/saving.py --rounds $(ROUNDS)
 
-bench-files: build $(PROGRAMS)
-	@tools/install python3-lmdb python3-faiss python3-numpy
+bench-files: build $(PROGRAMS) build/python/stores build/llama
+	@tools/install python3-lmdb python3-faiss python3-numpy liblucene8-java default-jdk-headless
 	python3 bench/files.py --rounds $(ROUNDS)
 
 bench-code: build $(PROGRAMS)
-	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time musl-tools dpkg-dev
+	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time linux-perf musl-tools dpkg-dev
 	python3 bench/text.py --rounds $(ROUNDS)
 	bench/code/libc.sh target/release/pagefit
 
@@ -161,6 +161,12 @@ build/prometheus: | $(VENV)/installed
 build/kubernetes:
 	! command -v micromamba >/dev/null || micromamba create -qy -p $(CURDIR)/$@ -c conda-forge \
 		etcd kubernetes-server kubernetes-client kubernetes-node
+
+build/llama:
+	! command -v micromamba >/dev/null || micromamba create -qy -p $(CURDIR)/$@ -c conda-forge 'llama.cpp=*=cpu*'
+
+build/python/stores: | $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --target $@ usearch==2.26.6 gguf==0.19.0
 
 build/python/duckdb: | $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --target build/python duckdb==2.0.1

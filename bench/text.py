@@ -4,19 +4,22 @@ import argparse
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from report import Round, change, header, mean, row
-from run import run_round, shell, stage
+from run import NOBODY, run_round, shell, stage
 
 JDK = max(Path("/usr/lib/jvm").glob("java-17-*"))
 JVM = "lib/server/libjvm.so"
-# Each program's large files. `build` is many short runs.
+# Each program's large files. `build` is many short runs, and `ceiling` is the most that code can gain.
 FILES = {
+    "ceiling": [],
     "cc1plus": ["lib/gcc/*/*/cc1plus"],
     "clang": ["lib/*/libLLVM-14.so.1", "lib/*/libclang-cpp.so.14"],
     "postgres": ["lib/postgresql/*/bin/postgres"],
+    "pgbench": ["lib/postgresql/*/bin/postgres"],
     "mariadb": ["sbin/mariadbd"],
     "node": ["bin/node", "lib/*/libnode.so.*"],
     "javac": [f"lib/jvm/{JDK.name}/{JVM}"],
@@ -32,6 +35,7 @@ VARIANTS = {
 }
 # So many times the work makes a long run.
 LONG = 4
+ITLB_MISSES = "iTLB-load-misses:u"
 KINDS = {"disk": "short, from disk", "fresh": "short, fresh", "long": "long, fresh"}
 
 
@@ -49,7 +53,8 @@ def make_home(name: str, home: Path, scale: int) -> None:
 
 def copy_files(name: str, home: Path, aligned: bool, from_disk: bool) -> None:
     """Each variant has its own, since huge pages in the page cache would serve them all."""
-    own = (path for pattern in FILES[name] for path in Path("/usr").glob(pattern))
+    own = [path for pattern in FILES[name] for path in Path("/usr").glob(pattern)]
+    own = own or [home.parent / name]
     for path in (path for path in own if "aarch64" not in str(path) or os.uname()[4] == "aarch64"):
         copy, source = home / "copy" / (JVM if name == "javac" else path.name), path
         if aligned and path.stat().st_size > 2 << 20:
@@ -69,6 +74,13 @@ def command(name: str, home: Path, prefix: str, scale: int) -> str:
     return f"{settings} {prefix.format(jvm=jvm)} ../code/load.sh {name}"
 
 
+def has_itlb_events() -> bool:
+    counted = subprocess.run(
+        f"{NOBODY} perf stat -x, -e {ITLB_MISSES} true", shell=True, capture_output=True, check=False
+    )
+    return counted.stderr[:1].isdigit()
+
+
 def measure(name: str, scale: int, from_disk: bool, folder: Path, rounds: int) -> list[Round]:
     """Each round has new copies, since equal files differ in speed by up to 7%. Before a short run,
     an untimed one reads them in. For `after` that is pagefit's, with room."""
@@ -85,6 +97,11 @@ def measure(name: str, scale: int, from_disk: bool, folder: Path, rounds: int) -
                 shell(command(name, home, prefix, scale), folder)
         commands = {v: command(name, home, VARIANTS[v], scale) for v, home in homes.items()}
         results.append(run_round(commands, folder))
+    for variant, own in commands.items() if has_itlb_events() else ():
+        # These runs are not timed.
+        shell(f"perf stat -x, -o counts -e {ITLB_MISSES} {own}", folder)
+        count = (folder / "counts").read_text().splitlines()[-1].split(",")[0]
+        print(f"{name}, {variant}: {count} instruction-TLB misses", file=sys.stderr)
     return results
 
 

@@ -1,7 +1,7 @@
 #!/bin/sh
 # load.sh NAME [prepare]
 # A few seconds of one program with much code. It runs in a folder of its own, and takes the
-# program's large files from the folder $COPY if they are there. The databases run without a client.
+# program's large files from the folder $COPY if they are there. Only pgbench has a client.
 # $SCALE makes it about that many times as long.
 set -eu
 here=$(dirname "$0")
@@ -10,7 +10,17 @@ SCALE=${SCALE:-1}
 PATH=$COPY:$COPY/bin:$(echo /usr/lib/postgresql/*/bin /usr/lib/jvm/java-17-*/bin | tr ' ' :):/usr/sbin:$PATH
 export LD_LIBRARY_PATH="$COPY"
 
+# Runs pgbench with these options against a server of its own.
+serve() {
+	postgres -F -D data -k "$PWD" -h '' 2>log &
+	until pg_isready -q -h "$PWD"; do sleep 0.02; done
+	pgbench -n -h "$PWD" "$@" postgres >/dev/null
+	kill -INT $!
+	wait
+}
+
 case "$1${2+ $2}" in
+ceiling) exec ceiling "$SCALE" ;;
 cc1plus) exec g++ -B "$COPY/" -O1 -DSCALE="$SCALE" -S -o - "$here/load.cc" ;;
 clang) exec clang++ -std=c++17 -O2 -DSCALE="$SCALE" -S -o - "$here/load.cc" ;;
 "postgres prepare")
@@ -18,6 +28,11 @@ clang) exec clang++ -std=c++17 -O2 -DSCALE="$SCALE" -S -o - "$here/load.cc" ;;
 	python3 "$here/write.py" sql "$SCALE" >input
 	;;
 postgres) exec postgres --single -F -D data postgres <input ;;
+"pgbench prepare")
+	initdb -A trust --no-sync --no-locale data >/dev/null
+	serve -i -s 2 2>/dev/null
+	;;
+pgbench) serve -S -c 2 -t $((15000 * SCALE)) ;;
 "mariadb prepare")
 	mkdir -p data/shop
 	{ echo 'use shop;' && python3 "$here/write.py" sql "$SCALE"; } >input

@@ -57,9 +57,9 @@ def set_immutable(path: Path, is_on: bool) -> None:
         fcntl.ioctl(file, SET_FLAGS, struct.pack("i", flags & ~IMMUTABLE | IMMUTABLE * is_on))
 
 
-def huge() -> int:
-    sizes = Path("/proc/self/smaps_rollup").read_text()
-    return int(re.findall(r"FilePmdMapped: +(\d+)", sizes)[0]) << 10
+def huge(at: int) -> int:
+    sizes = Path("/proc/self/smaps").read_text().partition(f"\n{at:x}-")[2]
+    return int(re.findall(r"FilePmdMapped: +(\d+)", sizes)[0])
 
 
 def map_aligned(path: Path) -> int:
@@ -81,17 +81,17 @@ def tune() -> "subprocess.Popen[str]":
 def change_while_tuned(path: Path, change: Change, collapses: bool) -> bytearray:
     content = bytearray(CONTENT)
     path.write_bytes(content)
-    os.utime(path, (0, 0))
-    at, before = map_aligned(path), huge()
+    os.utime(path, (time.time() - 3600,) * 2)
+    at = map_aligned(path)
     said = tune().communicate()[0]
     reason = "could lose a later write" if collapses else "cannot collapse files"
-    assert reason in said and huge() == before, said
+    assert reason in said and not huge(at), said
 
     set_immutable(path, True)
     with tune() as tuner:
-        while huge() == before and tuner.poll() is None:
+        while not huge(at) and tuner.poll() is None:
             time.sleep(0.01)
-        assert (huge() > before) == collapses, tuner.communicate()[0]
+        assert bool(huge(at)) == collapses, tuner.communicate()[0]
         set_immutable(path, False)
         # Each `open` would drop what the one before left dirty, had a huge page been made in between.
         for _ in range(4):
