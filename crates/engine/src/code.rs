@@ -40,7 +40,11 @@ struct Region {
 
 impl Region {
     fn is_hot(&self) -> bool {
-        self.is_planned || self.seconds >= LEAST_SECONDS
+        self.repays(LEAST_SECONDS)
+    }
+
+    fn repays(&self, least: f64) -> bool {
+        self.is_planned || self.seconds >= least
     }
 }
 
@@ -220,9 +224,15 @@ impl Code {
         has_room.then_some(report)
     }
 
-    /// The regions that are worth a huge page: whether each is a file's, its seconds, and its memory.
-    pub fn wanted(&self) -> impl Iterator<Item = (Address, bool, f64, Bytes)> {
-        let wanted = self.regions.iter().filter(|(_, region)| region.is_wanted);
+    /// Notes that the regions which have run for under so many seconds would not repay a huge page.
+    pub fn skip_colder_than(&mut self, least: f64) {
+        let cold = self.regions.values_mut().filter(|r| r.is_wanted && !r.repays(least));
+        cold.for_each(|region| region.skipped = Some(CodeSkipReason::Cold));
+    }
+
+    /// The others that are worth one: whether each is a file's, its seconds, and its memory.
+    pub fn wanted(&self, least: f64) -> impl Iterator<Item = (Address, bool, f64, Bytes)> {
+        let wanted = self.regions.iter().filter(move |(_, r)| r.is_wanted && r.repays(least));
         wanted.map(|(&at, region)| (at, region.inode != 0, region.seconds, region.seen.resident))
     }
 

@@ -17,7 +17,7 @@
 
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
-use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
+use crate::constants::{CODE_REMOVED, DENSE, INCUMBENCY, MAX_POOLS, POOL};
 use crate::cost::{CostModel, Heat, horizon};
 use crate::hints::rank_for;
 use crate::process::Process;
@@ -111,11 +111,13 @@ impl Terms {
 }
 
 impl Process {
-    /// There is little code and the user has asked for it, so it comes before any data. Generated code
+    /// There is little code and the user has asked for it, so what repays its copy comes before any data. Generated code
     /// is private memory, and is claimed as data is.
-    fn claim_code(&mut self, claims: &mut Claims) {
+    fn claim_code(&mut self, terms: &Terms, claims: &mut Claims) {
         let huge = self.space.pages.huge;
-        for (at, is_file, seconds, resident) in self.code.wanted() {
+        let least = terms.break_even * (terms.now - self.since).as_secs_f64() / CODE_REMOVED;
+        self.code.skip_colder_than(least);
+        for (at, is_file, seconds, resident) in self.code.wanted(least) {
             let most = huge.saturating_sub(resident);
             if !is_file {
                 self.space.update(at, |block| block.planned = Some(0));
@@ -321,7 +323,7 @@ impl Service {
                 ) && !process.is_of_others(c)
             });
             process.queue = queue;
-            process.claim_code(&mut claims);
+            process.claim_code(&terms, &mut claims);
             process.claim_blocks(&terms, &mut claims);
         }
         // While memory is short, no small block can win.

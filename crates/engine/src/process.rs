@@ -63,7 +63,7 @@ pub struct Process {
     /// Those that are left before it is let go.
     pub last_tasks: Vec<Task>,
     /// When it was first watched, and how long it had run by then.
-    since: Duration,
+    pub since: Duration,
     prior_age: Duration,
     /// Its size at the last scan, and the most that its blocks have held.
     pub scanned_size: Option<Bytes>,

@@ -7,6 +7,7 @@ use crate::tuning::{capped, with_budget};
 use pagefit_engine::*;
 use pagefit_types::Bytes;
 use pagefit_types::code::{CodePlan, CodeSkipReason, PlannedCode};
+use pagefit_types::profile::Calibration;
 
 /// Two hot regions, one that is too little used, and one that hardly runs.
 fn program() -> Host {
@@ -55,6 +56,18 @@ fn hot_regions_at_the_threshold_are_collapsed_and_mapped_whole() {
             (samples, Some("/bin/program"))
         );
     }
+}
+
+#[test]
+fn a_region_that_runs_too_seldom_to_repay_its_copy_stays_small() {
+    let mut host = program();
+    host.process(1).text.regions[3].1 = 0.01;
+    host.process(1).text.regions[1].1 = 0.4;
+    host.collapse_time = ms(30);
+    host.engine = Engine::new(Calibration { collapse: 15.0, ..Calibration::default() });
+    let (text, report) = tuned(host, run());
+    assert_eq!(text.cached, [0, 1].into());
+    assert!(reasons(&report).contains(&CodeSkipReason::Cold));
 }
 
 #[test]
