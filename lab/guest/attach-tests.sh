@@ -44,7 +44,7 @@ says() {
 shared_memory_is_huge_in_every_worker() {
 	serve service shared
 	tune 131072 ShmemPmdMapped
-	pagefit attach $pid --undo | says '64 MiB of shared memory stays huge'
+	pagefit attach $pid --undo | says '64 MiB of shared memory and files was made huge'
 	kill $pid
 	wait $pid
 }

@@ -11,6 +11,8 @@ pub struct Claims {
     /// The CPU seconds in a second that pagefit's pages save, and that more of them would.
     pub gain: f64,
     pub unmet_gain: f64,
+    /// The part of both that is in data files.
+    pub gain_in_files: f64,
 }
 
 impl Claims {

@@ -20,6 +20,8 @@ pub const LEAST_IN_FILES: Bytes = Bytes::mib(32);
 pub const SETTLE: Duration = ms(10);
 /// Watching a process that ends before it reaches either of these costs more than it could gain.
 pub const BRIEF: (Duration, Bytes) = (ms(1000), Bytes::mib(64));
+/// So many samples in memory that no scan has found are kept for the next.
+pub const MAX_LEADS: usize = 4096;
 /// A report lists the largest this many processes, and this many mappings of each.
 pub const MAX_REPORTS: usize = 256;
 pub const MAX_REPORTED_MAPPINGS: usize = 32;

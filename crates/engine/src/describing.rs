@@ -24,14 +24,23 @@ impl Process {
     pub fn small_blocks(&self) -> impl Iterator<Item = (SkipReason, Bytes)> {
         self.space.vmas.iter().flat_map(move |vma| {
             let small = self.space.blocks_in(vma.range).iter().filter(|block| !block.huge);
-            small.filter_map(move |block| Some((self.why_small(vma, block)?, block.resident)))
+            let refused = vma.file_refusal().filter(|_| vma.history.heat.at_least() > 0.0);
+            let small =
+                small.filter_map(move |block| Some((self.why_small(vma, block)?, block.resident)));
+            small.chain(refused.map(|reason| (reason, vma.range.size())))
         })
     }
 
     fn describe_mapping(&self, vma: &Vma, is_counted: impl Fn(&Block) -> bool) -> MappingReport {
-        let (resident, huge, left_small) = Default::default();
-        let mut mapping =
-            MappingReport { name: vma.name.clone(), range: vma.range, resident, huge, left_small };
+        let ((resident, huge, left_small), barred) = (Default::default(), vma.file_refusal());
+        let mut mapping = MappingReport {
+            name: vma.name.clone(),
+            range: vma.range,
+            resident,
+            huge,
+            left_small,
+            barred,
+        };
         for block in self.space.blocks_in(vma.range).iter().filter(|block| is_counted(block)) {
             mapping.resident += block.resident;
             *match block.huge {
@@ -47,11 +56,16 @@ impl Process {
 
     /// Keeps each hot mapping of a file as it last was near its own peak. Files come and go by themselves.
     pub fn describe_files(&mut self) {
-        for vma in self.space.vmas.iter().filter(|vma| vma.is_file()) {
+        for vma in self
+            .space
+            .vmas
+            .iter()
+            .filter(|vma| vma.is_file() && vma.barred() != Some(SkipReason::Cold))
+        {
             let (blocks, files) = (self.space.blocks_in(vma.range), &self.report.files);
             let heat = blocks.iter().map(|block| block.heat).fold(vma.history.heat, Heat::plus);
             let is_hot =
-                heat.at_least() > 0.0 || blocks.iter().any(|b| b.ours || b.planned.is_some());
+                heat.at_least() > 0.0 || !vma.planned.is_empty() || blocks.iter().any(|b| b.ours);
             let known =
                 files.iter().position(|f| f.name == vma.name && f.range.overlaps(vma.range));
             let now = self.describe_mapping(vma, |_| true);
@@ -84,6 +98,12 @@ impl Process {
             let (blocks, planned) =
                 (space.blocks_in(vma.range), self.describe_mapping(vma, |b| b.planned.is_some()));
             report.planned.huge += planned.huge;
+            for (reason, part) in
+                vma.planned.iter().filter_map(|part| Some((vma.file_refusal()?, part)))
+            {
+                *report.planned.left_small.entry(reason).or_default() +=
+                    part.intersect(vma.range).size();
+            }
             add(&mut report.planned.left_small, &planned);
             if !blocks.is_empty() && !vma.is_file() {
                 let is_advised = vma.history.advice == Some(Advice::Large);

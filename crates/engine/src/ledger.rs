@@ -47,7 +47,7 @@ impl Service {
         } else {
             self.counted_once(private).saturating_sub(returnable)
         };
-        let files = self.processes().map(|p| p.space.totals.files).max().unwrap_or_default();
+        let files = self.processes().map(|p| p.space.totals.files).sum();
         let huge = |budget: Budget| budget.of(small + files).saturating_sub(others);
         // A tenth of a percentage stays unspent, since a peak is never known exactly.
         let added = limits.budget.of(small.scale(0.9));

@@ -47,7 +47,7 @@ struct Terms {
     /// Whether waste is taken back from huge pages that pagefit did not make.
     reclaims: bool,
     spares_shared: bool,
-    /// Whether the process finds all that it needs of its files in the page cache.
+    /// Whether the service finds all that it needs of its files in the page cache.
     is_cached: bool,
     /// The stall in each private byte, by the samples of other processes.
     by_siblings: f64,
@@ -148,7 +148,8 @@ impl Process {
                 vma.barred().is_some() || terms.spares_shared && vma.segment.is_some(),
             );
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
-            let pools = Pool::all(blocks, pool_size, vma, terms);
+            let (pools, before) =
+                (Pool::all(blocks, pool_size, vma, terms), claims.gain + claims.unmet_gain);
             for (blocks, pool) in blocks.chunks_mut(pool_size).zip(pools) {
                 for block in blocks {
                     let (at, spread) = (block.at, spread * block.resident.0 as f64);
@@ -237,6 +238,9 @@ impl Process {
                     }
                 }
             }
+            if vma.is_file() {
+                claims.gain_in_files += claims.gain + claims.unmet_gain - before;
+            }
         }
     }
 
@@ -292,12 +296,13 @@ impl Service {
             )
         };
         let (stays, spares_shared) = (self.standing.leaving.is_none(), self.settings.is_reversible);
-        let by_siblings = self.stalls_by_siblings();
+        let (by_siblings, is_cached) =
+            (self.stalls_by_siblings(), self.processes().all(Process::is_cached));
         for (process, by_siblings) in self.processes_mut().zip(by_siblings) {
             let size = process.space.pages.huge;
             let terms = Terms {
                 spares_shared,
-                is_cached: process.is_cached(),
+                is_cached,
                 by_siblings,
                 reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,

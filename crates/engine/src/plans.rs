@@ -56,6 +56,12 @@ impl Process {
             self.report.has_planned_code |= has_code;
         }
         self.mark_planned(&ranked);
+        let planned = self.space.vmas.iter().filter(|vma| !vma.planned.is_empty());
+        for middle in
+            Vec::from_iter(planned.map(|vma| vma.range.start + vma.range.size().scale(0.5)))
+        {
+            self.lead_to_file(middle, now);
+        }
         // A small size would override the program's own advice, so that must be known.
         if self.space.vmas.iter().filter(|vma| !vma.sized.is_empty()).count() > sized_before {
             self.want(Task::Flags, now);

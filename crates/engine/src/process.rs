@@ -6,7 +6,7 @@ use crate::cost::{CostModel, Heat};
 use crate::demotion::Demotion;
 use crate::fill::Fill;
 use crate::recorder::Recorder;
-use crate::space::{AddressSpace, Block};
+use crate::space::{AddressSpace, Block, Vma};
 use crate::standing_hints::Hints;
 use crate::trial::Trial;
 use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
@@ -275,7 +275,7 @@ impl Process {
         // What a program sheds as it ends does not count, so its report is from near its peak.
         let resident = scan.resident_outside_files(self.space.pages.huge);
         self.largest_scan = self.largest_scan.max(self.space.totals.resident);
-        if resident.share_of(self.largest_scan) < 0.9 {
+        if resident < self.largest_scan.scale(0.9) {
             self.describe();
         }
         self.largest_scan = self.largest_scan.max(resident);
@@ -346,7 +346,7 @@ impl Process {
     }
 
     pub fn is_near_peak(&self) -> bool {
-        self.space.totals.resident.share_of(self.largest_scan) >= 0.9
+        self.space.totals.resident >= self.largest_scan.scale(0.9)
     }
 
     /// Whether it had stopped waiting for the disk when it was last sampled.
@@ -386,13 +386,24 @@ impl Process {
         before
     }
 
+    /// Has the host look at a file that it has left unread. Returns whether `at` is in such a one.
+    pub fn lead_to_file(&mut self, at: Address, now: Duration) -> bool {
+        let Some(refusal) = self.space.vma(at).and_then(Vma::file_refusal) else {
+            return false;
+        };
+        self.leads
+            .extend((self.leads.len() < MAX_LEADS).then_some(at.align_down(self.space.pages.huge)));
+        self.want(Task::Scan, if refusal == SkipReason::Cold { now } else { NEVER });
+        true
+    }
+
     /// Takes a miss in its memory that came after `since`.
     pub fn add_miss(&mut self, sample: &Sample, since: Duration, now: Duration) {
         let (heat, at) = (
             Heat { count: 1.0, stall: sample.seconds() },
             sample.address.align_down(self.space.pages.huge),
         );
-        if sample.inexact {
+        if self.lead_to_file(sample.address, now) || sample.inexact {
             let Some(vma) = self.space.vma_mut(sample.address) else { return };
             (vma.history.heat, vma.history.sampled) = (vma.history.heat.plus(heat), now);
             return;
@@ -413,7 +424,7 @@ impl Process {
                     self.demotion.note_use(at);
                 }
             }
-            Err(_) => self.leads.extend((self.leads.len() < 4096).then_some(at)),
+            Err(_) => self.leads.extend((self.leads.len() < MAX_LEADS).then_some(at)),
         }
     }
 

@@ -55,6 +55,8 @@ impl Recorder {
             }
             let new = || Region { barred, ..region_of(process, vma.name.clone(), vma.range) };
             let region = self.regions.entry(vma.id).or_insert_with(new);
+            // Whether a file may be huge is found out later, and can change.
+            region.barred = if vma.is_file() { barred } else { region.barred };
             region.range = Range::new(
                 region.range.start.min(vma.range.start),
                 region.range.end.max(vma.range.end),

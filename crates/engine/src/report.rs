@@ -14,7 +14,7 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Report {
     pub peak_resident: Bytes,
-    /// The CPU seconds that huge pages saved, or would have in the hot blocks that stayed small.
+    /// The CPU seconds that huge pages saved, or would have in the hot blocks that stayed small, outside files.
     pub gain: f64,
     /// The waste that it gave back.
     pub returned: Bytes,
@@ -59,6 +59,9 @@ pub struct MappingReport {
     pub resident: Bytes,
     pub huge: Bytes,
     pub left_small: BTreeMap<SkipReason, Bytes>,
+    /// Why a data file can have no huge pages at present. Its sizes are then not read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub barred: Option<SkipReason>,
 }
 
 /// Advice that stays on a mapping for as long as the mapping lives.

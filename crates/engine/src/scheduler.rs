@@ -24,6 +24,10 @@ impl Service {
             self.processes().any(|p| p.last_sampled.is_some() && p.report.sampler.is_none());
         let blind = is_blind.then(|| "cannot be sampled: perf events are denied".to_owned());
         let queued = self.processes().map(|process| process.queue.len()).sum::<usize>();
+        // Each file is read in one process only, and only if it can be tuned.
+        let totals = || self.processes().map(|process| process.space.totals);
+        let huge_files =
+            totals().map(|own| own.files.saturating_sub(own.small_files)).sum::<Bytes>();
         Status {
             processes: self.members.len(),
             name: reports()
@@ -32,9 +36,9 @@ impl Service {
                 .unwrap_or_default(),
             queued: self.shared.block * queued as u64,
             time_left: self.throttle.each * queued as u32,
-            resident: ledger.resident,
+            resident: ledger.resident + totals().map(|own| own.files).sum(),
             // Sizes are read more often than page tables, which may still show what was freed.
-            huge: self.processes().map(|p| p.space.totals.huge).sum::<Bytes>().min(ledger.resident),
+            huge: totals().map(|own| own.huge).sum::<Bytes>().min(ledger.resident) + huge_files,
             held: ledger.held - self.reserved,
             returnable: ledger.returnable,
             returned: self.report.returned,

@@ -13,6 +13,7 @@ use crate::{Action, Departure, Goal, Memory, Pid, ProcessReport, Report, Request
 use crate::{ServiceId, Settings, Start, Usage};
 use pagefit_types::Bytes;
 use pagefit_types::journal::Entry;
+use pagefit_types::memory::SkipReason;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -169,8 +170,8 @@ impl Service {
         let (mut small, mut queued, mut samples, mut is_measuring) = (Bytes(1), 0, 0, false);
         for process in self.processes() {
             let totals = process.space.totals;
-            small +=
-                totals.resident.saturating_sub(totals.huge) + totals.small_files + totals.wasted;
+            small += totals.resident.saturating_sub(totals.huge) + totals.wasted;
+            small += totals.small_files + process.space.unread;
             (queued, samples) = (
                 queued + process.queue.len() as u64,
                 samples.max(process.report.samples.max(process.code.samples)),
@@ -322,6 +323,11 @@ impl Service {
         let is_done = |p: &Process| {
             let is_idle = p.queue.is_empty()
                 && !p.code.is_pending()
+                && !p
+                    .space
+                    .vmas
+                    .iter()
+                    .any(|v| !v.planned.is_empty() && v.barred() == Some(SkipReason::Cold))
                 && p.due(Task::Hint) > now + RUNNING.hint.least;
             is_idle && self.planned.is_some() && p.scanned_size.is_some()
                 || p.report.obstacle.is_some()
@@ -364,7 +370,8 @@ impl Service {
         }
         self.processes_mut().for_each(|process| process.review_trial(patience, costs, now));
         let claims = self.plan(costs, now);
-        self.report.gain += (claims.gain + claims.unmet_gain) * since.as_secs_f64();
+        self.report.gain +=
+            (claims.gain + claims.unmet_gain - claims.gain_in_files) * since.as_secs_f64();
         (self.standing.gain, self.standing.unmet_gain) = (claims.gain, claims.unmet_gain);
         if self.shares_budgets {
             self.standing.take(claims, self.ledger().held);

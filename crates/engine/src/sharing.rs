@@ -1,7 +1,7 @@
 //! Gives each piece of shared memory, and each data file, one owner among the processes that map it.
 //!
 //! A huge page there serves them all, so their samples belong together and its cost is paid once.
-//! The owner is the one with the most of both in its page tables, since only those show what
+//! The owner is the one with the most of that kind in its page tables, since only those show what
 //! is resident.
 
 use crate::space::AddressSpace;
@@ -12,19 +12,29 @@ use pagefit_types::profile::Sample;
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::{BTreeMap, BTreeSet};
 
-fn mapped(usage: &Usage) -> Bytes {
-    usage.size().saturating_sub(usage.anonymous)
-}
-
 #[derive(Default)]
 struct State {
-    /// With how much it has mapped.
+    is_file: bool,
+    /// With how much of that kind it has in its page tables.
     owner: Option<(Pid, Bytes)>,
-    /// Where each process could map a huge page of it.
-    mappings: BTreeMap<Pid, (Segment, Range)>,
+    /// Where each process could map a huge page of it. Some map a file in pieces.
+    mappings: Vec<(Pid, Segment, Range)>,
     /// The offsets of pagefit's huge pages, and what they added. They outlast the owner.
     huge: BTreeSet<Bytes>,
     added: Bytes,
+}
+
+impl State {
+    fn mapped_by(&self, usage: &Usage) -> Bytes {
+        if self.is_file { usage.files } else { usage.shared }
+    }
+
+    /// Each process that could map the byte at this offset in a huge page, with its address there.
+    fn places(&self, offset: Bytes) -> impl Iterator<Item = (Pid, Segment, Address)> {
+        self.mappings.iter().filter_map(move |&(pid, segment, range)| {
+            Some((pid, segment, segment.address_of(offset))).filter(|place| range.contains(place.2))
+        })
+    }
 }
 
 #[derive(Default)]
@@ -64,14 +74,17 @@ impl SharedMemory {
     }
 
     pub fn has_owner(&self, pid: Pid) -> bool {
-        self.segments.values().any(|state| state.owner.is_some_and(|owner| owner.0 == pid))
+        self.segments
+            .values()
+            .any(|state| !state.is_file && state.owner.is_some_and(|owner| owner.0 == pid))
     }
 
     /// The margin keeps equals from taking turns, which would lose what each had learnt.
     pub fn owned_by_others(&self, usage: &Usage) -> Vec<u64> {
-        let (pid, mapped) = (usage.pid, mapped(usage));
         let is_others = |state: &State| {
-            state.owner.is_some_and(|(owner, size)| owner != pid && mapped <= size.scale(1.1))
+            state.owner.is_some_and(|(owner, size)| {
+                owner != usage.pid && state.mapped_by(usage) <= size.scale(1.1)
+            })
         };
         self.segments.iter().filter(|(_, state)| is_others(state)).map(|(&id, _)| id).collect()
     }
@@ -79,26 +92,32 @@ impl SharedMemory {
     pub fn release(&mut self, pid: Pid) {
         self.segments.retain(|_, state| {
             state.owner = state.owner.filter(|owner| owner.0 != pid);
-            state.mappings.remove(&pid);
+            state.mappings.retain(|mapping| mapping.0 != pid);
             !state.mappings.is_empty() || !state.huge.is_empty()
         });
     }
 
     /// Takes a process's scan, which has read all of its shared memory but `skipped`.
     pub fn observe(&mut self, usage: &Usage, space: &mut AddressSpace, skipped: &[u64]) {
-        let (pid, mapped) = (usage.pid, mapped(usage));
-        self.release(pid);
-        let shared =
-            Vec::from_iter(space.vmas.iter().filter_map(|vma| Some((vma.segment?, vma.range))));
-        for (segment, range) in shared {
-            let state = self.segments.entry(segment.id).or_default();
-            state.mappings.insert(pid, (segment, range.inner(self.block)));
-            if !skipped.contains(&segment.id) {
-                state.owner = Some((pid, mapped));
-                let span = space.span(range);
-                for block in space.blocks[span].iter_mut().filter(|block| block.is_shared) {
-                    block.ours = block.huge && state.huge.contains(&segment.offset_of(block.at));
-                }
+        self.release(usage.pid);
+        for i in 0..space.vmas.len() {
+            let (vma, span) = (&space.vmas[i], space.span(space.vmas[i].range));
+            let Some(segment) = vma.segment else { continue };
+            let (state, range) =
+                (self.segments.entry(segment.id).or_default(), vma.range.inner(self.block));
+            state.is_file = vma.is_file();
+            state.mappings.push((usage.pid, segment, range));
+            // A mapping that is barred must not keep a file from those that could tune it.
+            if skipped.contains(&segment.id) || state.is_file && vma.barred().is_some() {
+                continue;
+            }
+            state.owner = Some((usage.pid, state.mapped_by(usage)));
+            // Unlike shared memory, a file's huge pages are often evicted.
+            let is_lost =
+                |at| range.contains(at) && space.block(at).is_none_or(|block| !block.huge);
+            state.huge.retain(|&offset| !state.is_file || !is_lost(segment.address_of(offset)));
+            for block in &mut space.blocks[span] {
+                block.ours = block.huge && state.huge.contains(&segment.offset_of(block.at));
             }
         }
     }
@@ -114,7 +133,8 @@ impl SharedMemory {
         let segment = space.vma(sample.address)?.segment?;
         let state = self.segments.get(&segment.id)?;
         let (owner, _) = state.owner.filter(|owner| owner.0 != pid)?;
-        let address = state.mappings.get(&owner)?.0.address_of(segment.offset_of(sample.address));
+        let (.., address) =
+            state.places(segment.offset_of(sample.address)).find(|place| place.0 == owner)?;
         Some((owner, Sample { address, ..sample }))
     }
 
@@ -131,12 +151,8 @@ impl SharedMemory {
         state.huge.insert(offset);
         state.added += added;
         let others = state
-            .mappings
-            .iter()
-            .filter(|(other, (own, _))| **other != pid && own.barred(self.block).is_none());
-        let place = |(&other, (own, range)): (&Pid, &(Segment, Range))| {
-            Some((other, own.address_of(offset))).filter(|p| range.contains(p.1))
-        };
-        others.filter_map(place).collect()
+            .places(offset)
+            .filter(|(other, own, _)| *other != pid && own.barred(self.block).is_none());
+        others.map(|(other, _, at)| (other, at)).collect()
     }
 }

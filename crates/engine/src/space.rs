@@ -55,6 +55,11 @@ impl Vma {
         opted_out.then_some(SkipReason::OptedOut).or(unsuitable).or(self.refusal)
     }
 
+    /// Why it is not read, if it is a data file.
+    pub fn file_refusal(&self) -> Option<SkipReason> {
+        self.refusal.filter(|_| self.is_file())
+    }
+
     pub fn is_file(&self) -> bool {
         matches!(self.name, Name::Other { .. })
     }
@@ -170,6 +175,8 @@ pub struct AddressSpace {
     pub totals: Totals,
     /// What was added to blocks that have vanished, until those that appeared have been inspected.
     pub moved: Bytes,
+    /// The size of the data files that have drawn no sample yet.
+    pub unread: Bytes,
     next_id: u32,
     next_order: u32,
 }
@@ -189,7 +196,16 @@ pub struct Findings {
 impl AddressSpace {
     pub fn new(pages: PageSizes) -> Self {
         let (vmas, blocks, totals) = Default::default();
-        Self { pages, vmas, blocks, totals, moved: Bytes::ZERO, next_id: 0, next_order: 0 }
+        Self {
+            pages,
+            vmas,
+            blocks,
+            totals,
+            moved: Bytes::ZERO,
+            unread: Bytes::ZERO,
+            next_id: 0,
+            next_order: 0,
+        }
     }
 
     pub fn span(&self, range: Range) -> std::ops::Range<usize> {
@@ -301,6 +317,8 @@ impl AddressSpace {
             });
         }
         self.vmas.reverse();
+        let unread = self.vmas.iter().filter(|vma| vma.refusal == Some(SkipReason::Cold));
+        self.unread = unread.map(|vma| vma.range.size()).sum();
     }
 
     fn new_vma(&mut self, range: Range, origin: &Origin, advice: Option<Advice>) -> Vma {

@@ -84,6 +84,7 @@ impl Service {
                 process.code.add(sample, process.space.pages.huge);
             }
             if is_recording {
+                process.lead_to_file(sample.address, now);
                 process.recorder.add(sample, &process.space, &process.code, &process.report);
             } else if sample.kind == Kind::Miss {
                 process.misses = process.misses.plus(Heat { count: 1.0, stall: sample.seconds() });

@@ -233,7 +233,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         faulting,
         converting,
         gain,
-        resident: profile.peak_resident,
+        resident: profile.peak_resident + profile.resident_in_files(),
         hot,
         tlb_reach: reach,
     }

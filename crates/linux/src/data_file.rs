@@ -29,13 +29,24 @@ fn is_immutable(file: &File) -> bool {
 }
 
 /// Fails with the reason for which this mapping of a file must stay in small pages at present.
-pub fn check(process: &ProcDir, mapping: &Mapping, huge: Bytes) -> Result<(), SkipReason> {
+///
+/// A process that is not trusted must not choose what is opened, nor have another's shared memory
+/// changed. So its file is reached only through the mapping, and not on tmpfs or under an overlay.
+pub fn check(
+    process: &ProcDir,
+    mapping: &Mapping,
+    huge: Bytes,
+    is_trusted: bool,
+) -> Result<(), SkipReason> {
     mapping.as_data_file().and_then(|origin| origin.barred(huge)).map_or(Ok(()), Err)?;
     let mounts = process.mounts();
     // Opening any other file could wait for its server without end.
     let mount = Mount::find(&mounts, mapping.device).filter(Mount::is_local);
+    let mount =
+        mount.filter(|mount| is_trusted || !["tmpfs", "overlay"].contains(&mount.file_system));
     let mount = mount.ok_or(SkipReason::Unsupported)?;
-    let file = process.mapped_file(mapping).ok_or(SkipReason::Unreadable)?;
+    let file = if is_trusted { process.mapped_file(mapping) } else { process.file_behind(mapping) };
+    let file = file.ok_or(SkipReason::Unreadable)?;
     text::may_collapse(&file, huge).then_some(()).ok_or(SkipReason::Unsupported)?;
     let modified = file.metadata().and_then(|found| found.modified());
     if modified.or(Err(SkipReason::Unreadable))?.elapsed().is_ok_and(|age| age < QUIET) {
@@ -45,7 +56,8 @@ pub fn check(process: &ProcDir, mapping: &Mapping, huge: Bytes) -> Result<(), Sk
         &rustix::system::uname().release().to_string_lossy(),
     ) {
         Ok(())
-    } else if mount.is_read_only || is_immutable(&file) {
+    } else if mount.file_system != "overlay" && (mount.is_read_only || is_immutable(&file)) {
+        // An overlay's lower files can be written behind its back, and it does not write them out.
         text::write_out(&file)
     } else {
         Err(SkipReason::MayLoseWrites)

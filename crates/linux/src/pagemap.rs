@@ -179,6 +179,12 @@ impl Process {
         })
     }
 
+    /// Whether every page of a block is in its page tables, and is a file's own and no private copy.
+    pub fn maps_file_whole(&self, at: Address, pages: PageSizes) -> bool {
+        let entries = self.entries(Range::at(at, pages.huge), pages.base);
+        entries.is_ok_and(|all| all.iter().all(|entry| entry & (PRESENT | FILE) == PRESENT | FILE))
+    }
+
     /// Whether the page at `at` is a guard marker, as glibc 2.42 puts at the foot of a stack.
     pub fn is_guard(&self, at: Address, page: Bytes) -> bool {
         let entries = self.entries(Range::at(at, page), page);

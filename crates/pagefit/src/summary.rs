@@ -12,6 +12,7 @@ use pagefit_types::code::CodeSkipReason;
 use pagefit_types::plan::Plan;
 use pagefit_types::profile::file_name;
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
 /// The text lists this many processes, and files of each. The JSON has more.
@@ -79,13 +80,7 @@ impl Display for Text<'_, MappingReport> {
         write!(f, "file {}: {huge} of {resident} on huge pages", text(&name.to_string()))?;
         let notable = left_small.iter().filter(|(_, size)| size.share_of(*resident) >= NOTABLE);
         let Some((reason, _)) = notable.max_by_key(|part| part.1) else { return Ok(()) };
-        write!(
-            f,
-            "; {}{}",
-            if *huge > Bytes::ZERO { "the rest: " } else { "" },
-            reason.describe()
-        )?;
-        reason.fix().map_or(Ok(()), |fix| write!(f, "\n    fix: {fix}"))
+        write!(f, "; {}{}", if *huge > Bytes::ZERO { "the rest: " } else { "" }, reason.describe())
     }
 }
 
@@ -99,11 +94,18 @@ impl Display for Text<'_, ProcessReport> {
             return write!(f, "not tuned: {obstacle}");
         }
         let share = 100.0 * process.huge.share_of(process.resident).min(1.0);
-        write!(
-            f,
-            "{} of {} on huge pages ({share:.0}%), at most {} added",
-            process.huge, process.resident, process.added
-        )?;
+        if process.resident < WORTH_WATCHING
+            && process.added == Bytes::ZERO
+            && !process.files.is_empty()
+        {
+            f.write_str("its data is in mapped files")?;
+        } else {
+            write!(
+                f,
+                "{} of {} on huge pages ({share:.0}%), at most {} added",
+                process.huge, process.resident, process.added
+            )?;
+        }
         if process.huge_already > Bytes::ZERO {
             let own = process.huge.saturating_sub(process.huge_already);
             write!(
@@ -128,15 +130,28 @@ impl Display for Text<'_, ProcessReport> {
             write!(f, "\n  {size} left in small pages: {}", reason.describe())?;
             reason.fix().map_or(Ok(()), |fix| write!(f, "\n    fix: {fix}"))?;
         }
-        for file in process.files.iter().take(LISTED) {
-            write!(f, "\n  {}", Text(file))?;
+        let (refused, tuned): (Vec<_>, Vec<_>) = process
+            .files
+            .iter()
+            .partition(|file| file.barred.is_some() && file.huge == Bytes::ZERO);
+        for file in tuned.iter().take(LISTED) {
+            write!(f, "\n  {}", Text(*file))?;
         }
-        if process.files.len() > LISTED {
+        if tuned.len() > LISTED {
+            write!(f, "\n  smaller files: {}; --summary FILE lists them", tuned.len() - LISTED)?;
+        }
+        for reason in BTreeSet::from_iter(refused.iter().filter_map(|file| file.barred)) {
+            let names = refused.iter().filter(|file| file.barred == Some(reason));
+            let names = Vec::from_iter(names.map(|file| text(&file.name.to_string())));
+            let more = (names.len() > 1).then(|| format!(" and {} more", names.len() - 1));
             write!(
                 f,
-                "\n  smaller files: {}; --summary FILE lists them",
-                process.files.len() - LISTED
+                "\n  file {}{}: left in small pages: {}",
+                names[0],
+                more.unwrap_or_default(),
+                reason.describe()
             )?;
+            reason.fix().map_or(Ok(()), |fix| write!(f, "\n    fix: {fix}"))?;
         }
         if let Some(code) = &process.code {
             write!(f, "\n  {}", Text(code))?;

@@ -145,7 +145,11 @@ fn plan_by_name(profile: &Profile, samples: &Histogram, request: &Request) -> Pl
         Bytes::ZERO => huge * samples.blocks(huge).count() as u64,
         known => known,
     };
-    let mut plan = assemble(samples, request, Memory { regions: &profile.regions, huge, resident });
+    let huge_budget = request.huge_budget;
+    let cap = huge_budget.map(|cap| Budget::Fixed(cap.of(resident + profile.resident_in_files())));
+    let (capped, regions) = (Request { huge_budget: cap, ..request.clone() }, &profile.regions);
+    let mut plan =
+        Plan { huge_budget, ..assemble(samples, &capped, Memory { regions, huge, resident }) };
     let large = Range::merge(plan.large().map(Translation::range));
     let planned = |region: &Region| PlannedRegion {
         program: region.program.clone(),

@@ -9,6 +9,7 @@ use crate::target::Target;
 use crate::warming::LARGEST_WARMED;
 use pagefit_engine::{Change, Failure, Outcome, Reply};
 use pagefit_linux::Capabilities;
+use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::own_cpu_time;
 use pagefit_linux::remote::RemoteError;
 use pagefit_types::Bytes;
@@ -56,13 +57,19 @@ impl Target {
         ) else {
             return Reply::Nothing;
         };
+        // A file may have been written since the scan.
+        let is_changed =
+            |m: &&Mapping| changes.iter().any(|change| m.range.contains(change.address()));
+        for file in facts.mappings.iter().filter(|m| m.is_data_file()).filter(is_changed) {
+            self.guard.files.check(&self.process.dir, file);
+        }
         // Without a journal, the time is that of a launched program, which has other work waiting.
         let (huge, is_service) = (self.pages.huge, self.journals.is_some());
         let faults =
             || is_service.then(|| self.process.dir.stat()).flatten().map(|stat| stat.minor_faults);
         let (dir, first_faults) = (&self.process.dir, faults());
         let size = dir.anonymous().unwrap_or_default()
-            + if is_service { dir.shared() } else { Bytes::ZERO };
+            + if is_service { dir.shared_and_files().0 } else { Bytes::ZERO };
         let longest_run = ((size / (huge * RUN.0)) as usize).clamp(1, RUN.1);
         let may_warm = limit <= WARMING
             && huge <= LARGEST_WARMED

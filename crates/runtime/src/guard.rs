@@ -51,7 +51,6 @@ pub struct Facts {
     has_several_nodes: bool,
     /// The last mapping that was found tunable.
     tunable: Option<(Range, Option<Segment>)>,
-    gathered: Instant,
 }
 
 impl Guard {
@@ -71,7 +70,7 @@ impl Guard {
             read,
             news,
             headroom,
-            files: DataFiles::default(),
+            files: DataFiles::new(pages.huge, is_trusted),
         }
     }
 
@@ -181,7 +180,6 @@ impl Guard {
             on_one_node,
             has_several_nodes,
             tunable: None,
-            gathered: Instant::now(),
         })
     }
 
@@ -215,8 +213,11 @@ impl Guard {
         facts.tunable.filter(|tunable| tunable.1 == segment).ok_or(SkipReason::Unsuitable)?;
         let (mapping, mut fill) =
             (&facts.mappings[end - 1], process.fill(at, self.pages).or(Err(SkipReason::Busy))?);
-        if mapping.is_data_file() {
-            self.files.check(&process.dir, mapping, size, facts.gathered)?;
+        if let Some(segment) = segment.filter(|_| mapping.is_data_file()) {
+            self.files.refusal(segment).map_or(Ok(()), Err)?;
+            process.maps_file_whole(at, self.pages).then_some(()).ok_or(SkipReason::Uncached)?;
+            // The huge page is charged to its cgroup, and the small ones may have been another's.
+            facts.headroom = facts.headroom.saturating_sub(size);
         }
         if segment.is_some() {
             fill.own += std::mem::take(&mut fill.borrowed);
@@ -230,7 +231,6 @@ impl Guard {
             (mapping.advice == Some(Advice::Small) && !is_lifted, SkipReason::OptedOut),
             (fill.own < size && mapping.has_userfaultfd, SkipReason::Userfaultfd),
             (fill.own < size && mapping.has_quota(), SkipReason::Quota),
-            (fill.own < size && mapping.is_data_file(), SkipReason::Uncached),
             (facts.has_several_nodes && would_move(), SkipReason::Numa),
             (fill.swapped > Bytes::ZERO, SkipReason::Cold),
         ])?;

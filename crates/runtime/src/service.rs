@@ -193,7 +193,7 @@ impl Service {
         mapped.sort_unstable();
         mapped.dedup();
         if let Some(Journaling { top, .. }) = &self.journaling {
-            _ = top.retain(|entry| !matches!(entry, Entry::Shared { segment, .. } if !mapped.contains(segment)));
+            _ = top.retain(|entry| !matches!(entry, Entry::Shared { segment, .. } if mapped.binary_search(segment).is_err()));
         }
         mapped
     }

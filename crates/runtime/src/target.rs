@@ -17,7 +17,7 @@ use pagefit_linux::waste::{self, Estimator};
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Content, Origin};
+use pagefit_types::memory::{Content, Origin, SkipReason};
 use pagefit_types::profile::{Kind, Sample};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::rc::Rc;
@@ -137,21 +137,6 @@ impl Target {
         self.sampler.as_ref().is_some_and(|sampler| sampler.deadline().is_some())
     }
 
-    /// Adds what is known against each data file. A recording makes no change that would find that out.
-    fn note_refusals(&mut self, scan: &mut Scan, all: &[Mapping], is_recorded: bool) {
-        let (files, dir) = (&mut self.guard.files, &self.process.dir);
-        files.forget_old();
-        for (range, origin) in &mut scan.mappings {
-            if let Origin::Mapped { segment, refusal: refusal @ None, .. } = origin {
-                let found = files.known(*segment).or_else(|| {
-                    let mapping = mapping_at(all, range.start).filter(|_| is_recorded)?;
-                    Some(files.check(dir, mapping, self.pages.huge, Instant::now()))
-                });
-                *refusal = found.and_then(Result::err);
-            }
-        }
-    }
-
     pub fn scan(
         &mut self,
         skip: &[u64],
@@ -173,10 +158,15 @@ impl Target {
             .filter(is_unsuitable)
             .filter(|m| !m.range.overlapping(leads, |r| *r).is_empty());
         scan.unsuitable = known.map(|mapping| mapping.range).collect();
-        let read = scan
-            .mappings
-            .iter()
-            .filter(|(_, origin)| origin.segment().is_none_or(|s| !skip.contains(&s.id)));
+        self.guard.files.judge(&self.process.dir, (&mut scan.mappings, &all), leads);
+        // A verdict must know how much of a refused file is huge already.
+        let is_of_use = |origin: &Origin| match origin {
+            Origin::Mapped { refusal: Some(why), .. } => is_recorded && *why != SkipReason::Cold,
+            _ => true,
+        };
+        let read = scan.mappings.iter().filter(|(_, origin)| {
+            is_of_use(origin) && origin.segment().is_none_or(|s| !skip.contains(&s.id))
+        });
         let mut read =
             Vec::from_iter(read.map(|mapping| mapping.0).chain(scan.unsuitable.iter().copied()));
         read.sort_unstable();
@@ -184,7 +174,6 @@ impl Target {
             self.process.scan(range, self.pages, leads, &mut scan.blocks).ok()?;
         }
         scan.code = all.iter().filter(|mapping| code && mapping.is_code()).map(code_vma).collect();
-        self.note_refusals(&mut scan, &all, is_recorded);
         let may_waste = scan.blocks.iter().any(|block| block.huge != Some(false));
         scan.is_near_limit =
             (self.hints.is_some() || may_waste) && self.guard.headroom(&self.process) < huge * 2;

@@ -40,7 +40,8 @@ pub enum Origin {
         name: String,
         segment: Segment,
     },
-    /// A data file, with any reason that the host knows for which it must stay in small pages.
+    /// A data file, with any reason for which it must stay in small pages. It is `Cold`, and
+    /// is not read, until a scan has had a lead in it.
     Mapped {
         path: String,
         segment: Segment,
@@ -190,6 +191,10 @@ impl SkipReason {
                 "keep the file on ext4, XFS or btrfs, which in a container takes a volume, and let the kernel choose the address"
             }
             Self::Writable => "if the program only reads the file, have it map the file read-only",
+            Self::Written => {
+                "try again once it has not been written for a minute; a pagefit that stays does so by itself"
+            }
+            Self::Unreadable => "use sudo",
             Self::Unsupported => {
                 "use ext4 or XFS on Linux 7.3 or later, or put the file on a tmpfs that is mounted with huge=always"
             }

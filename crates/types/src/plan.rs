@@ -190,7 +190,10 @@ impl Plan {
 
     /// Whether it can find its memory in another run.
     pub fn has_names(&self) -> bool {
-        self.regions.iter().any(|region| !matches!(region.name, Name::Other { .. }))
+        // An imported file says nothing of what is resident, and its other names may be made up.
+        self.regions
+            .iter()
+            .any(|r| !matches!(r.name, Name::Other { .. }) || r.resident > Bytes::ZERO)
     }
 
     /// Whether its addresses are those of this process: it has nothing else to go by, or was made
@@ -243,6 +246,7 @@ fn nearest<'a>(regions: &BySize<'a>, size: Bytes) -> Option<&'a PlannedRegion> {
 fn key(name: &Name) -> Name {
     match name {
         Name::File { path, .. } => Name::File { path: file_name(path).into(), offset: Bytes::ZERO },
+        Name::Other { name } => Name::Other { name: file_name(name).into() },
         other => other.clone(),
     }
 }

@@ -8,6 +8,7 @@ use crate::stored::{self, StoredError, require};
 use crate::{Address, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 pub const FORMAT: &str = "pagefit-profile";
 pub const VERSION: u32 = 1;
@@ -250,6 +251,14 @@ impl Profile {
             r.barred.is_none() && !matches!(r.name, Name::Shared { .. } | Name::Other { .. })
         };
         self.regions.iter().filter(is_open).map(filled).sum()
+    }
+
+    /// What is resident of the data files that drew samples, in the process that has most.
+    pub fn resident_in_files(&self) -> Bytes {
+        let mut sizes = BTreeMap::<u32, Bytes>::new();
+        let files = self.regions.iter().filter(|r| matches!(r.name, Name::Other { .. }));
+        files.for_each(|file| *sizes.entry(file.pid).or_default() += file.resident());
+        sizes.into_values().max().unwrap_or_default()
     }
 
     /// A region's misses, each with its address.

@@ -27,6 +27,11 @@ fn a_hot_file_becomes_huge_and_is_reported_apart_from_the_memory() {
         host.add(0, settings);
         host.run(secs(30));
         assert_eq!([host.regions[0].huge(), host.regions[cold].huge()], [64, 0]);
+        assert!(!host.regions[cold].has_had_a_lead);
+        assert_eq!(
+            (host.status(0).huge, host.status(0).resident),
+            (Bytes::mib(128), Bytes::mib(144))
+        );
         let process = host.finish(0).processes.remove(0);
         let files = Vec::from_iter(process.files.iter().map(|file| (file.range, file.huge)));
         assert_eq!(files, [(host.regions[0].range, Bytes::mib(128))]);
@@ -95,4 +100,38 @@ fn memory_that_takes_a_files_address_is_private_and_the_file_stays_in_the_report
     host.run(secs(10));
     let process = host.finish(0).processes.remove(0);
     assert_eq!([process.huge, process.files[0].huge], [Bytes::mib(128); 2]);
+}
+
+#[test]
+fn a_refused_file_does_not_raise_the_huge_budget() {
+    let mut host = reader(FULL, Some(SkipReason::Unsupported));
+    let table = host.map(1, 64, FULL, 0.4);
+    let huge_budget = Some(Budget::Share(Percent::whole(25)));
+    host.add(0, Settings { limits: Limits { huge_budget, ..Limits::default() }, ..run() });
+    host.run(secs(10));
+    assert_eq!(host.regions[table].huge(), 16);
+    assert_eq!(host.finish(0).processes[0].files[0].barred, Some(SkipReason::Unsupported));
+}
+
+#[test]
+fn evicted_huge_pages_leave_the_budget() {
+    let mut host = reader(FULL, None);
+    host.add(0, attach());
+    host.run(secs(30));
+    host.regions[0].free(0..48, 0);
+    host.run(secs(30));
+    assert_eq!(host.status(0).held.huge, Bytes::mib(32));
+}
+
+#[test]
+fn apply_collapses_a_range_of_a_file_without_samples_or_says_why_not() {
+    for refusal in [None, Some(SkipReason::MayLoseWrites)] {
+        let mut host = reader(FULL, refusal);
+        host.has_sampler = false;
+        host.add(0, crate::plans::apply(vec![host.regions[0].span(0..8)]));
+        host.run(secs(5));
+        let planned = host.engine.take_report(ServiceId(0)).unwrap().processes.remove(0).planned;
+        let size = refusal.map_or(planned.huge, |reason| planned.left_small[&reason]);
+        assert_eq!(size, Bytes::mib(16));
+    }
 }

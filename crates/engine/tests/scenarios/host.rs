@@ -349,7 +349,11 @@ impl Host {
                     journal,
                 };
             }
-            Request::Scan { skip, code, .. } => {
+            Request::Scan { skip, code, leads } => {
+                for &i in &process.regions {
+                    let region = &mut self.regions[i];
+                    region.has_had_a_lead |= leads.iter().any(|lead| lead.overlaps(region.range));
+                }
                 let scan = self.scan(pid, &skip, code);
                 self.now += self.scan_delay;
                 return Reply::Scanned(scan);
@@ -424,15 +428,18 @@ impl Host {
     fn scan(&self, pid: Pid, skip: &[u64], code: bool) -> Scan {
         let (process, mut scan) = (&self.processes[&pid], Scan::default());
         for region in process.regions.iter().map(|&i| &self.regions[i]) {
+            let (mut origin, mut is_read) = (region.origin.clone(), true);
+            if let Origin::Mapped { refusal, .. } = &mut origin {
+                *refusal = if region.has_had_a_lead { *refusal } else { Some(SkipReason::Cold) };
+                is_read = refusal.is_none();
+            }
             match region.is_unsuitable {
                 true => scan.unsuitable.push(region.range),
-                false => scan.mappings.push((region.range, region.origin.clone())),
+                false => scan.mappings.push((region.range, origin)),
             }
-            let read = region
-                .blocks
-                .iter()
-                .enumerate()
-                .filter(|_| region.origin.segment().is_none_or(|s| !skip.contains(&s.id)));
+            let read = region.blocks.iter().enumerate().filter(|_| {
+                is_read && region.origin.segment().is_none_or(|s| !skip.contains(&s.id))
+            });
             let seen = |(i, block): (usize, &Block)| Residency {
                 at: region.at(i),
                 resident: PAGES.base * block.resident,

@@ -42,6 +42,8 @@ pub struct Region {
     pub is_forked: bool,
     /// A stack, or memory without permissions.
     pub is_unsuitable: bool,
+    /// A file is not read before that.
+    pub has_had_a_lead: bool,
     pub fill: Option<Fill>,
 }
 
@@ -87,6 +89,7 @@ impl Region {
             has_lazy_free,
             is_forked,
             is_unsuitable,
+            has_had_a_lead: false,
             fill,
         }
     }

@@ -93,7 +93,7 @@ fn each_lack_of_a_gain_has_its_true_cause() {
     );
     says(
         &with(|p| p.regions[0].barred = Some(SkipReason::Written)),
-        Finding::NoGain,
+        Finding::NeedsFix,
         "the file was written",
     );
     says(

@@ -61,10 +61,6 @@ impl ProcDir {
             .into()
     }
 
-    pub fn shared(&self) -> Bytes {
-        self.shared_and_files().0
-    }
-
     /// The most memory that it has had resident.
     pub fn peak_resident(&self) -> Option<Bytes> {
         crate::number(&self.text("status").ok()?, "VmHWM").map(Bytes::kib)

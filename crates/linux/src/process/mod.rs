@@ -231,23 +231,27 @@ impl ProcDir {
         self.text(&self.live("mountinfo")).unwrap_or_default()
     }
 
-    /// Opens the file that a mapping names, as the process sees it. Only a regular file is opened,
-    /// and only if it is still the one that is mapped.
-    pub fn mapped_file(&self, mapping: &Mapping) -> Option<File> {
+    /// Only a regular file is opened, and only if it is still the one that is mapped.
+    fn open_mapped(&self, path: &str, mapping: &Mapping) -> Option<File> {
+        let found = self.file(path, OFlags::PATH).ok()?;
+        let is_mapped = |m: std::fs::Metadata| m.is_file() && m.ino() == mapping.inode;
+        found.metadata().is_ok_and(is_mapped).then_some(())?;
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let reopened = format!("/proc/self/fd/{}", found.as_raw_fd());
+        Some(rustix::fs::open(reopened, flags, Mode::empty()).ok()?.into())
+    }
+
+    /// Opens a mapping's file by no path of the process's choosing. That takes `CAP_SYS_ADMIN`.
+    pub(crate) fn file_behind(&self, mapping: &Mapping) -> Option<File> {
         let (start, end) = (mapping.range.start.0, mapping.range.end.0);
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK;
-        let paths = [
-            format!("map_files/{start:x}-{end:x}"),
-            self.live("root") + &mapping.name,
-            self.live("exe"),
-        ];
-        paths.iter().find_map(|path| {
-            let found = self.file(path, OFlags::PATH).ok()?;
-            let is_mapped = |m: std::fs::Metadata| m.is_file() && m.ino() == mapping.inode;
-            found.metadata().is_ok_and(is_mapped).then_some(())?;
-            let reopened = format!("/proc/self/fd/{}", found.as_raw_fd());
-            Some(rustix::fs::open(reopened, flags | OFlags::CLOEXEC, Mode::empty()).ok()?.into())
-        })
+        self.open_mapped(&format!("map_files/{start:x}-{end:x}"), mapping)
+    }
+
+    /// Opens the file that a mapping names, as the process sees it.
+    pub fn mapped_file(&self, mapping: &Mapping) -> Option<File> {
+        self.file_behind(mapping)
+            .or_else(|| self.open_mapped(&(self.live("root") + &mapping.name), mapping))
+            .or_else(|| self.open_mapped(&self.live("exe"), mapping))
     }
 
     /// Its command line as `ps` shows it, up to 256 KiB. The process can change that.

@@ -13,6 +13,7 @@ use pagefit_planner::Request;
 use pagefit_runtime::{Tree, status};
 use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::{Name, Profile, Region};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -54,6 +55,7 @@ struct DataFile {
     huge: Bytes,
     /// In percent of the process's CPU time.
     stalled: f64,
+    barred: Option<SkipReason>,
 }
 
 /// The large processes of one container, unit or other cgroup.
@@ -147,6 +149,7 @@ fn data_files(profile: &Profile) -> Vec<DataFile> {
             resident,
             huge,
             stalled,
+            barred: region.barred,
         })
     };
     let mut files = Vec::from_iter(profile.regions.iter().filter_map(file));
@@ -204,9 +207,10 @@ fn table(report: &Report) -> String {
         ]
         .concat()
     };
-    let file_cells = |DataFile { path, resident, huge, stalled }: &DataFile| {
+    let file_cells = |DataFile { path, resident, huge, stalled, barred }: &DataFile| {
         let (sizes, waiting) = ([resident, huge].map(Bytes::to_string), percent(Some(*stalled)));
-        let name = format!("  {path}");
+        let name =
+            barred.map_or(format!("  {path}"), |why| format!("  {path}: {}", why.describe()));
         ["", &sizes[0], &sizes[1], "", "", &waiting, "", "", &name].map(String::from).to_vec()
     };
     let lines = |row: &Row| {

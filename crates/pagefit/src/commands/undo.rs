@@ -31,7 +31,7 @@ pub fn describe(report: &Undone, capabilities: &Capabilities) -> String {
         (report.pinned, "stays huge: it is locked in memory, or pinned by a device"),
         (
             report.shared,
-            "of shared memory and files stays huge while it is in memory: the kernel splits no page that several processes map",
+            "of shared memory and files was made huge, and stays so while it is in memory: pagefit cannot split it",
         ),
         (
             report.readvised,

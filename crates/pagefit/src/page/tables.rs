@@ -154,7 +154,10 @@ pub fn outcome(page: &Page) -> Markup {
             td.number { (mapping.resident) }
             td.number { (planned(page, &owner.program, owner.pid, &mapping.name, mapping.range)) }
             td.number { (mapping.huge) }
-            td.name { @for (reason, size) in &mapping.left_small { div { (size) ": " (reason.describe()) } } }
+            td.name {
+                @for (reason, size) in &mapping.left_small { div { (size) ": " (reason.describe()) } }
+                @if let Some(reason) = mapping.barred { div { (reason.describe()) } }
+            }
         }
     });
     html! {

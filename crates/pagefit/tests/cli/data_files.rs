@@ -82,5 +82,6 @@ fn record_top_and_the_report_give_a_file_its_own_row() {
         .ok("pagefit plan p -o plan; pagefit run --plan plan --summary s -- mapped until-huge table
         pagefit report p --summary s -o page; cat page")
         .0;
+    assert_eq!(stage.json("cat s")["processes"][0]["planned_mappings"], 1);
     assert!(page.split("The outcome").nth(1).unwrap().contains("/table"), "{page}");
 }

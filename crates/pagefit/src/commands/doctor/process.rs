@@ -20,7 +20,7 @@ use std::time::Duration;
 struct Report {
     version: u32,
     pid: Pid,
-    /// Whether `attach` can tune all its memory as it is.
+    /// Whether `attach` can tune all its memory as it is, files aside.
     ready: bool,
     checks: Vec<Check>,
     /// The ways to get huge pages for shared memory that is misaligned.
@@ -148,21 +148,19 @@ fn checks(process: &Process, mappings: &[Mapping], capabilities: &Capabilities) 
             if in_files == misaligned { "mount its tmpfs with huge=advise, as by sudo mount -o remount,huge=advise /dev/shm, and restart it" } else { "take one of the ways below" },
         ));
     }
-    let files = mappings.iter().filter(|m| m.is_data_file() && m.resident >= WORTH_WATCHING);
-    all.extend(files.map(|mapping| {
-        let Mapping { name, resident, .. } = mapping;
-        let refusal = data_file::check(&process.dir, mapping, huge).err();
-        check(
-            "mapped file",
-            refusal.is_none() || mapping.huge * 2 > *resident,
-            &format!("{name}: {} of {resident} is on huge pages", mapping.huge),
-            &format!("{name}: {}", refusal.map_or("", SkipReason::describe)),
-            refusal
-                .and_then(SkipReason::fix)
-                .unwrap_or("none is needed for its other memory; pagefit leaves such a file alone"),
-        )
-    }));
     all
+}
+
+fn file_check(process: &Process, mapping: &Mapping, huge: Bytes) -> Check {
+    let Mapping { name, resident, .. } = mapping;
+    let refusal = data_file::check(&process.dir, mapping, huge, true).err();
+    check(
+        "mapped file",
+        refusal.is_none() || mapping.huge * 2 > *resident,
+        &format!("{name}: {} of {resident} is on huge pages", mapping.huge),
+        &format!("{name}: {}", refusal.map_or("", SkipReason::describe)),
+        refusal.and_then(SkipReason::fix).unwrap_or("try again"),
+    )
 }
 
 pub fn diagnose(pid: Pid, options: cli::Output) -> Result<()> {
@@ -177,9 +175,11 @@ pub fn diagnose(pid: Pid, options: cli::Output) -> Result<()> {
         ways.push(by_pagefit(&process));
         ways.extend(is_postgres.then(|| by_hugetlb(&process, size)).flatten());
     }
-    let checks = checks(&process, &mappings, &capabilities);
-    let report =
-        Report { version: VERSION, pid, ready: checks.iter().all(|check| check.ok), checks, ways };
+    let mut checks = checks(&process, &mappings, &capabilities);
+    let ready = checks.iter().all(|check| check.ok);
+    let files = mappings.iter().filter(|m| m.is_data_file() && m.resident >= WORTH_WATCHING);
+    checks.extend(files.map(|mapping| file_check(&process, mapping, huge)));
+    let report = Report { version: VERSION, pid, ready, checks, ways };
     if options.json {
         return output::print(&output::json(&report)?);
     }
@@ -194,7 +194,7 @@ pub fn diagnose(pid: Pid, options: cli::Output) -> Result<()> {
         );
     } else if report.ready {
         text += &format!(
-            "\nNothing is in the way. Next: {} --dry-run\n",
+            "\nNothing is in the way of its own memory. Next: {} --dry-run\n",
             attach::command(pid, &capabilities)
         );
     }

@@ -110,8 +110,8 @@ impl Service<'_> {
         let held = self.switch.held();
         if held.huge > Bytes::ZERO {
             Ok((held.huge, held.added))
-        } else if !once && self.largest(ProcDir::shared) > self.largest(own_memory) {
-            let cause = "there is nothing to switch: most of its memory is shared, and the kernel cannot switch that back to small pages";
+        } else if !once && self.largest(shared_memory) > self.largest(own_memory) {
+            let cause = "there is nothing to switch: most of its memory is shared or in files, and the kernel cannot switch that back to small pages";
             Err(failure(
                 cause,
                 "give --once, to compare before with after; that is weaker evidence, and the huge pages stay",
@@ -126,6 +126,11 @@ impl Service<'_> {
             ))
         }
     }
+}
+
+/// With its data files, which cannot be switched back either.
+fn shared_memory(dir: &ProcDir) -> Bytes {
+    pagefit_runtime::tunable_size(dir).saturating_sub(own_memory(dir))
 }
 
 fn own_memory(process: &ProcDir) -> Bytes {
@@ -154,7 +159,7 @@ fn experiment(
         metric: metric.map(|metric| (metric, kind)),
         progress,
     };
-    let (resident, shared) = (service.largest(own_memory), service.largest(ProcDir::shared));
+    let (resident, shared) = (service.largest(own_memory), service.largest(shared_memory));
     let (mut experiment, mut tuned) =
         (Experiment::new(service, kind, options.period)?, Default::default());
     let pairs = if options.once {
@@ -204,13 +209,13 @@ fn describe(report: &Report, options: &cli::Trial) -> String {
         text += "This is weaker evidence: it compares before with after, so a change of load looks the same as a gain or a loss.\n";
     } else if shared > hot {
         text += &format!(
-            "{shared} of shared memory was left out, since it cannot be switched back. --once includes it.\n"
+            "{shared} of shared memory and files was left out, since it cannot be switched back. --once includes it.\n"
         );
     }
     let flag = if options.pauses.pause_threads { " --pause-threads" } else { "" };
     let back = match options.once && *shared > Bytes::ZERO {
         true => {
-            "Its own memory is back on small pages, and its shared memory will be once it restarts."
+            "Its own memory is back on small pages, its shared memory will be once it restarts, and its files once they leave the page cache."
         }
         false => "The service is back on small pages.",
     };
