@@ -105,7 +105,10 @@ impl Recorder {
         } else if let Some(region) =
             space.vma(sample.address).and_then(|vma| self.regions.get_mut(&vma.id))
         {
-            region.samples.push(*sample);
+            let block = space
+                .block(sample.address.align_down(space.pages.huge))
+                .filter(|_| !sample.inexact);
+            region.samples.push(Sample { huge: block.map(|block| block.huge), ..*sample });
         }
     }
 

@@ -3,9 +3,9 @@
 use pagefit_planner::{self as planner, Request};
 use pagefit_types::Bytes;
 use pagefit_types::memory::SkipReason;
-use pagefit_types::profile::{Kind, Profile, Region};
+use pagefit_types::profile::{Kind, Profile, Region, Sample};
 use serde::Serialize;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 /// Prefaulting removes about this share of the small faults' time. The pages must still be cleared.
 const FAULTS_REMOVED: f64 = 0.5;
@@ -57,6 +57,10 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// The part of the gain that comes from faults that are spared.
+    pub fn gain_by_faults(&self) -> f64 {
+        self.faulting * FAULTS_REMOVED
+    }
     /// What comes before the reason.
     pub fn headline(&self) -> &'static str {
         match self.finding {
@@ -68,28 +72,45 @@ impl Verdict {
     }
 }
 
-/// The seconds that huge pages would take off a region's stalls, if its process has so many misses.
-///
+/// One sampled miss.
+pub struct Miss<'a> {
+    pub region: &'a Region,
+    pub sample: &'a Sample,
+    /// The share of it that is in small pages, and the seconds that huge pages would take off that.
+    pub small: f64,
+    pub removable: f64,
+}
+
 /// Each miss counts as one of random reads over as much memory as would give the same density. Where
-/// that fits the TLB, the wait is for the cache alone, and a huge page saves nothing.
-fn removable(profile: &Profile, region: &Region, all: usize, reach: Bytes) -> f64 {
+/// that fits the TLB's `reach`, the wait is for the cache alone, and a huge page saves nothing.
+pub fn misses(profile: &Profile, reach: Bytes) -> Vec<Miss<'_>> {
     let mut calibration = profile.calibration.clone().unwrap_or_default();
     let first = calibration.removed(reach * 2);
     calibration.removed.retain(|point| point.0 > reach * 2);
     calibration.removed.splice(..0, [(reach, 0.0), (reach * 2, first)]);
-    let mut misses =
-        Vec::from_iter(profile.placed_in(region).map(|(at, sample)| (at, sample.seconds())));
-    misses.sort_by_key(|miss| miss.0);
-    let gaps = Vec::from_iter(misses.windows(2).map(|pair| pair[1].0.since(pair[0].0)));
-    let saved = |(i, miss): (usize, &(_, f64))| {
-        let mut near = gaps[i.saturating_sub(NEIGHBOURS)..gaps.len().min(i + NEIGHBOURS)].to_vec();
-        near.sort_unstable();
-        // Random gaps have a median of ln 2 times their mean.
-        let gap =
-            near.get(near.len() / 2).map_or(Bytes::ZERO, |gap| gap.scale(std::f64::consts::LOG2_E));
-        miss.1 * calibration.removed(gap * all as u64)
-    };
-    misses.iter().enumerate().map(saved).sum()
+    let (mut counts, mut all) = (BTreeMap::<u32, u64>::new(), Vec::new());
+    for region in &profile.regions {
+        *counts.entry(region.pid).or_default() += profile.placed_in(region).count() as u64;
+    }
+    for region in &profile.regions {
+        let (mut misses, small_share) =
+            (Vec::from_iter(profile.placed_in(region)), region.small_share());
+        misses.sort_by_key(|miss| miss.0);
+        let gaps = Vec::from_iter(misses.windows(2).map(|pair| pair[1].0.since(pair[0].0)));
+        all.extend(misses.into_iter().enumerate().map(|(i, (_, sample))| {
+            let mut near =
+                gaps[i.saturating_sub(NEIGHBOURS)..gaps.len().min(i + NEIGHBOURS)].to_vec();
+            near.sort_unstable();
+            // Random gaps have a median of ln 2 times their mean.
+            let gap = near
+                .get(near.len() / 2)
+                .map_or(Bytes::ZERO, |gap| gap.scale(std::f64::consts::LOG2_E));
+            let (small, share) =
+                (small_share(sample), calibration.removed(gap * counts[&region.pid]));
+            Miss { region, sample, small, removable: sample.seconds() * small * share }
+        }));
+    }
+    all
 }
 
 /// Judges a profile by what a plan for `request` would cover. Only its budgets are used.
@@ -101,34 +122,21 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let hot: Bytes = plan.large().map(|t| t.size).sum();
     let percent =
         |seconds: f64| (100.0 * seconds / profile.cpu_seconds.max(0.01)).clamp(0.0, 100.0).abs();
-    let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
-    profile
-        .regions
-        .iter()
-        .for_each(|r| *counts.entry(r.pid).or_default() += profile.placed_in(r).count());
-    // For each region, the time that waits, the part of that in small pages, and what could be saved there.
-    let times = Vec::from_iter(profile.regions.iter().map(|region| {
-        let waited: f64 = profile.placed_in(region).map(|(_, sample)| sample.seconds()).sum();
-        let small = 1.0 - region.huge.share_of(region.resident());
-        (
-            region.barred,
-            [
-                waited,
-                waited * small,
-                small * removable(profile, region, counts[&region.pid], reach),
-            ],
-        )
-    }));
+    // By why it is barred: the time that waits, the part of that in small pages, and what could be saved there.
+    let mut times = BTreeMap::<_, [f64; 3]>::new();
+    for Miss { region, sample, small, removable } in misses(profile, reach) {
+        let ([a, b, c], waited) = (times.entry(region.barred).or_default(), sample.seconds());
+        (*a, *b, *c) = (*a + waited, *b + waited * small, *c + removable);
+    }
     let total = |keep: &dyn Fn(Option<SkipReason>) -> bool| {
         [0, 1, 2]
-            .map(|i| percent(times.iter().filter(|time| keep(time.0)).map(|time| time.1[i]).sum()))
+            .map(|i| percent(times.iter().filter(|time| keep(*time.0)).map(|time| time.1[i]).sum()))
     };
     let ([waited, stalled, _], [_, open, possible]) =
         (total(&|_| true), total(&|barred| barred.is_none()));
     // The reason that keeps huge pages from the most waiting.
-    let reasons = BTreeSet::from_iter(times.iter().filter_map(|time| time.0));
-    let by_reason =
-        reasons.into_iter().map(|why| (Some(why), total(&|barred| barred == Some(why))));
+    let reasons = times.keys().copied().flatten();
+    let by_reason = reasons.map(|why| (Some(why), total(&|barred| barred == Some(why))));
     let (obstacle, [_, barred, after_fix]) =
         by_reason.max_by(|a, b| a.1[1].total_cmp(&b.1[1])).unwrap_or_default();
     let (cause, fix) =

@@ -1,11 +1,13 @@
-//! Reads the samples that other tools and the hardware write, and the names of functions.
+//! Reads the samples that other tools and the hardware write, and names functions and allocations.
 #![forbid(unsafe_code)]
 
+pub mod naming;
 pub mod perf_data;
 pub mod spe;
 pub mod symbols;
 pub mod text;
 pub mod unnamed;
+mod unwinding;
 
 /// A miss takes about this long to walk, where the hardware does not say. Random reads over 1 GiB
 /// on a Zen 3 are that much slower in base pages.

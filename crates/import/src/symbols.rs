@@ -1,18 +1,27 @@
-//! Names the code that made each sampled access.
+//! Names places in code, and variables, by their symbols and debug information.
 
 use object::{Object, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
+use pagefit_types::allocation::Frame;
 use pagefit_types::profile::{Function, Profile, file_name};
+use pagefit_types::{Address, Bytes, Range, text};
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::{ffi::OsStrExt, fs::MetadataExt};
+use std::path::{Path, PathBuf};
 
 /// Samples at further places in the code go unnamed.
 const MAX_SITES: usize = 1 << 17;
 /// Templates make names of any length.
 const MAX_NAME: usize = 400;
+const MAX_PERF_MAP: Bytes = Bytes::mib(256);
 
 /// One file of code, and the sampled places in it by their offsets.
 struct Code {
     path: String,
+    /// For generated code, its process.
+    inode: u64,
     file: Option<File>,
     sites: HashMap<u64, u32>,
 }
@@ -31,11 +40,109 @@ pub fn build_id(file: &File) -> Option<Vec<u8>> {
     Some(object::File::parse(&ReadCache::new(file)).ok()?.build_id().ok()??.to_vec())
 }
 
-/// Where Debian and others install the symbols of a stripped file.
-fn debug_file(file: &File) -> Option<File> {
-    let hex: String = build_id(file)?.iter().map(|byte| format!("{byte:02x}")).collect();
+/// The symbols of a stripped file: where Debian and others install them, or where its debug link
+/// points. One of another build would give wrong names.
+fn debug_file(file: &File, path: &str) -> Option<File> {
+    let id = build_id(file)?;
+    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
     let (folder, name) = hex.split_at_checked(2)?;
-    File::open(format!("/usr/lib/debug/.build-id/{folder}/{name}.debug")).ok()
+    let mut places = vec![PathBuf::from(format!("/usr/lib/debug/.build-id/{folder}/{name}.debug"))];
+    if let Ok(Some((link, _))) = object::File::parse(&ReadCache::new(file)).ok()?.gnu_debuglink() {
+        let (folder, link) = (Path::new(path).parent()?, OsStr::from_bytes(link));
+        places.extend([folder.join(link), folder.join(".debug").join(link)]);
+    }
+    let mut found = places.iter().filter(|place| place.is_file()).flat_map(File::open);
+    found.find(|debug| build_id(debug).as_ref() == Some(&id))
+}
+
+/// For each loaded part of a file: its offset, its size there, and the address that it was linked for.
+pub(crate) struct Segments(Vec<(u64, u64, u64)>);
+
+impl Segments {
+    pub fn of<'a>(elf: &impl Object<'a>) -> Self {
+        Self(
+            elf.segments()
+                .map(|part| (part.file_range().0, part.file_range().1, part.address()))
+                .collect(),
+        )
+    }
+
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        self.0.iter().find_map(|&(start, size, address)| {
+            offset.checked_sub(start).filter(|&into| into < size)?.checked_add(address)
+        })
+    }
+}
+
+/// Symbols of one kind, with their addresses and their names as they are stored, in address order.
+fn symbols_of(
+    file: &File,
+    debug: Option<&File>,
+    kind: SymbolKind,
+) -> Option<(Segments, Vec<(Range, String)>)> {
+    let (own, debug) = (ReadCache::new(file), debug.map(ReadCache::new));
+    let elf = object::File::parse(&own).ok()?;
+    let debug = debug.as_ref().and_then(|debug| object::File::parse(debug).ok());
+    let all =
+        elf.symbols().chain(elf.dynamic_symbols()).chain(debug.iter().flat_map(|d| d.symbols()));
+    let named = all.filter(|s| s.kind() == kind && s.size() > 0).filter_map(|symbol| {
+        Some((
+            Range::at(Address(symbol.address()), Bytes(symbol.size())),
+            symbol.name().ok()?.to_owned(),
+        ))
+    });
+    let mut symbols = Vec::from_iter(named);
+    symbols.sort_by_key(|symbol| symbol.0.start);
+    Some((Segments::of(&elf), symbols))
+}
+
+/// The variables of `least` or more, in a process that maps the file's last segment at `start` from `offset`.
+pub(crate) fn variables(
+    file: &File,
+    path: &str,
+    (start, offset): (Address, Bytes),
+    least: Bytes,
+) -> Option<Vec<(Range, String)>> {
+    let (segments, symbols) = symbols_of(file, debug_file(file, path).as_ref(), SymbolKind::Data)?;
+    let &(in_file, _, linked) = segments.0.last()?;
+    let bias = start.0.wrapping_sub(linked.wrapping_sub(in_file).wrapping_add(offset.0));
+    let large = symbols.into_iter().filter(|symbol| symbol.0.size() >= least);
+    let loaded = |range: Range| Range::at(Address(range.start.0.wrapping_add(bias)), range.size());
+    Some(large.map(|(range, name)| (loaded(range), demangle(&name))).collect())
+}
+
+/// What a JIT compiler has told perf of its code, in address order. Anyone can write to that folder, so only root reads another user's.
+fn perf_map(pid: u64) -> Option<Vec<(Range, String)>> {
+    let path = format!("/tmp/perf-{pid}.map");
+    let (found, reader) =
+        (std::fs::symlink_metadata(&path).ok()?, std::fs::metadata("/proc/self").ok()?.uid());
+    (found.is_file() && (reader == 0 || found.uid() == reader)).then_some(())?;
+    let entry = |line: &str| {
+        let mut fields = line.trim().splitn(3, ' ');
+        let (start, size): (Address, Address) =
+            (fields.next()?.parse().ok()?, fields.next()?.parse().ok()?);
+        Some((Range::at(start, Bytes(size.0)), fields.next()?.to_owned()))
+    };
+    let lines = text::read_to_string(File::open(path).ok()?, MAX_PERF_MAP).ok()?;
+    let mut entries = Vec::from_iter(lines.lines().filter_map(entry));
+    entries.sort();
+    entries.dedup();
+    // Where code has been replaced, nothing says which ran when.
+    let (mut reached, mut is_alone) = (Address(0), Vec::new());
+    for (i, (range, _)) in entries.iter().enumerate() {
+        is_alone.push(
+            range.start >= reached
+                && entries.get(i + 1).is_none_or(|next| next.0.start >= range.end),
+        );
+        reached = reached.max(range.end);
+    }
+    Some(
+        entries
+            .into_iter()
+            .zip(is_alone)
+            .filter_map(|(entry, is_alone)| is_alone.then_some(entry))
+            .collect(),
+    )
 }
 
 fn demangle(name: &str) -> String {
@@ -46,27 +153,57 @@ fn demangle(name: &str) -> String {
     demangled.as_deref().unwrap_or(name).chars().take(MAX_NAME).collect()
 }
 
-/// The functions that hold these file offsets.
-fn names(file: &File, offsets: impl Iterator<Item = u64>) -> Option<HashMap<u64, String>> {
-    let debug = debug_file(file);
-    let (own, debug) = (ReadCache::new(file), debug.as_ref().map(ReadCache::new));
-    let elf = object::File::parse(&own).ok()?;
-    let debug = debug.as_ref().and_then(|debug| object::File::parse(debug).ok());
-    let all =
-        elf.symbols().chain(elf.dynamic_symbols()).chain(debug.iter().flat_map(|d| d.symbols()));
-    let mut symbols: Vec<_> =
-        all.filter(|s| s.kind() == SymbolKind::Text && s.size() > 0).collect();
-    symbols.sort_by_key(ObjectSymbol::address);
-    let name = |offset: u64| {
-        let address = elf.segments().find_map(|segment| {
-            let (start, size) = segment.file_range();
-            offset.checked_sub(start).filter(|&into| into < size)?.checked_add(segment.address())
-        })?;
-        let symbol = symbols[..symbols.partition_point(|s| s.address() <= address)].last()?;
-        let name = symbol.name().ok().filter(|_| address - symbol.address() < symbol.size())?;
-        Some((offset, demangle(name)))
-    };
-    Some(offsets.filter_map(name).collect())
+/// The frames at an address, innermost first, where debug information has them.
+fn inlined(lines: &addr2line::Loader, address: u64, outer: &Frame) -> Option<Vec<Frame>> {
+    let (mut found, mut frames) = (lines.find_frames(address).ok()?, Vec::new());
+    while let Some(frame) = found.next().ok()? {
+        let source = frame
+            .location
+            .and_then(|at| Some((at.file?.to_owned(), at.line.filter(|&line| line > 0)?)));
+        let name = frame.function.and_then(|function| Some(demangle(&function.raw_name().ok()?)));
+        frames.push(Frame {
+            function: name.unwrap_or(outer.function.clone()),
+            source,
+            file: outer.file.clone(),
+        });
+    }
+    (!frames.is_empty()).then_some(frames)
+}
+
+impl Code {
+    /// Each site's number with its frames. There is only its function unless `has_lines`.
+    fn frames(self, has_lines: bool) -> Vec<(u32, Vec<Frame>)> {
+        let Self { path, inode, file, sites } = self;
+        let debug = file.as_ref().and_then(|file| debug_file(file, &path));
+        let (segments, symbols) = match &file {
+            Some(file) => symbols_of(file, debug.as_ref(), SymbolKind::Text).unzip(),
+            None => (None, (path == GENERATED).then(|| perf_map(inode)).flatten()),
+        };
+        let with_lines = debug.as_ref().or(file.as_ref()).filter(|_| has_lines);
+        let lines = with_lines.and_then(|file| {
+            addr2line::Loader::new(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+        });
+        let (symbols, mut sites) = (symbols.unwrap_or_default(), Vec::from_iter(sites));
+        sites.sort_unstable();
+        let frames = |(offset, site): (u64, u32)| {
+            let address = segments.as_ref().map_or(Some(offset), |all| all.address_of(offset));
+            let symbol = address.map(Address).and_then(|at| {
+                symbols[..symbols.partition_point(|s| s.0.start <= at)]
+                    .last()
+                    .filter(|s| s.0.contains(at))
+            });
+            let function = match symbol {
+                Some((_, name)) => demangle(name),
+                None if path.starts_with('[') => path.clone(),
+                None => format!("{}+{offset:#x}", file_name(&path)),
+            };
+            let outer = Frame { function, file: path.clone(), source: None };
+            let all =
+                lines.as_ref().zip(address).and_then(|(lines, at)| inlined(lines, at, &outer));
+            (site, all.unwrap_or(vec![outer]))
+        };
+        sites.into_iter().map(frames).collect()
+    }
 }
 
 impl Sites {
@@ -79,7 +216,7 @@ impl Sites {
         open: impl FnOnce() -> Option<File>,
     ) -> Option<u32> {
         let index = *self.by_identity.entry((path.to_owned(), inode)).or_insert_with(|| {
-            self.codes.push(Code { path: path.into(), file: open(), sites: HashMap::new() });
+            self.codes.push(Code { path: path.into(), inode, file: open(), sites: HashMap::new() });
             self.codes.len() - 1
         });
         let sites = &mut self.codes[index].sites;
@@ -95,24 +232,29 @@ impl Sites {
         self.in_file(label, 0, 0, || None)
     }
 
+    /// Numbers a place in the code that a process made at run time.
+    pub fn generated(&mut self, pid: u32, at: Address) -> Option<u32> {
+        self.in_file(GENERATED, pid.into(), at.0, || None)
+    }
+
+    /// The frames at each site, with their source lines.
+    pub fn into_frames(self) -> Vec<Vec<Frame>> {
+        let mut all = vec![Vec::new(); self.count];
+        let named = self.codes.into_iter().flat_map(|code| code.frames(true));
+        named.for_each(|(site, frames)| all[site as usize] = frames);
+        all
+    }
+
     /// Lists the profile's functions, and points its samples at those in place of the sites.
     pub fn resolve(self, profile: &mut Profile) {
         let (mut of_site, mut numbers) = (vec![0; self.count], HashMap::new());
-        for Code { path, file, sites } in self.codes {
-            let names = file.and_then(|file| names(&file, sites.keys().copied()));
-            let mut sites: Vec<(u64, u32)> = sites.into_iter().collect();
-            sites.sort_unstable();
-            for (offset, site) in sites {
-                let name = match names.as_ref().and_then(|names| names.get(&offset)) {
-                    Some(name) => name.clone(),
-                    None if path.starts_with('[') => path.clone(),
-                    None => format!("{}+{offset:#x}", file_name(&path)),
-                };
-                let function = Function { name, file: path.clone() };
-                of_site[site as usize] = *numbers.entry(function).or_insert_with_key(|function| {
-                    profile.functions.push(function.clone());
-                    profile.functions.len() as u32 - 1
-                });
+        for (site, frames) in self.codes.into_iter().flat_map(|code| code.frames(false)) {
+            for Frame { function: name, file, .. } in frames {
+                of_site[site as usize] =
+                    *numbers.entry(Function { name, file }).or_insert_with_key(|function| {
+                        profile.functions.push(function.clone());
+                        profile.functions.len() as u32 - 1
+                    });
             }
         }
         for sample in profile.regions.iter_mut().flat_map(|region| &mut region.samples) {

@@ -36,6 +36,13 @@ pub fn tlb() -> Tlb {
     Tlb::of_arm(midr.unwrap_or_default().0)
 }
 
+/// The core's name, or on arm64 that of its preset.
+pub fn name() -> String {
+    let text = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = text.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    model.map_or(tlb().name.into(), |(_, name)| format!("{name} ({})", tlb().name))
+}
+
 /// Keeps a task on the core that the caller is on. A failure costs only speed.
 pub(crate) fn move_here(task: crate::Pid) {
     use rustix::thread::{CpuSet, Pid, sched_getcpu, sched_setaffinity};

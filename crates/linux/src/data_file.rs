@@ -51,10 +51,7 @@ pub fn check(
     let modified = file.metadata().and_then(|found| found.modified());
     if modified.or(Err(SkipReason::Unreadable))?.elapsed().is_ok_and(|age| age < QUIET) {
         Err(SkipReason::Written)
-    } else if !may_drop_writes(
-        mount.file_system,
-        &rustix::system::uname().release().to_string_lossy(),
-    ) {
+    } else if !may_drop_writes(mount.file_system, &crate::release()) {
         Ok(())
     } else if mount.file_system != "overlay" && (mount.is_read_only || is_immutable(&file)) {
         // An overlay's lower files can be written behind its back, and it does not write them out.

@@ -10,6 +10,7 @@ pub mod cpu;
 pub mod data_file;
 pub mod faults;
 mod file_map;
+pub mod first_touches;
 pub mod hints;
 pub mod idle;
 pub mod latency;
@@ -39,6 +40,11 @@ pub use process::{Pid, Process};
 /// Where /proc and /sys are. Tests of the readers give them another folder.
 pub fn root() -> &'static std::path::Path {
     std::path::Path::new("/")
+}
+
+/// The kernel's release, as `uname -r` gives it.
+pub fn release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
 /// Turns the -1 of a failed C call into its `errno`.

@@ -38,7 +38,7 @@ pub(crate) fn attributes(pmu: u32, config: u64, period: u64) -> abi::perf_event_
     attr
 }
 
-fn software_event(counter: u32, period: u64) -> abi::perf_event_attr {
+pub(crate) fn software_event(counter: u32, period: u64) -> abi::perf_event_attr {
     attributes(abi::PERF_TYPE_SOFTWARE, counter.into(), period)
 }
 
@@ -50,13 +50,22 @@ pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
 }
 
 pub(crate) fn open_event(thread: Pid, attr: abi::perf_event_attr) -> io::Result<OwnedFd> {
+    open_event_on(thread, -1, attr)
+}
+
+/// A `cpu` of -1 stands for all.
+pub(crate) fn open_event_on(
+    thread: Pid,
+    cpu: i32,
+    attr: abi::perf_event_attr,
+) -> io::Result<OwnedFd> {
     // SAFETY: `attr` is valid for the size that it states, and the new descriptor is ours.
     unsafe {
         let fd = libc::syscall(
             libc::SYS_perf_event_open,
             &attr,
             thread.0,
-            -1,
+            cpu,
             -1,
             u64::from(abi::PERF_FLAG_FD_CLOEXEC),
         );

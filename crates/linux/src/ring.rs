@@ -44,6 +44,9 @@ impl Map {
     }
 }
 
+// SAFETY: a mapping belongs to the whole process, and only its one owner uses this one.
+unsafe impl Send for Map {}
+
 impl Drop for Map {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and nothing borrows it.
@@ -110,29 +113,35 @@ impl Ring {
         unsafe { libc::ioctl(self.fd.as_raw_fd(), request as _, 0) };
     }
 
-    /// Takes every sample that has arrived, and passes on what follows its header.
-    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> Haul {
+    /// Takes every record that has arrived: its kind, its flags, and what follows its header.
+    pub(crate) fn records(&mut self) -> impl Iterator<Item = (u32, u16, &[u8])> {
         let (head, tail) = (shared!(self.records, data_head), shared!(self.records, data_tail));
         self.records.take(rustix::param::page_size(), head, tail, &mut self.copied);
-        let (mut rest, mut haul) = (&self.copied[..], Haul::default());
-        while let Some(&[a, b, c, d, _, _, low, high]) = rest.first_chunk()
-            && let size = usize::from(u16::from_ne_bytes([low, high])).max(8)
-            && let Some((record, later)) = rest.split_at_checked(size)
-        {
-            match u32::from_ne_bytes([a, b, c, d]) {
+        let mut rest = &self.copied[..];
+        std::iter::from_fn(move || {
+            let &[a, b, c, d, e, f, low, high] = rest.first_chunk()?;
+            let record = rest.split_off(..usize::from(u16::from_ne_bytes([low, high])).max(8))?;
+            Some((u32::from_ne_bytes([a, b, c, d]), u16::from_ne_bytes([e, f]), &record[8..]))
+        })
+    }
+
+    /// Passes on every sample that has arrived.
+    pub fn drain(&mut self, mut visit: impl FnMut(&[u8])) -> Haul {
+        let mut haul = Haul::default();
+        for (kind, _, body) in self.records() {
+            match kind {
                 abi::PERF_RECORD_SAMPLE => {
                     haul.any = true;
-                    visit(&record[8..]);
+                    visit(body);
                 }
                 abi::PERF_RECORD_LOST | abi::PERF_RECORD_THROTTLE => haul.lost = true,
                 abi::PERF_RECORD_AUX => {
-                    // The flags follow the header, the offset and the size.
-                    let flags = record.as_chunks().0.get(3).map_or(0, |&w| u64::from_ne_bytes(w));
+                    // The flags follow the offset and the size.
+                    let flags = body.as_chunks().0.get(2).map_or(0, |&w| u64::from_ne_bytes(w));
                     haul.lost |= flags & (AUX_CUT | AUX_COLLISION) != 0;
                 }
                 _ => {}
             }
-            rest = later;
         }
         haul
     }

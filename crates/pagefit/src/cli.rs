@@ -45,9 +45,11 @@ pub enum Command {
     Record(Record),
     /// Choose page sizes from a profile, perf.data, a miss list, access counts or hints
     Plan(Plan),
-    /// Draw where the misses are, and the plan, in one HTML file
+    /// Say which allocations a recorded program waits for, and what to change, as text or as a web page
     Report(Report),
-    /// Write samples as a miss list, access counts or a profile
+    /// Compare two profiles by allocation and by function, and tell a change from noise
+    Diff(Diff),
+    /// Write a profile for pprof, for a spreadsheet, or as a list of addresses
     Export(Export),
     /// Carry out a plan or a hints file on a running process
     Apply(Apply),
@@ -448,9 +450,9 @@ pub struct Input {
 pub struct Report {
     #[command(flatten)]
     pub input: Input,
-    /// Where to save the page
+    /// Save a web page here [default: print only the table of allocations]
     #[arg(short = 'o', long = "output", value_name = "FILE.html")]
-    pub path: PathBuf,
+    pub path: Option<PathBuf>,
     /// Show this saved plan [default: the one that `pagefit plan` would make]
     #[arg(long, value_name = "FILE", conflicts_with_all = ["tlb", "budget", "huge_budget"])]
     pub plan: Option<PathBuf>,
@@ -474,6 +476,23 @@ pub enum Exported {
     Counts,
     /// pagefit's own JSON
     Profile,
+    /// For `go tool pprof` and other viewers
+    Pprof,
+    /// The table of allocations, for a spreadsheet
+    Csv,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The earlier profile, from `pagefit record`
+    pub old: PathBuf,
+    /// The later one, of the same work
+    pub new: PathBuf,
+    /// Exit with 3 if the wait for an allocation, or for all memory, has risen by more than this and the noise
+    #[arg(long, value_name = "PERCENT")]
+    pub threshold: Option<Percent>,
+    #[command(flatten)]
+    pub output: Output,
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@
 //! `pagefit run` would inherit both. So this is a C `main`.
 #![cfg_attr(not(test), no_main)]
 
+mod allocations;
 mod cli;
 mod commands;
 mod files;
@@ -12,6 +13,7 @@ mod log;
 mod output;
 mod page;
 mod page_maps;
+mod pprof;
 mod samples;
 mod summary;
 
@@ -63,6 +65,7 @@ fn dispatch(arguments: Vec<OsString>) -> i32 {
         Command::Attach(options) => commands::attach::attach(options),
         Command::Trial(options) => commands::trial::trial(options),
         Command::Report(options) => commands::report::report(options),
+        Command::Diff(options) => commands::diff::diff(options),
         Command::Export(options) => commands::export::export(options),
         Command::Status(options) => commands::status::status(options),
         Command::Top(options) => commands::top::top(options),

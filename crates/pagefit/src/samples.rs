@@ -154,9 +154,11 @@ impl Samples {
 
     /// The profile and the counts. Bare addresses get a profile that has no times and no names.
     pub fn into_parts(self) -> (Profile, Histogram) {
-        (
-            self.profile.unwrap_or_else(|| unnamed::profile("a list of addresses", &self.counts)),
-            self.counts,
-        )
+        let mut profile =
+            self.profile.unwrap_or_else(|| unnamed::profile("a list of addresses", &self.counts));
+        if profile.allocations.is_empty() {
+            profile.name_memory(|_, region, _, _| region.maker());
+        }
+        (profile, self.counts)
     }
 }

@@ -29,19 +29,22 @@ pub use history::History;
 pub use service::{Journaling, MAX_MEMBERS, Service, Tree, tunable_size};
 
 use pagefit_engine::{Action, Engine, Event, Goal, Report, ServiceId, Settings, Status};
+use pagefit_import::naming::{self, Landmarks};
+use pagefit_import::perf_data::stacks::Touches;
 use pagefit_import::symbols::Sites;
 use pagefit_linux::launch::Wake;
 use pagefit_linux::process::{self, ProcDir, own_cpu_time};
 use pagefit_linux::signals::{self, SignalSet};
-use pagefit_linux::{Capabilities, Consent, Pid, remote, root};
+use pagefit_linux::thp::Mode;
+use pagefit_linux::{Capabilities, Consent, Pid, first_touches, remote, root};
 use pagefit_sample::sampler::Source;
 use pagefit_types::journal::Entry;
-use pagefit_types::profile::{Calibration, Profile};
+use pagefit_types::profile::{Calibration, Circumstances, Profile};
 use status::{LeftAlone, LeftSmall, Publisher, State, Tuned};
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// What the machine allows. It is found when first needed, so that a short program never waits for it.
 pub type Probed = LazyCell<Capabilities, Box<dyn FnOnce() -> Capabilities>>;
@@ -54,6 +57,8 @@ struct Shared {
     capabilities: Probed,
     start: Instant,
     sites: Sites,
+    /// Of each process that is recorded.
+    landmarks: BTreeMap<u32, Landmarks>,
     demand: hints::Demand,
     /// Those that pagefit and what it starts may use.
     cores: LazyCell<usize>,
@@ -82,19 +87,23 @@ pub struct Findings {
     /// Why the process could not be handed to the BPF policy.
     pub error: Option<Error>,
     sites: Sites,
+    landmarks: BTreeMap<u32, Landmarks>,
+    /// When it began, on the clock of first touches.
+    began: Duration,
 }
 
 impl Runtime {
     pub fn new(calibration: Calibration, consent: Consent) -> Self {
         process::raise_descriptor_limit();
         let probe = move || Capabilities::probe(root()).with(consent);
-        let (sites, demand) = Default::default();
+        let (sites, landmarks, demand) = Default::default();
         Self {
             engine: Engine::new(calibration),
             shared: Shared {
                 capabilities: LazyCell::new(Box::new(probe)),
                 start: Instant::now(),
                 sites,
+                landmarks,
                 demand,
                 cores: LazyCell::new(|| {
                     std::thread::available_parallelism().map_or(1, usize::from)
@@ -327,14 +336,15 @@ impl Runtime {
         let is_launched =
             service.as_ref().is_some_and(|service| matches!(service.tree, Tree::Launched(_)));
         let (error, elapsed) = (service.and_then(Service::close), self.now());
-        let Shared { capabilities, sites, .. } = self.shared;
-        Findings { report, capabilities, elapsed, is_launched, error, sites }
+        let began = first_touches::now().saturating_sub(self.now());
+        let Shared { capabilities, sites, landmarks, .. } = self.shared;
+        Findings { report, capabilities, elapsed, is_launched, error, sites, landmarks, began }
     }
 }
 
 impl Findings {
     /// What a recording found.
-    pub fn into_profile(self, source: Source) -> Profile {
+    pub fn into_profile(self, source: Source, touches: Option<Touches>) -> Profile {
         let Report { processes, peak_resident, regions, code, .. } = self.report;
         let sampler = processes.iter().find_map(|process| process.sampler.as_deref());
         let mut profile = Profile {
@@ -347,9 +357,18 @@ impl Findings {
             basis: source.basis(),
             regions,
             code,
+            has_stacks: touches.is_some(),
+            circumstances: Some(Circumstances {
+                cpu: pagefit_linux::cpu::name(),
+                kernel: pagefit_linux::release(),
+                thp: self.capabilities.thp.huge.map_or("none", Mode::name).into(),
+                date: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+                pagefit: env!("CARGO_PKG_VERSION").into(),
+            }),
             ..Profile::new(sampler.unwrap_or("timer"), self.capabilities.thp.pages)
         };
         self.sites.resolve(&mut profile);
+        naming::name(&mut profile, touches.unwrap_or_default(), self.began, &self.landmarks);
         profile
     }
 }

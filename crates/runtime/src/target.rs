@@ -8,7 +8,8 @@ use crate::journal::Journal;
 use crate::standing_hints::Hints;
 use crate::warming::Warming;
 use pagefit_engine::{Abilities, CodeVma, Reply, Sampled, Scan};
-use pagefit_import::symbols::{GENERATED, Sites};
+use pagefit_import::naming::Landmarks;
+use pagefit_import::symbols::Sites;
 use pagefit_linux::backend::{Backend, Starter};
 use pagefit_linux::maps::Mapping;
 use pagefit_linux::process::Stat;
@@ -51,7 +52,7 @@ pub struct Target {
 fn site(code: &Mapping, ip: Address, process: &Process, sites: &mut Sites) -> Option<u32> {
     match code.inode {
         0 if code.name.starts_with("[v") => sites.labelled(&code.name),
-        0 => sites.labelled(GENERATED),
+        0 => sites.generated(process.pid().0 as u32, ip),
         inode => {
             let offset = (code.offset + ip.since(code.range.start)).0;
             sites.in_file(&code.name, inode, offset, || process.dir.mapped_file(code))
@@ -142,7 +143,7 @@ impl Target {
         skip: &[u64],
         leads: &[Range],
         code: bool,
-        is_recorded: bool,
+        landmarks: Option<&mut Landmarks>,
     ) -> Option<Scan> {
         let (mut all, huge) = (self.process.mappings().ok()?, self.pages.huge);
         let mut scan =
@@ -159,6 +160,7 @@ impl Target {
             .filter(|m| !m.range.overlapping(leads, |r| *r).is_empty());
         scan.unsuitable = known.map(|mapping| mapping.range).collect();
         self.guard.files.judge(&self.process.dir, (&mut scan.mappings, &all), leads);
+        let is_recorded = landmarks.is_some();
         // A verdict must know how much of a refused file is huge already.
         let is_of_use = |origin: &Origin| match origin {
             Origin::Mapped { refusal: Some(why), .. } => is_recorded && *why != SkipReason::Cold,
@@ -181,6 +183,7 @@ impl Target {
         // An exit or an exec during the scan makes everything look empty.
         self.process.is_current().then_some(())?;
 
+        landmarks.into_iter().for_each(|known| known.observe(&self.process.dir, &all));
         let readable = all.iter().filter(|m| m.is_private_data() || m.is_anonymous_data());
         self.layout = Layout {
             sampled: scan.mappings.iter().map(|mapping| mapping.0).collect(),

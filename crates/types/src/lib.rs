@@ -1,6 +1,7 @@
 //! pagefit's units and stored formats: no system calls and no `unsafe`.
 #![forbid(unsafe_code)]
 
+pub mod allocation;
 pub mod code;
 pub mod hints;
 pub mod histogram;

@@ -1,5 +1,6 @@
 //! Where a program's translation misses fall.
 
+use crate::allocation::{Allocation, Maker, Provider};
 use crate::code::CodeMapping;
 use crate::histogram::{Histogram, HistogramBuilder};
 use crate::memory::SkipReason;
@@ -98,6 +99,28 @@ impl Region {
         self.known_as.as_deref().unwrap_or(file_name(&self.program))
     }
 
+    /// What its memory is called where nothing more is known of it.
+    pub fn maker(&self) -> Maker {
+        let provider = match self.name {
+            Name::Heap => Provider::Malloc,
+            Name::File { .. } => Provider::Static,
+            Name::Anonymous { .. } => Provider::Mapping,
+            Name::Shared { .. } | Name::Other { .. } => Provider::Shared,
+        };
+        Maker {
+            program: self.process_name().into(),
+            provider,
+            name: self.name.to_string(),
+            ..Maker::default()
+        }
+    }
+
+    /// Gives the share of one of its samples that counts as being in small pages.
+    pub fn small_share(&self) -> impl Fn(&Sample) -> f64 + use<> {
+        let overall = 1.0 - self.huge.share_of(self.resident());
+        move |sample| sample.huge.map_or(overall, |is_huge| f64::from(u8::from(!is_huge)))
+    }
+
     /// Puts the blocks in order, with each once and at its fullest.
     pub fn keep_fullest_blocks(&mut self) {
         self.blocks.sort_by_key(|&(at, resident)| (at, Reverse(resident)));
@@ -187,6 +210,24 @@ pub struct Profile {
     pub functions: Vec<Function>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub code: Vec<CodeMapping>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allocations: Vec<Allocation>,
+    /// Whether the stacks of first touches were sampled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_stacks: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub circumstances: Option<Circumstances>,
+}
+
+/// Where and when a profile was recorded, and by which version.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Circumstances {
+    pub cpu: String,
+    pub kernel: String,
+    pub thp: String,
+    /// As in RFC 3339.
+    pub date: String,
+    pub pagefit: String,
 }
 
 fn is_zero(seconds: &f64) -> bool {
@@ -212,7 +253,15 @@ impl Profile {
             regions: Vec::new(),
             functions: Vec::new(),
             code: Vec::new(),
+            allocations: Vec::new(),
+            has_stacks: false,
+            circumstances: None,
         }
+    }
+
+    /// What to call its samples. The timer cannot tell a TLB miss from another wait for memory.
+    pub fn noun(&self) -> &'static str {
+        if self.source.starts_with("timer") { "stalls" } else { self.basis.plural() }
     }
     pub fn from_json(json: &[u8]) -> Result<Self, StoredError> {
         let profile: Self = stored::decode(json, FORMAT, VERSION)?;
@@ -231,6 +280,11 @@ impl Profile {
             let known = |s: &Sample| s.function.is_none_or(|f| f < profile.functions.len() as u32);
             require(region.samples.iter().all(known), || {
                 format!("region {}: a sample names a function that is not listed", i + 1)
+            })?;
+            let known =
+                |s: &Sample| s.allocation.is_none_or(|a| a < profile.allocations.len() as u32);
+            require(region.samples.iter().all(known), || {
+                format!("region {}: a sample names an allocation that is not listed", i + 1)
             })?;
         }
         for (i, mapping) in profile.code.iter().enumerate() {
@@ -251,6 +305,50 @@ impl Profile {
             r.barred.is_none() && !matches!(r.name, Name::Shared { .. } | Name::Other { .. })
         };
         self.regions.iter().filter(is_open).map(filled).sum()
+    }
+
+    /// Lists the allocations, and points the samples at them. `maker` is given a region with its index,
+    /// an address, and the index of the sample there. With no sample, it is asked about a block in the end.
+    pub fn name_memory(
+        &mut self,
+        mut maker: impl FnMut(usize, &Region, Address, Option<usize>) -> Maker,
+    ) {
+        let (huge, mut numbers) = (self.pages.huge, BTreeMap::new());
+        let mut number = |maker: Maker| {
+            let count = numbers.len() as u32;
+            *numbers.entry(maker).or_insert(count)
+        };
+        // The resident bytes of each block, by allocation and process.
+        let mut blocks = BTreeMap::<(u32, u32), BTreeMap<Address, Bytes>>::new();
+        for (r, region) in self.regions.iter_mut().enumerate() {
+            for &(at, resident) in &region.blocks {
+                let owner = number(maker(r, region, at + huge.scale(0.5), None));
+                blocks.entry((owner, region.pid)).or_default().insert(at, resident);
+            }
+            for s in 0..region.samples.len() {
+                let at = region.samples[s].address;
+                let owner = number(maker(r, region, at, Some(s)));
+                region.samples[s].allocation = Some(owner);
+                // It may have been freed since, or lie in a file that says nothing of blocks.
+                let block =
+                    region.blocks.binary_search_by_key(&at.align_down(huge), |block| block.0);
+                let resident = block
+                    .map(|i| region.blocks[i].1)
+                    .ok()
+                    .or(region.blocks.is_empty().then_some(Bytes::ZERO));
+                blocks
+                    .entry((owner, region.pid))
+                    .or_default()
+                    .extend(resident.map(|own| (at.align_down(huge), own)));
+            }
+        }
+        self.allocations = vec![Allocation::default(); numbers.len()];
+        numbers.into_iter().for_each(|(maker, i)| self.allocations[i as usize].maker = maker);
+        for ((owner, _), blocks) in blocks {
+            let (own, size) = (&mut self.allocations[owner as usize], huge * blocks.len() as u64);
+            (own.size, own.resident) =
+                (own.size, own.resident).max((size, blocks.into_values().sum()));
+        }
     }
 
     /// What is resident of the data files that drew samples, in the process that has most.

@@ -43,11 +43,26 @@ pub struct Sample {
     /// The code that made the access, as an index into the profile's functions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub function: Option<u32>,
+    /// The memory that it fell in, as an index into the profile's allocations.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allocation: Option<u32>,
+    /// Whether it fell in a huge page, where that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub huge: Option<bool>,
 }
 
 impl Sample {
     pub fn new(address: Address, time_us: u64, kind: Kind) -> Self {
-        Self { address, time_us, kind, weight_ns: None, inexact: false, function: None }
+        Self {
+            address,
+            time_us,
+            kind,
+            weight_ns: None,
+            inexact: false,
+            function: None,
+            allocation: None,
+            huge: None,
+        }
     }
 
     /// The seconds that it stands for, or zero if unknown.

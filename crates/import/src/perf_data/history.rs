@@ -119,7 +119,7 @@ impl History {
     }
 
     /// Opens this machine's copy of a file, if it is the one that was recorded.
-    fn open(&self, mapped: &Mapped) -> Option<File> {
+    pub fn open(&self, mapped: &Mapped) -> Option<File> {
         let found = std::fs::metadata(&*mapped.name).ok().filter(|found| found.is_file())?;
         let file = File::open(&*mapped.name).ok()?;
         let is_same = match self.build_ids.get(&mapped.name) {
@@ -129,11 +129,16 @@ impl History {
         is_same.then_some(file)
     }
 
+    /// In order of time.
+    pub fn take_changes(&mut self) -> Vec<(u64, u32, Change)> {
+        self.changes.sort_by_key(|change| change.0);
+        std::mem::take(&mut self.changes)
+    }
+
     /// Sorts the samples into the profile's regions, and names their functions.
     pub fn replay(mut self, mut samples: Vec<Kept>, profile: &mut Profile) {
         samples.sort_by_key(|kept| kept.time);
-        let mut changes = std::mem::take(&mut self.changes);
-        changes.sort_by_key(|change| change.0);
+        let changes = self.take_changes();
         let first = samples.first().map_or(0, |kept| kept.time);
         let (mut changes, mut machine) = (changes.into_iter().peekable(), Machine::default());
         let (mut sites, mut strays) = (Sites::default(), Vec::new());

@@ -40,6 +40,17 @@ pub enum Change {
     Name { name: Rc<str>, exec: bool },
 }
 
+impl Change {
+    /// If it gives its process a new address space, the process that this is a copy of, if any.
+    pub fn new_address_space(&self) -> Option<Option<u32>> {
+        match *self {
+            Self::Fork { parent } => Some(Some(parent)),
+            Self::Name { exec: true, .. } => Some(None),
+            _ => None,
+        }
+    }
+}
+
 /// A mapping through all its growth.
 #[derive(Clone)]
 struct Identity {

@@ -5,6 +5,7 @@ pub mod event;
 mod history;
 mod machine;
 mod pile;
+pub mod stacks;
 mod stream;
 
 use crate::unnamed::PAGES;

@@ -2,6 +2,7 @@
 
 use super::{LOOK, Options, TUNER, has_own_group, stop_with};
 use crate::Pid;
+use crate::first_touches::FirstTouches;
 use crate::process::{self, ProcDir};
 use crate::remote::{self, Helper, PEEK, Wrappers};
 use crate::signals::{self, SignalSet, Status};
@@ -25,6 +26,7 @@ pub struct Job {
     program: ProcDir,
     supervisor: Option<ProcDir>,
     wrappers: Option<Wrappers>,
+    pub first_touches: Option<FirstTouches>,
     /// Whether the tuner has stopped the supervisor, because the program stopped.
     has_stopped_supervisor: bool,
     /// Whether the last look found the program stopped, and the supervisor at rest.
@@ -64,6 +66,7 @@ impl Job {
             program: ProcDir::of(program)?,
             supervisor: supervisor.map(ProcDir::of).transpose()?,
             wrappers: options.helpers.then(|| follow(program)).flatten(),
+            first_touches: options.samples_faults.then(|| FirstTouches::open(program)).flatten(),
             has_stopped_supervisor: false,
             was_stopped_alone: false,
             next_look: Instant::now() + LOOK,

@@ -51,12 +51,19 @@ pub struct Options<'a> {
     pub helpers: bool,
     /// Whether its standard output goes to standard error, because pagefit's own result goes there.
     pub diverts_output: bool,
+    /// Whether its [first touches](crate::first_touches) are sampled.
+    pub samples_faults: bool,
 }
 
 impl Options<'_> {
     /// For a command that is only watched, and on which pagefit then reports.
-    pub const WATCHED: Self =
-        Self { verdict: Verdict::Tuner, keep: &[1, 2], helpers: false, diverts_output: false };
+    pub const WATCHED: Self = Self {
+        verdict: Verdict::Tuner,
+        keep: &[1, 2],
+        helpers: false,
+        diverts_output: false,
+        samples_faults: false,
+    };
 }
 
 #[derive(Debug, thiserror::Error)]

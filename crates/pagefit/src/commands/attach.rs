@@ -2,10 +2,10 @@
 
 use super::record::{self, Answer};
 use super::selection::Selection;
-use crate::cli;
 use crate::files::{self, Destination};
 use crate::output::{self, VERSION, failure};
 use crate::summary::Summary;
+use crate::{allocations, cli};
 use anyhow::Result;
 use pagefit_engine::{Goal, HOLD_BACK, Start, Status, WORTH_WATCHING, verdict};
 use pagefit_linux::remote::{self, RemoteError};
@@ -92,6 +92,7 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
             version: VERSION,
             verdict: &verdict,
             wasted,
+            allocations: &allocations::rows(&profile, Some(&verdict)),
         })?);
     }
     let mut text = record::sentence(&verdict);

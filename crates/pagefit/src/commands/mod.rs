@@ -5,6 +5,7 @@ pub mod apply;
 pub mod attach;
 pub mod bench;
 pub mod daemon;
+pub mod diff;
 pub mod doctor;
 pub mod export;
 pub mod plan;

@@ -1,5 +1,6 @@
 //! `pagefit record`
 
+use crate::allocations::{self, Row};
 use crate::cli;
 use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
@@ -7,6 +8,7 @@ use crate::summary;
 use anyhow::Result;
 use pagefit_engine::verdict::{self, Verdict};
 use pagefit_engine::{Goal, Limits, ServiceId, Settings, Start};
+use pagefit_import::perf_data::stacks::{Collector, Touches};
 use pagefit_linux::launch::{self, Options};
 use pagefit_linux::pmu::Unit;
 use pagefit_linux::signals::{self, Status};
@@ -26,6 +28,7 @@ pub struct Answer<'a> {
     /// Only `attach --dry-run` estimates it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wasted: Option<pagefit_types::Bytes>,
+    pub allocations: &'a [Row],
 }
 
 /// The verdict in a sentence, with its fix.
@@ -34,12 +37,16 @@ pub fn sentence(verdict: &Verdict) -> String {
     format!("{}: {}.\n{fix}", verdict.headline(), verdict.reason)
 }
 
+pub fn expected_gain(verdict: &Verdict) -> String {
+    format!("Huge pages should save about {:.1}% of its CPU time.", verdict.gain)
+}
+
 fn refused((cause, fix): Refusal) -> anyhow::Error {
     failure(format!("cannot sample the program: {cause}"), fix)
 }
 
 /// The profile, unless nothing could be sampled.
-fn profile(findings: Findings, source: Source) -> Result<Profile> {
+fn profile(findings: Findings, source: Source, touches: Option<Touches>) -> Result<Profile> {
     source.check(&findings.capabilities).map_err(refused)?;
     if let Some(warning) = findings.report.processes.iter().find_map(summary::warning) {
         output::note(&format!("warning: {warning}"));
@@ -47,7 +54,7 @@ fn profile(findings: Findings, source: Source) -> Result<Profile> {
     let unsampled = findings.report.processes.iter().all(|outcome| outcome.samples == 0);
     match findings.report.processes.iter().find_map(|outcome| outcome.obstacle.clone()) {
         Some(cause) if unsampled => Err(refused((cause, "see pagefit doctor, or use sudo"))),
-        _ => Ok(calibrated(findings, source)),
+        _ => Ok(calibrated(findings, source, touches)),
     }
 }
 
@@ -64,10 +71,10 @@ pub fn begin(tree: Tree, source: Source, may_pause: bool) -> (Runtime, ServiceId
 }
 
 /// The machine is calibrated afterwards, so that this takes no memory or time from the program.
-pub fn calibrated(findings: Findings, source: Source) -> Profile {
+pub fn calibrated(findings: Findings, source: Source, touches: Option<Touches>) -> Profile {
     let has_samples = findings.report.processes.iter().any(|process| process.samples > 0);
     let capabilities = findings.capabilities.clone();
-    let profile = findings.into_profile(source);
+    let profile = findings.into_profile(source, touches);
     Profile {
         calibration: has_samples.then(|| calibration::cached_or_measured(&capabilities)).flatten(),
         ..profile
@@ -88,7 +95,7 @@ pub fn watch(
         output::note("recording until the process ends; Ctrl-C stops and saves");
     }
     runtime.watch(id, duration, |_| {});
-    profile(runtime.finish(id), source)
+    profile(runtime.finish(id), source, None)
 }
 
 pub fn record(options: cli::Record) -> Result<()> {
@@ -117,13 +124,18 @@ pub fn record(options: cli::Record) -> Result<()> {
     let mut profile = if let Some(pid) = options.pid {
         watch(Tree::Below(super::open(pid)?.dir), source, options.duration, options.pauses)?
     } else {
-        let launching = Options { diverts_output: options.output.json, ..Options::WATCHED };
-        let job = launch::start(&options.command, launching)?;
+        let launching = Options {
+            diverts_output: options.output.json,
+            samples_faults: capabilities.perf,
+            ..Options::WATCHED
+        };
+        let mut job = launch::start(&options.command, launching)?;
+        let collector = job.first_touches.take().and_then(Collector::start);
         let (mut runtime, id) = begin(Tree::Launched(job.into()), source, pauses);
         let failed = runtime.follow(id).map(Status::code).filter(|&code| code != 0);
         let findings = runtime.finish(id);
         let taken: u64 = findings.report.processes.iter().map(|outcome| outcome.minor_faults).sum();
-        let mut profile = profile(findings, source)?;
+        let mut profile = profile(findings, source, collector.map(Collector::finish))?;
         if let Some(code) = failed {
             let ended = format!("the program ended with status {code}");
             if profile.regions.iter().all(|region| region.samples.is_empty()) {
@@ -139,16 +151,22 @@ pub fn record(options: cli::Record) -> Result<()> {
     profile.command = options.command.iter().map(|a| a.to_string_lossy().into_owned()).collect();
     destination.save_json(&profile)?;
     let verdict = verdict::judge(&profile, &Request::for_tlb(pagefit_linux::cpu::tlb()));
+    let rows = allocations::rows(&profile, Some(&verdict));
     if options.output.json {
         return output::print(&output::json(&Answer {
             version: VERSION,
             verdict: &verdict,
             wasted: None,
+            allocations: &rows,
         })?);
     }
     let path = output::text(&options.path.to_string_lossy());
     let mut report = sentence(&verdict);
-    let samples = profile.basis.plural();
+    if verdict.misses > 0 {
+        report +=
+            &format!("{}\n\n{}\n", expected_gain(&verdict), allocations::describe(&profile, &rows));
+    }
+    let samples = profile.noun();
     report +=
         &format!("{} {samples} in {:.1} s, saved in {path}\n", verdict.misses, verdict.seconds);
     if verdict.would_help {

@@ -1,14 +1,14 @@
 //! `pagefit report`
 
+use crate::allocations;
 use crate::cli;
 use crate::files::{self, Destination, Input};
 use crate::output::{self, VERSION, failure};
 use crate::page::{self, Page, Tuned};
 use crate::samples::Samples;
 use anyhow::Result;
-use pagefit_engine::verdict;
 use pagefit_types::plan::Plan;
-use pagefit_types::{Bytes, StoredError, text};
+use pagefit_types::{StoredError, text};
 use serde::Deserialize;
 use std::path::Path;
 
@@ -36,7 +36,11 @@ fn load_summary(path: &Path) -> Result<Tuned> {
 pub fn report(options: cli::Report) -> Result<()> {
     let cli::Input { profile: source, pid } = &options.input;
     let inputs = [Some(&**source), options.plan.as_deref(), options.summary.as_deref()];
-    let destination = Destination::new(&options.path)?.spares(inputs.into_iter().flatten())?;
+    let destination = options
+        .path
+        .as_deref()
+        .map(|path| Destination::new(path)?.spares(inputs.into_iter().flatten()))
+        .transpose()?;
     let saved = options.plan.as_deref().map(files::load_plan).transpose()?;
     let tuned = options.summary.as_deref().map(load_summary).transpose()?;
     let (samples, request) =
@@ -57,24 +61,32 @@ pub fn report(options: cli::Report) -> Result<()> {
     if tuned.as_ref().is_some_and(|tuned| tuned.is_foreign_to(&profile)) {
         output::note("warning: the summary is of other programs than these samples");
     }
-    // Only pagefit's own recordings know the time and the memory that a verdict needs.
-    let verdict = (profile.peak_resident > Bytes::ZERO).then(|| verdict::judge(&profile, &request));
+    let verdict = allocations::verdict(&profile, &request);
+    let rows = allocations::rows(&profile, verdict.as_ref());
     profile.join_overlaps();
     let page = Page {
         file: &source.to_string_lossy(),
         profile: &profile,
         counts: &counts,
         verdict: verdict.as_ref(),
+        allocations: &rows,
         plan: &plan,
         covered,
         tuned: tuned.as_ref(),
     };
-    destination.save(|out| out.write_all(page::render(&page).as_bytes()))?;
-    let (path, samples) = (options.path.to_string_lossy(), counts.total());
+    destination
+        .map(|own| own.save(|out| out.write_all(page::render(&page).as_bytes())))
+        .transpose()?;
+    let (path, samples) = (options.path.as_deref().map(Path::to_string_lossy), counts.total());
     if options.output.json {
-        let result = serde_json::json!({"version": VERSION, "path": path, "samples": samples});
+        let gain = verdict.map(|verdict| verdict.gain);
+        let result = serde_json::json!({"version": VERSION, "path": path, "samples": samples, "gain": gain, "allocations": rows});
         return output::print(&output::json(&result)?);
     }
-    output::note(&format!("{samples} {} drawn in {path}", profile.basis.plural()));
-    Ok(())
+    if let Some(path) = path {
+        output::note(&format!("{samples} {} drawn in {path}", profile.noun()));
+        return Ok(());
+    }
+    let gain = verdict.map(|verdict| super::record::expected_gain(&verdict) + "\n\n");
+    output::print(&(gain.unwrap_or_default() + &allocations::describe(&profile, &rows)))
 }

@@ -264,7 +264,7 @@ pub fn top(options: cli::Top) -> Result<()> {
     let (outcomes, request) =
         (findings.report.processes.clone(), Request::for_tlb(findings.capabilities.tlb));
     let (profile, refusal) =
-        (super::record::calibrated(findings, Source::Auto), refusal.map(|r| r.0));
+        (super::record::calibrated(findings, Source::Auto, None), refusal.map(|r| r.0));
     let (tuners, _) = status::tuners();
     let mut processes: Vec<Row> = outcomes
         .iter()

@@ -26,7 +26,7 @@ fn path(counts: &[u64], span: f64) -> String {
 }
 
 pub fn draw(page: &Page) -> Markup {
-    let (huge, noun) = (page.profile.pages.huge, page.profile.basis.plural());
+    let (huge, noun) = (page.profile.pages.huge, page.profile.noun());
     let resident = page.profile.regions.iter().flat_map(|region| &region.blocks);
     let mut blocks: BTreeMap<Address, u64> = resident.map(|block| (block.0, 0)).collect();
     blocks.extend(page.counts.blocks(huge));

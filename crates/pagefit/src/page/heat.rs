@@ -53,7 +53,7 @@ fn bands<'a>(page: &'a Page, columns: usize, end_us: u64) -> Vec<Band<'a>> {
 }
 
 pub fn draw(page: &Page) -> Markup {
-    let (profile, noun) = (page.profile, page.profile.basis.plural());
+    let (profile, noun) = (page.profile, page.profile.noun());
     let end_us =
         profile.regions.iter().flat_map(|r| &r.samples).map(|s| s.time_us).max().unwrap_or(0);
     // With too few samples in a cell, the map would show chance.

@@ -2,11 +2,13 @@
 //!
 //! All of it goes through `maud`, which escapes every value.
 
+mod allocations;
 mod curve;
 mod heat;
 pub mod schemes;
 mod tables;
 
+use crate::allocations::Row;
 use crate::output::text;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use pagefit_engine::MappingReport;
@@ -53,6 +55,7 @@ pub struct Page<'a> {
     pub profile: &'a Profile,
     pub counts: &'a Histogram,
     pub verdict: Option<&'a Verdict>,
+    pub allocations: &'a [Row],
     pub plan: &'a Plan,
     /// The percentage of these samples that the plan's large pages cover.
     pub covered: f64,
@@ -87,9 +90,13 @@ fn process(name: &str, pid: u32) -> String {
 
 fn heading(page: &Page) -> Markup {
     let Page { profile, counts, .. } = page;
-    let samples = profile.basis.plural();
+    let samples = profile.noun();
     let mut facts = vec![(counts.total().to_string(), format!("{samples} sampled"))];
     if let Some(verdict) = page.verdict {
+        facts.insert(
+            0,
+            (format!("{:.1}%", verdict.gain), "of CPU time is what huge pages should save".into()),
+        );
         facts.push((verdict.resident.to_string(), "resident".into()));
         let stalled = format!("{:.0}%", verdict.stalled);
         facts.extend(
@@ -103,7 +110,7 @@ fn heading(page: &Page) -> Markup {
     }
     html! {
         header {
-            h1 { "TLB misses of " (page.subject()) }
+            h1 { "Huge pages for " (page.subject()) }
             p.muted {
                 (text(page.file)) ", from " (text(&profile.source))
                 @if profile.seconds > 0.0 { (format!(", over {:.1} s", profile.seconds)) }
@@ -137,6 +144,8 @@ pub fn render(page: &Page) -> String {
                 @if page.profile.miss_count() == 0 {
                     p { "There is nothing to draw: no sample fell in memory that pagefit can tune. Record for longer, or while the program is busy." }
                 } @else {
+                    (allocations::changes(page))
+                    section #allocations { h2 { "By allocation" } (allocations::draw(page)) }
                     section #heat { h2 { "Where and when" } (heat::draw(page)) }
                     section #mappings { h2 { "By mapping" } (tables::mappings(page)) }
                     section #functions { h2 { "By function" } (tables::functions(page)) }

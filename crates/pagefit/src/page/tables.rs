@@ -13,7 +13,7 @@ use pagefit_types::{Bytes, Range};
 const LISTED: usize = 20;
 
 /// A header that starts with `>` is that of a column of numbers.
-fn table(headers: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
+pub fn table(headers: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Markup {
     let more = rows.len().saturating_sub(LISTED);
     html! {
         div.scroll { table {
@@ -26,7 +26,7 @@ fn table(headers: &[&str], rows: impl ExactSizeIterator<Item = Markup>) -> Marku
     }
 }
 
-fn share(part: f64, whole: f64) -> Markup {
+pub fn share(part: f64, whole: f64) -> Markup {
     let percent = 100.0 * part / whole.max(1.0);
     html! { td.share { span { (format!("{percent:.1}%")) } span.bar { span style=(format!("width:{percent:.1}%")) {} } } }
 }
@@ -37,8 +37,8 @@ fn known(size: Bytes, is_known: bool) -> Markup {
 }
 
 pub fn mappings(page: &Page) -> Markup {
-    let all = page.profile.miss_count() as f64;
-    let rows = page.ranked().into_iter().map(|(region, count)| {
+    let (all, weigh) = (page.profile.miss_count() as f64, page.profile.weigher());
+    let rows = page.ranked().into_iter().map(|(region, _)| {
         html! {
             td.name { (text(&region.name.to_string())) @if let Some(reason) = region.barred {
                 br; span.muted { "no huge pages: " (reason.describe()) }
@@ -47,28 +47,25 @@ pub fn mappings(page: &Page) -> Markup {
             td.number title=(region.range) { (region.range.size()) }
             (known(region.resident(), !region.blocks.is_empty()))
             (known(region.huge, !region.blocks.is_empty()))
-            (share(count as f64, all))
+            (share(page.profile.placed_in(region).map(|(_, sample)| weigh(sample)).sum(), all))
         }
     });
-    table(
-        &["mapping", "process", ">size", ">resident", ">already huge", page.profile.basis.plural()],
-        rows,
-    )
+    table(&["mapping", "process", ">size", ">resident", ">already huge", page.profile.noun()], rows)
 }
 
 pub fn functions(page: &Page) -> Markup {
-    let (profile, mut unknown) = (page.profile, 0);
-    let mut counts: Vec<(usize, _)> =
-        profile.functions.iter().map(|function| (0, Some(function))).collect();
+    let (profile, mut unknown, weigh) = (page.profile, 0.0, page.profile.weigher());
+    let mut counts = Vec::from_iter(profile.functions.iter().map(|function| (0.0, Some(function))));
     for (_, sample) in profile.regions.iter().flat_map(|region| profile.placed_in(region)) {
-        *sample.function.map_or(&mut unknown, |index| &mut counts[index as usize].0) += 1;
+        *sample.function.map_or(&mut unknown, |index| &mut counts[index as usize].0) +=
+            weigh(sample);
     }
-    if unknown == profile.miss_count() {
+    if counts.iter().all(|(count, _)| *count == 0.0) {
         return html! { p.muted { "These samples do not say which code made them." } };
     }
     counts.push((unknown, None));
-    counts.retain(|(count, _)| *count > 0);
-    counts.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
+    counts.retain(|(count, _)| *count > 0.0);
+    counts.sort_by(|a, b| b.0.total_cmp(&a.0));
     let nameless =
         counts.iter().take(LISTED).any(|(_, f)| f.is_some_and(|f| f.name.contains("+0x")));
     let rows = counts.iter().map(|&(count, function)| {
@@ -76,11 +73,11 @@ pub fn functions(page: &Page) -> Markup {
         html! {
             td.name { code { (text(name)) } }
             td.name title=(text(file)) { @if file != name { (text(file_name(file))) } }
-            (share(count as f64, profile.miss_count() as f64))
+            (share(count, profile.miss_count() as f64))
         }
     });
     html! {
-        (table(&["function", "file", profile.basis.plural()], rows))
+        (table(&["function", "file", profile.noun()], rows))
         @if nameless {
             p.muted { "An offset stands where no symbol was found. Install the file's debug symbols, and record again." }
         }
@@ -88,7 +85,7 @@ pub fn functions(page: &Page) -> Markup {
 }
 
 pub fn plan(page: &Page) -> Markup {
-    let (plan, noun) = (page.plan, page.profile.basis.plural());
+    let (plan, noun) = (page.plan, page.profile.noun());
     let runs = runs(plan);
     let rows = runs.iter().map(|&(range, size, samples)| {
         html! {

@@ -1,0 +1,226 @@
+//! The table of allocations: what each costs, and the change that would make it huge without pagefit.
+
+use crate::output::{self, text};
+use pagefit_engine::verdict::{self, Miss, Verdict};
+use pagefit_planner::Request;
+use pagefit_types::Bytes;
+use pagefit_types::allocation::{Allocation, Frame, Maker, Provider};
+use pagefit_types::memory::SkipReason;
+use pagefit_types::profile::Profile;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+/// The terminal gets this many rows, and so many get a change.
+const LISTED: usize = 8;
+const ADVISED: usize = 3;
+/// A smaller gain, in percent of the CPU time, is not worth a change.
+const LEAST_GAIN: f64 = 0.5;
+/// Huge pages throughout would add more than a ninth to memory that is less dense.
+const DENSE: f64 = 90.0;
+
+#[derive(Serialize)]
+pub struct Row {
+    pub name: String,
+    pub program: String,
+    pub provider: Provider,
+    pub stack: Vec<Frame>,
+    pub size: Bytes,
+    pub resident: Bytes,
+    /// The percentage of `size` that is in use. None where the profile does not say.
+    pub density: Option<f64>,
+    pub samples: usize,
+    /// The percentage of all the stalled time, and the percentage of its own that is in huge pages already.
+    pub share: f64,
+    pub huge_already: f64,
+    /// The functions that stall in it, each with its percentage, most first.
+    pub functions: Vec<(String, f64)>,
+    /// Its part of the verdict's gain, in percent of the CPU time.
+    pub gain: Option<f64>,
+    /// What huge pages throughout would add.
+    pub added: Bytes,
+    pub barred: Option<SkipReason>,
+    pub change: Option<String>,
+}
+
+fn change(row: &Row, maker: &Maker) -> String {
+    const TUNABLE: &str = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1";
+    let before = maker
+        .stack
+        .first()
+        .map_or("its first use".into(), |frame| format!("{frame} first writes to it"));
+    let advise =
+        format!("call madvise(start, length, MADV_HUGEPAGE) on its whole pages before {before}");
+    match maker.provider {
+        Provider::Shared => "use pagefit run or attach, since no allocator's setting reaches it".into(),
+        _ if row.density.is_some_and(|density| density < DENSE) => {
+            format!("pack it more densely, or use pagefit run, since huge pages throughout would add {}", row.added)
+        }
+        Provider::Mapping => format!("{advise}; if it comes from malloc or new, {TUNABLE} does that"),
+        Provider::Static => advise,
+        Provider::Malloc => format!("run it with {TUNABLE}:glibc.malloc.top_pad=0x4000000, so that the heap grows in huge pages"),
+        Provider::Jemalloc => "run it with MALLOC_CONF=thp:always".into(),
+        Provider::Mimalloc => "run it with MIMALLOC_LARGE_OS_PAGES=1, or MIMALLOC_ALLOW_LARGE_OS_PAGES=1 from version 2.1.2".into(),
+        Provider::Jvm => "give java the flag -XX:+UseTransparentHugePages".into(),
+        Provider::Python => format!("run it with PYTHONMALLOC=malloc {TUNABLE}:glibc.malloc.top_pad=0x4000000"),
+        Provider::Numpy => format!("run it with {TUNABLE}; NumPy itself asks for huge pages only in some arrays of 4 MiB or more"),
+        Provider::Go => format!("Go has no flag for it: call syscall.Madvise(bytes, syscall.MADV_HUGEPAGE) on its whole pages before {before}"),
+    }
+}
+
+#[derive(Clone, Default)]
+struct Sums {
+    samples: usize,
+    /// In samples of the mean weight.
+    stalled: f64,
+    huge: f64,
+    by_function: BTreeMap<u32, f64>,
+    /// The seconds of stalls that huge pages would remove.
+    removable: f64,
+    barred: Option<SkipReason>,
+}
+
+/// Only pagefit's own recordings know the time and the memory that a verdict needs.
+pub fn verdict(profile: &Profile, request: &Request) -> Option<Verdict> {
+    (profile.peak_resident > Bytes::ZERO).then(|| verdict::judge(profile, request))
+}
+
+/// Most stalled first.
+pub fn rows(profile: &Profile, verdict: Option<&Verdict>) -> Vec<Row> {
+    let (mut all, weigh) = (vec![Sums::default(); profile.allocations.len()], profile.weigher());
+    let reach = verdict.map_or(Bytes::ZERO, |verdict| verdict.tlb_reach);
+    for Miss { region, sample, small, removable } in verdict::misses(profile, reach) {
+        let Some(sums) = sample.allocation.map(|i| &mut all[i as usize]) else { continue };
+        let weight = weigh(sample);
+        (sums.samples, sums.barred) = (sums.samples + 1, region.barred);
+        (sums.stalled, sums.huge) = (sums.stalled + weight, sums.huge + weight * (1.0 - small));
+        sums.removable += if region.barred.is_none() { removable } else { 0.0 };
+        sample.function.into_iter().for_each(|i| *sums.by_function.entry(i).or_default() += weight);
+    }
+    let total = |part: fn(&Sums) -> f64| all.iter().map(part).sum::<f64>().max(f64::MIN_POSITIVE);
+    let (stalled, removable) = (total(|sums| sums.stalled), total(|sums| sums.removable));
+    // Faults go by the private memory that was filled in small pages.
+    let filled = |(own, sums): (&Allocation, &Sums)| match own.maker.provider {
+        Provider::Shared => 0.0,
+        _ => {
+            own.resident.0 as f64
+                * own.resident.share_of(own.size)
+                * (1.0 - sums.huge / sums.stalled.max(1e-9))
+        }
+    };
+    let all_filled = profile.allocations.iter().zip(&all).map(filled).sum::<f64>().max(1.0);
+    let row = |(own, sums): (&Allocation, &Sums)| {
+        let name = |(&i, &weight): (&u32, &f64)| {
+            (profile.functions[i as usize].name.clone(), 100.0 * weight / sums.stalled)
+        };
+        let mut functions = Vec::from_iter(sums.by_function.iter().map(name));
+        functions.sort_by(|a, b| b.1.total_cmp(&a.1));
+        functions.truncate(ADVISED);
+        let gain = |verdict: &Verdict| {
+            let by_faults = verdict.gain_by_faults();
+            (verdict.gain - by_faults) * sums.removable / removable
+                + by_faults * filled((own, sums)) / all_filled
+        };
+        let mut row = Row {
+            name: own.maker.to_string(),
+            program: own.maker.program.clone(),
+            provider: own.maker.provider,
+            stack: own.maker.stack.clone(),
+            size: own.size,
+            resident: own.resident,
+            density: (own.resident > Bytes::ZERO).then(|| 100.0 * own.resident.share_of(own.size)),
+            samples: sums.samples,
+            share: 100.0 * sums.stalled / stalled,
+            huge_already: 100.0 * sums.huge / sums.stalled.max(1e-9),
+            functions,
+            gain: verdict.map(gain),
+            added: own.size.saturating_sub(own.resident) * (own.resident > Bytes::ZERO).into(),
+            barred: sums.barred,
+            change: None,
+        };
+        row.change = match row.barred {
+            Some(reason) => reason.fix().map(Into::into),
+            None => {
+                row.gain.is_some_and(|gain| gain >= LEAST_GAIN).then(|| change(&row, &own.maker))
+            }
+        };
+        row
+    };
+    let mut rows = Vec::from_iter(profile.allocations.iter().zip(&all).map(row));
+    rows.sort_by(|a, b| b.share.total_cmp(&a.share).then(b.size.cmp(&a.size)));
+    rows
+}
+
+/// The first few rows that have a change.
+pub fn advised(rows: &[Row]) -> impl Iterator<Item = (usize, &Row, &str)> {
+    let numbered = rows.iter().zip(1..).take(LISTED);
+    numbered.filter_map(|(row, number)| Some((number, row, row.change.as_deref()?))).take(ADVISED)
+}
+
+pub fn percent(value: Option<f64>) -> String {
+    value.map_or("?".into(), |value| format!("{value:.1}%"))
+}
+
+/// The callers of the code that first touched it. A name of its own leaves the first frame to be told too.
+pub fn callers(row: &Row) -> Option<String> {
+    let is_named = row.stack.first().is_none_or(|first| !row.name.starts_with(&first.to_string()));
+    let frames = Vec::from_iter(row.stack.iter().skip((!is_named).into()).map(Frame::to_string));
+    let lead = if is_named { "first written by" } else { "from" };
+    (!frames.is_empty()).then(|| format!("{lead} {}", frames.join(", from ")))
+}
+
+/// Why the memory has coarser names than it could have, if so.
+pub fn limits(profile: &Profile, rows: &[Row]) -> Option<&'static str> {
+    let has_stacks = |row: &Row| !row.stack.is_empty() || row.name.contains("'s ");
+    if !profile.has_stacks
+        && rows.iter().any(|row| row.provider != Provider::Shared && !has_stacks(row))
+    {
+        Some(
+            "Only variables and mappings have names here. To name memory by the code that made it, record a command from its start, where perf events are allowed.",
+        )
+    } else if rows
+        .iter()
+        .take(ADVISED)
+        .filter_map(|row| row.stack.first())
+        .any(|frame| frame.source.is_none())
+    {
+        Some(
+            "For function names and source lines, build the program with -g or install its debug symbols, and record again.",
+        )
+    } else {
+        None
+    }
+}
+
+/// The table and the changes, for a terminal.
+pub fn describe(profile: &Profile, rows: &[Row]) -> String {
+    let has_several = rows.windows(2).any(|pair| pair[0].program != pair[1].program);
+    let lines = |(row, number): (&Row, usize)| {
+        let name =
+            if has_several { format!("{}: {}", row.program, row.name) } else { row.name.clone() };
+        let figures = [Some(row.share), Some(row.huge_already), row.gain].map(percent);
+        let sizes = [
+            number.to_string(),
+            row.size.to_string(),
+            row.density.map_or("?".into(), |d| format!("{d:.0}%")),
+        ];
+        let first = [&sizes[..], &figures, &[row.added.to_string(), name]].concat();
+        let stalled = row.functions.first().map(|(function, _)| format!("stalls {function}"));
+        let more = callers(row).into_iter().chain(stalled);
+        let indented = |note| [vec![String::new(); 7], vec![format!("  {note}")]].concat();
+        Vec::from_iter([first].into_iter().chain(more.map(indented)))
+    };
+    let noun = format!(">{}", profile.noun());
+    let headers =
+        [">#", ">size", ">in use", &noun, ">huge already", ">gain", ">adds", "allocation"];
+    let mut result = output::table(&headers, rows.iter().zip(1..).take(LISTED).flat_map(lines));
+    if rows.len() > LISTED {
+        result += &format!("and {} more, which --json lists\n", rows.len() - LISTED);
+    }
+    if advised(rows).next().is_some() {
+        result += "\nTo get the gain by a change of your own:\n";
+    }
+    result
+        .extend(advised(rows).map(|(number, _, change)| format!("  {number}: {}\n", text(change))));
+    result.extend(limits(profile, rows).map(|note| format!("{note}\n")));
+    result
+}

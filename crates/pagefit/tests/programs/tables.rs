@@ -1,0 +1,63 @@
+//! tables malloc|heap|bss: as tables.c, in Rust.
+
+use std::hint::black_box;
+
+const COUNT: usize = 96 << 10;
+
+#[derive(Clone, Copy)]
+struct Object {
+    next: *const Object,
+    _rest: [u8; 1016],
+}
+
+const FULL: Object = Object { next: std::ptr::null(), _rest: [1; 1016] };
+const EMPTY: Object = Object { _rest: [0; 1016], ..FULL };
+static mut HOT_STATIC: [Object; COUNT] = [EMPTY; COUNT];
+static mut WARM_STATIC: [Object; COUNT] = [EMPTY; COUNT];
+static mut COLD_STATIC: [Object; COUNT] = [EMPTY; COUNT];
+
+#[inline(always)]
+fn make(kind: &str, in_bss: &'static mut [Object], mut seed: usize) -> *const Object {
+    let mut objects: Vec<&mut Object> = match kind {
+        "heap" => (0..COUNT).map(|_| Box::leak(Box::new(FULL))).collect(),
+        "bss" => in_bss.iter_mut().map(|object| (*object = FULL, object).1).collect(),
+        _ => vec![FULL; COUNT].leak().iter_mut().collect(),
+    };
+    for i in (1..COUNT).rev() {
+        seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1);
+        objects.swap(i, (seed >> 33) % i);
+    }
+    for i in 0..COUNT {
+        objects[i].next = &raw const *objects[(i + 1) % COUNT];
+    }
+    objects[0]
+}
+
+#[inline(never)]
+fn make_hot(kind: &str) -> *const Object {
+    make(kind, unsafe { &mut *&raw mut HOT_STATIC }, 1)
+}
+
+#[inline(never)]
+fn make_warm(kind: &str) -> *const Object {
+    make(kind, unsafe { &mut *&raw mut WARM_STATIC }, 2)
+}
+
+#[inline(never)]
+fn make_cold(kind: &str) -> *const Object {
+    make(kind, unsafe { &mut *&raw mut COLD_STATIC }, 3)
+}
+
+#[inline(never)]
+fn follow(at: *const Object, steps: usize) -> *const Object {
+    (0..steps).fold(at, |at, _| unsafe { (*at).next })
+}
+
+fn main() {
+    let kind = std::env::args().nth(1).unwrap();
+    let (mut hot, mut warm, cold) = (make_hot(&kind), make_warm(&kind), make_cold(&kind));
+    for _ in 0..20 {
+        (hot, warm) = black_box((follow(hot, 450_000), follow(warm, 50_000)));
+    }
+    black_box(cold);
+}

@@ -1,0 +1,83 @@
+//! Memory as its developer knows it: by its name, or by the code that first wrote to it.
+
+use crate::Bytes;
+use crate::profile::file_name;
+use serde::{Deserialize, Serialize};
+use std::fmt::{self, Display};
+
+/// One function on a call stack. An inlined one has a frame of its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    /// Demangled. Without a symbol, it is the offset in the file.
+    pub function: String,
+    /// The program or library.
+    pub file: String,
+    /// The source file and the line, where there is debug information.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<(String, u32)>,
+}
+
+impl Display for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.function)?;
+        self.source
+            .as_ref()
+            .map_or(Ok(()), |(path, line)| write!(f, " ({}:{line})", file_name(path)))
+    }
+}
+
+/// What hands the memory out, which decides how to ask for huge pages in it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Provider {
+    /// An anonymous mapping, which may be the program's own or that of `malloc`.
+    #[default]
+    Mapping,
+    /// The `brk` heap.
+    Malloc,
+    Jemalloc,
+    Mimalloc,
+    Static,
+    Shared,
+    Jvm,
+    Python,
+    Numpy,
+    Go,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Maker {
+    /// The name of the process.
+    pub program: String,
+    pub provider: Provider,
+    /// Of a variable, a mapping or a runtime's heap. Empty if the stack names it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub name: String,
+    /// The program's own nearest frames at the first touch, innermost first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stack: Vec<Frame>,
+    /// Whether other code's memory lies so finely between its own that the two cannot be told apart.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_mixed: bool,
+}
+
+impl Display for Maker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.stack.first().filter(|_| self.name.is_empty()) {
+            Some(frame) => write!(f, "{frame}{}", if self.is_mixed { " and others" } else { "" }),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+/// All the memory of one maker, in the process that has most of it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Allocation {
+    #[serde(flatten)]
+    pub maker: Maker,
+    /// The whole huge pages that it lies in, and how much of those is in use.
+    pub size: Bytes,
+    pub resident: Bytes,
+}
