@@ -10,7 +10,7 @@ ROUNDS ?= 5
 
 # What the tests on this machine run, beside pagefit.
 TEST_PACKAGES := musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium \
-	iproute2 strace
+	iproute2 strace g++
 BENCH_PACKAGES := liblinear-tools jellyfish cadical libh2-java default-jre-headless esbuild zstd python3-igraph \
 	minimap2 llvm-14-dev python3-hnswlib python3-numpy ripgrep node-acorn argon2 xz-utils redis-server sqlite3 \
 	libjemalloc2 libmimalloc2.0 time
@@ -18,7 +18,7 @@ UNITTEST := /usr/bin/python3 -m unittest
 SUBMAKE := $(MAKE) --no-print-directory
 
 .PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
-	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-files bench-code bench-daemon \
+	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-files bench-advice bench-code bench-daemon \
 	bench-engine bench-planner bench-waste experiments clean
 
 toolchain:
@@ -39,6 +39,7 @@ lint: lint-rust lint-scripts
 
 lint-rust: toolchain
 	cargo fmt --all --check
+	rustfmt --check --edition 2021 crates/pagefit/tests/programs/*.rs
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 
 lint-scripts: $(VENV)/installed
@@ -120,6 +121,10 @@ bench-services: build $(PROGRAMS)
 bench-files: build $(PROGRAMS) build/python/stores build/llama
 	@tools/install python3-lmdb python3-faiss python3-numpy liblucene8-java default-jdk-headless
 	python3 bench/files.py --rounds $(ROUNDS)
+
+bench-advice: build $(PROGRAMS)
+	@tools/install g++ dpkg-dev libblas3 zlib1g-dev time
+	python3 bench/advice.py --rounds $(ROUNDS)
 
 bench-code: build $(PROGRAMS)
 	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time linux-perf musl-tools dpkg-dev

@@ -4,29 +4,21 @@
 # builds Debian's musl with the flags that `pagefit doctor` gives, and runs a program on each copy.
 set -eu
 pagefit=$(realpath "$1")
-program=$(realpath "$(dirname "$0")/libc.c")
+bench=$(realpath "$(dirname "$0")/..")
 work=$(mktemp -d -p /var/tmp)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-mkdir -p lists/partial source
-# shellcheck disable=SC2016 # apt fills these in.
-apt-get indextargets --format 'deb-src $(REPO_URI) $(RELEASE) main' 'Origin: Debian' |
-	sort -u >sources.list
-apt="apt-get -qq -oDir::State::Lists=$work/lists -oDir::Cache=$work -oAPT::Sandbox::User=$(id -un)
-	-oDir::Etc::SourceList=$work/sources.list -oDir::Etc::SourceParts=/dev/null"
-$apt update
-$apt source --download-only musl
-tar -xf musl_*.orig.tar.gz -C source --strip-components=1
+"$bench/scripts/source.sh" musl
 (
-	cd source
+	cd musl
 	./configure LDFLAGS=-Wl,-z,max-page-size=0x200000,-z,separate-code
 	make -j"$(nproc)" lib/libc.so
 ) >log 2>&1 || { cat log >&2 && exit 1; }
-musl-gcc -O2 -o program "$program"
-"$pagefit" align source/lib/libc.so -o aligned
+musl-gcc -O2 -o program "$bench/code/libc.c"
+"$pagefit" align musl/lib/libc.so -o aligned
 
-for library in source/lib/libc.so aligned; do
+for library in musl/lib/libc.so aligned; do
 	# Small writes, since the file system may give large ones huge pages by itself.
 	rm -f libc.so
 	dd if=$library of=libc.so bs=4k status=none

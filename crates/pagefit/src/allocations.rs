@@ -1,10 +1,11 @@
 //! The table of allocations: what each costs, and the change that would make it huge without pagefit.
 
 use crate::output::{self, text};
+use pagefit_engine::WORTH_WATCHING;
 use pagefit_engine::verdict::{self, Miss, Verdict};
 use pagefit_planner::Request;
 use pagefit_types::Bytes;
-use pagefit_types::allocation::{Allocation, Frame, Maker, Provider};
+use pagefit_types::allocation::{self, Allocation, Frame, Maker, Provider};
 use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::Profile;
 use serde::Serialize;
@@ -15,6 +16,8 @@ const LISTED: usize = 8;
 const ADVISED: usize = 3;
 /// A smaller gain, in percent of the CPU time, is not worth a change.
 const LEAST_GAIN: f64 = 0.5;
+/// Nor is a smaller percentage of the stalls, in memory whose gain is not known.
+const LEAST_SHARE: f64 = 5.0;
 /// Huge pages throughout would add more than a ninth to memory that is less dense.
 const DENSE: f64 = 90.0;
 
@@ -24,6 +27,9 @@ pub struct Row {
     pub program: String,
     pub provider: Provider,
     pub stack: Vec<Frame>,
+    /// How many of those the name gives.
+    #[serde(skip)]
+    named_frames: usize,
     pub size: Bytes,
     pub resident: Bytes,
     /// The percentage of `size` that is in use. None where the profile does not say.
@@ -52,7 +58,7 @@ fn change(row: &Row, maker: &Maker) -> String {
         format!("call madvise(start, length, MADV_HUGEPAGE) on its whole pages before {before}");
     match maker.provider {
         Provider::Shared => "use pagefit run or attach, since no allocator's setting reaches it".into(),
-        _ if row.density.is_some_and(|density| density < DENSE) => {
+        _ if row.density.is_some_and(|density| density < DENSE) && row.added >= WORTH_WATCHING => {
             format!("pack it more densely, or use pagefit run, since huge pages throughout would add {}", row.added)
         }
         Provider::Mapping => format!("{advise}; if it comes from malloc or new, {TUNABLE} does that"),
@@ -63,7 +69,7 @@ fn change(row: &Row, maker: &Maker) -> String {
         Provider::Jvm => "give java the flag -XX:+UseTransparentHugePages".into(),
         Provider::Python => format!("run it with PYTHONMALLOC=malloc {TUNABLE}:glibc.malloc.top_pad=0x4000000"),
         Provider::Numpy => format!("run it with {TUNABLE}; NumPy itself asks for huge pages only in some arrays of 4 MiB or more"),
-        Provider::Go => format!("Go has no flag for it: call syscall.Madvise(bytes, syscall.MADV_HUGEPAGE) on its whole pages before {before}"),
+        Provider::Go => format!("Go has no flag for it; for a slice, call syscall.Madvise with MADV_HUGEPAGE on its whole pages before {before}, and otherwise use pagefit run"),
     }
 }
 
@@ -108,7 +114,7 @@ pub fn rows(profile: &Profile, verdict: Option<&Verdict>) -> Vec<Row> {
         }
     };
     let all_filled = profile.allocations.iter().zip(&all).map(filled).sum::<f64>().max(1.0);
-    let row = |(own, sums): (&Allocation, &Sums)| {
+    let row = |((own, sums), (title, named_frames)): ((&Allocation, &Sums), (String, usize))| {
         let name = |(&i, &weight): (&u32, &f64)| {
             (profile.functions[i as usize].name.clone(), 100.0 * weight / sums.stalled)
         };
@@ -121,7 +127,8 @@ pub fn rows(profile: &Profile, verdict: Option<&Verdict>) -> Vec<Row> {
                 + by_faults * filled((own, sums)) / all_filled
         };
         let mut row = Row {
-            name: own.maker.to_string(),
+            name: title,
+            named_frames,
             program: own.maker.program.clone(),
             provider: own.maker.provider,
             stack: own.maker.stack.clone(),
@@ -138,14 +145,16 @@ pub fn rows(profile: &Profile, verdict: Option<&Verdict>) -> Vec<Row> {
             change: None,
         };
         row.change = match row.barred {
-            Some(reason) => reason.fix().map(Into::into),
+            Some(reason) => reason.fix().filter(|_| row.share >= LEAST_SHARE).map(Into::into),
             None => {
                 row.gain.is_some_and(|gain| gain >= LEAST_GAIN).then(|| change(&row, &own.maker))
             }
         };
         row
     };
-    let mut rows = Vec::from_iter(profile.allocations.iter().zip(&all).map(row));
+    let mut rows = Vec::from_iter(
+        profile.allocations.iter().zip(&all).zip(allocation::names(&profile.allocations)).map(row),
+    );
     rows.sort_by(|a, b| b.share.total_cmp(&a.share).then(b.size.cmp(&a.size)));
     rows
 }
@@ -160,20 +169,16 @@ pub fn percent(value: Option<f64>) -> String {
     value.map_or("?".into(), |value| format!("{value:.1}%"))
 }
 
-/// The callers of the code that first touched it. A name of its own leaves the first frame to be told too.
+/// The frames that its name leaves out.
 pub fn callers(row: &Row) -> Option<String> {
-    let is_named = row.stack.first().is_none_or(|first| !row.name.starts_with(&first.to_string()));
-    let frames = Vec::from_iter(row.stack.iter().skip((!is_named).into()).map(Frame::to_string));
-    let lead = if is_named { "first written by" } else { "from" };
-    (!frames.is_empty()).then(|| format!("{lead} {}", frames.join(", from ")))
+    let frames = Vec::from_iter(row.stack[row.named_frames..].iter().map(Frame::to_string));
+    let lead = if row.named_frames == 0 { "first written by" } else { "from" };
+    (!frames.is_empty()).then(|| format!("{lead} {}", frames.join(" from ")))
 }
 
 /// Why the memory has coarser names than it could have, if so.
 pub fn limits(profile: &Profile, rows: &[Row]) -> Option<&'static str> {
-    let has_stacks = |row: &Row| !row.stack.is_empty() || row.name.contains("'s ");
-    if !profile.has_stacks
-        && rows.iter().any(|row| row.provider != Provider::Shared && !has_stacks(row))
-    {
+    if !profile.has_stacks {
         Some(
             "Only variables and mappings have names here. To name memory by the code that made it, record a command from its start, where perf events are allowed.",
         )
@@ -192,7 +197,9 @@ pub fn limits(profile: &Profile, rows: &[Row]) -> Option<&'static str> {
 }
 
 /// The table and the changes, for a terminal.
-pub fn describe(profile: &Profile, rows: &[Row]) -> String {
+pub fn describe(profile: &Profile, all: &[Row]) -> String {
+    let count = all.iter().rposition(|row| row.share >= 1.0 || row.size >= WORTH_WATCHING);
+    let rows = &all[..count.map_or(0, |last| last + 1).min(LISTED)];
     let has_several = rows.windows(2).any(|pair| pair[0].program != pair[1].program);
     let lines = |(row, number): (&Row, usize)| {
         let name =
@@ -212,9 +219,9 @@ pub fn describe(profile: &Profile, rows: &[Row]) -> String {
     let noun = format!(">{}", profile.noun());
     let headers =
         [">#", ">size", ">in use", &noun, ">huge already", ">gain", ">adds", "allocation"];
-    let mut result = output::table(&headers, rows.iter().zip(1..).take(LISTED).flat_map(lines));
-    if rows.len() > LISTED {
-        result += &format!("and {} more, which --json lists\n", rows.len() - LISTED);
+    let mut result = output::table(&headers, rows.iter().zip(1..).flat_map(lines));
+    if all.len() > rows.len() {
+        result += &format!("and {} more, which --json lists\n", all.len() - rows.len());
     }
     if advised(rows).next().is_some() {
         result += "\nTo get the gain by a change of your own:\n";

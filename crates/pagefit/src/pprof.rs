@@ -2,7 +2,7 @@
 //!
 //! A sample's stack is the function that stalled, under its allocation, under the code that first touched that.
 
-use pagefit_types::allocation::Frame;
+use pagefit_types::allocation::{self, Frame};
 use pagefit_types::profile::Profile;
 use prost::Message;
 use std::collections::{BTreeMap, HashMap};
@@ -98,11 +98,12 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
     }
     let (mut ids, named) =
         (HashMap::new(), |function: String| Frame { function, ..Frame::default() });
+    let names = allocation::names(&profile.allocations);
     for ((allocation, function), (count, stalled)) in sums {
         let maker = allocation.map(|i| &profile.allocations[i as usize].maker);
         let frames =
             (function.map(|i| named(profile.functions[i as usize].name.clone())).into_iter())
-                .chain(maker.map(|maker| named(format!("memory: {maker}"))))
+                .chain(allocation.map(|i| named(format!("memory: {}", names[i as usize].0))))
                 .chain(maker.into_iter().flat_map(|maker| maker.stack.clone()));
         let id = |frame| *ids.entry(frame).or_insert_with_key(|frame| pprof.add_location(frame));
         let locations = frames.map(id).collect();

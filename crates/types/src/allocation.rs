@@ -3,6 +3,7 @@
 use crate::Bytes;
 use crate::profile::file_name;
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::fmt::{self, Display};
 
 /// One function on a call stack. An inlined one has a frame of its own.
@@ -63,15 +64,6 @@ pub struct Maker {
     pub is_mixed: bool,
 }
 
-impl Display for Maker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.stack.first().filter(|_| self.name.is_empty()) {
-            Some(frame) => write!(f, "{frame}{}", if self.is_mixed { " and others" } else { "" }),
-            None => f.write_str(&self.name),
-        }
-    }
-}
-
 /// All the memory of one maker, in the process that has most of it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Allocation {
@@ -80,4 +72,25 @@ pub struct Allocation {
     /// The whole huge pages that it lies in, and how much of those is in use.
     pub size: Bytes,
     pub resident: Bytes,
+}
+
+/// Each allocation's name, with how many of its frames that takes in. Those that begin in the same
+/// code go on to their callers, until they differ.
+pub fn names(all: &[Allocation]) -> Vec<(String, usize)> {
+    let mut counts = HashMap::<&[Frame], usize>::new();
+    for Maker { stack, .. } in
+        all.iter().map(|own| &own.maker).filter(|maker| maker.name.is_empty())
+    {
+        (1..=stack.len()).for_each(|depth| *counts.entry(&stack[..depth]).or_default() += 1);
+    }
+    let name = |Allocation { maker: Maker { name, stack, is_mixed, .. }, .. }: &Allocation| {
+        if !name.is_empty() {
+            return (name.clone(), 0);
+        }
+        let depth =
+            (1..stack.len()).find(|&depth| counts[&stack[..depth]] == 1).unwrap_or(stack.len());
+        let frames = Vec::from_iter(stack[..depth].iter().map(Frame::to_string));
+        (frames.join(" from ") + if *is_mixed { " and others" } else { "" }, depth)
+    };
+    all.iter().map(name).collect()
 }

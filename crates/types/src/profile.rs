@@ -315,8 +315,13 @@ impl Profile {
     ) {
         let (huge, mut numbers) = (self.pages.huge, BTreeMap::new());
         let mut number = |maker: Maker| {
-            let count = numbers.len() as u32;
-            *numbers.entry(maker).or_insert(count)
+            // One line's arrays can come from the heap and from mappings, and the heap's advice suits both.
+            let (count, provider) = (numbers.len() as u32, maker.provider);
+            let known = numbers
+                .entry(Maker { provider: Provider::Mapping, ..maker })
+                .or_insert((count, provider));
+            known.1 = provider.max(known.1);
+            known.0
         };
         // The resident bytes of each block, by allocation and process.
         let mut blocks = BTreeMap::<(u32, u32), BTreeMap<Address, Bytes>>::new();
@@ -343,7 +348,9 @@ impl Profile {
             }
         }
         self.allocations = vec![Allocation::default(); numbers.len()];
-        numbers.into_iter().for_each(|(maker, i)| self.allocations[i as usize].maker = maker);
+        numbers.into_iter().for_each(|(maker, (i, provider))| {
+            self.allocations[i as usize].maker = Maker { provider, ..maker }
+        });
         for ((owner, _), blocks) in blocks {
             let (own, size) = (&mut self.allocations[owner as usize], huge * blocks.len() as u64);
             (own.size, own.resident) =

@@ -96,7 +96,8 @@ mod tests {
             file: file.into(),
             source: None,
         };
-        maker_of(Vec::from_iter(stack.iter().map(frame)).iter()).map(|maker| maker.to_string())
+        maker_of(Vec::from_iter(stack.iter().map(frame)).iter())
+            .map(|maker| maker.stack.first().map_or(maker.name, Frame::to_string))
     }
 
     #[test]

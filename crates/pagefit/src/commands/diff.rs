@@ -4,7 +4,7 @@ use crate::cli;
 use crate::output::{self, VERSION, failure, text};
 use crate::samples::Samples;
 use anyhow::Result;
-use pagefit_types::allocation::Maker;
+use pagefit_types::allocation::{self, Maker};
 use pagefit_types::profile::{Profile, Sample};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -163,9 +163,10 @@ fn load(path: &Path) -> Result<Profile> {
 pub fn diff(options: cli::Diff) -> Result<()> {
     let profiles = [load(&options.old)?, load(&options.new)?];
     let keys = profiles.each_ref().map(keys);
+    let names = profiles.each_ref().map(|profile| allocation::names(&profile.allocations));
     let allocations = compare(&profiles, |side, sample| {
         let i = sample.allocation? as usize;
-        Some((&keys[side][i], profiles[side].allocations[i].maker.to_string()))
+        Some((&keys[side][i], names[side][i].0.clone()))
     });
     let functions = compare(&profiles, |side, sample| {
         let name = &profiles[side].functions[sample.function? as usize].name;

@@ -106,7 +106,7 @@ class Report(unittest.TestCase):
         self.show("")
         self.assertEqual(self.browser.title, f"pagefit: {MARKUP}")
         self.assertEqual(self.each("img, b, script, link, iframe, [src], [href]"), [])
-        for place in ("h1", "header p", "pre", "figcaption", "#mappings", "#functions", "#plan"):
+        for place in ("h1", "header p", "pre", "figcaption", "#allocations", "#functions", "#plan"):
             self.assertIn(MARKUP, self.each(place)[0], place)
         self.assertEqual(self.each("#functions code")[1], r"grow\u{1b}[2J\u{202e}")
 
@@ -125,7 +125,7 @@ class Report(unittest.TestCase):
     def test_the_tables_and_the_curve_agree_with_the_samples(self):
         # This TLB has entries to spare, which the plan gives to base pages.
         self.show("", "--huge-budget", "64M", "--tlb", "zen3")
-        for table in ("#mappings", "#functions"):
+        for table in ("#allocations", "#mappings", "#functions"):
             self.assertEqual(self.each(f"{table} .share"), ["80.0%", "20.0%"])
         self.assertRegex(self.each("#curve circle")[0], r"^the plan: 64 MiB, 40\.\d%$")
         on_curve = """document.querySelector('path.best')
@@ -143,6 +143,8 @@ class Report(unittest.TestCase):
             steps = [contrast(colour, page) for colour in scale]
             self.assertEqual(steps, sorted(set(steps)))
             self.assertLessEqual(self.each("html", "node.scrollWidth")[0], width)
+            sizes = self.each("#allocations td:nth-child(4)", "node.getBoundingClientRect().right")
+            self.assertLessEqual(max(sizes), width)
 
     def test_a_miss_list_is_drawn_without_times_or_functions(self):
         self.show("".join(f"{0x7F00_0000_0000 + (i << 14):x}\n" for i in range(9000)))

@@ -5,6 +5,7 @@
 extern crate pagefit_test_attribute;
 
 mod align;
+mod allocations;
 mod attach;
 mod bench;
 mod code;

@@ -1,4 +1,4 @@
-//! tables malloc|heap|bss: as tables.c, in Rust.
+//! tables malloc|heap|bss ROUNDS: as tables.c, in Rust.
 
 use std::hint::black_box;
 
@@ -56,7 +56,7 @@ fn follow(at: *const Object, steps: usize) -> *const Object {
 fn main() {
     let kind = std::env::args().nth(1).unwrap();
     let (mut hot, mut warm, cold) = (make_hot(&kind), make_warm(&kind), make_cold(&kind));
-    for _ in 0..20 {
+    for _ in 0..std::env::args().nth(2).unwrap().parse().unwrap() {
         (hot, warm) = black_box((follow(hot, 450_000), follow(warm, 50_000)));
     }
     black_box(cold);
