@@ -44,19 +44,16 @@ impl Recorder {
         std::mem::replace(&mut self.checked, space.vmas.len()) != space.vmas.len()
     }
 
-    /// Keeps all that each mapping ever spanned, with each block at its fullest, unless the
-    /// program opted it out.
+    /// Keeps all that each mapping ever spanned, with each block at its fullest.
     pub fn observe(&mut self, space: &AddressSpace, process: &ProcessReport) {
         for vma in &space.vmas {
             let (blocks, barred) = (space.blocks_in(vma.range), vma.barred());
-            if barred == Some(SkipReason::OptedOut) {
-                self.regions.remove(&vma.id);
-                continue;
-            }
             let new = || Region { barred, ..region_of(process, vma.name.clone(), vma.range) };
             let region = self.regions.entry(vma.id).or_insert_with(new);
-            // Whether a file may be huge is found out later, and can change.
-            region.barred = if vma.is_file() { barred } else { region.barred };
+            // A file's refusal and an opt-out are found later, and can end.
+            let is_news =
+                vma.is_file() || [barred, region.barred].contains(&Some(SkipReason::OptedOut));
+            region.barred = if is_news { barred } else { region.barred };
             region.range = Range::new(
                 region.range.start.min(vma.range.start),
                 region.range.end.max(vma.range.end),

@@ -155,7 +155,8 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
     let gain = (by_misses - converting).max(0.0) + faulting * FAULTS_REMOVED;
 
     let (finding, reason) = if profile.regions.is_empty() {
-        let small = "too little of its memory can be tuned: it is small, or holds only code, stacks and opted-out memory";
+        let small =
+            "too little of its memory can be tuned: it is small, or holds only code and stacks";
         (Finding::NoGain, small.into())
     } else if profile.basis != Kind::Miss {
         let busy = format!(

@@ -1,6 +1,7 @@
 //! Names places in code, and variables, by their symbols and debug information.
 
 use object::{Object, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
+use pagefit_linux::thp::base_page;
 use pagefit_types::allocation::Frame;
 use pagefit_types::profile::{Function, Profile, file_name};
 use pagefit_types::{Address, Bytes, Range, text};
@@ -96,19 +97,29 @@ fn symbols_of(
     Some((Segments::of(&elf), symbols))
 }
 
-/// The variables of `least` or more, in a process that maps the file's last segment at `start` from `offset`.
+/// The variables of `least` or more, counted from the start of a mapping of the file's data from `offset`.
 pub(crate) fn variables(
     file: &File,
     path: &str,
-    (start, offset): (Address, Bytes),
+    offset: Bytes,
     least: Bytes,
 ) -> Option<Vec<(Range, String)>> {
     let (segments, symbols) = symbols_of(file, debug_file(file, path).as_ref(), SymbolKind::Data)?;
-    let &(in_file, _, linked) = segments.0.last()?;
-    let bias = start.0.wrapping_sub(linked.wrapping_sub(in_file).wrapping_add(offset.0));
-    let large = symbols.into_iter().filter(|symbol| symbol.0.size() >= least);
-    let loaded = |range: Range| Range::at(Address(range.start.0.wrapping_add(bias)), range.size());
-    Some(large.map(|(range, name)| (loaded(range), demangle(&name))).collect())
+    // A mapping begins on a page, which may also hold the end of the segment before.
+    let page = Range::at(Address(offset.0), base_page());
+    let holds =
+        |part: &&(u64, u64, u64)| Range::at(Address(part.0), Bytes(part.1.max(1))).overlaps(page);
+    let &(in_file, _, linked) = segments.0.iter().rfind(holds)?;
+    let start = Address(linked.wrapping_sub(in_file).wrapping_add(offset.0));
+    let large =
+        symbols.into_iter().filter(|(range, _)| range.size() >= least && range.start >= start);
+    Some(
+        large
+            .map(|(range, name)| {
+                (Range::at(Address(range.start.since(start).0), range.size()), demangle(&name))
+            })
+            .collect(),
+    )
 }
 
 /// What a JIT compiler has told perf of its code, in address order. Anyone can write to that folder, so only root reads another user's.
@@ -234,7 +245,9 @@ impl Sites {
 
     /// Numbers a place in the code that a process made at run time.
     pub fn generated(&mut self, pid: u32, at: Address) -> Option<u32> {
-        self.in_file(GENERATED, pid.into(), at.0, || None)
+        // A compiler makes new places without end, and must leave some for the files.
+        let (pid, at) = if self.count < MAX_SITES / 2 { (pid.into(), at.0) } else { (0, 0) };
+        self.in_file(GENERATED, pid, at, || None)
     }
 
     /// The frames at each site, with their source lines.

@@ -7,19 +7,20 @@ use crate::Pid;
 use crate::perf::{open_event_on, shortest_period, software_event};
 use crate::ring::Ring;
 use perf_event_open_sys::bindings as abi;
+use rustix::process::{Resource, geteuid, getrlimit};
 use std::time::Duration;
 
 /// The kernel keeps to this many samples a second. That is one in every few hundred KiB of a fill
 /// in base pages, and one in every few huge faults.
 const RATE: u64 = 4000;
-/// So much of the stack is copied. It holds the nearest few dozen frames of most programs.
-const STACK: u32 = 8 << 10;
-/// For each CPU. With the clocks' rings, both fit what an ordinary user may lock.
-const SAMPLES_RING: usize = 256 << 10;
-const CHANGES_RING: usize = 64 << 10;
-/// The first of those is half full after this long.
-pub const DRAIN: Duration =
-    Duration::from_micros(1_000_000 * (SAMPLES_RING as u64 / 2 / STACK as u64) / RATE);
+/// That rate takes a hundred faults to adapt, which can be all the huge ones of a table. So one fault in
+/// this many is sampled too, as far as a small ring has room.
+const PERIOD: u64 = 3;
+/// The most and the least locked memory for each CPU. The most holds 8 KiB of stack in each sample, which
+/// is the nearest few dozen frames of most programs.
+const ROOM: (u64, u64) = (512 << 10, 64 << 10);
+/// The rings are half full after this long.
+pub const DRAIN: Duration = Duration::from_millis(4);
 
 /// The frame pointer, on arm64 the link register, the stack pointer and the instruction pointer, as perf orders them.
 #[cfg(target_arch = "x86_64")]
@@ -48,7 +49,9 @@ impl<'a> Fault<'a> {
         let [ids, time, address, kind, ref registers @ .., size] = words[..] else { return None };
         (kind == u64::from(abi::PERF_SAMPLE_REGS_ABI_64)).then_some(())?;
         let (stack, copied) = rest.split_at_checked(size as usize)?;
-        let copied = copied.first_chunk().map_or(0, |&word| u64::from_ne_bytes(word));
+        let &[copied, page_size] = copied.as_chunks().0 else { return None };
+        // A page that is there already is being copied after a fork, or moved between nodes.
+        let copied = (page_size == [0; 8]).then_some(u64::from_ne_bytes(copied))?;
         let [frame_pointer, ref link @ .., stack_pointer, ip] = *registers else { return None };
         let (link, stack) = (link.first().copied().unwrap_or(0), stack.get(..copied as usize)?);
         Some(Self { pid: ids as u32, time, address, frame_pointer, link, stack_pointer, ip, stack })
@@ -61,6 +64,30 @@ pub fn now() -> Duration {
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
+fn online_cpus() -> Option<Vec<i32>> {
+    let list = std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?;
+    let run = |run: &str| {
+        let (first, last) = run.split_once('-').unwrap_or((run, run));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    Some(
+        list.trim()
+            .split(',')
+            .map(run)
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect(),
+    )
+}
+
+/// The rings count against the same limit as the program's own io_uring, so they take under half of it.
+fn room_for(cpus: u64) -> Option<u64> {
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| !geteuid().is_root());
+    let room = limit.map_or(ROOM.0, |limit| (limit / 2 / cpus).min(ROOM.0));
+    (room >= ROOM.1).then(|| 1 << room.ilog2())
+}
+
 pub struct FirstTouches {
     samples: Vec<Ring>,
     /// A burst of samples must not crowd out the records of new code, forks and `exec`.
@@ -68,7 +95,7 @@ pub struct FirstTouches {
 }
 
 impl FirstTouches {
-    /// They begin at the process's next `exec`. None where perf events are denied.
+    /// They begin at the process's next `exec`. None where perf events are denied, or too little memory may be locked.
     pub(crate) fn open(process: Pid) -> Option<Self> {
         let inherited = |counter, period| {
             let mut attr = software_event(counter, period);
@@ -80,13 +107,20 @@ impl FirstTouches {
             attr.set_enable_on_exec(1);
             attr
         };
+        let cpus = online_cpus()?;
+        let room = room_for(cpus.len() as u64)?;
+        let sampling = |period| {
+            let mut attr = inherited(abi::PERF_COUNT_SW_PAGE_FAULTS, period);
+            let fields =
+                abi::PERF_SAMPLE_ADDR | abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER;
+            attr.sample_type |= u64::from(fields | abi::PERF_SAMPLE_DATA_PAGE_SIZE);
+            (attr.sample_regs_user, attr.sample_stack_user) =
+                (REGISTERS, (room / 32).min(8 << 10) as u32);
+            attr
+        };
         let most = Duration::from_secs(1).div_duration_f64(shortest_period()) as u64;
-        let mut faults = inherited(abi::PERF_COUNT_SW_PAGE_FAULTS, RATE.min(most));
-        faults.set_freq(1);
-        faults.sample_type |= u64::from(
-            abi::PERF_SAMPLE_ADDR | abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER,
-        );
-        (faults.sample_regs_user, faults.sample_stack_user) = (REGISTERS, STACK);
+        let mut paced = sampling(RATE.min(most));
+        paced.set_freq(1);
         let mut changes = inherited(abi::PERF_COUNT_SW_DUMMY, 1);
         changes.set_mmap(1);
         changes.set_mmap2(1);
@@ -94,15 +128,13 @@ impl FirstTouches {
         changes.set_comm_exec(1);
         changes.set_task(1);
         changes.set_sample_id_all(1);
-        // SAFETY: the call takes and returns plain integers.
-        let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) } as i32;
-        // A CPU that is offline takes no event.
-        let rings = |attr, size| {
-            let events = (0..cpus).flat_map(|cpu| open_event_on(process, cpu, attr));
-            let all: Option<Vec<_>> = events.map(|event| Ring::new(event, size, 0).ok()).collect();
-            all.filter(|all| !all.is_empty())
+        let rings = |attr, size: u64| -> Option<Vec<_>> {
+            let ring = |&cpu| Ring::new(open_event_on(process, cpu, attr)?, size as usize, 0);
+            cpus.iter().map(ring).map(Result::ok).collect()
         };
-        Some(Self { changes: rings(changes, CHANGES_RING)?, samples: rings(faults, SAMPLES_RING)? })
+        let (changes, mut samples) = (rings(changes, room / 8)?, rings(paced, room / 2)?);
+        samples.extend(rings(sampling(PERIOD), room / 8)?);
+        Some(Self { samples, changes })
     }
 
     /// Passes on the records of changes, each with its kind, flags, body and time. Then it returns the

@@ -11,15 +11,17 @@ use pagefit_types::profile::Profile;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
-/// The terminal gets this many rows, and so many get a change.
-const LISTED: usize = 8;
-const ADVISED: usize = 3;
+/// The terminal gets this many rows, and a row this many functions.
+const LISTED: usize = 6;
+const FUNCTIONS: usize = 3;
 /// A smaller gain, in percent of the CPU time, is not worth a change.
-const LEAST_GAIN: f64 = 0.5;
+const LEAST_GAIN: f64 = 1.0;
 /// Nor is a smaller percentage of the stalls, in memory whose gain is not known.
 const LEAST_SHARE: f64 = 5.0;
 /// Huge pages throughout would add more than a ninth to memory that is less dense.
 const DENSE: f64 = 90.0;
+/// With this percentage of its stalls in huge pages, something asks for them there already.
+const PARTLY: f64 = 10.0;
 
 #[derive(Serialize)]
 pub struct Row {
@@ -61,6 +63,10 @@ fn change(row: &Row, maker: &Maker) -> String {
         _ if row.density.is_some_and(|density| density < DENSE) && row.added >= WORTH_WATCHING => {
             format!("pack it more densely, or use pagefit run, since huge pages throughout would add {}", row.added)
         }
+        Provider::Mapping | Provider::Malloc if row.huge_already >= PARTLY => {
+            "allocate its whole size at once, or use pagefit run: only part of it is huge, as when memory grows by realloc or in small steps".into()
+        }
+        Provider::Generated => "use pagefit run, since its runtime has no known setting for huge pages".into(),
         Provider::Mapping => format!("{advise}; if it comes from malloc or new, {TUNABLE} does that"),
         Provider::Static => advise,
         Provider::Malloc => format!("run it with {TUNABLE}:glibc.malloc.top_pad=0x4000000, so that the heap grows in huge pages"),
@@ -104,27 +110,20 @@ pub fn rows(profile: &Profile, verdict: Option<&Verdict>) -> Vec<Row> {
     }
     let total = |part: fn(&Sums) -> f64| all.iter().map(part).sum::<f64>().max(f64::MIN_POSITIVE);
     let (stalled, removable) = (total(|sums| sums.stalled), total(|sums| sums.removable));
-    // Faults go by the private memory that was filled in small pages.
-    let filled = |(own, sums): (&Allocation, &Sums)| match own.maker.provider {
-        Provider::Shared => 0.0,
-        _ => {
-            own.resident.0 as f64
-                * own.resident.share_of(own.size)
-                * (1.0 - sums.huge / sums.stalled.max(1e-9))
-        }
-    };
-    let all_filled = profile.allocations.iter().zip(&all).map(filled).sum::<f64>().max(1.0);
+    // Faults go by the memory that was filled in small pages.
+    let filled = |own: &Allocation| own.small.0 as f64 * own.resident.share_of(own.size);
+    let all_filled = profile.allocations.iter().map(filled).sum::<f64>().max(1.0);
     let row = |((own, sums), (title, named_frames)): ((&Allocation, &Sums), (String, usize))| {
         let name = |(&i, &weight): (&u32, &f64)| {
             (profile.functions[i as usize].name.clone(), 100.0 * weight / sums.stalled)
         };
         let mut functions = Vec::from_iter(sums.by_function.iter().map(name));
         functions.sort_by(|a, b| b.1.total_cmp(&a.1));
-        functions.truncate(ADVISED);
+        functions.truncate(FUNCTIONS);
         let gain = |verdict: &Verdict| {
             let by_faults = verdict.gain_by_faults();
             (verdict.gain - by_faults) * sums.removable / removable
-                + by_faults * filled((own, sums)) / all_filled
+                + by_faults * filled(own) / all_filled
         };
         let mut row = Row {
             name: title,
@@ -155,14 +154,15 @@ pub fn rows(profile: &Profile, verdict: Option<&Verdict>) -> Vec<Row> {
     let mut rows = Vec::from_iter(
         profile.allocations.iter().zip(&all).zip(allocation::names(&profile.allocations)).map(row),
     );
+    rows.retain(|row| row.samples > 0 || row.size > Bytes::ZERO);
     rows.sort_by(|a, b| b.share.total_cmp(&a.share).then(b.size.cmp(&a.size)));
     rows
 }
 
-/// The first few rows that have a change.
+/// The listed rows that have a change, with their numbers.
 pub fn advised(rows: &[Row]) -> impl Iterator<Item = (usize, &Row, &str)> {
     let numbered = rows.iter().zip(1..).take(LISTED);
-    numbered.filter_map(|(row, number)| Some((number, row, row.change.as_deref()?))).take(ADVISED)
+    numbered.filter_map(|(row, number)| Some((number, row, row.change.as_deref()?)))
 }
 
 pub fn percent(value: Option<f64>) -> String {
@@ -180,11 +180,11 @@ pub fn callers(row: &Row) -> Option<String> {
 pub fn limits(profile: &Profile, rows: &[Row]) -> Option<&'static str> {
     if !profile.has_stacks {
         Some(
-            "Only variables and mappings have names here. To name memory by the code that made it, record a command from its start, where perf events are allowed.",
+            "Only variables and mappings have names here. To name memory by the code that made it, record a command from its start, where perf events are allowed and ulimit -l gives 128 KiB for each CPU.",
         )
     } else if rows
         .iter()
-        .take(ADVISED)
+        .filter(|row| row.share >= LEAST_SHARE && row.provider != Provider::Generated)
         .filter_map(|row| row.stack.first())
         .any(|frame| frame.source.is_none())
     {
@@ -200,6 +200,9 @@ pub fn limits(profile: &Profile, rows: &[Row]) -> Option<&'static str> {
 pub fn describe(profile: &Profile, all: &[Row]) -> String {
     let count = all.iter().rposition(|row| row.share >= 1.0 || row.size >= WORTH_WATCHING);
     let rows = &all[..count.map_or(0, |last| last + 1).min(LISTED)];
+    if rows.is_empty() {
+        return "No allocation is large or has samples.\n".into();
+    }
     let has_several = rows.windows(2).any(|pair| pair[0].program != pair[1].program);
     let lines = |(row, number): (&Row, usize)| {
         let name =

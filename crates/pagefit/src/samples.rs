@@ -84,6 +84,13 @@ impl Samples {
             (Input::Saved(mut profile), _) => {
                 profile.regions.retain(|region| pid.is_none_or(|pid| pid == region.pid));
                 profile.code.retain(|code| pid.is_none_or(|pid| pid == code.pid));
+                let samples = profile.regions.iter().flat_map(|region| &region.samples);
+                let own = BTreeSet::from_iter(samples.filter_map(|sample| sample.allocation));
+                for (allocation, i) in profile.allocations.iter_mut().zip(0..) {
+                    if pid.is_some() && !own.contains(&i) {
+                        *allocation = Default::default();
+                    }
+                }
                 Self {
                     counts: profile.histogram(),
                     profile: Some(profile),

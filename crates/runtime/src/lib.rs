@@ -57,8 +57,8 @@ struct Shared {
     capabilities: Probed,
     start: Instant,
     sites: Sites,
-    /// Of each process that is recorded.
-    landmarks: BTreeMap<u32, Landmarks>,
+    /// Of the processes that are recorded.
+    landmarks: Landmarks,
     demand: hints::Demand,
     /// Those that pagefit and what it starts may use.
     cores: LazyCell<usize>,
@@ -87,7 +87,7 @@ pub struct Findings {
     /// Why the process could not be handed to the BPF policy.
     pub error: Option<Error>,
     sites: Sites,
-    landmarks: BTreeMap<u32, Landmarks>,
+    landmarks: Landmarks,
     /// When it began, on the clock of first touches.
     began: Duration,
 }

@@ -330,8 +330,7 @@ impl Service {
         let target = self.members.get_mut(&pid)?.target.as_mut()?;
         let reply = match request {
             Request::Scan { skip, leads, code } => {
-                let landmarks =
-                    self.is_recorded.then(|| shared.landmarks.entry(pid.0 as u32).or_default());
+                let landmarks = self.is_recorded.then_some(&mut shared.landmarks);
                 Reply::Scanned(target.scan(&skip, &leads, code, landmarks)?)
             }
             Request::Sample { slowdown, code, timer } => Reply::Sampled(target.sample(

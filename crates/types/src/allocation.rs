@@ -46,6 +46,8 @@ pub enum Provider {
     Python,
     Numpy,
     Go,
+    /// The runtime of some other JIT compiler.
+    Generated,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -72,6 +74,9 @@ pub struct Allocation {
     /// The whole huge pages that it lies in, and how much of those is in use.
     pub size: Bytes,
     pub resident: Bytes,
+    /// The private memory among that which is in small pages, and could be in huge ones.
+    #[serde(default)]
+    pub small: Bytes,
 }
 
 /// Each allocation's name, with how many of its frames that takes in. Those that begin in the same

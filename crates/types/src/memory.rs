@@ -194,6 +194,9 @@ impl SkipReason {
             Self::Written => {
                 "try again once it has not been written for a minute; a pagefit that stays does so by itself"
             }
+            Self::OptedOut => {
+                "find where it calls madvise(MADV_NOHUGEPAGE) or prctl(PR_SET_THP_DISABLE); a setting often controls that, as disable-thp does in Redis"
+            }
             Self::Unreadable => "use sudo",
             Self::Unsupported => {
                 "use ext4 or XFS on Linux 7.3 or later, or put the file on a tmpfs that is mounted with huge=always"

@@ -287,6 +287,9 @@ impl Profile {
                 format!("region {}: a sample names an allocation that is not listed", i + 1)
             })?;
         }
+        require(profile.allocations.iter().all(|own| own.maker.stack.len() <= 64), || {
+            "an allocation has a stack of over 64 frames".into()
+        })?;
         for (i, mapping) in profile.code.iter().enumerate() {
             require(!mapping.range.is_empty() && mapping.range.end.0 < 1 << 57, || {
                 format!("code mapping {}: its range is empty, or beyond 57 bits", i + 1)
@@ -323,38 +326,46 @@ impl Profile {
             known.1 = provider.max(known.1);
             known.0
         };
-        // The resident bytes of each block, by allocation and process.
-        let mut blocks = BTreeMap::<(u32, u32), BTreeMap<Address, Bytes>>::new();
+        // The resident bytes of each block, by allocation and region, and whether a sample fell there.
+        let mut parts = BTreeMap::<(u32, usize), (BTreeMap<Address, Bytes>, bool)>::new();
         for (r, region) in self.regions.iter_mut().enumerate() {
             for &(at, resident) in &region.blocks {
                 let owner = number(maker(r, region, at + huge.scale(0.5), None));
-                blocks.entry((owner, region.pid)).or_default().insert(at, resident);
+                parts.entry((owner, r)).or_default().0.insert(at, resident);
             }
             for s in 0..region.samples.len() {
                 let at = region.samples[s].address;
                 let owner = number(maker(r, region, at, Some(s)));
                 region.samples[s].allocation = Some(owner);
                 // It may have been freed since, or lie in a file that says nothing of blocks.
-                let block =
-                    region.blocks.binary_search_by_key(&at.align_down(huge), |block| block.0);
+                let (at, part) = (at.align_down(huge), parts.entry((owner, r)).or_default());
+                let block = region.blocks.binary_search_by_key(&at, |block| block.0).ok();
                 let resident = block
                     .map(|i| region.blocks[i].1)
-                    .ok()
                     .or(region.blocks.is_empty().then_some(Bytes::ZERO));
-                blocks
-                    .entry((owner, region.pid))
-                    .or_default()
-                    .extend(resident.map(|own| (at.align_down(huge), own)));
+                part.0.extend(resident.map(|resident| (at, resident)));
+                part.1 |= region.samples[s].kind == self.basis;
             }
+        }
+        // An array that `realloc` has moved would count at each of its places, so those with samples come first.
+        let mut sums = BTreeMap::<(u32, bool, u32), [Bytes; 3]>::new();
+        for ((owner, r), (blocks, is_sampled)) in parts {
+            let (region, resident) = (&self.regions[r], blocks.values().copied().sum::<Bytes>());
+            let is_open = region.barred.is_none() && region.maker().provider != Provider::Shared;
+            let small =
+                resident.scale(1.0 - region.huge.share_of(region.resident())) * is_open.into();
+            let [a, b, c] = sums.entry((owner, is_sampled, region.pid)).or_default();
+            (*a, *b, *c) = (*a + huge * blocks.len() as u64, *b + resident, *c + small);
         }
         self.allocations = vec![Allocation::default(); numbers.len()];
         numbers.into_iter().for_each(|(maker, (i, provider))| {
             self.allocations[i as usize].maker = Maker { provider, ..maker }
         });
-        for ((owner, _), blocks) in blocks {
-            let (own, size) = (&mut self.allocations[owner as usize], huge * blocks.len() as u64);
-            (own.size, own.resident) =
-                (own.size, own.resident).max((size, blocks.into_values().sum()));
+        let mut sums = Vec::from_iter(sums);
+        sums.sort_by_key(|&((_, is_sampled, _), sizes)| (is_sampled, sizes));
+        for ((owner, ..), [size, resident, small]) in sums {
+            let own = &mut self.allocations[owner as usize];
+            (own.size, own.resident, own.small) = (size, resident, small);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Reduces a call stack to the part that a developer would recognise.
 
 use super::landmarks::provider_of;
+use crate::symbols::GENERATED;
 use pagefit_types::allocation::{Frame, Maker, Provider};
 use pagefit_types::profile::file_name;
 
@@ -66,6 +67,7 @@ pub fn heap_of(provider: Provider) -> Option<Maker> {
         Provider::Python => "Python's objects",
         Provider::Numpy => "NumPy's arrays",
         Provider::Go => "Go's heap",
+        Provider::Generated => "V8's heap",
         _ => return None,
     };
     Some(Maker { provider, name: name.into(), ..Maker::default() })
@@ -76,14 +78,15 @@ pub fn maker_of<'a>(frames: impl Iterator<Item = &'a Frame> + Clone) -> Option<M
     let is_go = frames.clone().any(|frame| frame.function.starts_with("runtime."));
     let stack =
         Vec::from_iter(frames.filter(|frame| !is_a_library(frame)).take(OWN_FRAMES).cloned());
-    match stack.first() {
-        Some(first) => Some(provider_of(&first.file).and_then(heap_of).unwrap_or_else(|| Maker {
-            provider: if is_go { Provider::Go } else { Provider::Mapping },
-            stack: stack.clone(),
-            ..Maker::default()
-        })),
-        None => heap_of(Provider::Go).filter(|_| is_go),
-    }
+    let Some(first) = stack.first() else { return heap_of(Provider::Go).filter(|_| is_go) };
+    let runtime = provider_of(&first.file)
+        .or(first.function.starts_with("v8::").then_some(Provider::Generated));
+    let provider = match is_go {
+        true => Provider::Go,
+        false if first.file == GENERATED => Provider::Generated,
+        false => Provider::Mapping,
+    };
+    Some(runtime.and_then(heap_of).unwrap_or(Maker { provider, stack, ..Maker::default() }))
 }
 
 #[cfg(test)]

@@ -10,11 +10,12 @@ mod owners;
 pub use landmarks::Landmarks;
 
 use crate::perf_data::stacks::Touches;
+use landmarks::Known;
 use owners::Owners;
+use pagefit_types::Address;
 use pagefit_types::allocation::{Maker, Provider};
 use pagefit_types::profile::{Name, Profile, Region};
-use pagefit_types::{Address, Range};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 /// Two makers cannot be told apart if their touches alternate so often, and for this share of the rarer one's.
@@ -100,7 +101,8 @@ fn merge_interleaved(makers: &mut [Maker], spaces: &HashMap<u32, Owners>, region
             leaders[both[0]] = both[1];
         }
     }
-    let function = |maker: &Maker| maker.stack.first().map(|frame| frame.function.clone());
+    let function =
+        |maker: &Maker| Vec::from_iter(maker.stack.iter().map(|frame| frame.function.clone()));
     let groups = Vec::from_iter((0..makers.len()).map(|i| (i, leader(&leaders, i))));
     for &(i, first) in &groups {
         makers[first].is_mixed |= function(&makers[i]) != function(&makers[first]);
@@ -108,66 +110,54 @@ fn merge_interleaved(makers: &mut [Maker], spaces: &HashMap<u32, Owners>, region
     groups.into_iter().for_each(|(i, first)| makers[i] = makers[first].clone());
 }
 
-/// What is known of one process.
-struct Names {
-    provider: Option<Provider>,
-    ranges: BTreeMap<Address, (Range, String, Provider)>,
+fn maker(known: &Known, region: &Region, at: Address, toucher: Option<&Maker>) -> Maker {
+    let by_mapping = region.maker();
+    let mut maker = match (known.at(at), toucher) {
+        _ if by_mapping.provider == Provider::Shared => by_mapping.clone(),
+        (Some((_, name, provider)), _) => {
+            let stack = toucher.map(|maker| maker.stack.clone()).unwrap_or_default();
+            Maker { provider: *provider, name: name.clone(), stack, ..Maker::default() }
+        }
+        // Without stacks, nothing tells a library's memory from the runtime's.
+        (None, None) => {
+            Maker { provider: known.provider.unwrap_or(by_mapping.provider), ..by_mapping.clone() }
+        }
+        (None, Some(Maker { provider: Provider::Generated, .. }))
+            if known.provider == Some(Provider::Jvm) =>
+        {
+            makers::heap_of(Provider::Jvm).unwrap_or_default()
+        }
+        (None, Some(toucher)) => toucher.clone(),
+    };
+    if maker.provider == Provider::Mapping {
+        let allocator =
+            known.provider.filter(|own| [Provider::Jemalloc, Provider::Mimalloc].contains(own));
+        maker.provider = allocator
+            .or((region.name == Name::Heap).then_some(Provider::Malloc))
+            .unwrap_or_default();
+    }
+    Maker { program: by_mapping.program, ..maker }
 }
 
-impl Names {
-    /// The variable or named mapping at an address.
-    fn at(&self, at: Address) -> Option<&(Range, String, Provider)> {
-        self.ranges
-            .range(..=at)
-            .next_back()
-            .map(|found| found.1)
-            .filter(|found| found.0.contains(at))
+/// Forgets the processes that have no regions and are no ancestors of one, since each fork copies its parent's touches.
+fn keep_recorded(touches: &mut Touches, regions: &[Region]) {
+    let mut needed = HashSet::<u32>::from_iter(regions.iter().map(|region| region.pid));
+    for &(_, pid, parent) in touches.starts.iter().rev() {
+        needed.extend(parent.filter(|_| needed.contains(&pid)));
     }
-
-    fn maker(&self, region: &Region, at: Address, toucher: Option<&Maker>) -> Maker {
-        let (by_mapping, runtime) = (region.maker(), self.provider.and_then(makers::heap_of));
-        let mut maker = match (self.at(at), toucher) {
-            _ if by_mapping.provider == Provider::Shared => by_mapping.clone(),
-            (Some((_, name, provider)), _) => {
-                let stack = toucher.map(|maker| maker.stack.clone()).unwrap_or_default();
-                Maker { provider: *provider, name: name.clone(), stack, ..Maker::default() }
-            }
-            // Without stacks, nothing tells a library's memory from the runtime's.
-            (None, None) => Maker {
-                provider: self.provider.unwrap_or(by_mapping.provider),
-                ..by_mapping.clone()
-            },
-            (None, Some(_)) if self.provider == Some(Provider::Jvm) => runtime.unwrap_or_default(),
-            (None, Some(toucher)) => toucher.clone(),
-        };
-        if maker.provider == Provider::Mapping {
-            let allocator =
-                self.provider.filter(|own| [Provider::Jemalloc, Provider::Mimalloc].contains(own));
-            maker.provider = allocator
-                .or((region.name == Name::Heap).then_some(Provider::Malloc))
-                .unwrap_or_default();
-        }
-        Maker { program: by_mapping.program, ..maker }
-    }
+    touches.starts.retain(|start| needed.contains(&start.1));
+    touches.all.retain(|touch| needed.contains(&touch.pid));
 }
 
 /// Lists the profile's allocations, and points its samples at them. Its times count from `began`, on the touches' clock.
-pub fn name(
-    profile: &mut Profile,
-    mut touches: Touches,
-    began: Duration,
-    landmarks: &BTreeMap<u32, Landmarks>,
-) {
+pub fn name(profile: &mut Profile, mut touches: Touches, began: Duration, landmarks: &Landmarks) {
     touches.all.sort_by_key(|touch| touch.time);
     touches.starts.sort();
+    keep_recorded(&mut touches, &profile.regions);
     let (mut makers, of_stack) = makers_of(&mut touches);
     let mut playback = Playback::new(&touches, &of_stack);
-    let names: BTreeMap<_, _> = landmarks
-        .iter()
-        .map(|(&pid, own)| (pid, Names { provider: own.provider, ranges: own.names() }))
-        .collect();
-    let nothing = Names { provider: None, ranges: BTreeMap::new() };
-    let names_in = |region: &Region| names.get(&region.pid).unwrap_or(&nothing);
+    let nothing = Known::default();
+    let names_in = |region: &Region| landmarks.processes.get(&region.pid).unwrap_or(&nothing);
     // A variable is one allocation, whichever code touched its parts.
     let owner = |spaces: &HashMap<u32, Owners>, region: &Region, at: Address, is_a_start: bool| {
         let space = spaces.get(&region.pid)?;
@@ -196,6 +186,6 @@ pub fn name(
     profile.name_memory(|r, region, at, sample| {
         let toucher = sample
             .map_or_else(|| owner(&playback.spaces, region, at, false), |s| touchers[&(r, s)]);
-        names_in(region).maker(region, at, toucher.and_then(|i| makers.get(i as usize)))
+        maker(names_in(region), region, at, toucher.and_then(|i| makers.get(i as usize)))
     });
 }

@@ -5,8 +5,19 @@ use std::collections::BTreeMap;
 
 /// How many touches on either side are searched for the same owner's.
 const NEIGHBOURS: usize = 8;
-/// Unless the touch on its other side agrees, a touch speaks for this much. Huge faults are sampled about so far apart.
-const REACH: Bytes = Bytes::mib(32);
+/// Unless the touch on its other side agrees, a touch speaks for twice the gaps between its neighbours, within
+/// these bounds. What the kernel fills, as in a `read`, has no touches, and must not get its neighbour's name.
+const REACH: (Bytes, Bytes) = (Bytes::mib(2), Bytes::mib(32));
+
+/// The nearest of the touches on one side of an address, if it speaks for that: its distance, and its owner.
+fn reaching(at: Address, side: impl Iterator<Item = (Address, u32)>) -> Option<(u64, u32)> {
+    let near = Vec::from_iter(side.take(NEIGHBOURS));
+    let (first, owner) = *near.first()?;
+    let own = near.windows(2).take_while(|pair| pair[1].1 == owner);
+    let gap = own.map(|pair| pair[0].0.0.abs_diff(pair[1].0.0)).max().unwrap_or(0);
+    Some((first.0.abs_diff(at.0), owner))
+        .filter(|found| found.0 <= (2 * gap).clamp(REACH.0.0, REACH.1.0))
+}
 
 /// The touches of one address space, each with its owner and its place in time.
 #[derive(Clone, Default)]
@@ -49,23 +60,21 @@ impl Owners {
 
     /// Only the touches in `mapping` count.
     pub fn at(&self, at: Address, mapping: Range) -> Option<u32> {
-        let below = self.within(Range::new(mapping.start, at)).next_back();
-        let above = self.within(Range::new(at, mapping.end)).next();
-        match (below, above) {
+        let below = || self.within(Range::new(mapping.start, at)).rev();
+        let above = || self.within(Range::new(at, mapping.end));
+        match (below().next(), above().next()) {
             (Some(low), Some(high)) if low.1 == high.1 => Some(low.1),
-            _ => {
-                let distances = below
-                    .into_iter()
-                    .chain(above)
-                    .map(|(own, owner)| (own.0.abs_diff(at.0), owner));
-                distances.min().filter(|nearest| nearest.0 <= REACH.0).map(|nearest| nearest.1)
-            }
+            _ => reaching(at, below())
+                .into_iter()
+                .chain(reaching(at, above()))
+                .min()
+                .map(|found| found.1),
         }
     }
 
     /// The owner of an array that begins at `start`. The nearest touch may be of the array below.
     pub fn from(&self, start: Address, mapping: Range) -> Option<u32> {
-        self.within(Range::at(start, REACH).intersect(mapping)).next().map(|touch| touch.1)
+        reaching(start, self.within(Range::new(start, mapping.end))).map(|found| found.1)
     }
 }
 
@@ -86,10 +95,11 @@ mod tests {
         [(100, 1), (300, 1), (500, 2)]
             .into_iter()
             .for_each(|(at, owner)| owners.add(mib(at), owner));
-        let found = [50, 90, 200, 400, 480].map(|at| owners.at(mib(at), ALL));
+        let found = [50, 90, 200, 400, 499].map(|at| owners.at(mib(at), ALL));
         assert_eq!(found, [None, Some(1), Some(1), None, Some(2)]);
+        assert_eq!(owners.at(mib(504), ALL), None);
         assert_eq!(owners.at(mib(110), Range::new(mib(105), mib(250))), None);
-        assert_eq!((owners.from(mib(301), ALL), owners.from(mib(490), ALL)), (None, Some(2)));
+        assert_eq!((owners.from(mib(301), ALL), owners.from(mib(499), ALL)), (None, Some(2)));
     }
 
     proptest! {

@@ -6,7 +6,7 @@ use super::machine::{Machine, Mapped};
 use crate::symbols::Sites;
 use crate::unwinding::{Binary, Registers, Unwinder};
 use pagefit_linux::first_touches::{DRAIN, Fault, FirstTouches};
-use pagefit_types::Address;
+use pagefit_types::{Address, Bytes};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -14,6 +14,10 @@ use std::thread::{self, JoinHandle};
 
 /// Libraries can take up most of these before the program's own code is reached.
 const MAX_FRAMES: usize = 24;
+/// A touch this near to the last one, by the same code, says nothing new.
+const NEAR: Bytes = Bytes::kib(256);
+/// A long recording keeps every other touch each time that it has this many.
+const MAX_TOUCHES: usize = 1 << 22;
 
 /// A page's first touch.
 #[derive(Clone, Copy, Debug)]
@@ -44,6 +48,8 @@ struct Stacks {
     binaries: HashMap<(Rc<str>, u64), Option<Binary>>,
     numbers: HashMap<Vec<u32>, u32>,
     touches: Touches,
+    /// How many touches there have been, and how often they have been halved.
+    thinning: (u64, u32),
 }
 
 impl Stacks {
@@ -76,6 +82,22 @@ impl Stacks {
         stack
     }
 
+    fn keep(&mut self, touch: Touch) {
+        let (all, (count, halvings)) = (&mut self.touches.all, &mut self.thinning);
+        let is_like = |last: &Touch| {
+            (last.pid, last.stack) == (touch.pid, touch.stack)
+                && last.address.0.abs_diff(touch.address.0) < NEAR.0
+        };
+        if all.last().is_some_and(is_like) {
+            return;
+        }
+        *count += 1;
+        all.extend((count.trailing_zeros() >= *halvings).then_some(touch));
+        if all.len() >= MAX_TOUCHES {
+            (*all, *halvings) = (all.iter().copied().step_by(2).collect(), *halvings + 1);
+        }
+    }
+
     fn drain(&mut self, source: &mut FirstTouches) {
         let mut faults = source.drain(|kind, flags, body, time| {
             _ = self.history.note(kind, flags, Fields(body), time)
@@ -97,12 +119,7 @@ impl Stacks {
                     self.touches.stacks.push(sites.clone());
                     count
                 });
-                self.touches.all.push(Touch {
-                    time,
-                    pid,
-                    address: Address(address).untagged(),
-                    stack,
-                });
+                self.keep(Touch { time, pid, address: Address(address).untagged(), stack });
             }
         }
     }

@@ -4,8 +4,9 @@ use crate::cli;
 use crate::output::{self, VERSION, failure, text};
 use crate::samples::Samples;
 use anyhow::Result;
-use pagefit_types::allocation::{self, Maker};
-use pagefit_types::profile::{Profile, Sample};
+use pagefit_engine::WORTH_WATCHING;
+use pagefit_types::allocation::{self, Frame, Maker};
+use pagefit_types::profile::{Kind, Profile, Sample};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -19,6 +20,7 @@ const DEVIATIONS: (f64, f64) = (3.0, 2.0);
 const LEAST_SHARE: f64 = 0.01;
 /// The terminal gets this many rows of each table.
 const LISTED: usize = 12;
+const UNNAMED: &str = "memory without a name";
 
 #[derive(Clone, Copy, Default)]
 struct Stall {
@@ -85,19 +87,23 @@ impl Row {
     }
 }
 
-/// What an allocation is known by in another build, where lines have moved: its functions, and its order among their others.
+/// What an allocation is known by in another build, where lines have moved: its functions, and its order among
+/// their others. Memory with no better name than its mapping's is all one, since those numbers change by chance.
 fn keys(profile: &Profile) -> Vec<(Maker, usize)> {
     let mut order = Vec::from_iter(0..profile.allocations.len());
-    order.sort_by_key(|&i| &profile.allocations[i].maker);
+    order.sort_by_key(|&i| &profile.allocations[i].maker.stack);
     let (mut keys, mut counts) = (vec![Default::default(); order.len()], BTreeMap::new());
     for i in order {
         let Maker { name, stack, .. } = &profile.allocations[i].maker;
-        let mut key = Maker { name: name.clone(), stack: stack.clone(), ..Maker::default() };
-        key.stack.retain(|_| name.is_empty());
-        key.stack.iter_mut().for_each(|frame| (frame.file, frame.source) = Default::default());
+        let is_unnamed = name == "heap" || name.starts_with("anonymous #");
+        let mut key =
+            Maker { name: if is_unnamed { UNNAMED } else { name }.into(), ..Maker::default() };
+        let function =
+            |frame: &Frame| Frame { function: frame.function.clone(), ..Frame::default() };
+        key.stack.extend(stack.iter().filter(|_| name.is_empty()).map(function));
         let count = counts.entry(key.clone()).or_insert(0);
         // A few samples come and go by chance, and must not shift the others' places.
-        let is_large = profile.allocations[i].size >= pagefit_engine::WORTH_WATCHING;
+        let is_large = name.is_empty() && profile.allocations[i].size >= WORTH_WATCHING;
         *count += usize::from(is_large);
         keys[i] = (key, if is_large { *count } else { 0 });
     }
@@ -122,7 +128,7 @@ fn compare<K: Ord>(
     }
     let mut rows =
         Vec::from_iter(sums.into_values().map(|(name, stalls)| Row::of(name, stalls, cpu)));
-    rows.retain(|row| row.old >= LEAST_SHARE * cpu[0] || row.new >= LEAST_SHARE * cpu[1]);
+
     rows.sort_by(|a, b| (b.new - b.old).abs().total_cmp(&(a.new - a.old).abs()));
     rows
 }
@@ -153,9 +159,11 @@ fn differences([old, new]: &[Profile; 2]) -> Vec<String> {
 
 fn load(path: &Path) -> Result<Profile> {
     let (profile, _) = Samples::load(path, None)?.into_parts();
-    let cause =
-        format!("cannot compare {}: it does not say how long the program ran", path.display());
-    (profile.cpu_seconds > 0.0)
+    let cause = format!(
+        "cannot compare {}: it does not say how long the program ran and waited",
+        path.display()
+    );
+    (profile.cpu_seconds > 0.0 && profile.basis == Kind::Miss)
         .then_some(profile)
         .ok_or_else(|| failure(cause, "give two profiles from pagefit record"))
 }
@@ -164,20 +172,30 @@ pub fn diff(options: cli::Diff) -> Result<()> {
     let profiles = [load(&options.old)?, load(&options.new)?];
     let keys = profiles.each_ref().map(keys);
     let names = profiles.each_ref().map(|profile| allocation::names(&profile.allocations));
-    let allocations = compare(&profiles, |side, sample| {
+    let mut allocations = compare(&profiles, |side, sample| {
         let i = sample.allocation? as usize;
-        Some((&keys[side][i], names[side][i].0.clone()))
+        let key = &keys[side][i];
+        Some((key, if key.0.name.is_empty() { &names[side][i].0 } else { &key.0.name }.clone()))
     });
-    let functions = compare(&profiles, |side, sample| {
+    let mut functions = compare(&profiles, |side, sample| {
         let name = &profiles[side].functions[sample.function? as usize].name;
         Some((name, name.clone()))
     });
     let total = compare(&profiles, |_, _| Some(((), "all memory".into()))).pop();
     let total = total.unwrap_or_else(|| Row::of("all memory".into(), Default::default(), [1.0; 2]));
-    // Functions are inlined and renamed from one build to the next, so they decide nothing.
+    let cpu = profiles.each_ref().map(|profile| profile.cpu_seconds);
+    for rows in [&mut allocations, &mut functions] {
+        rows.retain(|row| row.old >= LEAST_SHARE * cpu[0] || row.new >= LEAST_SHARE * cpu[1]);
+    }
+    // Functions are inlined and renamed from one build to the next, so they decide nothing. Memory is
+    // renamed too, and that leaves the total as it was.
     let exceeds_threshold = options.threshold.is_some_and(|threshold| {
-        let rose =
-            |row: &Row| row.is_beyond_noise && row.new > row.old * (1.0 + threshold.fraction());
+        let rose = |row: &Row| {
+            let slowdown = ((cpu[1] - row.new) / (cpu[0] - row.old)).max(1.0);
+            row.is_beyond_noise
+                && row.new > row.old * slowdown * (1.0 + threshold.fraction())
+                && 2.0 * (total.new - total.old) >= row.new - row.old
+        };
         allocations.iter().chain([&total]).any(rose)
     });
     let report = Report {

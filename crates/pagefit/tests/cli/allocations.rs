@@ -72,6 +72,17 @@ fn memory_that_was_freed_does_not_keep_its_name() {
 }
 
 #[test]
+fn tables_that_take_huge_faults_have_their_names_too() {
+    let found = rows(&stage(), "env GLIBC_TUNABLES=glibc.malloc.hugetlb=1 tables malloc 8");
+    check_tables(&found, |table| format!("make_{table}"));
+    assert!(
+        found[0]["huge_already"].as_f64() > Some(50.0) && found[0]["change"].is_null(),
+        "{}",
+        found[0]
+    );
+}
+
+#[test]
 fn a_mapping_has_the_name_that_the_program_gave_it() {
     let stage = stage();
     require(stage.output("tables named 0").status.success(), "this kernel cannot name mappings");
@@ -96,10 +107,10 @@ fn a_debug_file_names_a_stripped_program_only_if_it_is_of_the_same_build() {
 #[test]
 fn a_stack_without_unwind_tables_ends_where_they_do() {
     let stage = stage();
-    stage.ok("objcopy -R .eh_frame -R .eh_frame_hdr tables bare");
+    stage.build(&["cc", "-O2", "-g", "-fno-asynchronous-unwind-tables", "-o", "bare"], "tables.c");
     let found = rows(&stage, "bare malloc 8");
     check_tables(&found, |table| format!("make_{table}"));
-    assert!(!found[0]["stack"].to_string().contains("\"main\""), "{}", found[0]);
+    assert_eq!(found[0]["stack"].as_array().unwrap().len(), 2, "{}", found[0]);
 }
 
 #[test]
@@ -176,6 +187,7 @@ fn diff_tells_a_rise_from_noise_and_from_a_slower_machine_although_lines_have_mo
         ([3600, 100], 10.6, 3),
         ([3000, 125], 10.0, 0),
         ([3600, 120], 12.0, 0),
+        ([1000, 2100], 10.0, 0),
         ([2000, 100], 9.0, 0),
     ] {
         write_profile(&stage, "new", stalls, (11, cpu));
