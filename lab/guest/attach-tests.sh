@@ -73,7 +73,7 @@ undo_splits_what_attach_collapsed() {
 undo_turns_advice_round_and_says_so() {
 	echo always >$thp/enabled
 	serve service sparse
-	pagefit attach $pid --for 15s --stall-limit 100ms --pause-threads | says 'to stop bloat'
+	pagefit attach $pid --for 15s --stall-limit 100ms --pause-threads | says 'to stop their waste'
 	grep -q ' nh' /proc/$pid/smaps
 	pagefit attach $pid --undo 2>&1 | says 'again with --pause-threads'
 	pagefit attach $pid --undo --pause-threads | says 'cannot remove advice'

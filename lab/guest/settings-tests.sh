@@ -26,7 +26,7 @@ echo madvise >$thp/enabled
 # shellcheck disable=SC2016 # the shell that footprint starts expands these
 if [ -e $coalesce/fold ]; then
 	echo prctl | tee $coalesce/fold $coalesce/place >/dev/null
-	check 'doctor finds the pagefit kernel' 'translations under pagefit run' 'pagefit doctor'
+	check 'doctor finds the pagefit kernel' 'pages under pagefit run' 'pagefit doctor'
 	check 'nothing folds unasked' '100% 4 KiB' 'footprint -c "pagefit show \$PPID" ascending 16'
 	check 'run asks for 64 KiB, and show shows it' '% 64 KiB' \
 		'pagefit run --huge-budget 0 -- footprint -c "pagefit show \$PPID" ascending 16'
@@ -34,7 +34,7 @@ if [ -e $coalesce/fold ]; then
 	check 'under THP always it gets 32 MiB translations' '100% 32 MiB' \
 		'pagefit run -- footprint -c "pagefit show \$PPID" ascending 128'
 	echo madvise >$thp/enabled
-	check 'the summary says that they were on' 'translations were on' 'pagefit run -- true'
+	check 'the summary says that they were on' 'pages were on' 'pagefit run -- true'
 	echo never >$coalesce/place
 	check 'doctor says how to switch it on' 'fix: echo prctl | sudo tee [a-z/]*/place$' 'pagefit doctor'
 	echo prctl >$coalesce/place

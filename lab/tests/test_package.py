@@ -20,7 +20,7 @@ class Package(GuestTest):
             settings-tests series"""
         machine = Machine(kernel=PACKAGE, policy=False, timeout=900)
         text = self.succeeded(boot(machine, ["sh", "-ec", script]))
-        for words in ("-pagefit\n", "[prctl]", "32 MiB translations"):
+        for words in ("-pagefit\n", "[prctl]", "32 MiB pages"):
             self.assertIn(words, text)
 
     def test_dpkg_installs_and_purges_it_and_calls_the_boot_loaders_hooks(self):

@@ -62,7 +62,7 @@ class Attach(GuestTest):
 class Settings(GuestTest):
     def test_pagefit_finds_and_uses_the_series(self):
         text = self.succeeded(debug_guest("settings-tests series 2>&1"))
-        self.assertIn("32 MiB translations", text)
+        self.assertIn("32 MiB pages", text)
 
     @only_in_full
     def test_a_million_blocking_calls_on_arm64(self):

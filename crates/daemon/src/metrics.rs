@@ -16,7 +16,9 @@ type Figure = fn(&Service, &Status) -> f64;
 
 const OF_SERVICES: [(&str, &str, Figure); 8] = [
     ("processes", "Its processes that are followed", |_, s| s.processes as f64),
-    ("resident_bytes", "Its anonymous and shared memory", |_, s| s.resident.0 as f64),
+    ("resident_bytes", "Its anonymous and shared memory, and its tunable files", |_, s| {
+        s.resident.0 as f64
+    }),
     ("huge_bytes", "Its memory that pagefit put in huge pages", |_, s| s.held.huge.0 as f64),
     ("added_bytes", "The resident memory that this added", |_, s| s.held.added.0 as f64),
     ("gain_cores", "An estimate of the CPU that this saves", |_, s| s.gain),

@@ -16,6 +16,8 @@ pub struct Report {
     pub peak_resident: Bytes,
     /// The CPU seconds that huge pages saved, or would have in the hot blocks that stayed small, outside files.
     pub gain: f64,
+    /// Those that pagefit's own huge pages saved, in files too.
+    pub saved: f64,
     /// The waste that it gave back.
     pub returned: Bytes,
     /// Largest first.

@@ -372,6 +372,7 @@ impl Service {
         let claims = self.plan(costs, now);
         self.report.gain +=
             (claims.gain + claims.unmet_gain - claims.gain_in_files) * since.as_secs_f64();
+        self.report.saved += claims.gain * since.as_secs_f64();
         (self.standing.gain, self.standing.unmet_gain) = (claims.gain, claims.unmet_gain);
         if self.shares_budgets {
             self.standing.take(claims, self.ledger().held);

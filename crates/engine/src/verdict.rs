@@ -40,7 +40,7 @@ pub struct Verdict {
     pub source: String,
     pub seconds: f64,
     pub misses: usize,
-    /// The percentage of CPU time spent waiting for scattered memory in small pages.
+    /// The percentage of CPU time spent waiting for random accesses to memory in small pages.
     pub stalled: f64,
     /// The percentage that the sampler could not see into.
     pub unknown: f64,
@@ -160,7 +160,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         (Finding::NoGain, small.into())
     } else if profile.basis != Kind::Miss {
         let busy = format!(
-            "{hot} of its memory is busy, and the TLB reaches {reach}; these samples cannot tell how much time that costs"
+            "{hot} of its memory is busy, and small pages start to slow this CPU at about {reach}; these samples cannot tell how much time that costs"
         );
         (if hot > reach { Finding::Gain } else { Finding::NoGain }, busy)
     } else if is_idle {
@@ -170,14 +170,14 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         (
             Finding::Gain,
             format!(
-                "{faulting:.0}% of its time goes to page faults on {filled} that it fills, and {stalled:.0}% waits for scattered memory"
+                "huge pages should save about {gain:.0}% of its CPU time, mostly by sparing it page faults on {filled} that it fills"
             ),
         )
     } else if gain >= WORTHWHILE_GAIN {
         (
             Finding::Gain,
             format!(
-                "{covered:.0}% of its time waits for {hot} of scattered memory, and the TLB reaches {reach}"
+                "huge pages should save about {gain:.0}% of its CPU time, by speeding up its random accesses to {hot} of memory"
             ),
         )
     } else if stalled < NOTABLE && waited >= NOTABLE {
@@ -186,32 +186,36 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         (
             Finding::NeedsFix,
             format!(
-                "{barred:.0}% of its time waits for memory that must stay in small pages ({cause}); with the fix it might save {after_fix:.0}%"
+                "it might save {after_fix:.0}% of its CPU time, but the memory that it waits for must stay in small pages ({cause})"
             ),
         )
     } else if barred >= (stalled / 2.0).max(NOTABLE) {
         (
             Finding::NoGain,
-            format!(
-                "{barred:.0}% of its time waits for memory that must stay in small pages ({cause})"
-            ),
+            format!("most of the memory that it waits for must stay in small pages ({cause})"),
         )
     } else if stalled < NOTABLE && unknown >= NOTABLE {
         (
             Finding::Unknown,
             format!(
-                "{stalled:.0}% of its time waits for scattered memory, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"
+                "it waits for memory in small pages {stalled:.0}% of the time, and the sampler could not see into another {unknown:.0}%; pagefit bench measures the gain"
             ),
         )
     } else if stalled < NOTABLE {
-        (Finding::NoGain, format!("only {stalled:.0}% of its time waits for scattered memory"))
+        (
+            Finding::NoGain,
+            format!("it waits for memory in small pages only {stalled:.0}% of the time"),
+        )
     } else if fits {
-        (Finding::NoGain, format!("its hot memory fits the {reach} that the TLB reaches"))
+        (
+            Finding::NoGain,
+            format!("its busy memory is under {reach}, which this CPU handles well in small pages"),
+        )
     } else if covered < NOTABLE {
         (
             Finding::NoGain,
             format!(
-                "{stalled:.0}% of its time waits for memory, but the budgets cover too little of that"
+                "it waits for memory {stalled:.0}% of the time, but the budgets cover too little of that memory"
             ),
         )
     } else if by_misses >= WORTHWHILE_GAIN {
@@ -225,7 +229,7 @@ pub fn judge(profile: &Profile, request: &Request) -> Verdict {
         (
             Finding::NoGain,
             format!(
-                "{stalled:.0}% of its time waits for memory, but mostly for the cache, which huge pages do not speed up"
+                "it waits for memory {stalled:.0}% of the time, but mostly for the cache, which huge pages do not speed up"
             ),
         )
     };

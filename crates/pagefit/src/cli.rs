@@ -1,6 +1,6 @@
 //! The command line.
 
-use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use pagefit_linux::{Consent, Pid};
 use pagefit_planner::MAX_SIZES;
 use pagefit_types::code::Threshold;
@@ -13,7 +13,33 @@ const SNAPSHOT_RECORD_USAGE: &str =
     "pagefit snapshot record [OPTIONS] MEMORY_FILE -o WORKING_SET -- CMD...
        pagefit snapshot record [OPTIONS] MEMORY_FILE -o WORKING_SET --for DURATION";
 
-/// Right-sized pages for any Linux program.
+/// The commands, as `--help` lists them.
+const GROUPS: [(&str, &[&str]); 4] = [
+    ("Speed up a program", &["run", "bench", "doctor"]),
+    ("Tune what is running", &["top", "attach", "trial", "status", "show", "daemon"]),
+    ("Find what to change in your code", &["record", "report", "diff", "export"]),
+    ("Special uses and research", &["plan", "apply", "align", "snapshot", "sim", "replay"]),
+];
+
+/// clap has no groups of commands, so the list is written out.
+pub fn command() -> clap::Command {
+    let (command, mut list) = (Cli::command(), String::new());
+    for (title, names) in GROUPS {
+        list += &format!("{title}:\n");
+        for own in names.iter().filter_map(|name| command.find_subcommand(name)) {
+            list += &format!(
+                "  {:<10}{}\n",
+                own.get_name(),
+                own.get_about().cloned().unwrap_or_default()
+            );
+        }
+        list += "\n";
+    }
+    let usage = "{about-with-newline}\n{usage-heading} {usage}";
+    command.help_template(format!("{usage}\n\n{list}Options:\n{{options}}{{after-help}}"))
+}
+
+/// Speeds programs up with huge pages, without the memory that huge pages usually waste.
 #[derive(Parser)]
 #[command(name = "pagefit", version, after_help = "Start with: pagefit run -- ./program")]
 pub struct Cli {
@@ -26,45 +52,45 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a program with huge pages where they pay
+    /// Run a program, with huge pages for the memory that gains from them
     Run(Run),
-    /// Tune a running process and its children, or take that back
+    /// Give a running process and its children huge pages, or undo that
     Attach(Attach),
-    /// Measure what huge pages gain a running service, by its own metric, and keep them if they do
+    /// Prove the gain on a running service, by the service's own metric
     Trial(Trial),
-    /// Say what is being tuned and by whom, what that gains, and why the rest is left alone
+    /// Say what is being tuned, and what that gains
     Status(Output),
-    /// List the processes that would gain most, and the memory that huge pages waste
+    /// List the processes that would gain, and those that waste memory
     Top(Top),
-    /// Watch the whole machine, and tune what gains most within one budget
+    /// Tune the services of a whole machine, within one memory budget
     Daemon(Daemon),
-    /// Time a program as it is, under pagefit, and with the other ways to huge pages, and say which to use
+    /// Time a program with and without pagefit, and say what to use
     Bench(Bench),
-    /// Find where a program misses the TLB, and whether pagefit would help; changes nothing
+    /// Find the allocations that a program waits for; changes nothing
     #[command(override_usage = RECORD_USAGE)]
     Record(Record),
-    /// Choose page sizes from a profile, perf.data, a miss list, access counts or hints
+    /// Choose page sizes ahead of time, from a profile or from perf.data
     Plan(Plan),
-    /// Say which allocations a recorded program waits for, and what to change, as text or as a web page
+    /// Show a profile and what to change, as text or as a web page
     Report(Report),
-    /// Compare two profiles by allocation and by function, and tell a change from noise
+    /// Compare two profiles, and tell a change from noise
     Diff(Diff),
-    /// Write a profile for pprof, for a spreadsheet, or as a list of addresses
+    /// Write a profile for pprof, for a spreadsheet, or as addresses
     Export(Export),
     /// Carry out a plan or a hints file on a running process
     Apply(Apply),
-    /// Make the decisions in a trace again, and check that they are the same
+    /// Repeat the decisions in a trace, to reproduce a bug
     Replay(Replay),
-    /// List a process's translation sizes and contiguity, by mapping
+    /// List a process's mappings, with their page sizes and waste
     Show(Show),
     /// Model TLBs, page walks and SpOT on an address trace
     Sim(Sim),
-    /// Write a copy of a program or library whose code is laid out for huge pages
+    /// Copy a program or library, with its code laid out for huge pages
     Align(Align),
     /// Start VMs from a snapshot sooner, and have them share its memory
     #[command(subcommand)]
     Snapshot(Snapshot),
-    /// Say what this machine supports, or what keeps a process or a program's code off huge pages
+    /// Say what keeps this machine, a process or a program from huge pages
     Doctor(Doctor),
 }
 
@@ -139,18 +165,18 @@ pub struct Output {
 
 #[derive(Args, Clone, Copy)]
 pub struct Budgets {
-    /// The most memory to hold beyond what small pages would, as a size or a percentage
+    /// The most extra memory that huge pages may take, as a size or a percentage
     /// [default: 2%, and for `run` up to 6 MiB ahead of a fill]
     #[arg(long, value_name = "SIZE")]
     pub budget: Option<Budget>,
-    /// The most memory to put in large pages, as a size or a percentage [default: no cap]
+    /// The most memory to put in huge pages, as a size or a percentage [default: no cap]
     #[arg(long, value_name = "SIZE")]
     pub huge_budget: Option<Budget>,
 }
 
 #[derive(Args, Clone, Copy)]
 pub struct Code {
-    /// How many of the 32 clusters in a huge page of code must be in use for it to get one, or off
+    /// Give code huge pages too, where N of the 32 parts of such a page are in use; or off
     /// [default: off, or a plan's; 8 suits most cores, and 16 Intel's]
     #[arg(long, value_name = "N")]
     pub code_threshold: Option<Threshold>,
@@ -261,7 +287,7 @@ pub struct Attach {
     pub budgets: Budgets,
     #[command(flatten)]
     pub code: Code,
-    /// The most time that it may wait for changes in each quarter of a second
+    /// The most time that the process may be held up in each quarter of a second
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     /// Start from a plan saved by `pagefit plan -o`
@@ -517,13 +543,13 @@ pub struct Plan {
     /// The core to plan for, such as skylake, zen4 or neoverse-n1 [default: this one]
     #[arg(long, value_name = "PRESET", value_parser = preset)]
     pub tlb: Option<Tlb>,
-    /// The most translations to use; with --coverage, plan for the samples exactly as they are
+    /// The most TLB entries to use; with --coverage, plan for the samples exactly as they are
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub entries: Option<u32>,
     /// The share of the misses to cover
     #[arg(long, value_name = "PERCENT", value_parser = coverage)]
     pub coverage: Option<Percent>,
-    /// The translation sizes, such as 4K,64K,2M,32M [default: the preset's, or this machine's]
+    /// The page sizes, such as 4K,64K,2M,32M [default: the preset's, or this machine's]
     #[arg(long, value_parser = sizes)]
     pub sizes: Option<Sizes>,
     #[command(flatten)]
@@ -553,7 +579,7 @@ pub struct Apply {
     /// On the pagefit kernel, leave the sizes to the BPF policy that is pinned in this folder
     #[arg(long, value_name = "FOLDER")]
     pub bpf: Option<PathBuf>,
-    /// The most time that it may wait for changes in each quarter of a second
+    /// The most time that the process may be held up in each quarter of a second
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     #[command(flatten)]
@@ -606,7 +632,7 @@ pub struct Sim {
     /// The program's page tables, from `pagefit show --pages` or `lab-ask pages`
     #[arg(long, value_name = "FILE")]
     pub pages: Option<PathBuf>,
-    /// Give every address a translation of this size instead
+    /// Give every address a page of this size instead
     #[arg(long, value_name = "SIZE", conflicts_with = "pages", value_parser = page_size)]
     pub page_size: Option<Bytes>,
     /// The second stage, from guest-physical addresses: walks are then nested
@@ -695,4 +721,51 @@ pub fn pid(text: &str) -> Result<Pid, String> {
         .filter(|&pid| pid > 0)
         .map(Pid)
         .ok_or_else(|| "give a process id, as ps shows it".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fmt::Write;
+
+    #[test]
+    fn help_lists_each_command_once() {
+        let mut listed = Vec::from_iter(GROUPS.iter().flat_map(|group| group.1.iter().copied()));
+        let command = Cli::command();
+        let mut all = Vec::from_iter(command.get_subcommands().map(clap::Command::get_name));
+        listed.sort_unstable();
+        all.sort_unstable();
+        assert_eq!(listed, all);
+    }
+
+    fn describe(command: &clap::Command, page: &mut String) {
+        if command.has_subcommands() {
+            let own = command.get_subcommands().filter(|own| own.get_name() != "help");
+            return own.for_each(|own| describe(own, page));
+        }
+        let hide = |arg: clap::Arg| {
+            let is_everywhere = ["help", "verbose"].contains(&arg.get_id().as_str());
+            arg.hide(is_everywhere)
+        };
+        let help = command.clone().mut_args(hide).term_width(150).render_help();
+        let name = command.get_bin_name().unwrap().trim_start_matches("pagefit ");
+        let lines = Vec::from_iter(help.to_string().lines().map(|line| line.trim_end().to_owned()));
+        writeln!(page, "\n## {name}\n\n```\n{}\n```", lines.join("\n")).unwrap();
+    }
+
+    #[test]
+    fn the_manual_has_the_options_as_they_are() {
+        let mut page = "# Options\n\nThis page is made from each command's `--help`. Every command also takes `-v`, which [logs its decisions](commands.md#seeing-why).\n".to_owned();
+        let mut command = Cli::command();
+        command.build();
+        describe(&command, &mut page);
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/options.md");
+        if std::env::var_os("UPDATE").is_some() {
+            std::fs::write(path, &page).unwrap();
+        }
+        assert!(
+            std::fs::read_to_string(path).unwrap() == page,
+            "run: UPDATE=1 cargo test --bin pagefit"
+        );
+    }
 }

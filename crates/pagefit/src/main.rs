@@ -17,7 +17,7 @@ mod pprof;
 mod samples;
 mod summary;
 
-use clap::Parser;
+use clap::FromArgMatches;
 use cli::{Cli, Command, Snapshot};
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -37,7 +37,9 @@ unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
 }
 
 fn dispatch(arguments: Vec<OsString>) -> i32 {
-    let Cli { command, verbose } = match Cli::try_parse_from(arguments) {
+    let parsed =
+        cli::command().try_get_matches_from(arguments).and_then(|all| Cli::from_arg_matches(&all));
+    let Cli { command, verbose } = match parsed {
         Ok(cli) => cli,
         Err(error) => {
             _ = error.print();

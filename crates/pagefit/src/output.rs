@@ -2,10 +2,13 @@
 
 use anyhow::{Result, anyhow};
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
+use pagefit_types::Bytes;
 use pagefit_types::text::shorten;
 use serde::Serialize;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 
 /// The version of every `--json` object.
 pub const VERSION: u32 = 1;
@@ -69,4 +72,21 @@ pub fn table(headers: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> S
         }
     }
     table.trim_fmt() + "\n"
+}
+
+/// What huge pages have cost. The figure is an upper bound.
+pub fn extra_memory(added: Bytes) -> String {
+    match added {
+        Bytes::ZERO => "with no extra memory".into(),
+        _ => format!("with up to {added} of extra memory"),
+    }
+}
+
+/// Shows on a terminal that work goes on, until it is dropped.
+pub fn working(what: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} {msg}, {elapsed}");
+    let spinner = ProgressBar::new_spinner().with_message(what);
+    style.into_iter().for_each(|style| spinner.set_style(style));
+    spinner.enable_steady_tick(Duration::from_millis(250));
+    spinner
 }

@@ -77,7 +77,10 @@ impl Samples {
         let lacks = |pid: u32, why| {
             failure(format!("cannot pick process {pid} from {name}: {why}"), "leave out --pid")
         };
-        let samples = match (files::load(path, pid, Profile::from_json, FIX)?, pid) {
+        let progress = output::working("reading the samples");
+        let input = files::load(path, pid, Profile::from_json, FIX)?;
+        drop(progress);
+        let samples = match (input, pid) {
             (Input::Saved(profile), Some(pid)) if profile.regions.iter().all(|r| r.pid != pid) => {
                 return Err(lacks(pid, "it was not recorded"));
             }

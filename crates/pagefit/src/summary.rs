@@ -1,6 +1,6 @@
 //! The summary of `run` and `attach`, as JSON and as text.
 
-use crate::output::{VERSION, text};
+use crate::output::{VERSION, extra_memory, text};
 use pagefit_engine::{CodeReport, LeftSmall, MappingReport, ProcessReport, WORTH_WATCHING};
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::remote::RemoteError;
@@ -102,8 +102,10 @@ impl Display for Text<'_, ProcessReport> {
         } else {
             write!(
                 f,
-                "{} of {} on huge pages ({share:.0}%), at most {} added",
-                process.huge, process.resident, process.added
+                "{} of {} on huge pages ({share:.0}%), {}",
+                process.huge,
+                process.resident,
+                extra_memory(process.added)
             )?;
         }
         if process.huge_already > Bytes::ZERO {
@@ -159,7 +161,7 @@ impl Display for Text<'_, ProcessReport> {
         if let Some((before, after)) = process.stalled_before.zip(process.stalled_after) {
             write!(
                 f,
-                "\n  it waits for memory {after:.0}% of the time; the blocks that were held back show {before:.0}% for small pages"
+                "\n  it now waits for memory {after:.0}% of the time, against {before:.0}% in small pages"
             )?;
         }
         if let Some(hints) = describe_hints(process) {
@@ -177,7 +179,7 @@ impl Display for Text<'_, ProcessReport> {
         }
         for (advice, what) in [
             ("MADV_HUGEPAGE", "advised to take large pages"),
-            ("MADV_NOHUGEPAGE", "kept from huge pages, to stop bloat"),
+            ("MADV_NOHUGEPAGE", "kept from huge pages, to stop their waste from growing"),
         ] {
             let size: Bytes =
                 process.sticky.iter().filter(|s| s.advice == advice).map(|s| s.range.size()).sum();
@@ -201,6 +203,8 @@ pub struct Summary {
     huge: Bytes,
     added: Bytes,
     returned: Bytes,
+    /// An estimate of the CPU time that pagefit's huge pages saved in misses.
+    saved_cpu_seconds: f64,
     /// The peak resident memory of the tuner itself.
     tuner_resident: Option<Bytes>,
     tuner_cpu_seconds: f64,
@@ -209,6 +213,8 @@ pub struct Summary {
     /// Why nothing could be tuned, or what limited it.
     notes: Vec<String>,
     pub processes: Vec<ProcessReport>,
+    #[serde(skip)]
+    is_launched: bool,
 }
 
 /// What of a plan was not found in any process.
@@ -264,6 +270,7 @@ impl Summary {
             huge: processes.iter().map(|p| p.huge).sum(),
             added: processes.iter().map(|p| p.added).sum(),
             returned: findings.report.returned,
+            saved_cpu_seconds: findings.report.saved,
             tuner_resident: ProcDir::open(root(), Pid::this())
                 .ok()
                 .and_then(|own| own.peak_resident()),
@@ -271,6 +278,7 @@ impl Summary {
             coalescing,
             notes,
             processes,
+            is_launched: findings.is_launched,
         }
     }
 }
@@ -286,7 +294,15 @@ impl Display for Summary {
             ));
         }
         if self.coalescing {
-            lines.push("pagefit: the kernel's 64 KiB and 32 MiB translations were on".into());
+            lines.push("pagefit: the kernel's 64 KiB and 32 MiB pages were on".into());
+        }
+        if self.processes.iter().any(|p| p.collapsed + p.filled_ahead > Bytes::ZERO) {
+            let cpu: f64 = self.processes.iter().map(|process| process.cpu_seconds).sum();
+            let share = 100.0 * self.saved_cpu_seconds / (cpu + self.saved_cpu_seconds);
+            let estimate = (share >= 1.0)
+                .then(|| format!("that saved an estimated {share:.0}% of its CPU time; "));
+            let how = if self.is_launched { "pagefit bench -- CMD" } else { "pagefit trial PID" };
+            lines.push(format!("pagefit: {}{how} measures the gain", estimate.unwrap_or_default()));
         }
         lines.extend(self.notes.iter().map(|note| format!("pagefit: {note}")));
         f.write_str(&lines.join("\n"))

@@ -72,7 +72,7 @@ impl CodeSkipReason {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Partial => "it fills no whole huge page",
-            Self::Misaligned => "its addresses are out of step with its file",
+            Self::Misaligned => "its address and its offset in the file are not aligned alike",
             Self::Protected => "it is generated, and shared or write-protected",
             Self::Cold => "it had not run for long enough",
             Self::Threshold => "less of it is used than --code-threshold asks",
@@ -84,7 +84,7 @@ impl CodeSkipReason {
                 "the kernel refused; it needs large folios or READ_ONLY_THP_FOR_FS, and no writer"
             }
             Self::NoMemory => "no huge page was free, or memory is near its limit",
-            Self::Busy => "its pages were in use, or its turn had not come",
+            Self::Busy => "its pages were in use, or it was still queued",
         }
     }
 }

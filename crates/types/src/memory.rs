@@ -153,10 +153,10 @@ pub enum SkipReason {
 impl SkipReason {
     pub fn describe(self) -> &'static str {
         match self {
-            Self::Cold => "too few misses to repay a huge page",
-            Self::Sparse => "sparse, so huge pages would exceed --budget",
+            Self::Cold => "it causes too few TLB misses to be worth converting",
+            Self::Sparse => "it is only partly used, so huge pages would exceed --budget",
             Self::HugeBudget => "--huge-budget is used up",
-            Self::Shared => "shared with a forked process",
+            Self::Shared => "it is shared with a forked process",
             Self::OptedOut => "the program opted out of huge pages",
             Self::LazilyFreed => "the mapping holds memory that was given up with MADV_FREE",
             Self::Fragmented => "no huge page was free; memory is fragmented",
@@ -166,7 +166,7 @@ impl SkipReason {
             Self::Refused => "the kernel refused to collapse it",
             Self::Unsuitable => "a stack, a small file or memory without permissions",
             Self::Misaligned => "shared memory that was not mapped on a huge page's boundary",
-            Self::Waiting => "hot, but its turn had not come; --stall-limit sets the pace",
+            Self::Waiting => "it is queued, since the stall limit paces the changes",
             Self::Quota => "a sparse file on tmpfs, which added pages could fill up",
             Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
             Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",

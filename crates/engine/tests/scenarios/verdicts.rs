@@ -53,7 +53,7 @@ fn the_gain_is_the_stall_times_what_this_machines_huge_pages_remove() {
 fn stalls_in_a_part_that_fits_the_tlb_bring_no_gain() {
     let verdict = verdict(&recorded(&[(0..1, 0.6), (0..128, 0.2)]));
     assert!(verdict.stalled > 75.0 && (5.0..9.0).contains(&verdict.gain), "{verdict:?}");
-    says(&recorded(&[(0..2, 0.6)]), Finding::NoGain, "fits the 8 MiB");
+    says(&recorded(&[(0..2, 0.6)]), Finding::NoGain, "is under 8 MiB");
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn each_lack_of_a_gain_has_its_true_cause() {
         change(&mut profile);
         profile
     };
-    says(&recorded(&[(0..128, 0.05)]), Finding::NoGain, "only 5% of its time");
+    says(&recorded(&[(0..128, 0.05)]), Finding::NoGain, "only 5% of the time");
     says(&with(|p| p.regions.clear()), Finding::NoGain, "too little of its memory");
     says(&with(|p| p.cpu_seconds = 0.04), Finding::Idle, "idle");
     says(&with(|p| p.regions[0].huge = Bytes::mib(256)), Finding::NoGain, "in huge pages already");
@@ -115,6 +115,6 @@ fn time_that_no_sample_stands_for_is_unknown_and_faults_count_too() {
     says(&Profile { unknown_seconds: 2.0, ..cold.clone() }, Finding::Unknown, "another 50%");
     says(&Profile { unknown_seconds: 0.4, ..cold.clone() }, Finding::NoGain, "only 2%");
     let faulting = Profile { fault_seconds: Some(1.6), ..cold };
-    says(&faulting, Finding::Gain, "40% of its time goes to page faults");
+    says(&faulting, Finding::Gain, "sparing it page faults");
     assert!((20.0..21.5).contains(&verdict(&faulting).gain));
 }

@@ -101,7 +101,7 @@ fn explain(found: &Diagnosis) -> String {
     )];
     lines.extend(text.obstacles.iter().map(|obstacle| match obstacle {
         Obstacle::Offset => {
-            "  why: its addresses are out of step with its offsets in the file".into()
+            "  why: its addresses and its offsets in the file differ by other than whole huge pages".into()
         }
         Obstacle::LoadAddress => "  why: it does not ask to be loaded at an aligned address".into(),
     }));

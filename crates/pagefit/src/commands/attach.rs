@@ -109,10 +109,9 @@ fn dry_run(options: &cli::Attach) -> Result<()> {
             .filter_map(|(flag, value)| Some(format!(" --{flag} {}", String::from(value?))))
             .collect();
         text += &format!(
-            "It would put about {} of {} on huge pages, and might save {:.0}% of the CPU time.\nnext: {}{flags}\n",
+            "It would put about {} of {} on huge pages.\nnext: {}{flags}\n",
             verdict.hot,
             verdict.resident,
-            verdict.gain,
             command(pid, &capabilities)
         );
     }

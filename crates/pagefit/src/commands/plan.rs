@@ -86,7 +86,7 @@ fn table(Report { plan, checked_coverage, .. }: &Report, are_ranks: bool) -> Str
         ]
     };
     let mut text = output::table(
-        &["range", ">translations", ">size", ">samples", "mapping"],
+        &["range", ">pages", ">size", ">samples", "mapping"],
         runs.iter().take(LISTED).map(row),
     );
     if runs.len() > LISTED {
@@ -98,7 +98,7 @@ fn table(Report { plan, checked_coverage, .. }: &Report, are_ranks: bool) -> Str
             .map(|n| format!("{n} x {size}"))
     };
     let counts: Vec<String> = plan.sizes.iter().rev().filter_map(count).collect();
-    let counts = if counts.is_empty() { "no translations".into() } else { counts.join(", ") };
+    let counts = if counts.is_empty() { "no pages".into() } else { counts.join(", ") };
     text +=
         &format!("\n{counts}: {} for {} TLB entries ({})\n", plan.bytes, plan.entries, plan.tlb);
     if are_ranks {

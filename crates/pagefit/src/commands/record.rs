@@ -37,10 +37,6 @@ pub fn sentence(verdict: &Verdict) -> String {
     format!("{}: {}.\n{fix}", verdict.headline(), verdict.reason)
 }
 
-pub fn expected_gain(verdict: &Verdict) -> String {
-    format!("Huge pages should save about {:.1}% of its CPU time.", verdict.gain)
-}
-
 fn refused((cause, fix): Refusal) -> anyhow::Error {
     failure(format!("cannot sample the program: {cause}"), fix)
 }
@@ -74,7 +70,9 @@ pub fn begin(tree: Tree, source: Source, may_pause: bool) -> (Runtime, ServiceId
 pub fn calibrated(findings: Findings, source: Source, touches: Option<Touches>) -> Profile {
     let has_samples = findings.report.processes.iter().any(|process| process.samples > 0);
     let capabilities = findings.capabilities.clone();
+    let progress = output::working("naming the samples");
     let profile = findings.into_profile(source, touches);
+    drop(progress);
     Profile {
         calibration: has_samples.then(|| calibration::cached_or_measured(&capabilities)).flatten(),
         ..profile
@@ -163,8 +161,7 @@ pub fn record(options: cli::Record) -> Result<()> {
     let path = output::text(&options.path.to_string_lossy());
     let mut report = sentence(&verdict);
     if verdict.misses > 0 {
-        report +=
-            &format!("{}\n\n{}\n", expected_gain(&verdict), allocations::describe(&profile, &rows));
+        report += &format!("\n{}\n", allocations::describe(&profile, &rows));
     }
     let samples = profile.noun();
     report +=
@@ -178,7 +175,7 @@ pub fn record(options: cli::Record) -> Result<()> {
         if has_children && options.pid.is_none() && !capabilities.acts_from_outside() {
             report += "To reach the processes that a program starts, pagefit run needs sudo or --pause-threads.\n";
         }
-        report += &format!("next: pagefit report PROFILE -o FILE.html shows them; {then}\n");
+        report += &format!("next: pagefit report PROFILE -o FILE.html draws them; {then}\n");
     }
     output::print(&report)
 }

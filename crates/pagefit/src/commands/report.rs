@@ -87,6 +87,6 @@ pub fn report(options: cli::Report) -> Result<()> {
         output::note(&format!("{samples} {} drawn in {path}", profile.noun()));
         return Ok(());
     }
-    let gain = verdict.map(|verdict| super::record::expected_gain(&verdict) + "\n\n");
+    let gain = verdict.map(|verdict| super::record::sentence(&verdict) + "\n");
     output::print(&(gain.unwrap_or_default() + &allocations::describe(&profile, &rows)))
 }

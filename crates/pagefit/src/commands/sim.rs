@@ -251,6 +251,7 @@ pub fn sim(options: cli::Sim) -> Result<()> {
     }
     host.iter().chain([&map]).try_for_each(|map| check_sizes(&geometry, map))?;
     let mut model = Model::new(&geometry, &map, host.as_ref());
+    let progress = output::working("simulating");
     let report = match misses {
         None => simulate(&options, trace, &map, &mut model, None)??,
         Some(misses) => {
@@ -262,6 +263,7 @@ pub fn sim(options: cli::Sim) -> Result<()> {
             result.and(saved).map(|()| model.report())?
         }
     };
+    drop(progress);
     if let Some(plot) = plot {
         plot.save(|out| writeln!(out, "{}", schemes::draw(&report, &setting).into_string()))?;
     }

@@ -43,7 +43,7 @@ fn describe(service: &Tuned) -> Vec<String> {
     };
     let (gain, unmet) = (100.0 * service.gain_cores, 100.0 * service.unmet_gain_cores);
     let details = [
-        Some(format!("{huge} of {resident} is on huge pages, with at most {added} added")),
+        Some(format!("{huge} of {resident} is on huge pages, {}", output::extra_memory(added))),
         (returned > Bytes::ZERO).then(|| format!("{returned} of waste was given back")),
         (gain >= 0.5)
             .then(|| format!("pagefit's huge pages save about {gain:.0}% of a core (estimated)")),
@@ -58,7 +58,7 @@ fn describe(service: &Tuned) -> Vec<String> {
         }),
         service.left_small.as_ref().filter(|left| left.size.share_of(resident) >= 0.02).map(
             |LeftSmall { reason, size }| {
-                format!("{size} stays on small pages: {}", reason.describe())
+                format!("{size} stays in small pages: {}", reason.describe())
             },
         ),
         service.obstacle.as_deref().map(text),

@@ -237,7 +237,7 @@ fn table(report: &Report) -> String {
         report.processes.iter().find(|row| row.would_help == Some(true) && row.tuned_by.is_none())
     {
         text += &format!(
-            "\nThe gain is an estimate, in percent of each one's CPU time. Next: pagefit attach {}\n",
+            "\nGain is the CPU time that huge pages should save, which is only a part of the time spent waiting.\nNext: pagefit attach {}\n",
             best.pid
         );
     }

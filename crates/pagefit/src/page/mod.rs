@@ -101,7 +101,7 @@ fn heading(page: &Page) -> Markup {
         let stalled = format!("{:.0}%", verdict.stalled);
         facts.extend(
             (verdict.stalled > 0.0)
-                .then_some((stalled, "of CPU time waits for scattered memory".into())),
+                .then_some((stalled, "of the time, it waits for memory in small pages".into())),
         );
     }
     if page.planned_size() > Bytes::ZERO {

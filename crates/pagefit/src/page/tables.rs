@@ -2,7 +2,7 @@
 
 use super::{Page, process};
 use crate::commands::plan::runs;
-use crate::output::text;
+use crate::output::{extra_memory, text};
 use maud::{Markup, html};
 use pagefit_engine::full_name;
 use pagefit_types::plan::RegionIndex;
@@ -98,17 +98,17 @@ pub fn plan(page: &Page) -> Markup {
     });
     html! {
         @if plan.translations.is_empty() {
-            p { "No range is worth a translation within the budgets." }
+            p { "No range is worth a huge page within the budgets." }
         } @else {
             p {
-                (plan.translations.len()) " translations, " (plan.bytes) " in all, for a TLB of "
+                (plan.translations.len()) " pages, " (plan.bytes) " in all, for a TLB of "
                 (plan.entries) " entries (" (text(&plan.tlb)) "). The large ones cover "
                 (format!("{:.1}%", page.covered)) " of these " (noun) "."
                 @if let Some(expected) = plan.expected_coverage {
                     (format!(" The whole plan should cover {expected:.0}% of those not sampled."))
                 }
             }
-            (table(&["range", "mapping", ">translations", ">size", noun], rows))
+            (table(&["range", "mapping", ">pages", ">size", noun], rows))
         }
     }
 }
@@ -158,7 +158,7 @@ pub fn outcome(page: &Page) -> Markup {
         }
     });
     html! {
-        p { "Read back from the kernel: " (huge) " on huge pages, with at most " (tuned.added) " added, in "
+        p { "Read back from the kernel: " (huge) " on huge pages, " (extra_memory(tuned.added)) ", in "
             (format!("{:.1} s", tuned.seconds)) " of tuning." }
         @for owner in tuned.processes.iter().take(LISTED) { @if let Some(obstacle) = &owner.obstacle {
             p { (process(full_name(&owner.name, &owner.program), owner.pid)) " was not tuned: " (text(obstacle)) "." }

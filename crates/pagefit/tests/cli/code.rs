@@ -113,7 +113,7 @@ fn code_that_is_out_of_step_is_named_with_its_fix() {
     let stage = Stage::tunable(&[]);
     stage.build(&["cc", "-O2", "-no-pie", "-fuse-ld=lld", "-o", "program"], "text.c");
     for scenario in ["stays-small", "starts-in-fits"] {
-        let fix = "out of step with its file\n      fix: see";
+        let fix = "are not aligned alike\n      fix: see";
         stage.says(&format!("pagefit run --code-threshold 8 -- program {scenario}"), fix);
     }
 }

@@ -12,7 +12,7 @@ macro_rules! scenarios {
 }
 
 scenarios! {
-    hot_memory_gets_huge_pages_and_cold_does_not: "pagefit run -- memory hot", "too few misses";
+    hot_memory_gets_huge_pages_and_cold_does_not: "pagefit run -- memory hot", "too few TLB misses";
     dense_memory_needs_no_samples: "deny perf_event_open errno pagefit run -- memory planned 64", "64 MiB of";
     without_samples_a_sparse_arena_stays_within_budget: "deny perf_event_open errno pagefit run -- memory sparse", "would exceed --budget";
     pauses_give_samples_where_perf_is_denied: "deny perf_event_open errno pagefit run --pause-threads --json -- memory hot", "timer (ptrace)";

@@ -36,11 +36,11 @@ fn coalescing(c: &Capabilities) -> Check {
         switch != Some(Switch::Never),
         match switch {
             None if coalesce::other_switches(root()).is_empty() => "not running (optional)",
-            None => "running; its larger translations are for arm64",
-            Some(Switch::Always) => "64 KiB and 32 MiB translations for every program",
-            Some(_) => "64 KiB and 32 MiB translations under pagefit run",
+            None => "running; its larger pages are for arm64",
+            Some(Switch::Always) => "64 KiB and 32 MiB pages for every program",
+            Some(_) => "64 KiB and 32 MiB pages under pagefit run",
         },
-        "folding or placement is switched off, and its larger translations need both",
+        "folding or placement is switched off, and its larger pages need both",
         &format!("echo prctl | sudo tee {}", files.join(" ")),
     )
 }
@@ -131,7 +131,7 @@ fn checks(c: &Capabilities) -> Vec<Check> {
         "allowed"
     };
     let tlb = format!(
-        "{}, {} entries: {} in base pages",
+        "{}, {} entries, which cover {} of small pages",
         c.tlb.name,
         c.tlb.base_entries,
         c.thp.pages.base * c.tlb.base_entries.into()
@@ -156,7 +156,9 @@ fn checks(c: &Capabilities) -> Vec<Check> {
             "perf events",
             c.perf,
             "the timer sampler works",
-            &format!("{perf_cause}, so run makes all dense memory huge, and not only what is hot"),
+            &format!(
+                "{perf_cause}, so run makes all well-filled memory huge, and not only what is hot"
+            ),
             perf_fix,
         ),
         miss_sampler(c),

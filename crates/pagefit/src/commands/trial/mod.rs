@@ -201,7 +201,8 @@ fn describe(report: &Report, options: &cli::Trial) -> String {
     let Report { hot, added, resident, shared, pairs, outcome, .. } = report;
     let (all, pid) = (*resident + *shared * options.once.into(), options.pid);
     let mut text = format!(
-        "{hot} of {all} on huge pages, with at most {added} added, in {} pairs of periods:\n",
+        "{hot} of {all} on huge pages, {}, in {} pairs of periods:\n",
+        output::extra_memory(*added),
         pairs.len()
     );
     text += &output::table(&["measure", ">change", ">95% interval"], outcome.changes().map(row));
