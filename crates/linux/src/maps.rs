@@ -149,6 +149,12 @@ impl Mapping {
 
 /// Reads `maps` or `smaps`.
 pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
+    parse_within(reader, usize::MAX)
+}
+
+/// The same, but it gives up once so many mappings have come again. The kernel lists a mapping anew
+/// each time that it has grown, so a heap that grows steadily can hold `smaps` up for seconds.
+pub(crate) fn parse_within(reader: impl BufRead, mut repeats: usize) -> io::Result<Vec<Mapping>> {
     let mut mappings: Vec<Mapping> = Vec::new();
     for line in reader.split(b'\n') {
         let line = line?;
@@ -156,7 +162,9 @@ pub fn parse(reader: impl BufRead) -> io::Result<Vec<Mapping>> {
         match (Mapping::parse(&line), mappings.last_mut()) {
             // The list is read in pieces, so a mapping that grew meanwhile may come twice.
             (Some(mapping), _) => {
-                while mappings.pop_if(|last| last.range.end > mapping.range.start).is_some() {}
+                while mappings.pop_if(|last| last.range.end > mapping.range.start).is_some() {
+                    repeats = repeats.checked_sub(1).ok_or(io::ErrorKind::WouldBlock)?;
+                }
                 mappings.push(mapping);
             }
             (None, Some(last)) => last.add_detail(&line),
@@ -250,6 +258,14 @@ mod tests {
         let mappings = parse(&text[..]).unwrap();
         assert_eq!(mappings[0].name, "/a b/\u{fffd}: x\\012y (deleted)");
         assert_eq!((mappings[0].inode, mappings[0].offset), (77, Bytes(0x1000)));
+    }
+
+    #[test]
+    fn a_heap_that_keeps_growing_is_listed_once_or_given_up() {
+        let text =
+            String::from_iter((2..9).map(|end| format!("1000-{end}000 rw-p 0 0:0 0 [heap]\n")));
+        assert_eq!(parse(text.as_bytes()).unwrap()[0].range.end, Address(0x8000));
+        assert_eq!([5, 6].map(|most| parse_within(text.as_bytes(), most).is_ok()), [false, true]);
     }
 
     #[test]

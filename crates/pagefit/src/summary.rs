@@ -300,7 +300,7 @@ impl Display for Summary {
             let cpu: f64 = self.processes.iter().map(|process| process.cpu_seconds).sum();
             let share = 100.0 * self.saved_cpu_seconds / (cpu + self.saved_cpu_seconds);
             let estimate = (share >= 1.0)
-                .then(|| format!("that saved an estimated {share:.0}% of its CPU time; "));
+                .then(|| format!("that may have saved up to {share:.0}% of its CPU time; "));
             let how = if self.is_launched { "pagefit bench -- CMD" } else { "pagefit trial PID" };
             lines.push(format!("pagefit: {}{how} measures the gain", estimate.unwrap_or_default()));
         }

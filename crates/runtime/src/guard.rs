@@ -106,7 +106,7 @@ impl Guard {
     pub fn read_flags(&mut self, process: &Process, backend: &Backend) -> Option<Vec<Mapping>> {
         let count = process::lazy_frees(root());
         self.is_opted_out = Self::has_opted_out(process, backend);
-        let mappings = process.detailed_mappings().ok()?;
+        let mappings = process.detailed_mappings_if_steady().ok()?;
         self.lazy_frees = count.filter(|_| mappings.iter().all(|m| m.lazily_freed == Bytes::ZERO));
         self.read = Some(Instant::now());
         self.userfaultfds =

@@ -393,20 +393,27 @@ impl Process {
         self.memory = self.memory.take().or_else(|| File::open(format!("/proc/{task}/mem")).ok());
     }
 
-    fn read_mappings(&self, name: &str) -> io::Result<Vec<Mapping>> {
-        let mut all =
-            maps::parse(BufReader::new(self.dir.file(&self.dir.live(name), OFlags::RDONLY)?))?;
+    fn read_mappings(&self, name: &str, repeats: usize) -> io::Result<Vec<Mapping>> {
+        let mut all = maps::parse_within(
+            BufReader::new(self.dir.file(&self.dir.live(name), OFlags::RDONLY)?),
+            repeats,
+        )?;
         maps::mark_tmpfs(&mut all, || self.dir.mounts());
         Ok(all)
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
-        self.read_mappings("maps")
+        self.read_mappings("maps", usize::MAX)
     }
 
     /// Adds sizes and advice. This walks every page table, so it is never polled.
     pub fn detailed_mappings(&self) -> io::Result<Vec<Mapping>> {
-        self.read_mappings("smaps")
+        self.read_mappings("smaps", usize::MAX)
+    }
+
+    /// The same, but it fails rather than walk a mapping that keeps growing again and again.
+    pub fn detailed_mappings_if_steady(&self) -> io::Result<Vec<Mapping>> {
+        self.read_mappings("smaps", 16)
     }
 
     /// Whether it turned huge pages off for itself with `prctl`.

@@ -68,7 +68,9 @@ fn a_copied_library_is_loaded_aligned() {
 fn doctor_gives_the_reasons_and_the_fixes() {
     let stage = stage();
     let said = stage.ok("cc -fuse-ld=lld text.o -o program; pagefit doctor program").0;
-    for words in ["differ by other", "aligned address", "fills no whole", "pagefit align", "max-page"] {
+    for words in
+        ["differ by other", "aligned address", "fills no whole", "pagefit align", "max-page"]
+    {
         assert!(said.contains(words), "{said}");
     }
     let said = stage.ok("pagefit align program -o copy >/dev/null; pagefit doctor copy").0;
