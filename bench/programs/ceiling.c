@@ -3,13 +3,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* One in each page, and each in another set of the caches. */
+/* One in each page, and each in another set of the caches. A bare return would retire before any timer saw it. */
 #define COUNT 16384
 #define STRIDE 4160
 #define TEXT(number) #number
 #define STRING(macro) TEXT(macro)
 
-__asm__(".text; .balign 64; functions: .rept " STRING(COUNT) "; ret; .balign 64; .skip " STRING(STRIDE) " - 64; .endr");
+__asm__(".text; .balign 64; functions: .rept " STRING(COUNT) "; .rept 15; nop; .endr; ret\n"
+	".balign 64; .skip " STRING(STRIDE) " - 64; .endr");
 extern const char functions[] __attribute__((visibility("hidden")));
 
 int main(int argc, char **argv)
