@@ -1,4 +1,4 @@
-# Each target installs what it needs. See docs/development.md.
+# Each target installs what it needs. See CONTRIBUTING.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
 PROGRAMS := $(addprefix build/programs/,ceiling deny generate pattern everywhere.so shared.so partial.so remap.so anonymous.so)
@@ -10,7 +10,7 @@ ROUNDS ?= 5
 
 # What the tests on this machine run, beside pagefit.
 TEST_PACKAGES := musl-tools lld golang-go linux-perf gdb valgrind chromium chromium-driver python3-selenium \
-	iproute2 strace g++
+	iproute2 strace g++ redis-server zstd
 BENCH_PACKAGES := liblinear-tools jellyfish cadical libh2-java default-jre-headless esbuild zstd python3-igraph \
 	minimap2 llvm-14-dev python3-hnswlib python3-numpy ripgrep node-acorn argon2 xz-utils redis-server sqlite3 \
 	libjemalloc2 libmimalloc2.0 time
@@ -18,7 +18,7 @@ UNITTEST := /usr/bin/python3 -m unittest
 SUBMAKE := $(MAKE) --no-print-directory
 
 .PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
-	test-browser test-guest test-kernel test-full test-package fuzz bench bench-services bench-files bench-advice bench-code bench-daemon \
+	test-browser test-manual test-guest test-kernel test-full test-package fuzz bench bench-services bench-files bench-advice bench-code bench-daemon \
 	bench-engine bench-planner bench-waste experiments clean
 
 toolchain:
@@ -62,6 +62,7 @@ test: toolchain
 	$(SUBMAKE) -j3 check test-tools
 	$(SUBMAKE) test-cli
 	$(SUBMAKE) -j2 --output-sync test-daemon test-guest test-browser
+	$(SUBMAKE) test-manual
 
 test-tools: toolchain build/prometheus
 	@tools/install $(TEST_PACKAGES)
@@ -78,6 +79,10 @@ test-daemon: target/debug/pagefit build/prometheus
 test-browser: target/debug/pagefit
 	@tools/install $(TEST_PACKAGES)
 	$(UNITTEST) discover --verbose crates/pagefit/tests/browser
+
+test-manual: target/debug/pagefit
+	@tools/install $(TEST_PACKAGES)
+	$(UNITTEST) discover --verbose --buffer crates/pagefit/tests/manual
 
 test-guest: target/debug/pagefit
 	@tools/install python3

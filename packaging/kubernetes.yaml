@@ -1,4 +1,4 @@
-# pagefit on every node. See docs/kubernetes.md.
+# pagefit on every node. See docs/reference/kubernetes.md.
 apiVersion: v1
 kind: Namespace
 metadata:

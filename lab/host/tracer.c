@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /*
  * A QEMU plugin that records one CPU's user code and data accesses in the file `trace`, as the
- * events of docs/simulator.md. The file's first word counts those taken, and the rest are the
+ * events of docs/research/simulator.md. The file's first word counts those taken, and the rest are the
  * events. Recording goes on while there is room, so the host starts it by zeroing the count.
  *
  * Debian ships no header for plugins, so the few calls that it needs are declared here.

@@ -57,7 +57,7 @@ class MaintainerScripts(unittest.TestCase):
     def test_a_first_installation_observes_until_the_documented_line_is_run(self):
         self.assertIn("only observes", self.install("2"))
         self.assertEqual(self.values(), {"observe_only": True})
-        lines = (ROOT / "docs/daemon.md").read_text().splitlines()
+        lines = (ROOT / "docs/reference/daemon.md").read_text().splitlines()
         (line,) = (line for line in lines if line.startswith("sudo sed"))
         edit = line.removeprefix("sudo ").split("&&")[0].replace("/etc/", "etc/")
         run("sh", "-c", edit, cwd=self.root)

@@ -21,7 +21,9 @@ share=%{buildroot}/usr/share
 install -D %{binary} %{buildroot}/usr/bin/pagefit
 install -Dm644 -t %{buildroot}/usr/lib/systemd/system packaging/deb/pagefit.service
 install -Dm644 -t $share/pagefit packaging/prometheus/*
-install -Dm644 -t $share/doc/pagefit CHANGELOG.md docs/*.md
+install -Dm644 -t $share/doc/pagefit CHANGELOG.md docs/*.*
+install -Dm644 -t $share/doc/pagefit/reference docs/reference/*
+install -Dm644 -t $share/doc/pagefit/research docs/research/*
 install -Dm644 -t $share/licenses/pagefit LICENSE-*
 install -Dm644 -t $share/man/man1 %{manuals}/man/man1/*
 gzip -n $share/man/man1/*

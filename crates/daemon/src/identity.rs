@@ -1,4 +1,4 @@
-//! What makes processes one service. See the trust model in docs/daemon.md.
+//! What makes processes one service. See the trust model in docs/reference/daemon.md.
 
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{cgroup, root};

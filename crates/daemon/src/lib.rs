@@ -1,4 +1,4 @@
-//! Finds a machine's services and gives them to the engine, within shared budgets. See docs/daemon.md.
+//! Finds a machine's services and gives them to the engine, within shared budgets. See docs/reference/daemon.md.
 #![forbid(unsafe_code)]
 
 mod admission;

@@ -52,10 +52,11 @@ pub struct Row {
 
 fn change(row: &Row, maker: &Maker) -> String {
     const TUNABLE: &str = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1";
-    let before = maker
-        .stack
-        .first()
-        .map_or("its first use".into(), |frame| format!("{frame} first writes to it"));
+    let before = match maker.stack.first() {
+        Some(_) if row.named_frames > 0 => format!("{} first writes to it", row.name),
+        Some(frame) => format!("{frame} first writes to it"),
+        None => "its first use".into(),
+    };
     let advise =
         format!("call madvise(start, length, MADV_HUGEPAGE) on its whole pages before {before}");
     match maker.provider {

@@ -22,7 +22,7 @@ const QEMU_RAM: (Address, Bytes) = if cfg!(target_arch = "aarch64") {
 pub fn unusable(path: &Path, cause: impl Display) -> anyhow::Error {
     failure(
         format!("cannot read {}: {cause}", path.display()),
-        "see docs/simulator.md for the format",
+        "see docs/research/simulator.md for the format",
     )
 }
 

@@ -93,12 +93,16 @@ impl Display for Text<'_, ProcessReport> {
         {
             return write!(f, "not tuned: {obstacle}");
         }
+        // The sizes are from near its peak, and so from before the waste was given back.
+        let gave_back_only = process.returned > Bytes::ZERO && process.huge == process.huge_already;
         let share = 100.0 * process.huge.share_of(process.resident).min(1.0);
         if process.resident < WORTH_WATCHING
             && process.added == Bytes::ZERO
             && !process.files.is_empty()
         {
             f.write_str("its data is in mapped files")?;
+        } else if gave_back_only {
+            write!(f, "it held {} at its peak", process.resident)?;
         } else {
             write!(
                 f,
@@ -108,7 +112,7 @@ impl Display for Text<'_, ProcessReport> {
                 extra_memory(process.added)
             )?;
         }
-        if process.huge_already > Bytes::ZERO {
+        if process.huge_already > Bytes::ZERO && !gave_back_only {
             let own = process.huge.saturating_sub(process.huge_already);
             write!(
                 f,
@@ -117,11 +121,7 @@ impl Display for Text<'_, ProcessReport> {
             )?;
         }
         if process.returned > Bytes::ZERO {
-            write!(
-                f,
-                "\n  {} of zeros and freed memory in huge pages was given back",
-                process.returned
-            )?;
+            write!(f, "\n  {} that huge pages wasted was given back", process.returned)?;
             if process.wasted >= WORTH_WATCHING {
                 write!(f, "; about {} was left", process.wasted)?;
             }

@@ -255,7 +255,7 @@ impl Geometry {
         self.first.iter().chain(&self.second).any(|array| array.sizes.contains(&Size(size)))
     }
 
-    /// docs/simulator.md says which of these figures are confirmed.
+    /// docs/research/simulator.md says which of these figures are confirmed.
     pub fn preset(tlb: Tlb) -> Self {
         use Serves::{Both, Code, Data};
         let array = |serves, sizes: &[Bytes], entries, ways| Array {

@@ -1,4 +1,4 @@
-//! Records the working set of a VM's memory file, and prefetches it. See docs/snapshots.md.
+//! Records the working set of a VM's memory file, and prefetches it. See docs/reference/snapshots.md.
 #![forbid(unsafe_code)]
 
 mod capture;

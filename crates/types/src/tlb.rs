@@ -36,7 +36,7 @@ const fn intel(name: &'static str, base_entries: u32, entries: u32, for_code: u3
 }
 
 /// Beside each preset stands the document in which its figures can be checked.
-/// docs/simulator.md says which have been.
+/// docs/research/simulator.md says which have been.
 pub const PRESETS: &[Tlb] = &[
     tlb("neoverse-n1", 1280, ARM_4K), // Arm's N1 reference manual; Elastic Translations
     tlb("neoverse-n2", 1280, ARM_4K), // Arm's N2 reference manual

@@ -38,6 +38,8 @@ struct Row {
     /// In percent. None for one that is new.
     change: Option<f64>,
     is_beyond_noise: bool,
+    /// Whether its seconds changed beyond the sampling, but only as the rest of the program's did.
+    is_like_the_rest: bool,
 }
 
 #[derive(Serialize)]
@@ -66,6 +68,7 @@ impl Row {
             old: old.seconds,
             new: new.seconds,
             change: (old.seconds > 0.0).then(|| 100.0 * (new.seconds / old.seconds - 1.0)),
+            is_like_the_rest: rise.abs() >= DEVIATIONS.0 && shift * rise.signum() < DEVIATIONS.1,
             is_beyond_noise: rise.abs() >= DEVIATIONS.0 && shift * rise.signum() >= DEVIATIONS.1,
         }
     }
@@ -75,6 +78,7 @@ impl Row {
         let verdict = match self.is_beyond_noise {
             true if self.new > self.old => "worse",
             true => "better",
+            false if self.is_like_the_rest => "like the rest",
             false => "noise",
         };
         vec![
