@@ -106,9 +106,9 @@ check 'a test that starts from small pages has something to show' 'huge pages (1
 	'SMALL_PAGES=1 pagefit run -- memory chase 2>&1 | tee said; ! grep -q "huge without" said'
 check 'THP always bloats a program that runs alone' 'expected peak' '! memory bloat'
 if pagefit doctor | grep -q '^ok  giving back'; then
-	check 'bloat is stopped and given back' 'stop bloat' 'pagefit run -- memory bloat'
+	check 'bloat is stopped and given back' 'stop their waste' 'pagefit run -- memory bloat'
 else
-	check 'bloat is stopped' 'stop bloat' 'pagefit run -- memory bloat kept'
+	check 'bloat is stopped' 'stop their waste' 'pagefit run -- memory bloat kept'
 fi
 
 # khugepaged would fill the freed parts again, which is new waste.
