@@ -13,7 +13,7 @@ from run import NOBODY, run_round, shell, stage
 
 JDK = max(Path("/usr/lib/jvm").glob("java-17-*"))
 JVM = "lib/server/libjvm.so"
-# Each program's large files. `build` is many short runs, and `ceiling` is the most that code can gain.
+# Each program's large files. `build` is many short runs, and `ceiling` is the most to gain.
 FILES = {
     "ceiling": [],
     "cc1plus": ["lib/gcc/*/*/cc1plus"],
@@ -76,7 +76,10 @@ def command(name: str, home: Path, prefix: str, scale: int) -> str:
 
 def has_itlb_events() -> bool:
     counted = subprocess.run(
-        f"{NOBODY} perf stat -x, -e {ITLB_MISSES} true", shell=True, capture_output=True, check=False
+        f"{NOBODY} perf stat -x, -e {ITLB_MISSES} true",
+        shell=True,
+        capture_output=True,
+        check=False,
     )
     return counted.stderr[:1].isdigit()
 

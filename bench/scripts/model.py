@@ -1,6 +1,7 @@
 """model.py FILE
 
-Writes a model for llama.cpp in the shape of a Llama of 135M weights. Their values do not change its time.
+Writes a model for llama.cpp in the shape of a Llama of 135M weights.
+Their values do not change its time.
 """
 
 import sys

@@ -93,7 +93,7 @@ def change_while_tuned(path: Path, change: Change, collapses: bool) -> bytearray
             time.sleep(0.01)
         assert bool(huge(at)) == collapses, tuner.communicate()[0]
         set_immutable(path, False)
-        # Each `open` would drop what the one before left dirty, had a huge page been made in between.
+        # Each `open` would drop what the one before left dirty, had a collapse come in between.
         for _ in range(4):
             with path.open("r+b") as file:
                 change(file.fileno(), content)

@@ -2,7 +2,7 @@
 
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{cgroup, root};
-use pagefit_types::profile::file_name;
+use pagefit_types::text::file_name;
 use pagefit_types::working_set::digest;
 use rustix::fs::{AtFlags, OFlags, StatxFlags, makedev, statx};
 use std::io::Read;

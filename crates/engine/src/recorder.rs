@@ -5,7 +5,8 @@ use crate::space::AddressSpace;
 use crate::{CodeVma, ProcessReport, Report};
 use pagefit_types::code::{CodeMapping, Occupancy};
 use pagefit_types::memory::SkipReason;
-use pagefit_types::profile::{Kind, Name, Region, Sample, file_name};
+use pagefit_types::profile::{Kind, Name, Region, Sample};
+use pagefit_types::text::file_name;
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -3,7 +3,8 @@
 use object::{Object, ObjectSegment, ObjectSymbol, ReadCache, SymbolKind};
 use pagefit_linux::thp::base_page;
 use pagefit_types::allocation::Frame;
-use pagefit_types::profile::{Function, Profile, file_name};
+use pagefit_types::profile::{Function, Profile};
+use pagefit_types::text::file_name;
 use pagefit_types::{Address, Bytes, Range, text};
 use std::collections::HashMap;
 use std::ffi::OsStr;

@@ -10,7 +10,7 @@ use pagefit_runtime::Findings;
 use pagefit_types::Bytes;
 use pagefit_types::code::CodeSkipReason;
 use pagefit_types::plan::Plan;
-use pagefit_types::profile::file_name;
+use pagefit_types::text::file_name;
 use serde::Serialize;
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};

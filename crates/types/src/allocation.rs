@@ -1,7 +1,7 @@
 //! Memory as its developer knows it: by its name, or by the code that first wrote to it.
 
 use crate::Bytes;
-use crate::profile::file_name;
+use crate::text::file_name;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::fmt::{self, Display};

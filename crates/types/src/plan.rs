@@ -2,8 +2,9 @@
 
 use crate::code::CodePlan;
 use crate::hints::{Hint, LAST_RANK, rank_of};
-use crate::profile::{Name, ProcessId, Profile, file_name};
+use crate::profile::{Name, ProcessId, Profile};
 use crate::stored::{self, StoredError, require};
+use crate::text::file_name;
 use crate::{Address, Budget, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};

@@ -6,6 +6,7 @@ use crate::histogram::{Histogram, HistogramBuilder};
 use crate::memory::SkipReason;
 pub use crate::sample::{Kind, Sample};
 use crate::stored::{self, StoredError, require};
+use crate::text::file_name;
 use crate::{Address, Bytes, PageSizes, Range};
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
@@ -55,11 +56,6 @@ impl std::fmt::Display for Name {
             Self::Other { name } => f.write_str(name),
         }
     }
-}
-
-/// The last part of a path, which stays the same when a program is installed elsewhere.
-pub fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// A process, as a plan recognises the one that it was made from.

@@ -21,6 +21,11 @@ pub enum Error {
     Line { line: u64, cause: String },
 }
 
+/// The last part of a path, which stays the same when a program is installed elsewhere.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 /// The text as UTF-8, without its byte order mark. Invalid UTF-8 is passed on as it is.
 pub fn decode(reader: impl Read) -> impl BufRead {
     let decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader);

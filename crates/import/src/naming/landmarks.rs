@@ -5,7 +5,7 @@ use pagefit_linux::maps::{self, Mapping};
 use pagefit_linux::process::ProcDir;
 use pagefit_types::allocation::Provider;
 use pagefit_types::memory::Origin;
-use pagefit_types::profile::file_name;
+use pagefit_types::text::file_name;
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::{BTreeMap, HashMap};
 

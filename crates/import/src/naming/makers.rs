@@ -3,7 +3,7 @@
 use super::landmarks::provider_of;
 use crate::symbols::GENERATED;
 use pagefit_types::allocation::{Frame, Maker, Provider};
-use pagefit_types::profile::file_name;
+use pagefit_types::text::file_name;
 
 /// So many of the program's own frames tell its allocations apart. More would split those that are made along many paths.
 const OWN_FRAMES: usize = 3;

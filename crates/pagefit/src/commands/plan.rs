@@ -11,7 +11,7 @@ use pagefit_linux::thp::{self, Thp};
 use pagefit_planner::Request;
 use pagefit_types::code::{CodePlan, Threshold};
 use pagefit_types::plan::{Plan, Translation};
-use pagefit_types::profile::file_name;
+use pagefit_types::text::file_name;
 use pagefit_types::{Bytes, Range, Tlb};
 use serde::Serialize;
 use std::collections::BTreeMap;

@@ -16,7 +16,8 @@ use pagefit_engine::verdict::Verdict;
 use pagefit_types::Bytes;
 use pagefit_types::histogram::Histogram;
 use pagefit_types::plan::Plan;
-use pagefit_types::profile::{Profile, Region, file_name};
+use pagefit_types::profile::{Profile, Region};
+use pagefit_types::text::file_name;
 use serde::Deserialize;
 
 /// The parts of a saved summary that the page shows.

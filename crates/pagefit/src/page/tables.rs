@@ -6,7 +6,8 @@ use crate::output::{extra_memory, text};
 use maud::{Markup, html};
 use pagefit_engine::full_name;
 use pagefit_types::plan::RegionIndex;
-use pagefit_types::profile::{Name, ProcessId, file_name};
+use pagefit_types::profile::{Name, ProcessId};
+use pagefit_types::text::file_name;
 use pagefit_types::{Bytes, Range};
 
 /// A table has at most this many rows.

@@ -24,7 +24,7 @@ def anchors(page):
 
 
 def session(page):
-    """Each command of the page's `console` blocks, with the first line of what it is shown to print."""
+    """Each command of the page's `console` blocks, with the first line of its output."""
     blocks = re.findall(r"^```console\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     found = re.findall(r"^\$ (.*(?:\n> .*)*)\n(?!\$ )?((?!\$ ).*)?", "".join(blocks), re.MULTILINE)
     return [(command.replace("\n> ", "\n"), shown) for command, shown in found]

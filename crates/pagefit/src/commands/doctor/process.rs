@@ -12,7 +12,7 @@ use pagefit_linux::{Capabilities, Pid, Process, cgroup, data_file, remote, root,
 use pagefit_runtime::status;
 use pagefit_types::Bytes;
 use pagefit_types::memory::{Advice, SkipReason};
-use pagefit_types::profile::file_name;
+use pagefit_types::text::file_name;
 use serde::Serialize;
 use std::time::Duration;
 
