@@ -16,14 +16,19 @@ ADVISE = """#include <stdint.h>
 #include <sys/mman.h>
 #define ADVISE(p, size) madvise((void *)((uintptr_t)(p) & -4096UL), size, MADV_HUGEPAGE)
 """
-ZSTD = "-DZSTD_NOBENCH -DZSTD_NODICT -DZSTD_NODECOMPRESS -DZSTD_NOTRACE lib/common/*.c lib/compress/*.c"
+ZSTD = (
+    "-DZSTD_NOBENCH -DZSTD_NODICT -DZSTD_NODECOMPRESS -DZSTD_NOTRACE"
+    " lib/common/*.c lib/compress/*.c"
+)
 ZSTD_PROGRAM = " ".join(f"programs/{n}.c" for n in ("zstdcli", "util", "timefn", "fileio*"))
 # Each package's build, its arguments, and what its report says: an edit for sed, or an environment.
 PROGRAMS = {
     "liblinear": (
-        "g++ -O2 -g -include ../advise.h -o program -x c++ train.c linear.cpp tron.cpp -l:libblas.so.3",
+        "g++ -O2 -g -include ../advise.h -o program"
+        " -x c++ train.c linear.cpp tron.cpp -l:libblas.so.3",
         "-q -s 1 -e 1e-5 -c 10 -v 3 clicks.svm",
-        r"s/\b\(x_space\|model_->w\) *= *Malloc(\(.*\), *\(.*\));/& ADVISE(\1, sizeof(\2) * (\3));/",
+        r"s/\b\(x_space\|model_->w\) *= *Malloc(\(.*\), *\(.*\));/"
+        r"& ADVISE(\1, sizeof(\2) * (\3));/",
         "",
     ),
     "libzstd": (
