@@ -85,7 +85,12 @@ fn each_lack_of_a_gain_has_its_true_cause() {
     says(&recorded(&[(0..128, 0.05)]), Finding::NoGain, "only 5% of the time");
     says(&with(|p| p.regions.clear()), Finding::NoGain, "too little of its memory");
     says(&with(|p| p.cpu_seconds = 0.04), Finding::Idle, "idle");
-    says(&with(|p| p.regions[0].huge = Bytes::mib(256)), Finding::NoGain, "in huge pages already");
+    // Older and imported samples do not say whether their page was huge.
+    for huge in [Some(true), None] {
+        let mut profile = with(|p| p.regions[0].huge = Bytes::mib(256));
+        profile.regions[0].samples.iter_mut().for_each(|sample| sample.huge = huge);
+        says(&profile, Finding::NoGain, "in huge pages already");
+    }
     says(
         &with(|p| p.regions[0].barred = Some(SkipReason::Misaligned)),
         Finding::NeedsFix,
