@@ -166,7 +166,7 @@ pub struct Output {
 #[derive(Args, Clone, Copy)]
 pub struct Budgets {
     /// The most extra memory that huge pages may take, as a size or a percentage
-    /// [default: 2%, and for `run` up to 6 MiB ahead of a fill]
+    /// [default: 2%; `run` may add up to 6 MiB where that is less]
     #[arg(long, value_name = "SIZE")]
     pub budget: Option<Budget>,
     /// The most memory to put in huge pages, as a size or a percentage [default: no cap]

@@ -315,7 +315,7 @@ fn a_recording_changes_nothing_and_keeps_each_block_at_its_fullest() {
     host.run(secs(1));
     let Report { regions, code, .. } = host.finish(0);
     assert_eq!(host.changes().count(), 0);
-    let [region, opted_out] = &regions[..] else { panic!("{}", regions.len()) };
+    let [opted_out, region] = &regions[..] else { panic!("{}", regions.len()) };
     assert_eq!(opted_out.barred, Some(pagefit_types::memory::SkipReason::OptedOut));
     assert_eq!(
         (region.range, region.resident(), region.huge, region.pid),

@@ -80,7 +80,7 @@ impl LaunchError {
                 "check the path, and a script's #! line"
             }
             io::ErrorKind::NotFound => {
-                "check the name and PATH; a program in this folder needs ./ before it"
+                "check the name and PATH; a program in this folder needs ./ before it, and a line for the shell needs sh -c"
             }
             _ => "check that the file is a program that you may execute",
         }
