@@ -32,14 +32,15 @@ fn check_tables(rows: &[Value], words: impl Fn(&str) -> String) {
     }
 }
 
+/// Making the tables stalls too, so the run is long enough for the reads to outweigh that.
 fn check_language(stage: &Stage, program: &str, source: &str, extension: &str) {
     for kind in ["malloc", "heap"] {
-        check_tables(&rows(stage, &format!("{program} {kind} 8")), |table| {
+        check_tables(&rows(stage, &format!("{program} {kind} 24")), |table| {
             let line = line_of(source, &format!("make_{table}(")) + usize::from(extension == "rs");
             format!("make_{table} (tables.{extension}:{line})")
         });
     }
-    let found = rows(stage, &format!("{program} bss 8"));
+    let found = rows(stage, &format!("{program} bss 24"));
     check_tables(&found, |table| format!("{table}_static"));
     assert!(found[0]["stack"][0]["source"][1].is_u64(), "{}", found[0]);
 }

@@ -71,11 +71,7 @@ fn a_dry_run_names_the_waste_and_the_summary_is_from_before_it_went() {
     let both = "pagefit attach --pause-threads $p --dry-run --for 100ms; pagefit attach --pause-threads $p --for 2s --stall-limit 250ms";
     let text = stage(Stage::tunable(&["waste"])).ok(&beside("1", both)).0;
     assert!(text.contains("waste about 128 MiB") && text.contains("was given back"), "{text}");
-    // The summary is from within a tenth of the peak, so a first few splits may precede it.
-    assert!(
-        (116..=128).any(|huge| text.contains(&format!(" {huge} MiB of 128 MiB on huge"))),
-        "{text}"
-    );
+    assert!(text.contains("it held 128 MiB at its peak"), "{text}");
 }
 
 #[test]
