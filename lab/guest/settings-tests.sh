@@ -31,7 +31,7 @@ if [ -e $coalesce/fold ]; then
 	check 'run asks for 64 KiB, and show shows it' '% 64 KiB' \
 		'pagefit run --huge-budget 0 -- footprint -c "pagefit show \$PPID" ascending 16'
 	echo always >$thp/enabled
-	check 'under THP always it gets 32 MiB translations' '100% 32 MiB' \
+	check 'under THP always it gets 32 MiB pages' '100% 32 MiB' \
 		'pagefit run -- footprint -c "pagefit show \$PPID" ascending 128'
 	echo madvise >$thp/enabled
 	check 'the summary says that they were on' 'pages were on' 'pagefit run -- true'

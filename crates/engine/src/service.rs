@@ -329,7 +329,7 @@ impl Service {
                     .iter()
                     .any(|v| !v.planned.is_empty() && v.barred() == Some(SkipReason::Cold))
                 && p.due(Task::Hint) > now + RUNNING.hint.least;
-            is_idle && self.planned.is_some() && p.scanned_size.is_some()
+            is_idle && self.planned.is_some() && self.news.is_none() && p.scanned_size.is_some()
                 || p.report.obstacle.is_some()
         };
         let is_stuck = now > self.active.max(self.throttle.last) + PATIENCE;
