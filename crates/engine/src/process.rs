@@ -386,13 +386,18 @@ impl Process {
         before
     }
 
+    fn add_lead(&mut self, at: Address) {
+        if self.leads.len() < MAX_LEADS {
+            self.leads.push(at.align_down(self.space.pages.huge));
+        }
+    }
+
     /// Has the host look at a file that it has left unread. Returns whether `at` is in such a one.
     pub fn lead_to_file(&mut self, at: Address, now: Duration) -> bool {
         let Some(refusal) = self.space.vma(at).and_then(Vma::file_refusal) else {
             return false;
         };
-        self.leads
-            .extend((self.leads.len() < MAX_LEADS).then_some(at.align_down(self.space.pages.huge)));
+        self.add_lead(at);
         self.want(Task::Scan, if refusal == SkipReason::Cold { now } else { NEVER });
         true
     }
@@ -424,7 +429,7 @@ impl Process {
                     self.demotion.note_use(at);
                 }
             }
-            Err(_) => self.leads.extend((self.leads.len() < MAX_LEADS).then_some(at)),
+            Err(_) => self.add_lead(at),
         }
     }
 
