@@ -149,15 +149,25 @@ impl<'a> Batch<'a> {
         // Some pages there may be newer than the huge one. Advice on all would make them all cold.
         const TRIED: usize = 7;
         let block = Range::at(block, pages.huge);
-        let present = self.process.present(block, pages.base).unwrap_or_default();
+        let mut present = self.process.present(block, pages.base).unwrap_or_default();
         // A whole huge page may have come to lie there since. Before Linux 6.7 any full block may be one.
         let mut is_huge = false;
         let can_tell = self.process.resident_runs(block, |_, huge| is_huge |= huge).is_ok();
         if is_huge || !can_tell && pages.base * present.len() as u64 == pages.huge {
             return Ok(false);
         }
-        let mut tried = present.iter().step_by(present.len().div_ceil(TRIED).max(1));
-        tried.try_fold(false, |any, &page| Ok(self.split(Range::at(page, pages.base))? || any))
+        let mut any = false;
+        loop {
+            for &page in present.iter().step_by(present.len().div_ceil(TRIED).max(1)) {
+                any |= self.split(Range::at(page, pages.base))?;
+            }
+            // A program that is still freeing may have taken those very pages away meanwhile.
+            let left = self.process.present(block, pages.base).unwrap_or_default();
+            if left.len() >= present.len() {
+                return Ok(any);
+            }
+            present = left;
+        }
     }
 
     /// Gives sticky advice to a whole mapping. Advice on a part would split it, which can bring the

@@ -73,13 +73,24 @@ static inline char *scattered(size_t size)
 	return p;
 }
 
+/* The byte that a hot loop waits for. QEMU takes interrupts only after a jump, so guests get one. */
+static inline char *awaited(const char *at)
+{
+#if defined(EMULATED) && defined(__x86_64__)
+	__asm__ volatile("jmp 1f; 1:" : "+r"(at));
+#elif defined(EMULATED)
+	__asm__ volatile("b 1f; 1:" : "+r"(at));
+#endif
+	return (char *)at;
+}
+
 static inline void read_randomly(const char *p, size_t size, long reads)
 {
 	static __thread uint64_t state = 1;
 	uint64_t x = state;
 
 	while (reads--) {
-		x = x * 6364136223846793005 + 1 + *(volatile char *)(p + (x >> 32) % size);
+		x = x * 6364136223846793005 + 1 + *(volatile char *)awaited(p + (x >> 32) % size);
 		state = x;
 	}
 }

@@ -1,0 +1,64 @@
+"""The command-line tests on Debian's own kernel, with THP on `always`, which a host may not set.
+
+The guest has this machine's architecture and libraries, so it runs the tests that were built here.
+The arguments go to the tests' runner.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from host.cache import ROOT, run
+from host.cli import writer
+from host.guest import Machine, boot
+
+from .stock import ARCH
+
+PACKAGES = (
+    "gcc g++ libc6-dev binutils musl-tools lld golang-go linux-perf gdb valgrind strace iproute2 "
+    "procps findutils gzip make bsdutils time"
+)
+# These only read and write files, and the last needs a newer compiler than Debian's.
+LEFT_OUT = ("align::", "imports::", "perf_file::", "sim::", "traces::", "tables_in_rust")
+SCRIPT = """
+root=$1 runner=$2 && shift 2
+grep -qF '[always]' /sys/kernel/mm/transparent_hugepage/enabled
+echo 2 >/proc/sys/kernel/perf_event_paranoid
+echo nobody:x:65534:65534::/:/bin/sh >>/etc/passwd
+ln -s gcc /usr/bin/cc
+ldconfig
+mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug"
+mount -t devpts none /dev/pts
+mv tests "$root/crates/pagefit"
+mv programs "$root/bench"
+mv /usr/local/bin/pagefit "$root/target/debug"
+cd "$root/crates/pagefit"
+SLOW=1 "/work/$runner" "$@"
+"""
+
+
+def main():
+    made = run("cargo", "test", "--locked", "--test", "cli", "--no-run", "--message-format=json")
+    messages = (json.loads(line) for line in made.splitlines() if line.startswith("{"))
+    runner = next(Path(m["executable"]) for m in messages if m.get("profile", {}).get("test"))
+    # A tuner must run beside its program, so each CPU gets a thread.
+    arch = replace(ARCH, machine=tuple(w.replace("=single", "=multi") for w in ARCH.machine))
+    machine = Machine(
+        arch,
+        "debian-6.12",
+        memory=8 << 30,
+        packages=tuple(PACKAGES.split()),
+        pagefit=ROOT / "target/debug/pagefit",
+    )
+    arguments = [*(f"--skip={name}" for name in LEFT_OUT), *sys.argv[1:]]
+    outcome = boot(
+        machine,
+        ["sh", "-ec", SCRIPT, "sh", str(ROOT), runner.name, *arguments],
+        [runner, ROOT / "crates/pagefit/tests", ROOT / "bench/programs"],
+        {"stdout": writer(1), "stderr": writer(2)},
+    )
+    sys.exit(outcome.trouble() or outcome.status)
+
+
+main()
