@@ -131,9 +131,6 @@ pub const MAX_PRIOR_AGE: Duration = ms(600_000);
 /// A process's files fit the page cache once it has taken no major fault for this long. Until then a
 /// huge page could keep cold pages there in place of hot ones, and the disk hides any gain.
 pub const CACHED: Duration = ms(1000);
-/// The share of the time in some code that its huge page is taken to save. It is the least that
-/// translating instructions cost any program in the code superpages paper.
-pub const CODE_REMOVED: f64 = 0.016;
 /// A huge page that exists counts this much more, so that near equals do not take turns.
 pub const INCUMBENCY: f64 = 2.0;
 

@@ -17,7 +17,7 @@
 
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
-use crate::constants::{CODE_REMOVED, DENSE, INCUMBENCY, MAX_POOLS, POOL};
+use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
 use crate::cost::{CostModel, Heat, horizon};
 use crate::hints::rank_for;
 use crate::process::Process;
@@ -25,6 +25,7 @@ use crate::service::Service;
 use crate::space::{Block, Vma};
 use crate::{Change, Goal, Memory};
 use pagefit_types::Bytes;
+use pagefit_types::code::CODE_REMOVED;
 use pagefit_types::memory::{Advice, SkipReason};
 use std::time::Duration;
 

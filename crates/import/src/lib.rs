@@ -22,3 +22,8 @@ pub fn stall_ns(period: u64, walk_cycles: Option<u16>) -> Option<u32> {
     let walk = walk_cycles.map_or(WALK_NS, |cycles| f64::from(cycles) / NOMINAL_GHZ);
     (period > 0).then(|| (period as f64 * walk / WALK_SHARE) as u32)
 }
+
+/// The running time that a sampled miss of the instruction TLB stands for: as much as would gain its walks.
+pub fn running_ns(period: u64) -> u32 {
+    (period as f64 * WALK_NS / pagefit_types::code::CODE_REMOVED) as u32
+}

@@ -57,8 +57,9 @@ pub struct Event {
     pub period: u64,
     pub precise_ip: u8,
     pub user_only: bool,
+    /// None for a plain counter, whose samples have no data address.
     #[serde(skip)]
-    pub unit: Unit,
+    pub unit: Option<Unit>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -67,6 +68,8 @@ pub struct Hardware {
     /// Whether this user may open its events.
     pub permitted: bool,
     pub events: Vec<Event>,
+    /// Samples the misses of the instruction TLB. Not every core has it.
+    pub code_event: Event,
 }
 
 /// Sets the bits that a format such as `config1:0-7,32-35` names. None if `value` has more.
@@ -105,7 +108,7 @@ impl Pmu {
         spec += &format!("period={period}/");
         spec.extend(user_only.then_some('u').into_iter().chain((0..precise_ip).map(|_| 'p')));
         let pmu = self.read("type")?.parse().ok()?;
-        Some(Event { spec, pmu, config, period, precise_ip, user_only, unit: self.unit })
+        Some(Event { spec, pmu, config, period, precise_ip, user_only, unit: Some(self.unit) })
     }
 
     fn events(&self) -> Option<Vec<Event>> {
@@ -147,12 +150,27 @@ impl Hardware {
         ];
         names.into_iter().find_map(|(name, unit)| {
             let folder = root.join("sys/bus/event_source/devices").join(name);
-            Some(Self { unit, permitted: false, events: Pmu { name, folder, unit }.events()? })
+            let events = Pmu { name, folder, unit }.events()?;
+            Some(Self { unit, permitted: false, events, code_event: Event::of_code() })
         })
     }
 }
 
 impl Event {
+    /// Each core's driver knows its own number for this. A sample skids by far less than a huge page.
+    pub fn of_code() -> Self {
+        let (kind, period) = (abi::PERF_COUNT_HW_CACHE_RESULT_MISS << 16, 10_007);
+        Self {
+            spec: format!("iTLB-load-misses/period={period}/u"),
+            pmu: abi::PERF_TYPE_HW_CACHE,
+            config: [(abi::PERF_COUNT_HW_CACHE_ITLB | kind).into(), 0, 0],
+            period,
+            precise_ip: 0,
+            user_only: true,
+            unit: None,
+        }
+    }
+
     /// It allocates nothing, so a forked probe may call it.
     pub(crate) fn open_event(&self, thread: Pid, slowdown: u32) -> io::Result<OwnedFd> {
         let mut attr =
@@ -162,7 +180,7 @@ impl Event {
         attr.set_precise_ip(self.precise_ip.into());
         attr.set_exclude_kernel(self.user_only.into());
         attr.set_exclude_hv(self.user_only.into());
-        attr.sample_type = if self.unit == Unit::Spe { 0 } else { SAMPLE_TYPE };
+        attr.sample_type = if self.unit == Some(Unit::Spe) { 0 } else { SAMPLE_TYPE };
         perf::open_event(thread, attr)
     }
 
@@ -170,7 +188,7 @@ impl Event {
     pub fn open(&self, thread: Pid, slowdown: u32) -> io::Result<Ring> {
         // SPE's driver writes a 32-byte record whenever the thread leaves its CPU with new trace.
         // A sample's trace is at least twice that, so the trace is the first to fill.
-        let (records, trace) = if self.unit == Unit::Spe { (128, 256) } else { (64, 0) };
+        let (records, trace) = if self.unit == Some(Unit::Spe) { (128, 256) } else { (64, 0) };
         Ring::new(self.open_event(thread, slowdown)?, records << 10, trace << 10)
     }
 }

@@ -186,6 +186,7 @@ impl Target {
         landmarks.into_iter().for_each(|known| known.observe(&self.process.dir, &all));
         let readable = all.iter().filter(|m| m.is_private_data() || m.is_anonymous_data());
         self.layout = Layout {
+            with_code: self.layout.with_code,
             sampled: scan.mappings.iter().map(|mapping| mapping.0).collect(),
             readable: readable.map(|m| m.range).collect(),
             blocks: scan.blocks.clone(),
@@ -203,6 +204,7 @@ impl Target {
         (code, names): (bool, bool),
         shared: &mut Shared,
     ) -> Sampled {
+        self.layout.with_code = code;
         let (now, process, backend, layout, pages) =
             (shared.start.elapsed(), &self.process, &mut self.backend, &self.layout, self.pages);
         if self.sampler.is_none() {

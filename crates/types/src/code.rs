@@ -15,6 +15,9 @@ pub const CLUSTERS: u32 = 32;
 const CROWDING: u32 = 28;
 /// A region repays its copy once it has run for this many seconds, since it will run on.
 pub const LEAST_SECONDS: f64 = 0.004;
+/// The share of the time in some code that its huge page is taken to save. It is the least that
+/// translating instructions cost any program in the code superpages paper.
+pub const CODE_REMOVED: f64 = 0.016;
 
 /// How many of a region's clusters must have been touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

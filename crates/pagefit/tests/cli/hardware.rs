@@ -48,9 +48,11 @@ fn each_event_is_the_one_that_perf_builds() {
         (&filtered, &[[1 << 19, 0, 1]]),
     ];
     for (pmu, configs) in pmus {
-        let events = found(&stage, pmu)["events"].as_array().unwrap().clone();
+        let hardware = found(&stage, pmu);
+        let events = hardware["events"].as_array().unwrap();
         assert_eq!(events.len(), configs.len());
-        for (event, config) in events.iter().zip(configs) {
+        let of_code = (&hardware["code_event"], &[0x1_0004, 0, 0]);
+        for (event, config) in events.iter().zip(configs).chain([of_code]) {
             assert_eq!(event["config"], serde_json::json!(config));
             let record =
                 format!("perf record -vv -o /dev/null -e {} true 2>&1 || true", event["spec"]);

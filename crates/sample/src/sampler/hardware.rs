@@ -3,17 +3,24 @@
 use super::probes::Probes;
 use super::subject::{DRAIN, Sink, Subject, holds};
 use pagefit_import::perf_data::event::{Event, Tlb};
-use pagefit_import::{spe, stall_ns};
+use pagefit_import::{running_ns, spe, stall_ns};
 use pagefit_linux::pmu::{Hardware, SAMPLE_TYPE, Unit};
 use pagefit_linux::ring::{Haul, Ring};
 use pagefit_types::Address;
 use pagefit_types::profile::{Kind, Sample};
 use std::time::Duration;
 
+/// One thread's.
+struct Rings {
+    /// One for each event.
+    data: Vec<Ring>,
+    /// Where code is wanted, and the core counts the misses of its instruction TLB.
+    code: Option<Ring>,
+}
+
 pub struct Counters {
     hardware: Hardware,
-    /// For each thread, a ring for each event.
-    probes: Probes<Vec<Ring>>,
+    probes: Probes<Rings>,
     slowdown: u32,
     last: Duration,
 }
@@ -66,9 +73,16 @@ impl Counters {
         self.hardware.events[0].period * u64::from(self.slowdown)
     }
 
+    fn code_period(&self) -> u64 {
+        self.hardware.code_event.period * u64::from(self.slowdown)
+    }
+
     pub fn set_slowdown(&mut self, slowdown: u32) {
         if std::mem::replace(&mut self.slowdown, slowdown) != slowdown {
-            self.probes.iter().flatten().for_each(|ring| ring.set_period(self.period()));
+            for Rings { data, code } in self.probes.iter() {
+                data.iter().for_each(|ring| ring.set_period(self.period()));
+                code.iter().for_each(|ring| ring.set_period(self.code_period()));
+            }
         }
     }
 
@@ -77,26 +91,80 @@ impl Counters {
     }
 
     pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
-        let (unit, period) = (self.hardware.unit, self.period());
-        self.last = now;
-        let mut take = |(address, ip, walk_cycles): Miss| {
-            if let Some(ip) = ip {
-                let running = Sample::new(ip, now.as_micros() as u64, Kind::Instruction);
-                sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..running }, None);
-            }
-            if holds(&layout.sampled, address) {
-                let sample = Sample::new(address, now.as_micros() as u64, Kind::Miss);
-                sink(Sample { weight_ns: stall_ns(period, walk_cycles), ..sample }, ip);
-            }
+        let (unit, period, code_period) = (self.hardware.unit, self.period(), self.code_period());
+        let sample = |at, kind, weight_ns| Sample {
+            weight_ns,
+            ..Sample::new(at, now.as_micros() as u64, kind)
         };
-        self.probes.drain(&backend.threads, now, |rings| {
-            let hauls = rings.iter_mut().map(|ring| drain(ring, unit, &mut take));
-            hauls.fold(Haul::default(), Haul::and)
+        self.last = now;
+        self.probes.drain(&backend.threads, now, |Rings { data, code }| {
+            let mut take = |(address, ip, walk_cycles): Miss| {
+                let weight = stall_ns(period, walk_cycles);
+                // Without a better sign, code is as hot as its waits for data.
+                if let Some(ip) = ip.filter(|_| code.is_none()) {
+                    sink(sample(ip, Kind::Instruction, weight), None);
+                }
+                if holds(&layout.sampled, address) {
+                    sink(sample(address, Kind::Miss, weight), ip);
+                }
+            };
+            let hauls = data.iter_mut().map(|ring| drain(ring, unit, &mut take));
+            let haul = hauls.fold(Haul::default(), Haul::and);
+            let Some(code) = code else { return haul };
+            let fields = Event::with_fields(SAMPLE_TYPE);
+            haul.and(code.drain(|body| {
+                if let Some(found) = fields.sample(body) {
+                    sink(sample(found.ip, Kind::Instruction, Some(running_ns(code_period))), None);
+                }
+            }))
         });
         let running = backend.threads.running(process);
-        let events = self.hardware.events.iter();
+        let Hardware { events, code_event, .. } = &self.hardware;
         self.probes.cover(&running, now, |thread| {
-            events.clone().map(|event| event.open(thread, self.slowdown)).collect()
+            let data = events.iter().map(|event| event.open(thread, self.slowdown));
+            let data = data.collect::<Result<_, _>>()?;
+            let code = layout.with_code.then(|| code_event.open(thread, self.slowdown).ok());
+            Ok(Rings { data, code: code.flatten() })
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Layout;
+    use super::*;
+    use pagefit_linux::backend::{Backend, Starter};
+    use pagefit_linux::{Capabilities, Pid, Process, pmu, process::ProcDir, root};
+    use pagefit_types::{Bytes, PageSizes};
+    use std::time::Instant;
+
+    /// The samples of this process, with perf's software clock in place of the instruction TLB.
+    fn sampled(with_code: bool) -> Vec<Sample> {
+        let code_event =
+            pmu::Event { pmu: 1, config: [0; 3], period: 1_000_000, ..pmu::Event::of_code() };
+        let events = vec![pmu::Event { config: [8, 0, 0], ..code_event.clone() }];
+        let hardware = Hardware { unit: Unit::Pebs, permitted: true, events, code_event };
+        let mut process = ProcDir::open(root(), Pid::this()).and_then(Process::open).unwrap();
+        let backend = &mut Backend::new(&mut process, &Capabilities::probe(root()), Starter::Other);
+        let (layout, began) = (&Layout { with_code, ..Layout::default() }, Instant::now());
+        let pages = PageSizes { base: Bytes::kib(4), huge: Bytes::mib(2) };
+        let (mut counters, mut samples) = (Counters::new(hardware, Duration::ZERO), Vec::new());
+        while began.elapsed().as_millis() < 300 {
+            let subject =
+                Subject { process: &process, backend, layout, pages, now: began.elapsed() };
+            counters.poll(subject, &mut |sample, _| samples.push(sample));
+            (0..100_000).for_each(|i| _ = std::hint::black_box(i));
+        }
+        samples
+    }
+
+    #[test]
+    #[ignore = "it needs perf events; make test-full runs it"]
+    fn code_is_sampled_by_its_own_event_and_only_on_request() {
+        let samples = sampled(true);
+        let is_code =
+            |s: &Sample| (s.kind, s.weight_ns) == (Kind::Instruction, Some(running_ns(1_000_000)));
+        assert!(samples.len() > 10 && samples.iter().all(is_code), "{samples:?}");
+        assert_eq!(sampled(false), []);
     }
 }

@@ -19,6 +19,8 @@ pub struct Layout {
     pub readable: Vec<Range>,
     /// The blocks that hold memory.
     pub blocks: Vec<Residency>,
+    /// Whether samples of its code are wanted too.
+    pub with_code: bool,
 }
 
 pub fn holds(ranges: &[Range], at: Address) -> bool {
