@@ -18,7 +18,8 @@ use std::time::Duration;
 use toml::Spanned;
 
 pub const DEFAULT_PATH: &str = "/etc/pagefit/daemon.toml";
-const SHIPPED: &str = include_str!("defaults.toml");
+/// Every setting, with its meaning and its default.
+pub const SHIPPED: &str = include_str!("defaults.toml");
 const MAX_SIZE: Bytes = Bytes::kib(256);
 const UNREADABLE: &str = "name a file that you may read";
 

@@ -8,7 +8,7 @@ mod error;
 mod guard;
 mod http;
 mod identity;
-mod metrics;
+pub mod metrics;
 mod plans;
 pub mod pods;
 mod rules;

@@ -2,7 +2,7 @@
 
 use crate::guard::Guard;
 use crate::rules::Mode;
-use crate::{Daemon, Service, Troubles};
+use crate::{Daemon, Service};
 use pagefit_engine::{Memory, Status};
 use pagefit_linux::process;
 use pagefit_trial::Kind;
@@ -12,22 +12,61 @@ use prometheus_client::registry::Registry;
 use std::sync::atomic::AtomicU64;
 
 type Gauges = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
-type Figure = fn(&Service, &Status) -> f64;
+/// A name, its meaning, and how to get its value.
+type Metric<A, B> = (&'static str, &'static str, fn(&A, &B) -> f64);
 
-const OF_SERVICES: [(&str, &str, Figure); 8] = [
-    ("processes", "Its processes that are followed", |_, s| s.processes as f64),
-    ("resident_bytes", "Its anonymous and shared memory, and its tunable files", |_, s| {
-        s.resident.0 as f64
-    }),
-    ("huge_bytes", "Its memory that pagefit put in huge pages", |_, s| s.held.huge.0 as f64),
-    ("added_bytes", "The resident memory that this added", |_, s| s.held.added.0 as f64),
-    ("gain_cores", "An estimate of the CPU that this saves", |_, s| s.gain),
-    ("unmet_gain_cores", "An estimate of what more huge pages would save", |_, s| s.unmet_gain),
-    ("pressed", "Above 0 while it is short of memory", |own, _| own.limits.is_pressed.into()),
-    ("obstructed", "Above 0 if it cannot be tuned; the log says why", |_, s| {
-        s.obstacle.is_some().into()
-    }),
+struct Totals {
+    budgets: Memory,
+    held: Memory,
+    wasted: Bytes,
+    returned: Bytes,
+    cpu: f64,
+}
+
+#[rustfmt::skip]
+const OF_THE_MACHINE: [Metric<Daemon, Totals>; 14] = [
+    ("added_budget_bytes", "The memory that pagefit may add", |_, t| t.budgets.added.0 as f64),
+    ("huge_budget_bytes", "The memory that pagefit may make huge", |_, t| t.budgets.huge.0 as f64),
+    ("added_bytes", "The memory that pagefit has added", |_, t| t.held.added.0 as f64),
+    ("huge_bytes", "The memory that pagefit has made huge", |_, t| t.held.huge.0 as f64),
+    ("wasted_bytes", "An estimate of the memory that huge pages waste, in all that is not ignored", |_, t| t.wasted.0 as f64),
+    ("returned_bytes", "The waste that was given back since the daemon started", |_, t| t.returned.0 as f64),
+    ("processes", "The processes on the machine", |d, _| d.discovery.count() as f64),
+    ("cpu_cores", "The daemon's own CPU in the last interval", |_, t| t.cpu),
+    ("reverted", "The services that a guard found worse on huge pages since the daemon started", |d, _| d.reverted.into()),
+    ("plans", "The plans that the daemon remembers", |d, _| d.plans.count() as f64),
+    ("pressed", "1 while the machine is short of memory", |d, _| d.troubles.is_pressed.into()),
+    ("config_refused", "1 if the last reload was refused", |d, _| d.troubles.is_config_refused.into()),
+    ("save_failing", "1 if the last plan could not be saved", |d, _| d.troubles.is_save_failing.into()),
+    ("kubernetes_failing", "1 while the pods cannot be read", |d, _| d.pods.as_ref().is_some_and(|pods| !pods.is_current()).into()),
 ];
+
+#[rustfmt::skip]
+const OF_SERVICES: [Metric<Service, Status>; 8] = [
+    ("service_processes", "The service's processes that are followed", |_, s| s.processes as f64),
+    ("service_resident_bytes", "The service's anonymous and shared memory, and its tunable files", |_, s| s.resident.0 as f64),
+    ("service_huge_bytes", "The service's memory that pagefit has made huge", |_, s| s.held.huge.0 as f64),
+    ("service_added_bytes", "The memory that pagefit has added to the service", |_, s| s.held.added.0 as f64),
+    ("service_gain_cores", "An estimate of the CPU that pagefit's huge pages save", |_, s| s.gain),
+    ("service_unmet_gain_cores", "An estimate of the CPU that more huge pages would save", |_, s| s.unmet_gain),
+    ("service_pressed", "Above 0 while the service is short of memory", |own, _| own.limits.is_pressed.into()),
+    ("service_obstructed", "Above 0 if the service cannot be sampled or tuned; the log says why", |_, s| s.obstacle.is_some().into()),
+];
+
+const MEASURED: (&str, &str) = (
+    "service_measured_change_ratio",
+    "What a guard measured, from small pages to huge ones. The label measure is work, latency or \
+     work_per_cpu_second. The label bound is mean, or low and high for the 95% interval",
+);
+const WASTED: (&str, &str) =
+    ("service_wasted_bytes", "The service's part of the waste, for those that waste most");
+const PREFIX: &str = "pagefit";
+
+/// The name and the meaning of every metric.
+pub fn described() -> impl Iterator<Item = (String, &'static str)> {
+    let all = OF_THE_MACHINE.map(|m| (m.0, m.1)).into_iter().chain(OF_SERVICES.map(|m| (m.0, m.1)));
+    all.chain([MEASURED, WASTED]).map(|(name, help)| (format!("{PREFIX}_{name}"), help))
+}
 
 fn labels(name: String, mode: Mode) -> Vec<(&'static str, String)> {
     vec![("name", name), ("mode", if mode == Mode::Tune { "tune" } else { "observe" }.into())]
@@ -38,47 +77,22 @@ impl Daemon {
         let (now, used) = (self.runtime.now(), process::own_cpu_time());
         let (then, before) = std::mem::replace(&mut self.spent, (now, used));
         let cpu = (used - before).div_duration_f64((now - then).max(self.config.interval));
-        let mut registry = Registry::with_prefix("pagefit");
+        let mut registry = Registry::with_prefix(PREFIX);
         let services =
             Vec::from_iter(self.services.iter().map(|(&id, own)| (own, self.runtime.status(id))));
-        let (budgets, held) = (self.budgets(), services.iter().map(|s| s.1.held).sum::<Memory>());
-        let Troubles { is_pressed, is_config_refused, is_save_failing } = self.troubles;
-        let is_cut_off = self.pods.as_ref().is_some_and(|pods| !pods.is_current());
         let mut wasteful = Vec::from_iter(
             self.survey.services().into_iter().map(|(who, found)| (found.wasted, who)),
         );
-        let wasted: Bytes = wasteful.iter().map(|service| service.0).sum();
-        let returned = services.iter().fold(self.returned, |sum, s| sum + s.1.returned);
-        for (name, help, value) in [
-            ("added_budget_bytes", "The memory that pagefit may add", budgets.added.0 as f64),
-            ("huge_budget_bytes", "The memory that it may make huge", budgets.huge.0 as f64),
-            ("added_bytes", "The memory that it has added", held.added.0 as f64),
-            ("huge_bytes", "The memory that it has made huge", held.huge.0 as f64),
-            (
-                "wasted_bytes",
-                "An estimate of the memory that only huge pages keep resident",
-                wasted.0 as f64,
-            ),
-            (
-                "returned_bytes",
-                "The waste that it has given back since it started",
-                returned.0 as f64,
-            ),
-            ("processes", "The processes on the machine", self.discovery.count() as f64),
-            ("cpu_cores", "The daemon's own CPU in the last interval", cpu),
-            (
-                "reverted",
-                "The services that a guard found worse on huge pages, since it started",
-                self.reverted.into(),
-            ),
-            ("plans", "The plans that it remembers", self.plans.count() as f64),
-            ("pressed", "1 while the machine is short of memory", is_pressed.into()),
-            ("config_refused", "1 if the last reload was refused", is_config_refused.into()),
-            ("save_failing", "1 if the last plan could not be saved", is_save_failing.into()),
-            ("kubernetes_failing", "1 while the pods cannot be read", is_cut_off.into()),
-        ] {
+        let totals = Totals {
+            budgets: self.budgets(),
+            held: services.iter().map(|s| s.1.held).sum(),
+            wasted: wasteful.iter().map(|service| service.0).sum(),
+            returned: services.iter().fold(self.returned, |sum, s| sum + s.1.returned),
+            cpu,
+        };
+        for (name, help, figure) in OF_THE_MACHINE {
             let gauge = Gauge::<f64, AtomicU64>::default();
-            gauge.set(value);
+            gauge.set(figure(self, &totals));
             registry.register(name, help, gauge);
         }
         for (name, help, figure) in OF_SERVICES.into_iter().filter(|_| !services.is_empty()) {
@@ -87,7 +101,7 @@ impl Daemon {
                 let labels = labels(service.label.clone(), service.mode);
                 family.get_or_create(&labels).inc_by(figure(service, status));
             }
-            registry.register(format!("service_{name}"), help, family);
+            registry.register(name, help, family);
         }
         let (family, mut any_measured) = (Gauges::default(), false);
         for (service, _) in &services {
@@ -108,11 +122,7 @@ impl Daemon {
             }
         }
         if any_measured {
-            registry.register(
-                "service_measured_change_ratio",
-                "What its guard measured, from small pages to huge ones",
-                family,
-            );
+            registry.register(MEASURED.0, MEASURED.1, family);
         }
         wasteful.sort_by(|a, b| b.cmp(a));
         let family = Gauges::default();
@@ -122,7 +132,7 @@ impl Daemon {
             family.get_or_create(&labels).inc_by(wasted.0 as f64);
         }
         if !wasteful.is_empty() {
-            registry.register("service_wasted_bytes", "Its part of the waste", family);
+            registry.register(WASTED.0, WASTED.1, family);
         }
         let mut text = String::new();
         _ = prometheus_client::encoding::text::encode(&mut text, &registry);

@@ -1,6 +1,6 @@
 //! The command line.
 
-use clap::{ArgAction, Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
 use pagefit_linux::{Consent, Pid};
 use pagefit_planner::MAX_SIZES;
 use pagefit_types::code::Threshold;
@@ -12,32 +12,6 @@ const RECORD_USAGE: &str = "pagefit record [OPTIONS] -o PROFILE -- CMD...
 const SNAPSHOT_RECORD_USAGE: &str =
     "pagefit snapshot record [OPTIONS] MEMORY_FILE -o WORKING_SET -- CMD...
        pagefit snapshot record [OPTIONS] MEMORY_FILE -o WORKING_SET --for DURATION";
-
-/// The commands, as `--help` lists them.
-const GROUPS: [(&str, &[&str]); 4] = [
-    ("Speed up a program", &["run", "bench", "doctor"]),
-    ("Tune what is running", &["top", "attach", "trial", "status", "show", "daemon"]),
-    ("Find what to change in your code", &["record", "report", "diff", "export"]),
-    ("Special uses and research", &["plan", "apply", "align", "snapshot", "sim", "replay"]),
-];
-
-/// clap has no groups of commands, so the list is written out.
-pub fn command() -> clap::Command {
-    let (command, mut list) = (Cli::command(), String::new());
-    for (title, names) in GROUPS {
-        list += &format!("{title}:\n");
-        for own in names.iter().filter_map(|name| command.find_subcommand(name)) {
-            list += &format!(
-                "  {:<10}{}\n",
-                own.get_name(),
-                own.get_about().cloned().unwrap_or_default()
-            );
-        }
-        list += "\n";
-    }
-    let usage = "{about-with-newline}\n{usage-heading} {usage}";
-    command.help_template(format!("{usage}\n\n{list}Options:\n{{options}}{{after-help}}"))
-}
 
 /// Speeds programs up with huge pages, without the memory that huge pages usually waste.
 #[derive(Parser)]
@@ -167,10 +141,10 @@ pub struct Output {
 pub struct Budgets {
     /// The most extra memory that huge pages may take, as a size or a percentage
     /// [default: 2%; `run` may add up to 6 MiB where that is less]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = budget)]
     pub budget: Option<Budget>,
     /// The most memory to put in huge pages, as a size or a percentage [default: no cap]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = budget)]
     pub huge_budget: Option<Budget>,
 }
 
@@ -702,6 +676,16 @@ fn page_size(text: &str) -> Result<Bytes, String> {
     }
 }
 
+/// A bare number is a count of bytes, and nobody means one that is less than a page.
+fn budget(text: &str) -> Result<Budget, String> {
+    match text.trim().parse::<f64>() {
+        Ok(number) if number > 0.0 && number < 4096.0 => {
+            Err(format!("that would be {number} bytes; give a unit, as in {number}% or {number}M"))
+        }
+        _ => text.parse().map_err(|error| format!("{error}")),
+    }
+}
+
 fn coverage(text: &str) -> Result<Percent, String> {
     let valid = |share: &Percent| *share > Percent::whole(0) && *share <= Percent::whole(100);
     text.parse()
@@ -721,51 +705,4 @@ pub fn pid(text: &str) -> Result<Pid, String> {
         .filter(|&pid| pid > 0)
         .map(Pid)
         .ok_or_else(|| "give a process id, as ps shows it".into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use std::fmt::Write;
-
-    #[test]
-    fn help_lists_each_command_once() {
-        let mut listed = Vec::from_iter(GROUPS.iter().flat_map(|group| group.1.iter().copied()));
-        let command = Cli::command();
-        let mut all = Vec::from_iter(command.get_subcommands().map(clap::Command::get_name));
-        listed.sort_unstable();
-        all.sort_unstable();
-        assert_eq!(listed, all);
-    }
-
-    fn describe(command: &clap::Command, page: &mut String) {
-        if command.has_subcommands() {
-            let own = command.get_subcommands().filter(|own| own.get_name() != "help");
-            return own.for_each(|own| describe(own, page));
-        }
-        let hide = |arg: clap::Arg| {
-            let is_everywhere = ["help", "verbose"].contains(&arg.get_id().as_str());
-            arg.hide(is_everywhere)
-        };
-        let help = command.clone().mut_args(hide).term_width(150).render_help();
-        let name = command.get_bin_name().unwrap().trim_start_matches("pagefit ");
-        let lines = Vec::from_iter(help.to_string().lines().map(|line| line.trim_end().to_owned()));
-        writeln!(page, "\n## {name}\n\n```\n{}\n```", lines.join("\n")).unwrap();
-    }
-
-    #[test]
-    fn the_manual_has_the_options_as_they_are() {
-        let mut page = "# Options\n\nThis page is made from each command's `--help`. Every command also takes `-v`, which [logs its decisions](commands.md#seeing-why).\n".to_owned();
-        let mut command = Cli::command();
-        command.build();
-        describe(&command, &mut page);
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/options.md");
-        if std::env::var_os("UPDATE").is_some() {
-            std::fs::write(path, &page).unwrap();
-        }
-        assert!(
-            std::fs::read_to_string(path).unwrap() == page,
-            "run: UPDATE=1 cargo test --bin pagefit"
-        );
-    }
 }

@@ -8,6 +8,7 @@ mod allocations;
 mod cli;
 mod commands;
 mod files;
+mod help;
 mod interrupts;
 mod log;
 mod output;
@@ -17,7 +18,6 @@ mod pprof;
 mod samples;
 mod summary;
 
-use clap::FromArgMatches;
 use cli::{Cli, Command, Snapshot};
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -37,9 +37,7 @@ unsafe extern "C" fn main(argc: c_int, argv: *const *const c_char) -> c_int {
 }
 
 fn dispatch(arguments: Vec<OsString>) -> i32 {
-    let parsed =
-        cli::command().try_get_matches_from(arguments).and_then(|all| Cli::from_arg_matches(&all));
-    let Cli { command, verbose } = match parsed {
+    let Cli { command, verbose } = match help::parse(arguments) {
         Ok(cli) => cli,
         Err(error) => {
             _ = error.print();

@@ -50,12 +50,6 @@ class Manual(unittest.TestCase):
         unlisted = set(PAGES) - {ROOT / link for link in links} - {ROOT / "README.md"}
         self.assertEqual(unlisted, set())
 
-    def test_each_setting_of_the_daemon_is_described(self):
-        defaults = (ROOT / "crates/daemon/src/defaults.toml").read_text()
-        page = (ROOT / "docs/reference/daemon.md").read_text()
-        keys = re.findall(r"^#(\w+) = ", defaults, re.MULTILINE)
-        self.assertEqual([key for key in keys if f"`{key}`" not in page], [])
-
     def test_the_guides_commands_work_and_print_what_it_shows(self):
         doctor = subprocess.run([PAGEFIT, "doctor", "--json"], capture_output=True, check=True)
         found = json.loads(doctor.stdout)["capabilities"]
