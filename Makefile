@@ -18,7 +18,7 @@ UNITTEST := /usr/bin/python3 -m unittest
 SUBMAKE := $(MAKE) --no-print-directory
 
 .PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
-	test-browser test-manual test-guest test-kernel test-full test-package fuzz bench bench-services bench-files bench-advice bench-code bench-daemon \
+	test-browser test-manual test-guest test-always test-kernel test-full test-package fuzz bench bench-services bench-files bench-advice bench-code bench-daemon \
 	bench-engine bench-planner bench-waste experiments clean
 
 toolchain:
@@ -88,6 +88,10 @@ test-guest: target/debug/pagefit
 	@tools/install python3
 	cd lab && $(UNITTEST) --verbose tests.stock
 
+test-always: toolchain
+	@tools/install python3
+	cd lab && /usr/bin/python3 -m tests.always
+
 test-kernel:
 	@tools/install python3
 	cd lab && $(UNITTEST) --verbose
@@ -96,6 +100,8 @@ test-kernel:
 test-full: export FULL := 1
 test-full: build/kubernetes
 	$(SUBMAKE) test
+	cargo test --locked -p pagefit-sample -- --ignored
+	$(SUBMAKE) test-always
 	tools/install-test
 	$(SUBMAKE) test-kernel
 

@@ -34,6 +34,8 @@ mv tests "$root/crates/pagefit"
 mv programs "$root/bench"
 mv /usr/local/bin/pagefit "$root/target/debug"
 cd "$root/crates/pagefit"
+# The kernel patches its code for the first and the last of these events, which can crash QEMU 7.2.
+perf stat -e page-faults,minor-faults,major-faults,context-switches,dummy sleep infinity &
 SLOW=1 "/work/$runner" "$@"
 """
 

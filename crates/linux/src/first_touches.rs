@@ -133,7 +133,7 @@ impl FirstTouches {
             cpus.iter().map(ring).map(Result::ok).collect()
         };
         let (changes, mut samples) = (rings(changes, room / 8)?, rings(paced, room / 2)?);
-        samples.extend(rings(sampling(PERIOD), room / 8)?);
+        samples.extend(rings(sampling(PERIOD), room / 4)?);
         Some(Self { samples, changes })
     }
 
