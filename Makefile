@@ -88,7 +88,7 @@ test-guest: target/debug/pagefit
 	@tools/install python3
 	cd lab && $(UNITTEST) --verbose tests.stock
 
-test-always: toolchain
+test-always: build
 	@tools/install python3
 	cd lab && /usr/bin/python3 -m tests.always
 

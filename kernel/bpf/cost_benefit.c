@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
  * A policy for the coalesce_size hook. `pagefit apply --bpf` fills its map from a
- * plan. See docs/research/kernel.md.
+ * plan. See docs/research/hints.md.
  *
  * Huge memory costs nothing while the machine has as much free as the plan wants,
  * and then the sizes are the plan's. Its price rises as that runs out, and memory

@@ -1,7 +1,7 @@
 """The command-line tests on Debian's own kernel, with THP on `always`, which a host may not set.
 
 The guest has this machine's architecture and libraries, so it runs the tests that were built here.
-The arguments go to the tests' runner.
+A release build stands in for their pagefit, which would be too slow there. The arguments go to the tests' runner.
 """
 
 import json
@@ -51,7 +51,7 @@ def main():
         "debian-6.12",
         memory=8 << 30,
         packages=tuple(PACKAGES.split()),
-        pagefit=ROOT / "target/debug/pagefit",
+        pagefit=ROOT / "target/release/pagefit",
     )
     arguments = [*(f"--skip={name}" for name in LEFT_OUT), *sys.argv[1:]]
     outcome = boot(

@@ -139,7 +139,7 @@ pub struct Output {
 
 #[derive(Args, Clone, Copy)]
 pub struct Budgets {
-    /// The most extra memory that huge pages may take, as a size or a percentage
+    /// The most memory that huge pages may add or waste, as a size or a percentage
     /// [default: 2%; `run` may add up to 6 MiB where that is less]
     #[arg(long, value_name = "SIZE", value_parser = budget)]
     pub budget: Option<Budget>,

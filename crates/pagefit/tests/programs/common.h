@@ -73,15 +73,22 @@ static inline char *scattered(size_t size)
 	return p;
 }
 
-/* The byte that a hot loop waits for. QEMU takes interrupts only after a jump, so guests get one. */
-static inline char *awaited(const char *at)
+/* Follows a hot access. A core is interrupted just after its stall, but QEMU only after a branch. */
+static inline void after_access(void)
 {
 #if defined(EMULATED) && defined(__x86_64__)
-	__asm__ volatile("jmp 1f; 1:" : "+r"(at));
+	__asm__ volatile("jz 1f; 1:" ::: "memory");
 #elif defined(EMULATED)
-	__asm__ volatile("b 1f; 1:" : "+r"(at));
+	__asm__ volatile("b.eq 1f; 1:" ::: "memory");
 #endif
-	return (char *)at;
+}
+
+static inline char read_byte(const char *at)
+{
+	char byte = *(volatile char *)at;
+
+	after_access();
+	return byte;
 }
 
 static inline void read_randomly(const char *p, size_t size, long reads)
@@ -90,7 +97,7 @@ static inline void read_randomly(const char *p, size_t size, long reads)
 	uint64_t x = state;
 
 	while (reads--) {
-		x = x * 6364136223846793005 + 1 + *(volatile char *)awaited(p + (x >> 32) % size);
+		x = x * 6364136223846793005 + 1 + read_byte(p + (x >> 32) % size);
 		state = x;
 	}
 }

@@ -191,7 +191,7 @@ static void sparse(char **unused)
 	for (double start = seconds(); seconds() < start + 2 || huge(dense, SIZE) < SIZE;) {
 		expect(seconds() < start + DEADLINE);
 		for (int i = 0; i < 500000; i++, x = x * 6364136223846793005 + 1)
-			++*awaited(p + (x >> 32) % (8 * SIZE / (16 * PAGE)) * 16 * PAGE);
+			p[(x >> 32) % (8 * SIZE / (16 * PAGE)) * 16 * PAGE]++, after_access();
 		if (seconds() > start + 2)
 			read_randomly(dense, SIZE, 1000000);
 	}
@@ -208,7 +208,7 @@ static void freed(char **unused)
 		madvise(p + at, PAGE, MADV_DONTNEED);
 	for (double end = seconds() + 2; seconds() < end;)
 		for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
-			++*awaited(p + ((x >> 32) % SIZE | PAGE));
+			p[(x >> 32) % SIZE | PAGE]++, after_access();
 	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 * 1.02 && !smaps(p, SIZE, " hg"));
 }
 
@@ -255,7 +255,7 @@ static void forgetful(char **unused)
 	for (int event = 0; event < 4; event++) {
 		for (double end = seconds() + 1.2; seconds() < end;)
 			for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
-				*awaited(p + ((x >> 32) % (2 * SIZE) | PAGE)) |= 1;
+				p[(x >> 32) % (2 * SIZE) | PAGE] |= 1, after_access();
 		expect(smaps(p, 2 * SIZE, "Rss:") <= SIZE + 16 * MIB && (event || huge(p, 2 * SIZE)));
 		if (event == 0) {
 			p = mremap(p, 2 * SIZE, 2 * SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, reserve(2 * SIZE));
@@ -311,7 +311,7 @@ static void sealed(char **unused)
 		for (double start = seconds(); seconds() < start + 1 || (!table && !huge(p, SIZE / 2));) {
 			expect(seconds() < start + DEADLINE);
 			for (int i = 0; i < 100000; i++, x = x * 6364136223846793005 + 1)
-				*awaited(p + ((x >> 32) % (SIZE / 2) | PAGE)) |= 1;
+				p[(x >> 32) % (SIZE / 2) | PAGE] |= 1, after_access();
 		}
 		expect(!mprotect(p, SIZE / 2, table % 2 ? PROT_READ : PROT_NONE));
 		/* An earlier table may have given its huge pages to a later one. */
@@ -335,7 +335,7 @@ static void family(char **unused)
 	for (double start = seconds(); seconds() < start + 1.5 || huge(witness, SIZE / 4) < SIZE / 4;) {
 		expect(seconds() < start + DEADLINE);
 		for (int i = 0; i < 400000; i++, x = x * 6364136223846793005 + 1)
-			*awaited(p + ((x >> 32) % SIZE | PAGE)) = 1;
+			p[(x >> 32) % SIZE | PAGE] = 1, after_access();
 		read_randomly(witness, SIZE / 4, 100000);
 	}
 	expect(smaps(p, SIZE, "Rss:") <= SIZE / 2 + 2 * MIB);

@@ -13,7 +13,7 @@ static void *request(void *reads)
 	uint64_t x = seed;
 
 	for (long i = (long)reads; i--;)
-		x = x * 6364136223846793005 + 1 + *(volatile char *)awaited(table + (x >> 32) % SIZE);
+		x = x * 6364136223846793005 + 1 + read_byte(table + (x >> 32) % SIZE);
 	seed = x;
 	return NULL;
 }

@@ -34,7 +34,7 @@ static void read_pages(const char *p, size_t pages)
 	for (int i = 0; i < 200000; i++) {
 		size_t block = (x >> 56) % (SIZE / BLOCK), within = (x >> 24 & 0xffffffff) % (pages * PAGE);
 
-		x = x * 6364136223846793005 + 1 + *(volatile char *)awaited(p + block * BLOCK + within);
+		x = x * 6364136223846793005 + 1 + read_byte(p + block * BLOCK + within);
 	}
 }
 
