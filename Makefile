@@ -1,7 +1,7 @@
 # Each target installs what it needs. See CONTRIBUTING.md.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-PROGRAMS := $(addprefix build/programs/,ceiling deny generate pattern everywhere.so shared.so partial.so remap.so anonymous.so)
+PROGRAMS := $(addprefix build/programs/,ceiling deny generate pattern everywhere.so shared.so partial.so remap.so anonymous.so readahead.so)
 SCRIPTS := .ci/run $(wildcard tools/* bench/*/*.sh lab/guest/*.sh packaging/deb/p*rm) \
 	$(addprefix packaging/,build static deb/build deb/postinst rpm/build)
 PYTHON := bench crates/pagefit/tests lab lab/run kernel/export kernel/package kernel/bpf/build packaging/image
@@ -17,7 +17,7 @@ BENCH_PACKAGES := liblinear-tools jellyfish cadical libh2-java default-jre-headl
 UNITTEST := /usr/bin/python3 -m unittest
 SUBMAKE := $(MAKE) --no-print-directory
 
-.PHONY: toolchain build packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
+.PHONY: toolchain build install packages demo lint lint-rust lint-scripts check test test-tools test-cli test-daemon \
 	test-browser test-manual test-guest test-always test-kernel test-full test-package fuzz bench bench-services bench-files bench-advice bench-code bench-daemon \
 	bench-engine bench-planner bench-waste experiments clean
 
@@ -26,6 +26,10 @@ toolchain:
 
 build: toolchain
 	cargo build --release --locked
+
+# Into /usr/local, where sudo finds it too.
+install: build
+	$(if $(filter 0,$(shell id -u)),,sudo) install -D target/release/pagefit /usr/local/bin/pagefit
 
 packages:
 	@tools/install python3
@@ -100,7 +104,7 @@ test-kernel:
 test-full: export FULL := 1
 test-full: build/kubernetes
 	$(SUBMAKE) test
-	cargo test --locked -p pagefit-sample -- --ignored
+	! target/debug/pagefit doctor --json | grep -q '"perf": *true' || cargo test --locked --lib -- --ignored by_its_own_event
 	$(SUBMAKE) test-always
 	tools/install-test
 	$(SUBMAKE) test-kernel

@@ -14,13 +14,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 
-from report import header, margin, row
+from report import header, paired, row
 from run import ROOT, shell, stage
 
 LLAMA = ROOT / "build/llama"
-VARIANTS = {"default": "", "copy": "env LD_PRELOAD=$PWD/anonymous.so", "pagefit": "./pagefit run"}
+VARIANTS = {
+    "default": "",
+    "copy": "env LD_PRELOAD=$PWD/anonymous.so",
+    "pagefit": "./pagefit run",
+    "read-ahead": "env LD_PRELOAD=$PWD/readahead.so",
+}
 
 
 @dataclass
@@ -57,11 +61,6 @@ def counter(file: str, name: str) -> int:
     return int(re.findall(rf"{name}:? +(\d+)", Path(f"/proc/{file}").read_text())[0])
 
 
-def change(before: list[float], after: list[float]) -> str:
-    changes = [100 * (b / a - 1) for a, b in zip(before, after, strict=True)]
-    return f"{fmean(changes):+.1f}% ± {margin(changes):.1f}"
-
-
 class Store:
     def __init__(self, program: Program, folder: Path, rounds: int) -> None:
         self.program, self.folder, self.rounds = program, folder, range(rounds)
@@ -96,21 +95,25 @@ class Store:
         orders = (random.sample(["default", "copy"], 2) for _ in self.rounds)
         runs = [{variant: self.read(variant, 2)[0] for variant in order} for order in orders]
         times = ([run[variant] for run in runs] for variant in ("default", "copy"))
-        return f"{change(*times)} ({self.huge_mib()} MiB)"
+        return f"{paired(*times)} ({self.huge_mib()} MiB)"
 
     def tuned(self) -> list[str]:
-        """pagefit comes last in each round, since its huge pages would serve the others too."""
+        """Those that change the cache come last, since their huge pages would serve the others."""
         runs = []
         for _ in self.rounds:
             self.fault_in()
             before, order = self.huge_mib(), [*random.sample(["default", "copy"], 2), "pagefit"]
             runs.append({variant: self.read(variant, 4) for variant in order})
-        plain, copied, tuned = ([run[variant][0] for run in runs] for variant in VARIANTS)
+            after = self.huge_mib()
+            self.evict()
+            runs[-1]["read-ahead"] = self.read("read-ahead", 2)
+        plain, copied, tuned, ahead = ([run[variant][0] for run in runs] for variant in VARIANTS)
         whole = ([run[variant][1] for run in runs] for variant in ("default", "pagefit"))
         return [
-            f"{change(plain, copied)} ({before} MiB)",
-            f"{change(plain, tuned)} ({self.huge_mib()} MiB)",
-            change(*whole),
+            f"{paired(plain, copied)} ({before} MiB)",
+            f"{paired(plain, ahead)} ({self.huge_mib()} MiB)",
+            f"{paired(plain, tuned)} ({after} MiB)",
+            paired(*whole),
         ]
 
     def written(self) -> str:
@@ -126,7 +129,7 @@ class Store:
             os.sync()
             sizes[variant].append(counter("vmstat", "pgpgout") - before)
             seconds[variant].append(time.monotonic() - began)
-        return f"bytes {change(*sizes.values())}, time {change(*seconds.values())}"
+        return f"bytes {paired(*sizes.values())}, time {paired(*seconds.values())}"
 
 
 def main() -> None:
@@ -135,7 +138,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(PROGRAMS))
     options = parser.parse_args()
     states = ("just written", "read in order", "read by its own faults")
-    header("program", *states, "pagefit, last pass", "pagefit, whole run", "later commits")
+    ways = ("read-ahead", "pagefit, last pass", "pagefit, whole run")
+    header("program", *states, *ways, "later commits")
     # /tmp may be a tmpfs.
     with tempfile.TemporaryDirectory(prefix="pagefit-bench", dir="/var/tmp") as temporary:
         stage(folder := Path(temporary))

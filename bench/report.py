@@ -49,7 +49,12 @@ def change(rounds: list[Round], variant: str, figure: Figure = "seconds") -> str
         is_copy = variant == "default-again"
         return trials["default"][figure] if is_copy else mean([trials], "default", figure)
 
-    changes = [100 * (r[variant][figure] / base(r) - 1) for r in rounds]
+    return paired([base(r) for r in rounds], [r[variant][figure] for r in rounds])
+
+
+def paired(before: Sequence[float], after: Sequence[float]) -> str:
+    """The mean change within pairs, with its 95% interval."""
+    changes = [100 * (b / a - 1) for a, b in zip(before, after, strict=True)]
     return f"{fmean(changes):+.1f}%" + (f" ± {margin(changes):.1f}" if len(changes) > 1 else "")
 
 

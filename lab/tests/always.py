@@ -19,8 +19,17 @@ PACKAGES = (
     "gcc g++ libc6-dev binutils musl-tools lld golang-go linux-perf gdb valgrind strace iproute2 "
     "procps findutils gzip make bsdutils time"
 )
-# These only read and write files, and the last needs a newer compiler than Debian's.
-LEFT_OUT = ("align::", "imports::", "perf_file::", "sim::", "traces::", "tables_in_rust")
+LEFT_OUT = (
+    # These only read and write files.
+    "align::",
+    "perf_file::",
+    "sim::",
+    # It needs a newer compiler than Debian's.
+    "tables_in_rust",
+    # These take many minutes under QEMU.
+    "a_million_blocking_calls",
+    "attach::no_mapping_is_split_in_a_vast_process",
+)
 SCRIPT = """
 root=$1 runner=$2 && shift 2
 grep -qF '[always]' /sys/kernel/mm/transparent_hugepage/enabled
@@ -50,6 +59,7 @@ def main():
         arch,
         "debian-6.12",
         memory=8 << 30,
+        timeout=2 * 3600,
         packages=tuple(PACKAGES.split()),
         pagefit=ROOT / "target/release/pagefit",
     )

@@ -63,7 +63,7 @@ impl Metadata {
         let own = self.annotations.iter().filter_map(|(k, v)| Some((k.strip_prefix(PREFIX)?, v)));
         for (key, value) in own {
             let budget =
-                || value.parse::<Budget>().map_err(|error| format!("{PREFIX}{key}: {error}"));
+                || Budget::from_user(value).map_err(|error| format!("{PREFIX}{key}: {error}"));
             match key {
                 "mode" => wish.mode = Mode::try_from(value.clone())?,
                 "budget" => wish.budget = budget()?,

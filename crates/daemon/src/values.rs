@@ -17,10 +17,7 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
 }
 
 pub fn budget<'de, D: Deserializer<'de>, T: From<Budget>>(from: D) -> Result<T, D::Error> {
-    match parsed(from, Budget::from_str)? {
-        Budget::Fixed(Bytes(1..4096)) => Err(D::Error::custom("that is in bytes; add M, G or %")),
-        budget => Ok(budget.into()),
-    }
+    parsed(from, Budget::from_user).map(T::from)
 }
 
 pub fn threshold<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Threshold>, D::Error> {

@@ -148,6 +148,7 @@ impl<'a> Batch<'a> {
     pub fn split_remains(&mut self, block: Address, pages: PageSizes) -> Result<bool, RemoteError> {
         // Some pages there may be newer than the huge one. Advice on all would make them all cold.
         const TRIED: usize = 7;
+        const ROUNDS: usize = 3;
         let block = Range::at(block, pages.huge);
         let mut present = self.process.present(block, pages.base).unwrap_or_default();
         // A whole huge page may have come to lie there since. Before Linux 6.7 any full block may be one.
@@ -157,17 +158,18 @@ impl<'a> Batch<'a> {
             return Ok(false);
         }
         let mut any = false;
-        loop {
-            for &page in present.iter().step_by(present.len().div_ceil(TRIED).max(1)) {
+        for _ in 0..ROUNDS {
+            let tried = Vec::from_iter(present.iter().step_by(present.len().div_ceil(TRIED).max(1)).copied());
+            for &page in &tried {
                 any |= self.split(Range::at(page, pages.base))?;
             }
             // A program that is still freeing may have taken those very pages away meanwhile.
-            let left = self.process.present(block, pages.base).unwrap_or_default();
-            if left.len() >= present.len() {
-                return Ok(any);
+            present = self.process.present(block, pages.base).unwrap_or_default();
+            if tried.iter().all(|page| present.contains(page)) {
+                break;
             }
-            present = left;
         }
+        Ok(any)
     }
 
     /// Gives sticky advice to a whole mapping. Advice on a part would split it, which can bring the

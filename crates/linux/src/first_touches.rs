@@ -133,7 +133,8 @@ impl FirstTouches {
             cpus.iter().map(ring).map(Result::ok).collect()
         };
         let (changes, mut samples) = (rings(changes, room / 8)?, rings(paced, room / 2)?);
-        samples.extend(rings(sampling(PERIOD), room / 4)?);
+        // Each ring also has a header page, and those take the rest of the least room.
+        samples.extend(rings(sampling(PERIOD), room / if room > ROOM.1 { 4 } else { 8 })?);
         Some(Self { samples, changes })
     }
 

@@ -159,7 +159,7 @@ impl Hardware {
 impl Event {
     /// Each core's driver knows its own number for this. A sample skids by far less than a huge page.
     pub fn of_code() -> Self {
-        let (kind, period) = (abi::PERF_COUNT_HW_CACHE_RESULT_MISS << 16, 10_007);
+        let (kind, period) = (abi::PERF_COUNT_HW_CACHE_RESULT_MISS << 16, 2003);
         Self {
             spec: format!("iTLB-load-misses/period={period}/u"),
             pmu: abi::PERF_TYPE_HW_CACHE,
@@ -188,7 +188,11 @@ impl Event {
     pub fn open(&self, thread: Pid, slowdown: u32) -> io::Result<Ring> {
         // SPE's driver writes a 32-byte record whenever the thread leaves its CPU with new trace.
         // A sample's trace is at least twice that, so the trace is the first to fill.
-        let (records, trace) = if self.unit == Some(Unit::Spe) { (128, 256) } else { (64, 0) };
+        let (records, trace) = match self.unit {
+            Some(Unit::Spe) => (128, 256),
+            Some(_) => (64, 0),
+            None => (16, 0),
+        };
         Ring::new(self.open_event(thread, slowdown)?, records << 10, trace << 10)
     }
 }

@@ -141,17 +141,17 @@ pub struct Output {
 pub struct Budgets {
     /// The most memory that huge pages may add or waste, as a size or a percentage
     /// [default: 2%; `run` may add up to 6 MiB where that is less]
-    #[arg(long, value_name = "SIZE", value_parser = budget)]
+    #[arg(long, value_name = "SIZE", value_parser = Budget::from_user)]
     pub budget: Option<Budget>,
     /// The most memory to put in huge pages, as a size or a percentage [default: no cap]
-    #[arg(long, value_name = "SIZE", value_parser = budget)]
+    #[arg(long, value_name = "SIZE", value_parser = Budget::from_user)]
     pub huge_budget: Option<Budget>,
 }
 
 #[derive(Args, Clone, Copy)]
 pub struct Code {
     /// Give code huge pages too, where N of the 32 parts of such a page are in use; or off
-    /// [default: off, or a plan's; 8 suits most cores, and 16 Intel's]
+    /// [default: a plan's, or else off; `plan` takes what suits the core, 8 or 16]
     #[arg(long, value_name = "N")]
     pub code_threshold: Option<Threshold>,
 }
@@ -673,16 +673,6 @@ fn page_size(text: &str) -> Result<Bytes, String> {
     match sizes(text)?.0[..] {
         [size] => Ok(size),
         _ => Err("give one size, such as 2M".into()),
-    }
-}
-
-/// A bare number is a count of bytes, and nobody means one that is less than a page.
-fn budget(text: &str) -> Result<Budget, String> {
-    match text.trim().parse::<f64>() {
-        Ok(number) if number > 0.0 && number < 4096.0 => {
-            Err(format!("that would be {number} bytes; give a unit, as in {number}% or {number}M"))
-        }
-        _ => text.parse().map_err(|error| format!("{error}")),
     }
 }
 

@@ -124,8 +124,8 @@ mod tests {
             ("12", "pagefit attach 12"),
             ("sort big.txt", "pagefit run -- sort"),
             ("atach 12", "'attach'"),
-            ("run --budget 10 true", "10% or 10M"),
-            ("attach 12 --huge-budget 0.5", "0.5% or 0.5M"),
+            ("run --budget 10 true", "add M, G or %"),
+            ("attach 12 --huge-budget 2.5", "add M, G or %"),
         ] {
             let arguments = ["pagefit"].into_iter().chain(words.split(' '));
             let error = parse(arguments.map(OsString::from).collect()).err().unwrap().to_string();

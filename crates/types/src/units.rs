@@ -198,6 +198,16 @@ pub enum Budget {
 impl Budget {
     pub const DEFAULT: Self = Self::Share(Percent::whole(2));
 
+    /// Someone who writes `10` does not mean ten bytes. A saved plan may still hold that.
+    pub fn from_user(text: &str) -> Result<Self, UnitError> {
+        match text.parse()? {
+            Self::Fixed(Bytes(1..4096)) => {
+                Err(UnitError::new(text, "a budget: it is in bytes, so add M, G or %"))
+            }
+            budget => Ok(budget),
+        }
+    }
+
     pub fn of(self, resident: Bytes) -> Bytes {
         match self {
             Self::Fixed(bytes) => bytes,

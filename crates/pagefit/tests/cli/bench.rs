@@ -1,6 +1,6 @@
 //! `pagefit bench`.
 
-use crate::support::Stage;
+use crate::support::{Stage, slowness};
 use serde_json::Value;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 
@@ -28,7 +28,7 @@ fn bench_interleaves_its_variants_and_sees_bloat() {
 fn bench_counts_the_memory_and_the_cpu_time_of_all_processes() {
     let stage = Stage::with(&[]);
     // Each holds its buffer until the other end of its pipe closes.
-    let holder = "dd if=/dev/zero bs=64M count=1 | sleep 0.6";
+    let holder = format!("dd if=/dev/zero bs=64M count=1 | sleep {}", 0.6 * f64::from(slowness()));
     let report = stage.json(&format!("pagefit bench --runs 2 --json '{holder} & {holder}; wait'"));
     for peak in means(&report, "peak_resident") {
         assert!((128.0..170.0).contains(&(peak / MIB)), "{report}");
@@ -66,7 +66,7 @@ fn bench_adds_rounds_until_the_intervals_decide_or_the_time_is_up() {
         report["runs"].as_u64().unwrap()
     };
     assert_eq!(runs("1ms"), 5);
-    assert!(runs("5s") > 5);
+    assert!(runs(&format!("{}s", 5 * slowness())) > 5);
     let job = "'case $GLIBC_TUNABLES,$LD_PRELOAD in *hugetlb=1,) ;; *) sleep 0.2; esac'";
     let table = stage.ok(&format!("pagefit bench {job}")).0;
     assert!(table.contains("\n5 interleaved runs"), "{table}");

@@ -30,6 +30,11 @@ pub fn is_full() -> bool {
     std::env::var_os("FULL").is_some()
 }
 
+/// How many times longer to allow for a run: more in an emulated guest.
+pub fn slowness() -> u32 {
+    if std::env::var_os("SLOW").is_some() { 5 } else { 1 }
+}
+
 /// Whether the kernel gives huge pages at faults, unasked.
 pub fn thp_is_always() -> bool {
     Thp::read(Path::new("/"), base_page()).is_always()
@@ -180,7 +185,7 @@ impl Stage {
 
     /// Adds what a compiler makes of a source file. Other tests share it, so change only copies.
     pub fn build(&self, compiler: &[&str], name: &str) {
-        let is_emulated = name.ends_with(".c") && std::env::var_os("SLOW").is_some();
+        let is_emulated = name.ends_with(".c") && slowness() > 1;
         let flags: &[&str] = if is_emulated { &["-DEMULATED"] } else { &[] };
         self.link(&made_by(&[compiler, flags].concat(), &source(name)));
     }

@@ -164,7 +164,7 @@ static void small_fill(char **unused)
 static void unread(char **unused)
 {
 	scattered(SIZE);
-	compute(0.7);
+	compute(getenv("SLOW") ? 3.5 : 0.7);
 }
 
 /* Dense runs between holes, which tempt a tuner to fill ahead into them. */

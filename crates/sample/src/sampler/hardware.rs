@@ -100,8 +100,7 @@ impl Counters {
         self.probes.drain(&backend.threads, now, |Rings { data, code }| {
             let mut take = |(address, ip, walk_cycles): Miss| {
                 let weight = stall_ns(period, walk_cycles);
-                // Without a better sign, code is as hot as its waits for data.
-                if let Some(ip) = ip.filter(|_| code.is_none()) {
+                if let Some(ip) = ip {
                     sink(sample(ip, Kind::Instruction, weight), None);
                 }
                 if holds(&layout.sampled, address) {
@@ -112,11 +111,12 @@ impl Counters {
             let haul = hauls.fold(Haul::default(), Haul::and);
             let Some(code) = code else { return haul };
             let fields = Event::with_fields(SAMPLE_TYPE);
-            haul.and(code.drain(|body| {
+            let Haul { any, .. } = code.drain(|body| {
                 if let Some(found) = fields.sample(body) {
                     sink(sample(found.ip, Kind::Instruction, Some(running_ns(code_period))), None);
                 }
-            }))
+            });
+            haul.and(Haul { any, lost: false })
         });
         let running = backend.threads.running(process);
         let Hardware { events, code_event, .. } = &self.hardware;
@@ -159,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "it needs perf events; make test-full runs it"]
+    #[ignore = "it needs perf events; make test-full runs it where they are allowed"]
     fn code_is_sampled_by_its_own_event_and_only_on_request() {
         let samples = sampled(true);
         let is_code =
