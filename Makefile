@@ -94,7 +94,8 @@ test-guest: target/debug/pagefit
 
 test-always: build
 	@tools/install python3
-	cd lab && /usr/bin/python3 -m tests.always
+	cd lab && /usr/bin/python3 -m tests.always cli
+	cd lab && /usr/bin/python3 -m tests.always daemon
 
 test-kernel:
 	@tools/install python3

@@ -1,7 +1,8 @@
-"""The command-line tests on Debian's own kernel, with THP on `always`, which a host may not set.
+"""The tests of the command line or of the daemon on Debian's own kernel, with THP on `always`.
 
 The guest has this machine's architecture and libraries, so it runs the tests that were built here.
-A release build stands in for their pagefit, which would be too slow there. The arguments go to the tests' runner.
+A release build stands in for their pagefit, which would be too slow there.
+The first argument is `cli` or `daemon`, and the rest go to the tests' runner.
 """
 
 import json
@@ -26,12 +27,11 @@ LEFT_OUT = (
     "sim::",
     # It needs a newer compiler than Debian's.
     "tables_in_rust",
-    # These take many minutes under QEMU.
-    "a_million_blocking_calls",
-    "attach::no_mapping_is_split_in_a_vast_process",
+    # Each look at its 60,000 mappings takes seconds under QEMU.
+    "in_a_vast_process",
 )
 SCRIPT = """
-root=$1 runner=$2 && shift 2
+root=$1 && shift
 grep -qF '[always]' /sys/kernel/mm/transparent_hugepage/enabled
 echo 2 >/proc/sys/kernel/perf_event_paranoid
 echo nobody:x:65534:65534::/:/bin/sh >>/etc/passwd
@@ -41,11 +41,12 @@ mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug"
 mount -t devpts none /dev/pts
 mv tests "$root/crates/pagefit"
 mv programs "$root/bench"
+mv tools "$root"
 mv /usr/local/bin/pagefit "$root/target/debug"
 cd "$root/crates/pagefit"
 # The kernel patches its code for the first and the last of these events, which can crash QEMU 7.2.
 perf stat -e page-faults,minor-faults,major-faults,context-switches,dummy sleep infinity &
-SLOW=1 "/work/$runner" "$@"
+SLOW=1 "$@"
 """
 
 
@@ -63,11 +64,15 @@ def main():
         packages=tuple(PACKAGES.split()),
         pagefit=ROOT / "target/release/pagefit",
     )
-    arguments = [*(f"--skip={name}" for name in LEFT_OUT), *sys.argv[1:]]
+    daemon = "../../tools/isolated python3 -m unittest discover -v -p test_daemon.py -s tests/daemon"
+    suites = {
+        "cli": [f"/work/{runner.name}", *(f"--skip={name}" for name in LEFT_OUT)],
+        "daemon": daemon.split(),
+    }
     outcome = boot(
         machine,
-        ["sh", "-ec", SCRIPT, "sh", str(ROOT), runner.name, *arguments],
-        [runner, ROOT / "crates/pagefit/tests", ROOT / "bench/programs"],
+        ["sh", "-ec", SCRIPT, "sh", str(ROOT), *suites[sys.argv[1]], *sys.argv[2:]],
+        [runner, ROOT / "crates/pagefit/tests", ROOT / "bench/programs", ROOT / "tools"],
         {"stdout": writer(1), "stderr": writer(2)},
     )
     sys.exit(outcome.trouble() or outcome.status)

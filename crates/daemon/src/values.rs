@@ -2,7 +2,7 @@
 
 use pagefit_linux::users;
 use pagefit_types::code::Threshold;
-use pagefit_types::{Budget, Bytes, Percent, parse_duration, parse_stall_limit};
+use pagefit_types::{Budget, Percent, parse_duration, parse_stall_limit};
 use serde::{Deserialize, Deserializer, de::Error};
 use std::fmt::Display;
 use std::net::SocketAddr;

@@ -159,7 +159,9 @@ impl<'a> Batch<'a> {
         }
         let mut any = false;
         for _ in 0..ROUNDS {
-            let tried = Vec::from_iter(present.iter().step_by(present.len().div_ceil(TRIED).max(1)).copied());
+            let tried = Vec::from_iter(
+                present.iter().step_by(present.len().div_ceil(TRIED).max(1)).copied(),
+            );
             for &page in &tried {
                 any |= self.split(Range::at(page, pages.base))?;
             }

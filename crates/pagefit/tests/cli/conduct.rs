@@ -55,6 +55,7 @@ fn a_tuned_program_has_no_child_no_second_thread_and_no_signal() {
 
 #[test]
 fn a_million_blocking_calls_end_as_they_would_alone() {
+    crate::support::require_a_real_core();
     let stage = Stage::tunable(&["transfers", "deny"]).by_default();
     for filter in FILTERS {
         stage.ok(&format!("{filter} pagefit run -- transfers 1000000"));

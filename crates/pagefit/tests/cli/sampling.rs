@@ -1,6 +1,6 @@
 //! The timer sampler against programs whose hot ranges are known.
 
-use crate::support::Stage;
+use crate::support::{Stage, require_a_real_core};
 use pagefit_import::text::{Content, read};
 use pagefit_types::histogram::Histogram;
 use pagefit_types::profile::Profile;
@@ -22,6 +22,7 @@ const SAMPLERS: [&str; 2] = ["", "deny perf_event_open errno"];
 
 #[test]
 fn misses_fall_on_random_reads_and_pointer_chasing_but_not_on_sweeps() {
+    require_a_real_core();
     let stage = Stage::tunable(&["pattern", "deny"]);
     for filter in SAMPLERS {
         // The shell makes the program a child.
@@ -36,6 +37,7 @@ fn misses_fall_on_random_reads_and_pointer_chasing_but_not_on_sweeps() {
 
 #[test]
 fn the_most_sampled_blocks_are_the_hot_ones() {
+    require_a_real_core();
     let stage = Stage::tunable(&["pattern", "deny"]);
     for filter in SAMPLERS {
         let (misses, hot) = record(&stage, filter, "pattern skewed 256 150");
@@ -75,6 +77,7 @@ fn verdict_on(scenario: &str) -> serde_json::Value {
 
 #[test]
 fn misses_are_seen_in_brief_threads_and_in_a_crowd() {
+    require_a_real_core();
     for scenario in ["requests 30000", "crowd 128"] {
         let verdict = verdict_on(scenario);
         let is_seen = verdict["stalled"].as_f64() > Some(40.0);
@@ -124,6 +127,7 @@ fn record_counts_the_faults_that_filling_ahead_avoids() {
 
 #[test]
 fn a_plans_claim_holds_on_a_separate_run() {
+    require_a_real_core();
     let stage = Stage::tunable(&["pattern"]);
     for shape in ["uniform", "hot-sparse"] {
         stage.ok(&format!("for p in a b; do pagefit record -o $p -- pattern {shape} 512 60; done"));

@@ -35,6 +35,11 @@ pub fn slowness() -> u32 {
     if std::env::var_os("SLOW").is_some() { 5 } else { 1 }
 }
 
+/// For a test of where a core stalls, or one that would take many minutes in an emulated guest.
+pub fn require_a_real_core() {
+    require(slowness() == 1, "it needs a real core");
+}
+
 /// Whether the kernel gives huge pages at faults, unasked.
 pub fn thp_is_always() -> bool {
     Thp::read(Path::new("/"), base_page()).is_always()

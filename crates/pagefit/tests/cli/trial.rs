@@ -1,11 +1,15 @@
 //! `trial`, on a service whose metrics depend on its page size by design.
 
-use crate::support::{Stage, text};
+use crate::support::{Stage, slowness, text};
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 
-const TRIAL: &str = "pagefit trial --pause-threads $p --for 8s --period 300ms --stall-limit 250ms";
+/// In an emulated guest, a probe takes too long for the shorter period.
+fn trial() -> String {
+    let times = if slowness() > 1 { "--for 16s --period 800ms" } else { "--for 8s --period 300ms" };
+    format!("pagefit trial --pause-threads $p {times} --stall-limit 250ms")
+}
 const DONE: &str = "--total --probe 'sed -n s/done_total.//p metrics'";
 
 /// Serves the stage's file of metrics, and returns the address.
@@ -43,7 +47,8 @@ fn the_better_state_stays_by_a_counter_a_histogram_or_a_probe() {
         (10, format!("{metric} wait"), "worse", 10.0, 0),
         (10, DONE.into(), "worse", 0.1, 0),
     ] {
-        let (json, messages, huge) = beside(&stage, percent, &format!("{TRIAL} --json {measure}"));
+        let (json, messages, huge) =
+            beside(&stage, percent, &format!("{} --json {measure}", trial()));
         let report: Value = serde_json::from_str(&json).expect(&messages);
         assert_eq!((report["verdict"].as_str(), huge), (Some(verdict), stays), "{report}");
         let found = 1.0 + report["change"]["mean"].as_f64().unwrap() / 100.0;
@@ -66,7 +71,7 @@ fn a_measure_that_cannot_serve_gives_no_verdict_and_changes_nothing() {
         ("--probe 'sleep 0.1; echo 7'".into(), "stays the same, or only rises"),
         (DONE.replace("--total", ""), "add --total"),
     ] {
-        let (result, messages, huge) = beside(&stage, 200, &format!("{TRIAL} {measure}"));
+        let (result, messages, huge) = beside(&stage, 200, &format!("{} {measure}", trial()));
         assert!(messages.contains(words) && messages.contains("fix: "), "{measure}: {messages}");
         assert_eq!((&result[..], huge), ("", 0));
     }
@@ -75,9 +80,10 @@ fn a_measure_that_cannot_serve_gives_no_verdict_and_changes_nothing() {
 #[test]
 fn a_signal_puts_the_service_back_as_it_was() {
     let script = format!(
-        "{TRIAL} {DONE} & t=$!
+        "{} {DONE} & t=$!
         until grep -q 'AnonHugePages: *[1-9]' /proc/$p/smaps_rollup; do sleep 0.02; done
-        kill -HUP $t; wait $t; echo $?"
+        kill -HUP $t; wait $t; echo $?",
+        trial()
     );
     let (status, messages, huge) = beside(&Stage::paced(&["counted"]), 200, &script);
     assert_eq!((&status[..], huge), ("129\n", 0), "{messages}");
@@ -86,7 +92,7 @@ fn a_signal_puts_the_service_back_as_it_was() {
 #[test]
 fn shared_memory_is_compared_before_and_after_only_if_that_is_asked_for() {
     let stage = Stage::paced(&["counted"]);
-    let trial = format!("{} {DONE}", TRIAL.replace("8s", "6s"));
+    let trial = format!("{} {DONE}", trial().replace("8s", "6s"));
     let (result, messages, _) = beside(&stage, "400 shared", &format!("{trial}; {trial} --once"));
     assert!(messages.contains("fix: give --once"), "{messages}");
     assert!(
@@ -100,7 +106,7 @@ fn a_probe_can_be_the_only_load() {
     let stage = Stage::paced(&["counted"]);
     let probe = "touch asked; sleep 0.1; rm asked; date +1.%N";
     let (json, messages, _) =
-        beside(&stage, "100 asked", &format!("{TRIAL} --json --probe '{probe}'"));
+        beside(&stage, "100 asked", &format!("{} --json --probe '{probe}'", trial()));
     let report: Value = serde_json::from_str(&json).expect(&messages);
     assert_eq!(report["hot"], 32 << 20);
 }

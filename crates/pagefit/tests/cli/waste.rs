@@ -68,8 +68,11 @@ fn a_sparse_arena_that_asked_for_huge_pages_is_given_back_without_samples() {
 
 #[test]
 fn a_dry_run_names_the_waste_and_the_summary_is_from_before_it_went() {
-    let both = "pagefit attach --pause-threads $p --dry-run --for 100ms; pagefit attach --pause-threads $p --for 2s --stall-limit 250ms";
-    let text = stage(Stage::tunable(&["waste"])).ok(&beside("1", both)).0;
+    let both = format!(
+        "pagefit attach --pause-threads $p --dry-run --for 100ms; pagefit attach --pause-threads $p --for {}s --stall-limit 250ms",
+        2 * crate::support::slowness()
+    );
+    let text = stage(Stage::tunable(&["waste"])).ok(&beside("1", &both)).0;
     assert!(text.contains("waste about 128 MiB") && text.contains("was given back"), "{text}");
     assert!(text.contains("it held 128 MiB at its peak"), "{text}");
 }
