@@ -16,7 +16,7 @@ use pagefit_linux::process::Stat;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::waste::{self, Estimator};
 use pagefit_linux::{Capabilities, Process};
-use pagefit_sample::sampler::{Layout, Sampler, Source, Subject};
+use pagefit_sample::sampler::{Layout, Needs, Sampler, Source, Subject};
 use pagefit_types::journal::Entry;
 use pagefit_types::memory::{Content, Origin, SkipReason};
 use pagefit_types::profile::{Kind, Sample};
@@ -41,6 +41,8 @@ pub struct Target {
     pub journals: Option<(Rc<Journal>, Rc<Journal>)>,
     /// Its code, data files and shared memory at the last scan, which is what the engine's changes are about.
     pub scanned: Vec<Mapping>,
+    /// Whether pagefit started it, so that it is nobody's live service.
+    is_launched: bool,
     layout: Layout,
     estimator: Estimator,
     sampler: Option<Sampler>,
@@ -76,6 +78,7 @@ impl Target {
     ) -> Self {
         let pages = capabilities.thp.pages;
         Self {
+            is_launched: matches!(starter, Starter::Pagefit(_)),
             backend: Backend::new(&mut process, capabilities, starter),
             pages,
             guard: Guard::new(capabilities, is_trusted),
@@ -186,7 +189,6 @@ impl Target {
         landmarks.into_iter().for_each(|known| known.observe(&self.process.dir, &all));
         let readable = all.iter().filter(|m| m.is_private_data() || m.is_anonymous_data());
         self.layout = Layout {
-            with_code: self.layout.with_code,
             sampled: scan.mappings.iter().map(|mapping| mapping.0).collect(),
             readable: readable.map(|m| m.range).collect(),
             blocks: scan.blocks.clone(),
@@ -204,7 +206,7 @@ impl Target {
         (code, names): (bool, bool),
         shared: &mut Shared,
     ) -> Sampled {
-        self.layout.with_code = code;
+        let needs = Needs { code, each_phase: names && self.is_launched };
         let (now, process, backend, layout, pages) =
             (shared.start.elapsed(), &self.process, &mut self.backend, &self.layout, self.pages);
         if self.sampler.is_none() {
@@ -222,16 +224,20 @@ impl Target {
         }
         let Some(sampler) = &mut self.sampler else { return sampled };
         if sampler.is_buffered() || sampler.due() <= now {
-            sampler.poll(Subject { process, backend, layout, pages, now }, &mut |sample, ip| {
-                let place =
-                    ip.filter(|_| names).and_then(|ip| Some((mapping_at(&self.scanned, ip)?, ip)));
-                let function =
-                    place.and_then(|(mapping, ip)| site(mapping, ip, process, &mut shared.sites));
-                sampled.samples.extend(
-                    (code || sample.kind != Kind::Instruction)
-                        .then_some(Sample { function, ..sample }),
-                );
-            });
+            sampler.poll(
+                Subject { process, backend, layout, pages, now, needs },
+                &mut |sample, ip| {
+                    let place = ip
+                        .filter(|_| names)
+                        .and_then(|ip| Some((mapping_at(&self.scanned, ip)?, ip)));
+                    let function = place
+                        .and_then(|(mapping, ip)| site(mapping, ip, process, &mut shared.sites));
+                    sampled.samples.extend(
+                        (code || sample.kind != Kind::Instruction)
+                            .then_some(Sample { function, ..sample }),
+                    );
+                },
+            );
         }
         sampler.set_slowdown(slowdown);
         sampler.needs_timer = needs_timer;

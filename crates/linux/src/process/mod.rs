@@ -111,8 +111,9 @@ impl Stat {
 pub struct Usage {
     pub cpu: Duration,
     pub user: Duration,
-    /// Context switches, of both kinds.
-    pub switches: u64,
+    /// Its context switches, by their cause.
+    pub sleeps: u64,
+    pub preemptions: u64,
 }
 
 /// A process's folder in /proc. Unlike [`Process`] it needs no permission, and outlives `exec`.
@@ -194,9 +195,9 @@ impl ProcDir {
     pub fn thread_usage(&self, thread: Pid) -> Option<Usage> {
         let stat = self.thread_stat(thread)?;
         let status = self.text(&format!("task/{thread}/status")).ok()?;
-        let switches = crate::number(&status, "voluntary_ctxt_switches")?
-            + crate::number(&status, "nonvoluntary_ctxt_switches")?;
-        Some(Usage { cpu: stat.cpu_time, user: stat.user_time, switches })
+        let sleeps = crate::number(&status, "voluntary_ctxt_switches")?;
+        let preemptions = crate::number(&status, "nonvoluntary_ctxt_switches")?;
+        Some(Usage { cpu: stat.cpu_time, user: stat.user_time, sleeps, preemptions })
     }
 
     /// The process that this is a thread of. /proc has a folder for each thread's id too.

@@ -27,20 +27,19 @@ fn check_tables(rows: &[Value], words: impl Fn(&str) -> String) {
             |row: &&Value| row["name"].as_str().unwrap().to_lowercase().contains(&words(table));
         let row = rows.iter().filter(named).max_by_key(|row| row["size"].as_u64());
         let row = row.unwrap_or_else(|| panic!("no {} in {rows:#?}", words(table)));
-        assert!((row["share"].as_f64().unwrap() - share).abs() <= 10.0, "{row}");
+        assert!((row["share"].as_f64().unwrap() - share).abs() <= 10.0, "{table}: {rows:#?}");
         assert!((64..=128).contains(&(row["size"].as_u64().unwrap() >> 20)), "{row}");
     }
 }
 
-/// Making the tables stalls too, so the run is long enough for the reads to outweigh that.
 fn check_language(stage: &Stage, program: &str, source: &str, extension: &str) {
     for kind in ["malloc", "heap"] {
-        check_tables(&rows(stage, &format!("{program} {kind} 24")), |table| {
+        check_tables(&rows(stage, &format!("{program} {kind} 16")), |table| {
             let line = line_of(source, &format!("make_{table}(")) + usize::from(extension == "rs");
             format!("make_{table} (tables.{extension}:{line})")
         });
     }
-    let found = rows(stage, &format!("{program} bss 24"));
+    let found = rows(stage, &format!("{program} bss 16"));
     check_tables(&found, |table| format!("{table}_static"));
     assert!(found[0]["stack"][0]["source"][1].is_u64(), "{}", found[0]);
 }
@@ -64,6 +63,21 @@ fn tables_in_rust_are_too() {
     let stage = stage();
     stage.build(&["rustc", "-O", "-g", "--edition", "2021", "-o", "in-rust"], "tables.rs");
     check_language(&stage, "in-rust", include_str!("../programs/tables.rs"), "rs");
+}
+
+#[test]
+fn the_shares_hold_beside_a_neighbour_that_keeps_taking_the_core() {
+    crate::support::require_a_real_core();
+    let stage = stage();
+    stage.build(&["cc", "-O2", "-o", "waker"], "waker.c");
+    let pinned = "taskset -c $(grep -oP 'Cpus_allowed_list:\\s*\\K\\d+' /proc/self/status)";
+    let record = format!("pagefit record --json -o p -- {pinned} tables malloc 16");
+    let answer = stage.json(&format!("{pinned} waker & {record}; kill $!"));
+    let rows = answer["allocations"].as_array().unwrap();
+    check_tables(rows, |table| format!("make_{table}"));
+    // Bursts would give a tenth as many.
+    let seconds = stage.json("cat p")["cpu_seconds"].as_f64().unwrap();
+    assert!(rows[0]["samples"].as_f64() > Some(300.0 * seconds), "{seconds}: {}", rows[0]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `pagefit bench`.
 
-use crate::support::{Stage, slowness};
+use crate::support::{Stage, require_a_real_core, slowness};
 use serde_json::Value;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 
@@ -26,9 +26,10 @@ fn bench_interleaves_its_variants_and_sees_bloat() {
 
 #[test]
 fn bench_counts_the_memory_and_the_cpu_time_of_all_processes() {
+    require_a_real_core();
     let stage = Stage::with(&[]);
     // Each holds its buffer until the other end of its pipe closes.
-    let holder = format!("dd if=/dev/zero bs=64M count=1 | sleep {}", 0.6 * f64::from(slowness()));
+    let holder = "dd if=/dev/zero bs=64M count=1 | sleep 0.6";
     let report = stage.json(&format!("pagefit bench --runs 2 --json '{holder} & {holder}; wait'"));
     for peak in means(&report, "peak_resident") {
         assert!((128.0..170.0).contains(&(peak / MIB)), "{report}");

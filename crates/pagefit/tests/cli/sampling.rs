@@ -87,6 +87,7 @@ fn misses_are_seen_in_brief_threads_and_in_a_crowd() {
 
 #[test]
 fn a_load_whose_address_is_lost_gives_no_verdict_and_is_tuned_all_the_same() {
+    require_a_real_core();
     let verdict = verdict_on("overwritten");
     assert!(
         verdict["unknown"].as_f64() > Some(40.0) && verdict["finding"] != "no-gain",

@@ -186,13 +186,14 @@ static void sparse(char **unused)
 {
 	char *p = reserve(8 * SIZE), *dense = scattered(SIZE);
 	uint64_t x = 1;
+	double alone = getenv("SLOW") ? 10 : 2;
 
 	/* The arena stays hot to the end, so that only the budget keeps it small. */
-	for (double start = seconds(); seconds() < start + 2 || huge(dense, SIZE) < SIZE;) {
+	for (double start = seconds(); seconds() < start + alone || huge(dense, SIZE) < SIZE;) {
 		expect(seconds() < start + DEADLINE);
 		for (int i = 0; i < 500000; i++, x = x * 6364136223846793005 + 1)
 			p[(x >> 32) % (8 * SIZE / (16 * PAGE)) * 16 * PAGE]++, after_access();
-		if (seconds() > start + 2)
+		if (seconds() > start + alone)
 			read_randomly(dense, SIZE, 1000000);
 	}
 	expect(smaps(p, 8 * SIZE, "Rss:") <= SIZE / 2 + (SIZE + SIZE / 2) / 50);

@@ -62,7 +62,6 @@ static void overwritten(char **waits)
 #else
 			__asm__ volatile("b 1f; 1: ldr %0, [%0]" : "+r"(value));
 #endif
-			after_access();
 			x = x * 6364136223846793005 + 1 + value;
 		}
 	}

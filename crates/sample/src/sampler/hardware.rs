@@ -90,7 +90,11 @@ impl Counters {
         self.last + if self.probes.is_empty() { DRAIN / 4 } else { DRAIN }
     }
 
-    pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
+    pub fn poll(
+        &mut self,
+        Subject { process, backend, layout, now, needs, .. }: Subject,
+        sink: Sink,
+    ) {
         let (unit, period, code_period) = (self.hardware.unit, self.period(), self.code_period());
         let sample = |at, kind, weight_ns| Sample {
             weight_ns,
@@ -123,7 +127,7 @@ impl Counters {
         self.probes.cover(&running, now, |thread| {
             let data = events.iter().map(|event| event.open(thread, self.slowdown));
             let data = data.collect::<Result<_, _>>()?;
-            let code = layout.with_code.then(|| code_event.open(thread, self.slowdown).ok());
+            let code = needs.code.then(|| code_event.open(thread, self.slowdown).ok());
             Ok(Rings { data, code: code.flatten() })
         });
     }
@@ -131,7 +135,7 @@ impl Counters {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Layout;
+    use super::super::{Layout, Needs};
     use super::*;
     use pagefit_linux::backend::{Backend, Starter};
     use pagefit_linux::{Capabilities, Pid, Process, pmu, process::ProcDir, root};
@@ -139,19 +143,20 @@ mod tests {
     use std::time::Instant;
 
     /// The samples of this process, with perf's software clock in place of the instruction TLB.
-    fn sampled(with_code: bool) -> Vec<Sample> {
+    fn sampled(code: bool) -> Vec<Sample> {
+        let needs = Needs { code, ..Needs::default() };
         let code_event =
             pmu::Event { pmu: 1, config: [0; 3], period: 1_000_000, ..pmu::Event::of_code() };
         let events = vec![pmu::Event { config: [8, 0, 0], ..code_event.clone() }];
         let hardware = Hardware { unit: Unit::Pebs, permitted: true, events, code_event };
         let mut process = ProcDir::open(root(), Pid::this()).and_then(Process::open).unwrap();
         let backend = &mut Backend::new(&mut process, &Capabilities::probe(root()), Starter::Other);
-        let (layout, began) = (&Layout { with_code, ..Layout::default() }, Instant::now());
+        let (layout, began) = (&Layout::default(), Instant::now());
         let pages = PageSizes { base: Bytes::kib(4), huge: Bytes::mib(2) };
         let (mut counters, mut samples) = (Counters::new(hardware, Duration::ZERO), Vec::new());
         while began.elapsed().as_millis() < 300 {
             let subject =
-                Subject { process: &process, backend, layout, pages, now: began.elapsed() };
+                Subject { process: &process, backend, layout, pages, now: began.elapsed(), needs };
             counters.poll(subject, &mut |sample, _| samples.push(sample));
             (0..100_000).for_each(|i| _ = std::hint::black_box(i));
         }

@@ -22,7 +22,7 @@ use pagefit_types::{Bytes, Range};
 use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
-pub use subject::{Layout, Sink, Subject};
+pub use subject::{Layout, Needs, Sink, Subject};
 use timer::{Method, Timer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -230,20 +230,23 @@ impl Sampler {
         let Some((standby, check)) = &mut self.standby else {
             return self.means.poll(subject, sink);
         };
-        let Subject { process, backend, layout, pages, now } = subject;
+        let Subject { process, backend, layout, pages, now, needs } = subject;
         let count = 1 + usize::from(check.is_under_way());
         for (means, is_used) in
             [(&mut self.means, true), (&mut *standby, false)].into_iter().take(count)
         {
             let is_hardware = means.is_hardware();
-            means.poll(Subject { process, backend, layout, pages, now }, &mut |sample, ip| {
-                comparable(sample, layout, pages.huge)
-                    .into_iter()
-                    .for_each(|miss| check.add(is_hardware, miss));
-                if is_used {
-                    sink(sample, ip);
-                }
-            });
+            means.poll(
+                Subject { process, backend, layout, pages, now, needs },
+                &mut |sample, ip| {
+                    comparable(sample, layout, pages.huge)
+                        .into_iter()
+                        .for_each(|miss| check.add(is_hardware, miss));
+                    if is_used {
+                        sink(sample, ip);
+                    }
+                },
+            );
         }
         check.advance(now, self.slowdown);
         if (check.trusts_hardware() && !self.needs_timer) != self.means.is_hardware() {

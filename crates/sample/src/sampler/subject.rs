@@ -19,12 +19,18 @@ pub struct Layout {
     pub readable: Vec<Range>,
     /// The blocks that hold memory.
     pub blocks: Vec<Residency>,
-    /// Whether samples of its code are wanted too.
-    pub with_code: bool,
 }
 
 pub fn holds(ranges: &[Range], at: Address) -> bool {
     !Range::at(at, Bytes(1)).overlapping(ranges, |r| *r).is_empty()
+}
+
+/// What the samples are needed for.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    pub code: bool,
+    /// Whether a fair share for each phase of the program matters more than the cost on a crowded core.
+    pub each_phase: bool,
 }
 
 /// What is sampled, and when.
@@ -34,6 +40,7 @@ pub struct Subject<'a> {
     pub layout: &'a Layout,
     pub pages: PageSizes,
     pub now: Duration,
+    pub needs: Needs,
 }
 
 /// Takes a sample, and the address of the code that made it if that is known.

@@ -5,6 +5,7 @@
 //!
 //! `PERF_EVENT_IOC_REFRESH` would end a burst without a wake-up, but hangs Linux 6.16 and 6.17.
 
+use super::subject::Needs;
 use pagefit_linux::Pid;
 use pagefit_linux::perf::{self, Clock};
 use pagefit_linux::process::{ProcDir, Usage};
@@ -35,6 +36,7 @@ pub struct Ticker {
     thread: Pid,
     mode: Mode,
     slowdown: u32,
+    needs: Needs,
     /// When the last cycle began.
     began: Duration,
     /// When it last had a sample to pass on.
@@ -50,20 +52,30 @@ pub fn burst_period() -> Duration {
     BURST_PERIOD.max(perf::shortest_period())
 }
 
-/// None if too little ran to tell.
-fn has_short_turns(earlier: Usage, usage: Usage) -> Option<bool> {
+/// None if too little ran to tell. A burst sees only one phase of a program, so where each phase is
+/// needed, a thread does not get bursts just because others take its core.
+fn has_short_turns(earlier: Usage, usage: Usage, needs: Needs) -> Option<bool> {
     let cpu = usage.cpu.saturating_sub(earlier.cpu);
-    let turns = usage.switches.saturating_sub(earlier.switches) as f64;
+    let switches =
+        |usage: Usage| usage.sleeps + if needs.each_phase { 0 } else { usage.preemptions };
+    let turns = switches(usage).saturating_sub(switches(earlier)) as f64;
     (cpu >= EVIDENCE).then(|| turns > cpu.div_duration_f64(SHORT_TURN))
 }
 
 impl Ticker {
-    pub fn open(process: &ProcDir, thread: Pid, slowdown: u32, now: Duration) -> io::Result<Self> {
+    pub fn open(
+        process: &ProcDir,
+        thread: Pid,
+        slowdown: u32,
+        needs: Needs,
+        now: Duration,
+    ) -> io::Result<Self> {
         let mut ticker = Self {
             clock: Clock::open(thread, PERIOD * slowdown)?,
             thread,
             mode: Mode::Steady,
             slowdown,
+            needs,
             began: now,
             reported: now,
             judged: Usage::default(),
@@ -96,7 +108,7 @@ impl Ticker {
     }
 
     fn judge(&mut self, usage: Usage) {
-        let Some(short) = has_short_turns(self.judged, usage) else { return };
+        let Some(short) = has_short_turns(self.judged, usage, self.needs) else { return };
         self.judged = usage;
         if short && self.mode == Mode::Steady {
             self.clock.set_enabled(false);

@@ -94,7 +94,11 @@ impl Timer {
         }
     }
 
-    pub fn poll(&mut self, Subject { process, backend, layout, now, .. }: Subject, sink: Sink) {
+    pub fn poll(
+        &mut self,
+        Subject { process, backend, layout, now, needs, .. }: Subject,
+        sink: Sink,
+    ) {
         if now - self.forgot > SITE_LIFE {
             self.interpreter.forget_sites();
             self.forgot = now;
@@ -140,7 +144,7 @@ impl Timer {
         let has_clock = |thread| self.clocks.covers(thread);
         self.remainder.poll((process, &mut backend.threads), has_clock, (now, self.slowdown), take);
         // Out of locked memory or descriptors, or denied for this process alone.
-        let open = |thread| Ticker::open(&process.dir, thread, self.slowdown, now);
+        let open = |thread| Ticker::open(&process.dir, thread, self.slowdown, needs, now);
         let failed = self.clocks.cover(&running, now, open);
         let stat = failed.and_then(|thread| process.dir.thread_stat(thread));
         if self.may_stop && self.clocks.is_empty() && stat.is_some_and(|stat| stat.state == 'R') {
