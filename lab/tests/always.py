@@ -64,7 +64,9 @@ def main():
         packages=tuple(PACKAGES.split()),
         pagefit=ROOT / "target/release/pagefit",
     )
-    daemon = "../../tools/isolated python3 -m unittest discover -v -p test_daemon.py -s tests/daemon"
+    daemon = (
+        "../../tools/isolated python3 -m unittest discover -v -p test_daemon.py -s tests/daemon"
+    )
     suites = {
         "cli": [f"/work/{runner.name}", *(f"--skip={name}" for name in LEFT_OUT)],
         "daemon": daemon.split(),

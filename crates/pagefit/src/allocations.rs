@@ -57,8 +57,9 @@ fn change(row: &Row, maker: &Maker) -> String {
         Some(frame) => format!("{frame} first writes to it"),
         None => "its first use".into(),
     };
-    let advise =
-        format!("call madvise(start, length, MADV_HUGEPAGE) on its whole pages before {before}");
+    let advise = format!(
+        "call madvise(start, length, MADV_HUGEPAGE), with start rounded down to a page, before {before}"
+    );
     match maker.provider {
         Provider::Shared => "use pagefit run or attach, since no allocator's setting reaches it".into(),
         _ if row.density.is_some_and(|density| density < DENSE) && row.added >= WORTH_WATCHING => {
@@ -76,7 +77,7 @@ fn change(row: &Row, maker: &Maker) -> String {
         Provider::Jvm => "give java the flag -XX:+UseTransparentHugePages".into(),
         Provider::Python => format!("run it with PYTHONMALLOC=malloc {TUNABLE}:glibc.malloc.top_pad=0x4000000"),
         Provider::Numpy => format!("run it with {TUNABLE}; NumPy itself asks for huge pages only in some arrays of 4 MiB or more"),
-        Provider::Go => format!("Go has no flag for it; for a slice, call syscall.Madvise with MADV_HUGEPAGE on its whole pages before {before}, and otherwise use pagefit run"),
+        Provider::Go => format!("Go has no flag for it; for a slice, call syscall.Madvise with MADV_HUGEPAGE on a part that starts at a page, before {before}, and otherwise use pagefit run"),
     }
 }
 
@@ -215,7 +216,8 @@ pub fn describe(profile: &Profile, all: &[Row]) -> String {
             row.density.map_or("?".into(), |d| format!("{d:.0}%")),
         ];
         let first = [&sizes[..], &figures, &[row.added.to_string(), name]].concat();
-        let stalled = row.functions.first().map(|(function, _)| format!("stalls {function}"));
+        let stalled =
+            row.functions.first().map(|(function, _)| format!("waited for in {function}"));
         let more = callers(row).into_iter().chain(stalled);
         let indented = |note| [vec![String::new(); 7], vec![format!("  {note}")]].concat();
         Vec::from_iter([first].into_iter().chain(more.map(indented)))
@@ -228,7 +230,7 @@ pub fn describe(profile: &Profile, all: &[Row]) -> String {
         result += &format!("and {} more, which --json lists\n", all.len() - rows.len());
     }
     if advised(rows).next().is_some() {
-        result += "\nTo get the gain by a change of your own:\n";
+        result += "\nTo get huge pages by a change of your own:\n";
     }
     result
         .extend(advised(rows).map(|(number, _, change)| format!("  {number}: {}\n", text(change))));

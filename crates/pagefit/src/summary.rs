@@ -123,7 +123,11 @@ impl Display for Text<'_, ProcessReport> {
         if process.returned > Bytes::ZERO {
             write!(f, "\n  {} that huge pages wasted was given back", process.returned)?;
             if process.wasted >= WORTH_WATCHING {
-                write!(f, "; about {} was left", process.wasted)?;
+                write!(
+                    f,
+                    "; about {} was left, which needs more time or may be in use",
+                    process.wasted
+                )?;
             }
         }
         for (reason, size) in
@@ -141,6 +145,12 @@ impl Display for Text<'_, ProcessReport> {
         }
         if tuned.len() > LISTED {
             write!(f, "\n  smaller files: {}; --summary FILE lists them", tuned.len() - LISTED)?;
+        }
+        if tuned.iter().any(|file| file.huge > Bytes::ZERO) {
+            write!(
+                f,
+                "\n  a file's huge pages stay in the page cache, and slow later writes to it"
+            )?;
         }
         for reason in BTreeSet::from_iter(refused.iter().filter_map(|file| file.barred)) {
             let names = refused.iter().filter(|file| file.barred == Some(reason));

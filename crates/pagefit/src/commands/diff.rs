@@ -229,6 +229,10 @@ pub fn diff(options: cli::Diff) -> Result<()> {
         result +=
             &table("by allocation", &mut [&report.total].into_iter().chain(&report.allocations));
         result += &format!("\n{}", table("by function", &mut report.functions.iter()));
+        let mut rows = [&report.total].into_iter().chain(&report.allocations);
+        result.extend(rows.any(|row| row.is_like_the_rest).then_some(
+            "\n\"like the rest\" is a real change, but the whole program changed with it, as a faster or slower machine would also cause.\nTo rule that out, time both versions in turns.\n",
+        ));
         result.extend(
             exceeds_threshold.then_some("\nA rise is beyond both the noise and --threshold.\n"),
         );

@@ -93,7 +93,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         output::print(&format!("{name}: {} is back in small pages\n{rest}", report.split))?;
     } else if other.is_none() {
         output::print(&format!(
-            "{name}: nothing to undo by the journals in {}\n  they hold your own attach and apply, not another user's or pagefit run's\n",
+            "{name}: nothing to undo by the journals in {}\n  they hold your own attach and apply, not another user's or pagefit run's\n  huge pages that were split to give back waste stay split\n",
             output::text(&journals.folder().to_string_lossy())
         ))?;
     }

@@ -18,6 +18,7 @@ ADDRESS = "127.0.0.1:9477"
 # The machine's own pressure must not decide a test.
 QUICK = {"interval": '"300ms"', "stall_limit": '"50ms"', "pressure": '"100%"'}
 HARNESS = '[[rule]]\ncommand = "python*"\nmode = "ignore"\n'
+IS_EMULATED = "SLOW" in os.environ
 IS_ROOT = Path("/proc/self/uid_map").read_text().split()[2] != "1"
 THP = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
 
@@ -106,7 +107,7 @@ class DaemonTest(unittest.TestCase):
         return sum(map(float, found))
 
     def eventually(self, look, wanted=True, seconds=90):
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds * (3 if IS_EMULATED else 1)
         while (found := look()) != wanted:
             self.assertLess(time.monotonic(), deadline, f"{found}\n{self.log.read_text()}")
             time.sleep(0.02)

@@ -8,7 +8,7 @@ import sys
 import time
 import unittest
 
-from support import ADDRESS, IS_ROOT, PAGEFIT, ROOT, DaemonTest, get, huge
+from support import ADDRESS, IS_EMULATED, IS_ROOT, PAGEFIT, ROOT, DaemonTest, get, huge
 
 MIB = 1 << 20
 PSI = "some avg10={} avg60=0.00 avg300=0.00 total=1\n"
@@ -225,7 +225,7 @@ class Rules(DaemonTest):
 
     def guarded(self, percent, counter="done_total"):
         source = ROOT / "crates/pagefit/tests/programs/counted.c"
-        self.check("cc", "-O2", "-pthread", "-o", "counted", source)
+        self.check("cc", "-O2", "-pthread", *["-DEMULATED"] * IS_EMULATED, "-o", "counted", source)
         service = self.spawn("./counted", percent, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         service.stdout.readline()
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -326,6 +326,7 @@ class Plans(DaemonTest):
         # It fails if its cold half is huge.
         self.end(service)
 
+    @unittest.skipIf(IS_EMULATED, "it needs a real core")
     def test_memory_that_filled_on_credit_is_no_debt_after_a_restart(self):
         self.check("cc", "-O2", "-o", "pattern", ROOT / "bench/programs/pattern.c")
         job, daemon = ["./pattern", "uniform", "512", "99999"], self.daemon()

@@ -229,7 +229,9 @@ fn describe(report: &Report, options: &cli::Trial) -> String {
         ),
         Verdict::Worse => format!("Huge pages are worse. {back}\n"),
         Verdict::NotShown => {
-            format!("No difference was shown. {back} A longer --for narrows the intervals.\n")
+            format!(
+                "No difference was proven: that takes 1% or more, with 99% confidence. {back} A longer --for narrows the intervals.\n"
+            )
         }
     }
 }

@@ -57,7 +57,8 @@ impl Probe {
         let printed = text::read_to_string(&self.output, MOST_TEXT).unwrap_or_default();
         let last =
             printed.lines().map(str::trim).rfind(|line| !line.is_empty()).unwrap_or_default();
-        let fix = "run it by hand; it must end with 0, and its last line must be one number";
+        let fix =
+            "run it by hand; it must exit with status 0, and its last line must be one number";
         match last.parse::<f64>() {
             _ if !status.success() => Err(failure(format!("the probe failed ({status})"), fix)),
             Ok(number) if number.is_finite() => Ok(number),
