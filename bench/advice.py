@@ -45,6 +45,7 @@ PROGRAMS = {
     ),
 }
 PAIRS, PLANTED = 40, 10
+WAYS = ["changed", "run", "record"]
 
 
 def timed(prefix: str, command: str, folder: Path) -> Trial:
@@ -54,7 +55,7 @@ def timed(prefix: str, command: str, folder: Path) -> Trial:
     return Trial(seconds=float(seconds), peak_kib=int(peak), checksum=0)
 
 
-def follow(name: str, folder: Path, rounds: int) -> None:
+def follow(name: str, folder: Path, rounds: int, ways: list[str]) -> None:
     build, arguments, edit, environment = PROGRAMS[name]
     changed = f"{name}-changed" if edit else name
     if edit:
@@ -71,9 +72,10 @@ def follow(name: str, folder: Path, rounds: int) -> None:
         "run": (FIRST_RUN, plain),
         "record": ("./pagefit record -o profile --", plain),
     }
+    variants = {way: variants[way] for way in ("default", *ways)}
     orders = (random.sample(list(variants), len(variants)) for _ in range(rounds))
     results: list[Round] = [{v: timed(*variants[v], folder) for v in order} for order in orders]
-    changes = (change(results, variant) for variant in list(variants)[1:])
+    changes = (change(results, variant) for variant in ways)
     row(name, f"{mean(results, 'default'):.2f} s", *changes)
 
 
@@ -98,6 +100,7 @@ def compare(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--way", dest="ways", action="append", choices=WAYS)
     parser.add_argument("names", nargs="*", default=[*PROGRAMS, "diff"])
     options = parser.parse_args()
     names = [name for name in options.names if name in PROGRAMS]
@@ -106,11 +109,11 @@ def main() -> None:
         (folder / "advise.h").write_text(ADVISE)
         if names:
             shell(f"./source.sh {' '.join(names)}", folder)
-            header("program", "default", "changed", "pagefit run", "pagefit record")
+            header("program", "default", *(options.ways or WAYS))
         for name in names:
             for file in INPUTS.keys() & PROGRAMS[name][1].split():
                 shell(f"./generate {INPUTS[file]} > {file}", folder)
-            follow(name, folder, options.rounds)
+            follow(name, folder, options.rounds, options.ways or WAYS)
         if "diff" in options.names:
             compare(folder)
 

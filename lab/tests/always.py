@@ -65,7 +65,7 @@ def main():
         pagefit=ROOT / "target/release/pagefit",
     )
     daemon = (
-        "../../tools/isolated python3 -m unittest discover -v -p test_daemon.py -s tests/daemon"
+        "../../tools/isolated python3 -m unittest discover -v -ptest_daemon.py -stests/daemon"
     )
     suites = {
         "cli": [f"/work/{runner.name}", *(f"--skip={name}" for name in LEFT_OUT)],
