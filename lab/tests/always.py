@@ -64,9 +64,7 @@ def main():
         packages=tuple(PACKAGES.split()),
         pagefit=ROOT / "target/release/pagefit",
     )
-    daemon = (
-        "../../tools/isolated python3 -m unittest discover -v -ptest_daemon.py -stests/daemon"
-    )
+    daemon = "../../tools/isolated python3 -m unittest discover -v -ptest_daemon.py -stests/daemon"
     suites = {
         "cli": [f"/work/{runner.name}", *(f"--skip={name}" for name in LEFT_OUT)],
         "daemon": daemon.split(),
