@@ -63,7 +63,8 @@ impl ReferencedPages {
         let first = map.at(Bytes::ZERO, base_page());
         map.advise(first, libc::MADV_POPULATE_WRITE)?;
         map.advise(first, libc::MADV_DONTNEED)?;
-        map.advise(map.range(), libc::MADV_POPULATE_READ)?;
+        // These are two more uses, for a page that compaction kept from becoming active above.
+        (0..2).try_for_each(|_| map.advise(map.range(), libc::MADV_POPULATE_READ))?;
         Ok(Self { map, _pins: pin_blocks(cache) })
     }
 

@@ -74,7 +74,7 @@ static inline char *scattered(size_t size)
 }
 
 /* Follows a hot access. A core is interrupted just after its stall, but QEMU only after a branch. */
-static inline void after_access(void)
+static inline __attribute__((always_inline)) void after_access(void)
 {
 #if defined(EMULATED) && defined(__x86_64__)
 	__asm__ volatile("jz 1f; 1:" ::: "memory");
@@ -83,7 +83,7 @@ static inline void after_access(void)
 #endif
 }
 
-static inline char read_byte(const char *at)
+static inline __attribute__((always_inline)) char read_byte(const char *at)
 {
 	char byte = *(volatile char *)at;
 
