@@ -1,7 +1,8 @@
 """mapped.py KIND FOLDER write | read PASSES | update
 
 Writes a store, queries it through a mapping, or commits random changes to it. A read prints the
-seconds of each pass. Each kind imports its own library, since their NumPy versions differ.
+seconds of each pass, and opens the store read-only. Each kind imports its own library, since their
+NumPy versions differ.
 """
 
 import os
@@ -19,7 +20,7 @@ Queries = Callable[[], object]
 def in_lmdb(path: str, action: str) -> Queries:
     import lmdb
 
-    store = lmdb.open(path, map_size=1 << 30, subdir=False, lock=False)
+    store = lmdb.open(path, map_size=1 << 30, subdir=False, lock=False, readonly=action == "read")
     if action == "write":
         with store.begin(write=True) as change:
             rows = ((row.to_bytes(8), bytes(100)) for row in range(ROWS))
@@ -32,7 +33,7 @@ def in_lmdb(path: str, action: str) -> Queries:
 
 
 def in_sqlite(path: str, action: str) -> Queries:
-    store = sqlite3.connect(path)
+    store = sqlite3.connect(f"file:{path}?mode={'ro' if action == 'read' else 'rwc'}", uri=True)
     store.execute("pragma mmap_size = 1000000000")
     count = "with recursive n(i) as (select 1 union all select i + 1 from n where i < {})"
     if action == "write":

@@ -164,8 +164,11 @@ impl Process {
                         reason,
                         SkipReason::Fragmented | SkipReason::Busy | SkipReason::Hinted
                     );
-                    (block.skipped, block.hint_rank) =
-                        (Some(reason), block.hint_rank.filter(|_| may_pass));
+                    block.hint_rank = block.hint_rank.filter(|_| may_pass);
+                    // The mapping has changed or gone, and the next scan says which.
+                    if reason != SkipReason::Unsuitable {
+                        block.skipped = Some(reason);
+                    }
                     block.back_off(now);
                 })
             }

@@ -39,6 +39,10 @@ pub fn check(
     is_trusted: bool,
 ) -> Result<(), SkipReason> {
     mapping.as_data_file().and_then(|origin| origin.barred(huge)).map_or(Ok(()), Err)?;
+    // A database maps its file read-only and commits by `write`, which takes longer in a huge page.
+    if process.opened_to_write(mapping).ok_or(SkipReason::Unreadable)? {
+        return Err(SkipReason::Writable);
+    }
     let mounts = process.mounts();
     // Opening any other file could wait for its server without end.
     let mount = Mount::find(&mounts, mapping.device).filter(Mount::is_local);

@@ -154,6 +154,11 @@ impl Target {
             stall = busy
                 .mul_f64(taken.map_or(1.0, |taken| taken as f64 / made(&outcomes) as f64).min(1.0));
         }
+        // Whatever is tried on a process that has exited fails, for no reason of the memory's own.
+        let has_exited = || self.process.dir.anonymous().unwrap_or_default() == Bytes::ZERO;
+        if outcomes.last().is_some_and(Result::is_err) && has_exited() {
+            outcomes.truncate(outcomes.iter().rposition(Result::is_ok).map_or(0, |last| last + 1));
+        }
         let aside = executor.aside + busy.saturating_sub(stall);
         Reply::Changed { outcomes, stall, aside, checks, failure }
     }

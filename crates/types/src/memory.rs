@@ -172,7 +172,7 @@ impl SkipReason {
             Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",
             Self::Hinted => "hinted, so the kernel will promote it when it can",
             Self::MisalignedFile => "the file was not mapped on a huge page's boundary",
-            Self::Writable => "the file is mapped for writing",
+            Self::Writable => "the program can write the file, and huge pages would slow that",
             Self::Written => "the file was written in the last minute",
             Self::Uncached => "the file is only partly in use, or is still being read from disk",
             Self::Unsupported => "this kernel cannot collapse files on that file system",
@@ -190,7 +190,9 @@ impl SkipReason {
             Self::MisalignedFile => {
                 "keep the file on ext4, XFS or btrfs, which in a container takes a volume, and let the kernel choose the address"
             }
-            Self::Writable => "if the program only reads the file, have it map the file read-only",
+            Self::Writable => {
+                "if it only reads, have it open and map the file read-only, as SQLite's mode=ro and LMDB's MDB_RDONLY do"
+            }
             Self::Written => {
                 "try again once it has not been written for a minute; a pagefit that stays does so by itself"
             }

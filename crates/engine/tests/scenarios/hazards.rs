@@ -114,6 +114,20 @@ fn stacks_are_left_alone_and_what_was_added_stays_counted_when_a_mapping_is_clos
 }
 
 #[test]
+fn memory_that_is_gone_at_a_later_try_keeps_the_reason_that_it_had() {
+    let mut host = Host::new(1);
+    host.map(1, 8, FULL, 0.8);
+    host.refusal = Some(SkipReason::Userfaultfd);
+    host.add(0, run());
+    host.run(secs(1));
+    let tries = host.tries;
+    host.refusal = Some(SkipReason::Unsuitable);
+    host.run(secs(30));
+    assert!(host.tries > tries);
+    assert_eq!(left_small(&host.finish(0).processes[0]), [(SkipReason::Userfaultfd, 16)]);
+}
+
+#[test]
 fn what_was_added_follows_its_blocks_when_mremap_moves_them() {
     let mut host = Host::new(1);
     host.map(1, 16, 256, 0.5);

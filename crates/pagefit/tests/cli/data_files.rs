@@ -45,9 +45,11 @@ fn a_file_that_is_being_written_is_left_alone() {
 }
 
 #[test]
-fn a_writable_or_misaligned_mapping_gets_its_reason_and_fix() {
-    let stage = stage();
-    for (how, fix) in [("writable", "map the file read-only"), ("misaligned", "takes a volume")] {
+fn a_file_that_the_program_can_write_or_has_misaligned_gets_its_reason_and_fix() {
+    let (stage, read_only) = (stage(), "open and map the file read-only");
+    for (how, fix) in
+        [("opened", read_only), ("writable", read_only), ("misaligned", "takes a volume")]
+    {
         let script = format!(
             "pagefit run -- mapped stays-small table {how} | {{ read; pagefit doctor $(pgrep -nf '^mapped stays-small table {how}'); }}"
         );
