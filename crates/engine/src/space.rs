@@ -309,12 +309,12 @@ impl AddressSpace {
             };
             // A choice of pages belongs to the exact mapping: any change splits it off.
             vma.history.own_choice = vma.history.own_choice.filter(|_| vma.range == range);
-            self.vmas.push(Vma {
-                range,
-                is_unsuitable,
-                refusal: origin.barred(self.pages.huge),
-                ..vma
-            });
+            let refusal = origin.barred(self.pages.huge);
+            // While a file had no blocks, its misses were only counted. They say nothing of its parts.
+            if vma.file_refusal().is_some() && refusal.is_none() {
+                vma.history.heat = Heat::default();
+            }
+            self.vmas.push(Vma { range, is_unsuitable, refusal, ..vma });
         }
         self.vmas.reverse();
         let unread = self.vmas.iter().filter(|vma| vma.refusal == Some(SkipReason::Cold));

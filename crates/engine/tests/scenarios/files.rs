@@ -72,6 +72,19 @@ fn a_refused_file_is_not_tried_until_the_refusal_ends() {
 }
 
 #[test]
+fn misses_from_before_a_file_was_read_do_not_make_all_of_it_hot() {
+    for refusal in [None, Some(SkipReason::Written)] {
+        let mut host = reader(FULL, refusal);
+        host.regions[0].heat = vec![(0..32, 0.9)];
+        host.add(0, run());
+        host.run(secs(5));
+        host.regions[0].back_with_a_file(None);
+        host.run(secs(30));
+        assert_eq!([0..32, 32..64].map(|half| host.regions[0].huge_in(half)), [32, 0]);
+    }
+}
+
+#[test]
 fn a_file_needs_samples_since_its_huge_pages_are_everyones() {
     let mut host = reader(FULL, None);
     let table = host.map(1, 64, FULL, 0.0);
