@@ -92,10 +92,9 @@ test-guest: target/debug/pagefit
 	@tools/install python3
 	cd lab && $(UNITTEST) --verbose tests.stock
 
-test-always: build
+test-always: build build/prometheus
 	@tools/install python3
-	cd lab && /usr/bin/python3 -m tests.always cli
-	cd lab && /usr/bin/python3 -m tests.always daemon
+	cd lab && for suite in unit cli daemon browser; do /usr/bin/python3 -m tests.always $$suite || exit; done
 
 test-kernel:
 	@tools/install python3

@@ -1,8 +1,8 @@
-"""The tests of the command line or of the daemon on Debian's own kernel, with THP on `always`.
+"""The suites of `make test` on Debian's own kernel, with THP on `always`.
 
 The guest has this machine's architecture and libraries, so it runs the tests that were built here.
 A release build stands in for their pagefit, which would be too slow there.
-The first argument is `cli` or `daemon`, and the rest go to the tests' runner.
+The first argument is `cli`, `unit`, `daemon` or `browser`, and the rest go to the tests' runner.
 """
 
 import json
@@ -37,23 +37,42 @@ echo 2 >/proc/sys/kernel/perf_event_paranoid
 echo nobody:x:65534:65534::/:/bin/sh >>/etc/passwd
 ln -s gcc /usr/bin/cc
 ldconfig
-mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug"
+mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug" "$root/build"
 mount -t devpts none /dev/pts
 mv tests "$root/crates/pagefit"
 mv programs "$root/bench"
-mv tools "$root"
+mv tools packaging "$root"
+mv prometheus "$root/build"
 mv /usr/local/bin/pagefit "$root/target/debug"
 cd "$root/crates/pagefit"
 # The kernel patches its code for the first and the last of these events, which can crash QEMU 7.2.
 perf stat -e page-faults,minor-faults,major-faults,context-switches,dummy sleep infinity &
 SLOW=1 "$@"
 """
+# The crates whose own tests ask the kernel.
+UNITS = ("pagefit_linux", "pagefit_runtime", "pagefit_sample", "pagefit_snapshot")
+EACH = 'for runner; do "$runner" --test-threads=1 || failed=1; done; exit ${failed:-0}'
+
+
+def runners(*names):
+    made = run("cargo", "test", "--locked", "--no-run", "--message-format=json")
+    messages = (json.loads(line) for line in made.splitlines() if line.startswith("{"))
+    tests = (m for m in messages if m.get("profile", {}).get("test"))
+    return [Path(m["executable"]) for m in tests if m["target"]["name"] in names]
 
 
 def main():
-    made = run("cargo", "test", "--locked", "--test", "cli", "--no-run", "--message-format=json")
-    messages = (json.loads(line) for line in made.splitlines() if line.startswith("{"))
-    runner = next(Path(m["executable"]) for m in messages if m.get("profile", {}).get("test"))
+    suite, *arguments = sys.argv[1:]
+    built = runners(*UNITS) if suite == "unit" else runners(suite)
+    inside = [f"/work/{runner.name}" for runner in built]
+    discover = ["../../tools/isolated", "python3", "-m", "unittest", "discover", "-v"]
+    command = {
+        "cli": [*inside, *(f"--skip={name}" for name in LEFT_OUT)],
+        "unit": ["sh", "-c", EACH, "sh", *inside],
+        "daemon": [*discover, "-stests/daemon"],
+        "browser": [*discover, "-stests/browser"],
+    }[suite]
+    browser = ["chromium", "chromium-driver", "python3-selenium"] * (suite == "browser")
     # A tuner must run beside its program, so each CPU gets a thread.
     arch = replace(ARCH, machine=tuple(w.replace("=single", "=multi") for w in ARCH.machine))
     machine = Machine(
@@ -61,18 +80,14 @@ def main():
         "debian-6.12",
         memory=8 << 30,
         timeout=2 * 3600,
-        packages=tuple(PACKAGES.split()),
+        packages=(*PACKAGES.split(), *browser),
         pagefit=ROOT / "target/release/pagefit",
     )
-    daemon = "../../tools/isolated python3 -m unittest discover -v -ptest_daemon.py -stests/daemon"
-    suites = {
-        "cli": [f"/work/{runner.name}", *(f"--skip={name}" for name in LEFT_OUT)],
-        "daemon": daemon.split(),
-    }
+    folders = ("crates/pagefit/tests", "bench/programs", "tools", "packaging", "build/prometheus")
     outcome = boot(
         machine,
-        ["sh", "-ec", SCRIPT, "sh", str(ROOT), *suites[sys.argv[1]], *sys.argv[2:]],
-        [runner, ROOT / "crates/pagefit/tests", ROOT / "bench/programs", ROOT / "tools"],
+        ["sh", "-ec", SCRIPT, "sh", str(ROOT), *command, *arguments],
+        [*built, *(ROOT / folder for folder in folders)],
         {"stdout": writer(1), "stderr": writer(2)},
     )
     sys.exit(outcome.trouble() or outcome.status)

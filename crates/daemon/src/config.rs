@@ -7,6 +7,7 @@ use pagefit_engine::full_name;
 use pagefit_linux::process::{self, ProcDir};
 use pagefit_linux::{Pid, root};
 use pagefit_types::{Budget, Bytes, Percent, text};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
 use std::fs::File;
@@ -92,13 +93,15 @@ fn refusal(path: Option<&Path>, cause: impl Display, fix: &str) -> crate::Error 
 }
 
 /// The live processes that one rule selects, and no earlier one does.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Selection {
+    /// Where the rule begins in the file.
     pub line: u64,
+    /// The live processes that it selects, and no earlier rule does.
     pub processes: Vec<Selected>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Selected {
     pub pid: Pid,
     pub name: String,

@@ -3,9 +3,10 @@
 use crate::headers::{Elf, addresses, distance};
 use object::LittleEndian as LE;
 use pagefit_types::{Address, Bytes, PageSizes, Range};
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Obstacle {
     /// The code's addresses and offsets differ by no multiple of a huge page.
@@ -14,13 +15,13 @@ pub enum Obstacle {
     LoadAddress,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct Text {
     /// The size of the code, without padding.
     pub size: Bytes,
-    /// The part in aligned huge pages' worth of addresses that its segment fills.
+    /// The code that alignment would make eligible.
     pub in_whole_regions: Bytes,
-    /// With any of these, none of it is sure to be eligible.
+    /// What is misaligned. With either, none of the code is sure to be eligible.
     pub obstacles: Vec<Obstacle>,
 }
 

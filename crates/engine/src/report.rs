@@ -7,6 +7,7 @@ use pagefit_types::memory::{Advice, SkipReason};
 use pagefit_types::profile::{Name, ProcessId, Region};
 use pagefit_types::text::file_name;
 use pagefit_types::{Bytes, Range};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -55,12 +56,14 @@ pub struct Status {
     pub obstacle: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Mapping")]
 pub struct MappingReport {
     pub name: Name,
     pub range: Range,
     pub resident: Bytes,
     pub huge: Bytes,
+    /// The memory in small pages, by reason.
     pub left_small: BTreeMap<SkipReason, Bytes>,
     /// Why a data file can have no huge pages at present. Its sizes are then not read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -68,31 +71,35 @@ pub struct MappingReport {
 }
 
 /// Advice that stays on a mapping for as long as the mapping lives.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Sticky {
     pub range: Range,
+    /// `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE`.
     pub advice: &'static str,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct LeftSmall {
     pub reason: CodeSkipReason,
-    /// None for generated code, and for files that are smaller than a huge page.
+    /// Null for generated code, and for files that are smaller than a huge page.
     pub path: Option<String>,
     pub samples: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+#[schemars(rename = "Code")]
 pub struct CodeReport {
     /// The sampled or planned code that is on huge pages, whoever made them.
     pub huge: Bytes,
-    /// What pagefit collapsed in files, and the resident memory that this added.
+    /// What pagefit collapsed in files.
     pub collapsed: Bytes,
+    /// The resident memory that this added.
     pub added: Bytes,
+    /// The number of instruction samples.
     pub samples: u64,
     /// Those in regions that ended up huge.
     pub samples_on_huge: u64,
-    /// Most samples first.
+    /// The other samples, most first.
     pub left_small: Vec<LeftSmall>,
 }
 
@@ -106,52 +113,67 @@ pub struct Planned {
     pub is_exact: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct ProcessReport {
     pub pid: Pid,
     #[serde(skip)]
     pub instance: Option<String>,
+    /// The path of its executable.
     pub program: String,
     pub name: String,
-    /// The peak of its anonymous memory, with any shared memory that it owns. The next five are from near that peak.
+    /// The peak of its anonymous memory. Shared memory counts in one process only.
     pub resident: Bytes,
+    /// The memory in huge pages, near that peak.
     pub huge: Bytes,
-    /// The part of that which the program or the kernel made huge, without pagefit.
+    /// The part of `huge` that pagefit did not make.
     pub huge_already: Bytes,
+    /// The extra memory that pagefit's huge pages held, near that peak.
     pub added: Bytes,
+    /// The memory in small pages by [reason](#reason), near that peak. The partial blocks at a mapping's ends have none.
     pub left_small: BTreeMap<SkipReason, Bytes>,
+    /// Its 32 largest mappings.
     pub mappings: Vec<MappingReport>,
-    /// The mappings of data files that drew misses or are planned. None of the sizes above counts them.
+    /// Up to 32 mappings of data files that drew misses or are planned. The other sizes leave them out.
     pub files: Vec<MappingReport>,
+    /// What happened to its code, if that was tuned and has room for a huge page.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<CodeReport>,
-    /// Totals over its life.
+    /// All the memory that was moved into huge pages.
     pub collapsed: Bytes,
+    /// All the memory that was made huge before its first use.
     pub filled_ahead: Bytes,
+    /// All of pagefit's own huge pages that were split again.
     pub split: Bytes,
-    /// The waste that was given back from huge pages which pagefit had not made, and that was left.
+    /// The waste that was given back from huge pages which pagefit had not made.
     pub returned: Bytes,
+    /// An estimate of the waste that remains.
     pub wasted: Bytes,
+    /// All the memory that the pagefit kernel was asked to demote.
     pub demoted: Bytes,
-    /// Whether writes after a fork have split more of pagefit's huge pages than the budget comes to.
-    /// Once nothing collapses those again, the kernel keeps each beside its copies.
+    /// Whether it forks to save, so that huge pages would waste more than the budget once pagefit has left.
     pub forks: bool,
     #[serde(skip)]
     pub(crate) copied: Bytes,
+    /// Advice that outlasts pagefit.
     pub sticky: Vec<Sticky>,
-    /// The memory that has hints on the pagefit kernel, by translation size.
+    /// The memory that has hints on the pagefit kernel, by page size.
     pub hinted: BTreeMap<Bytes, Bytes>,
+    /// How many of its mappings the plan matched.
     pub planned_mappings: usize,
+    /// The sampler that was in use at the end.
     pub sampler: Option<String>,
+    /// How many samples were taken.
     pub samples: u64,
     /// Whether many samples were lost, or busy threads could not be sampled.
     pub patchy: bool,
+    /// Its CPU time while it was watched.
     pub cpu_seconds: f64,
-    /// The part of that which the sampler could not see into.
+    /// The part of that which the sampler could not attribute.
     pub unknown_seconds: f64,
-    /// The percentage of its CPU time that would wait for memory on small pages, and that does now.
+    /// The percentage of its CPU time that would wait for memory on small pages. Only `attach` measures it, in a large service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_before: Option<f64>,
+    /// The percentage that waits now. Cache misses keep it above zero.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_after: Option<f64>,
     /// Why it could not be tuned.

@@ -4,6 +4,7 @@ use pagefit_planner::{self as planner, Request};
 use pagefit_types::Bytes;
 use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::{Kind, Profile, Region, Sample};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -18,7 +19,7 @@ const NEIGHBOURS: usize = 4;
 /// Fewer seconds of CPU time than this tell nothing.
 const IDLE: f64 = 0.05;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Finding {
     Gain,
@@ -30,29 +31,36 @@ pub enum Finding {
     Unknown,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Verdict {
+    /// Whether huge pages should save 5% of the CPU time.
     pub would_help: bool,
+    /// `needs-fix` is a gain after `fix`. `idle` hardly ran. `unknown` shows no gain, but 15% or more of its time is unknown.
     pub finding: Finding,
+    /// Why, in a sentence.
     pub reason: String,
     /// What the operator can change to remove the reason.
     pub fix: Option<&'static str>,
+    /// The sampler.
     pub source: String,
+    /// How long it was sampled.
     pub seconds: f64,
+    /// The number of samples that count as misses.
     pub misses: usize,
     /// The percentage of CPU time spent waiting for random accesses to memory in small pages.
     pub stalled: f64,
-    /// The percentage that the sampler could not see into.
+    /// The percentage that the sampler could not attribute.
     pub unknown: f64,
-    /// The percentage spent in page faults that `run` can avoid.
+    /// The percentage spent in page faults that `run` can avoid. It is zero for a running process.
     pub faulting: f64,
-    /// The percentage that making the huge pages would take. A running service has time to repay it.
+    /// The percentage that making the huge pages would take. It is zero for a running process.
     pub converting: f64,
-    /// The percentage of CPU time that huge pages should save after that. An estimate.
+    /// An estimate of the percentage that huge pages save after that.
     pub gain: f64,
     pub resident: Bytes,
     /// The memory that a plan would put in huge pages.
     pub hot: Bytes,
+    /// The memory that the TLB covers with small pages.
     pub tlb_reach: Bytes,
 }
 

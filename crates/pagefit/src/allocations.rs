@@ -8,6 +8,7 @@ use pagefit_types::Bytes;
 use pagefit_types::allocation::{self, Allocation, Frame, Maker, Provider};
 use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::Profile;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -23,30 +24,39 @@ const DENSE: f64 = 90.0;
 /// With this percentage of its stalls in huge pages, something asks for them there already.
 const PARTLY: f64 = 10.0;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Allocation")]
 pub struct Row {
+    /// What named the memory: a variable, a mapping, a runtime or the code that first wrote to it.
     pub name: String,
+    /// The name of its process.
     pub program: String,
+    /// What hands the memory out.
     pub provider: Provider,
+    /// The code that first wrote to it, innermost first.
     pub stack: Vec<Frame>,
     /// How many of those the name gives.
     #[serde(skip)]
     named_frames: usize,
+    /// The whole huge pages that it lies in.
     pub size: Bytes,
     pub resident: Bytes,
-    /// The percentage of `size` that is in use. None where the profile does not say.
+    /// The percentage of `size` that is in use, if the profile says.
     pub density: Option<f64>,
     pub samples: usize,
-    /// The percentage of all the stalled time, and the percentage of its own that is in huge pages already.
+    /// Its percentage of all the time that the program waits for memory.
     pub share: f64,
+    /// The percentage of that which is in huge pages already.
     pub huge_already: f64,
-    /// The functions that stall in it, each with its percentage, most first.
+    /// The three functions that wait most in it, each with its percentage.
     pub functions: Vec<(String, f64)>,
-    /// Its part of the verdict's gain, in percent of the CPU time.
+    /// Its part of the estimated gain, in percent of the CPU time.
     pub gain: Option<f64>,
-    /// What huge pages throughout would add.
+    /// The memory that huge pages throughout it would add.
     pub added: Bytes,
+    /// Why it can have no huge pages, if so.
     pub barred: Option<SkipReason>,
+    /// What would give it huge pages without pagefit.
     pub change: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! What the command line says of itself: `--help`, tips for a wrong call, and the manual's generated pages.
+//! What the command line says of itself: `--help`, and tips for a wrong call.
 
 use crate::cli::{self, Cli};
 use clap::error::{ContextKind, ContextValue};
@@ -57,7 +57,6 @@ pub fn parse(arguments: Vec<OsString>) -> Result<Cli, clap::Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use std::fmt::Write;
 
     #[test]
     fn help_lists_each_command_once() {
@@ -67,53 +66,6 @@ mod tests {
         listed.sort_unstable();
         all.sort_unstable();
         assert_eq!(listed, all);
-    }
-
-    fn describe(command: &clap::Command, page: &mut String) {
-        if command.has_subcommands() {
-            let own = command.get_subcommands().filter(|own| own.get_name() != "help");
-            return own.for_each(|own| describe(own, page));
-        }
-        let hide = |arg: clap::Arg| {
-            let is_everywhere = ["help", "verbose"].contains(&arg.get_id().as_str());
-            arg.hide(is_everywhere)
-        };
-        let help = command.clone().mut_args(hide).term_width(150).render_help();
-        let name = command.get_bin_name().unwrap().trim_start_matches("pagefit ");
-        let lines = Vec::from_iter(help.to_string().lines().map(|line| line.trim_end().to_owned()));
-        writeln!(page, "\n## {name}\n\n```\n{}\n```", lines.join("\n")).unwrap();
-    }
-
-    #[test]
-    fn the_manual_has_the_options_as_they_are() {
-        let mut page = "# Options\n\nThis page is made from each command's `--help`. Every command also takes `-v`, which [logs its decisions](commands.md#seeing-why).\n".to_owned();
-        let mut command = Cli::command();
-        command.build();
-        describe(&command, &mut page);
-        check_page("options.md", &page);
-    }
-
-    #[test]
-    fn the_manual_has_the_daemons_settings_and_metrics_as_they_are() {
-        let mut page = format!(
-            "# The daemon's settings and metrics\n\nThis page is made from the code. [The daemon](daemon.md) explains their use.\n\n\
-             ## Settings\n\nThe package installs this as `/usr/share/pagefit/daemon.toml`.\n\n```toml\n{}```\n\n\
-             ## Metrics\n\n| metric | meaning |\n| --- | --- |\n",
-            pagefit_daemon::config::SHIPPED
-        );
-        for (name, help) in pagefit_daemon::metrics::described() {
-            writeln!(page, "| `{name}` | {help} |").unwrap();
-        }
-        check_page("settings.md", &page);
-    }
-
-    fn check_page(name: &str, page: &str) {
-        let path = format!("{}/../../docs/reference/{name}", env!("CARGO_MANIFEST_DIR"));
-        if std::env::var_os("UPDATE").is_some() {
-            std::fs::write(&path, page).unwrap();
-        }
-        let is_current = std::fs::read_to_string(path).unwrap() == page;
-        assert!(is_current, "run: UPDATE=1 cargo test --bin pagefit");
     }
 
     #[test]

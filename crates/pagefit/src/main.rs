@@ -11,6 +11,8 @@ mod files;
 mod help;
 mod interrupts;
 mod log;
+#[cfg(test)]
+mod manual;
 mod output;
 mod page;
 mod page_maps;

@@ -11,6 +11,7 @@ use pagefit_types::Bytes;
 use pagefit_types::code::CodeSkipReason;
 use pagefit_types::plan::Plan;
 use pagefit_types::text::file_name;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
@@ -201,27 +202,33 @@ impl Display for Text<'_, ProcessReport> {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Summary {
     version: u32,
-    /// As a shell would give it. Only `run` has one.
+    /// As a shell would give it. Only `run` has one, and not under a service manager.
     #[serde(skip_serializing_if = "Option::is_none")]
     exit_status: Option<i32>,
+    /// How long pagefit watched.
     seconds: f64,
-    /// Sums over the processes.
+    /// The sum over `processes`, whose peaks may not coincide.
     resident: Bytes,
+    /// The sum over `processes`.
     huge: Bytes,
+    /// The sum over `processes`.
     added: Bytes,
+    /// The waste that was given back in all.
     returned: Bytes,
-    /// An estimate of the CPU time that pagefit's huge pages saved in misses.
+    /// An estimate of the CPU time that pagefit's huge pages saved. It is often too high.
     saved_cpu_seconds: f64,
-    /// The peak resident memory of the tuner itself.
+    /// pagefit's own peak memory.
     tuner_resident: Option<Bytes>,
+    /// pagefit's own CPU time.
     tuner_cpu_seconds: f64,
-    /// Whether the pagefit kernel's 64 KiB and 32 MiB translations were on for the program.
+    /// Whether the pagefit kernel's 64 KiB and 32 MiB pages were on for the program.
     coalescing: bool,
     /// Why nothing could be tuned, or what limited it.
     notes: Vec<String>,
+    /// The largest 256 of those that reached 8 MiB.
     pub processes: Vec<ProcessReport>,
     #[serde(skip)]
     is_launched: bool,

@@ -9,6 +9,7 @@ use pagefit_trial::Outcome;
 use pagefit_types::Bytes;
 use pagefit_types::memory::SkipReason;
 use rustix::fs::{MemfdFlags, memfd_create};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
@@ -18,7 +19,7 @@ const NAME: &str = "pagefit-status";
 /// The daemon's is a fifth of this at most.
 const MOST_TEXT: u64 = 4 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {
     Tuning,
@@ -28,51 +29,56 @@ pub enum State {
     GivingBack,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Tuned {
     pub name: String,
-    /// Its processes that are large enough to be watched.
+    /// Its processes that are large enough to be watched. A tuner in another pid namespace gives none.
     pub pids: Vec<Pid>,
     pub state: State,
     pub resident: Bytes,
     pub huge: Bytes,
     pub added: Bytes,
+    /// The waste that was given back.
     pub returned: Bytes,
-    /// Estimates of the CPU that pagefit's huge pages save, and that more of them would.
+    /// An estimate of the CPU that pagefit's huge pages save.
     pub gain_cores: f64,
+    /// An estimate of what more of them would save.
     pub unmet_gain_cores: f64,
     /// What the daemon's guard found.
     pub measured: Option<Outcome>,
-    /// The memory that is still to be changed, and how long that should take.
+    /// The hot memory that is still to be changed.
     pub queued: Bytes,
+    /// How long that should take.
     pub seconds_left: f64,
     /// The reason that keeps most memory in small pages.
     pub left_small: Option<LeftSmall>,
+    /// Why it cannot be tuned.
     pub obstacle: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct LeftSmall {
     pub reason: SkipReason,
     pub size: Bytes,
 }
 
 /// A busy service that the daemon does not tune.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LeftAlone {
     pub name: String,
     pub pids: Vec<Pid>,
     pub reason: String,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Tuner {
     /// `run`, `attach` or `daemon`.
     pub command: String,
     pub pid: Pid,
-    /// The reader fills this in, since a tuner could claim any.
+    /// Its user. This is never taken from the tuner, which could claim any.
     pub uid: u32,
     pub services: Vec<Tuned>,
+    /// The busy services that it does not tune.
     pub left_alone: Vec<LeftAlone>,
 }
 

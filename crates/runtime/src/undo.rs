@@ -13,25 +13,30 @@ use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
 use pagefit_types::memory::Advice;
 use pagefit_types::{Address, Bytes, PageSizes, Range};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::time::{Duration, Instant};
 
 /// It gives up after this long without a thread that can make the changes.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct Undone {
+    /// Is back in small pages. From Linux 6.12, what pagefit had added is freed.
     pub split: Bytes,
-    /// What was in small pages again already, or has been freed or moved.
+    /// Was already split, freed or moved. A huge page that `mremap` moved stays huge.
     pub gone: Bytes,
-    /// The mappings whose advice was turned round.
+    /// Had lasting advice, which cannot be removed, and now has the opposite advice.
     pub readvised: Bytes,
-    /// The memory whose hints were removed.
+    /// Had its size hints removed.
     pub unhinted: Bytes,
-    /// What stays huge, by reason.
+    /// Stays huge because the program asked with `MADV_HUGEPAGE`.
     pub wanted: Bytes,
+    /// Stays huge while a forked process shares it. Undo again later.
     pub forked: Bytes,
+    /// Stays huge because it is locked or pinned.
     pub pinned: Bytes,
+    /// Stays huge because it is shared memory or a data file.
     pub shared: Bytes,
     /// The part of `gone` that is still whole, as after a write to a page that a fork shared.
     #[serde(skip)]

@@ -3,6 +3,7 @@
 use crate::{Event, Kind, PageMap, Run};
 use pagefit_types::code::{CLUSTERS, Threshold};
 use pagefit_types::{Address, Bytes, Range};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -16,7 +17,7 @@ pub struct Touches {
     instructions: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Promoted {
     pub regions: Vec<Address>,
     /// The percentage of the instructions that lie in them.

@@ -2,6 +2,7 @@
 
 use crate::lines::{ADDRESS_LIMIT, ListError, read_list};
 use pagefit_types::{Address, Bytes, Range};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::fmt;
 use std::io::Read;
@@ -67,14 +68,16 @@ impl Run {
 }
 
 /// The CA paging paper's metrics. A piece is contiguous in both address spaces.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Contiguity {
+    /// The number of physically contiguous runs.
     pub runs: u64,
     pub largest: Bytes,
-    /// The percentage of the memory in the 32 and the 128 largest.
+    /// The percentage of the memory in the 32 largest.
     pub in_32: f64,
+    /// The same for the 128 largest.
     pub in_128: f64,
-    /// How many hold 99% of it.
+    /// How many runs hold 99% of it.
     pub for_99: u64,
 }
 

@@ -3,10 +3,11 @@
 use crate::schemes::{Exposed, Schemes};
 use crate::{Contiguity, Geometry, Predictions};
 use pagefit_types::{Address, Bytes};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct Unmapped {
     /// Its place in the trace, from 1.
     pub event: u64,
@@ -15,47 +16,54 @@ pub struct Unmapped {
 
 /// Events that the page tables do not map are in none but their own. Counts are of data unless
 /// their name says code.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct Counts {
     pub instructions: u64,
+    /// Blocks of instructions.
     pub fetches: u64,
+    /// Loads and stores.
     pub accesses: u64,
     pub loads: u64,
+    /// The events that the page map lacks. No other count includes them.
     pub unmapped: u64,
     pub first_unmapped: Option<Unmapped>,
+    /// Of data, as is each count that does not say code.
     pub first_level_misses: u64,
-    /// Of both levels: each is a page walk.
+    /// Misses of both levels. Each is a page walk.
     pub misses: u64,
     pub misses_by_size: BTreeMap<Bytes, u64>,
+    /// The entries that walks read.
     pub walk_references: u64,
     pub walk_cycles: u64,
     pub code_first_level_misses: u64,
     pub code_misses: u64,
     pub code_walk_cycles: u64,
+    /// The cache misses that cost time.
     pub memory_stalls: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Scheme {
     pub name: &'static str,
     /// The walks for data that the program waits for.
     pub walks: u64,
     pub cycles: u64,
-    /// Those cycles, in percent of the ideal ones. None for a trace without instructions.
+    /// Those cycles, in percent of the ideal ones. Null for a trace without instructions.
     pub overhead: Option<f64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Report {
     #[serde(flatten)]
     pub counts: Counts,
     /// What the trace would take if translation were free.
     pub ideal_cycles: Option<u64>,
-    /// Plain paging, and then each proposal. Those and all that follows need frames.
+    /// Plain paging, and then each proposal. Those, and the fields below, need physical addresses.
     pub schemes: Vec<Scheme>,
     pub contiguity: Option<Contiguity>,
+    /// The spacing of hybrid coalescing's anchors.
     pub anchor_distance: Option<Bytes>,
-    /// These two need instructions as well.
+    /// SpOT's guesses. They need instructions in the trace.
     pub predictions: Option<Predictions>,
     /// The loads that run while a prediction is unverified, in percent of the instructions.
     pub unsafe_loads: Option<f64>,

@@ -2,6 +2,7 @@
 
 use crate::cache::{Sets, Slots};
 use crate::geometry::Spot;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 const MOST_CONFIDENCE: u8 = 3;
@@ -13,7 +14,7 @@ pub enum Prediction {
     Withheld,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct Predictions {
     pub right: u64,
     pub wrong: u64,

@@ -2,6 +2,7 @@
 
 use crate::metric::Kind;
 use crate::statistics::{Estimate, USUAL_CONFIDENCE};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// With fewer pairs an interval says little.
@@ -11,20 +12,21 @@ const CONFIDENCE: f64 = 0.99;
 /// A smaller percentage is no reason for a verdict.
 const NEGLIGIBLE: f64 = 1.0;
 
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Period {
+    /// The service's own number.
     pub value: f64,
-    /// None for a measure that is no amount of work, or where the CPU time is not known.
+    /// Null for a measure that is no amount of work, or where the CPU time is not known.
     pub per_cpu_second: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct Pair {
     pub small: Period,
     pub huge: Period,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Better,
@@ -32,12 +34,14 @@ pub enum Verdict {
     NotShown,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Outcome {
     pub verdict: Verdict,
+    /// `rate` is a counter's growth, and `latency` a histogram's mean. A probe prints a `score` or a `cost`.
     pub measure: Kind,
     /// From small pages to huge ones, in percent.
     pub change: Option<Estimate>,
+    /// The same for the work in each CPU second.
     pub change_per_cpu_second: Option<Estimate>,
 }
 

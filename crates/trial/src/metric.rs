@@ -2,6 +2,7 @@
 
 use crate::error::Error;
 use pagefit_types::{Bytes, text};
+use schemars::JsonSchema;
 use std::time::Duration;
 
 pub const MOST_TEXT: Bytes = Bytes::mib(16);
@@ -9,7 +10,7 @@ pub const MOST_TEXT: Bytes = Bytes::mib(16);
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the numbers are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
     /// The growth of a counter in each second.

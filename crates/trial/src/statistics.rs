@@ -1,14 +1,17 @@
 //! Means with 95% confidence intervals.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
 pub const USUAL_CONFIDENCE: f64 = 0.95;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Estimate {
     pub mean: f64,
+    /// The lower end of the 95% interval.
     pub low: f64,
+    /// The upper end.
     pub high: f64,
 }
 

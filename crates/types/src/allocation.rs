@@ -2,12 +2,15 @@
 
 use crate::Bytes;
 use crate::text::file_name;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 
 /// One function on a call stack. An inlined one has a frame of its own.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Frame {
     /// Demangled. Without a symbol, it is the offset in the file.
     pub function: String,
@@ -29,7 +32,18 @@ impl Display for Frame {
 
 /// What hands the memory out, which decides how to ask for huge pages in it.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Provider {
@@ -50,12 +64,14 @@ pub enum Provider {
     Generated,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Maker {
     /// The name of the process.
     pub program: String,
     pub provider: Provider,
-    /// Of a variable, a mapping or a runtime's heap. Empty if the stack names it.
+    /// The name of a variable, a mapping or a runtime's heap, unless the stack names it.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub name: String,
     /// The program's own nearest frames at the first touch, innermost first.
@@ -67,11 +83,11 @@ pub struct Maker {
 }
 
 /// All the memory of one maker, in the process that has most of it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Allocation {
     #[serde(flatten)]
     pub maker: Maker,
-    /// The whole huge pages that it lies in, and how much of those is in use.
+    /// The whole huge pages that it lies in.
     pub size: Bytes,
     pub resident: Bytes,
     /// The private memory among that which is in small pages, and could be in huge ones.

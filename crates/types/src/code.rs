@@ -5,6 +5,7 @@
 use crate::sample::Sample;
 use crate::tlb::CodeTlb;
 use crate::{Address, Bytes, Range};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -20,7 +21,9 @@ pub const LEAST_SECONDS: f64 = 0.004;
 pub const CODE_REMOVED: f64 = 0.016;
 
 /// How many of a region's clusters must have been touched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Threshold(u32);
 
 impl Threshold {
@@ -54,7 +57,7 @@ impl std::fmt::Display for Threshold {
 }
 
 /// Why code stayed in small pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum CodeSkipReason {
     Partial,
@@ -93,8 +96,9 @@ impl CodeSkipReason {
 }
 
 /// How much of a region a process has in its page tables.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Occupancy {
+    /// How many of its 32 parts the process has mapped.
     pub clusters: u32,
     pub resident: Bytes,
     pub huge: bool,
@@ -134,20 +138,20 @@ pub fn admit(
 }
 
 /// One executable mapping of one process, with the instruction samples that fell in it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CodeMapping {
     pub pid: u32,
-    /// None for generated code.
+    /// Null for generated code.
     pub path: Option<String>,
     pub range: Range,
     pub offset: Bytes,
-    /// Those that drew samples, and could be huge.
+    /// By address, each block that drew samples and could be huge.
     pub regions: BTreeMap<Address, Occupancy>,
     pub samples: Vec<Sample>,
 }
 
 /// A region of a file.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct PlannedCode {
     pub path: String,
     /// The size of the file's mapping, which tells one build from another.
@@ -157,8 +161,9 @@ pub struct PlannedCode {
     pub samples: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CodePlan {
+    /// As `--code-threshold`, where 33 is off.
     pub threshold: Threshold,
     /// All the instruction samples of the recording.
     pub samples: u64,

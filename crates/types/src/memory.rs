@@ -1,6 +1,7 @@
 //! What can be seen of a process's memory, and why some of it stays in small pages.
 
 use crate::{Address, Bytes};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A piece of shared memory or a data file, as one process maps it.
@@ -119,8 +120,11 @@ pub enum Content {
 }
 
 /// Why memory stayed in small pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
+#[schemars(rename = "Reason")]
 pub enum SkipReason {
     Cold,
     Sparse,
@@ -140,7 +144,7 @@ pub enum SkipReason {
     Hinted,
     Numa,
     Userfaultfd,
-    /// The rest are for data files.
+    // The rest are for data files.
     MisalignedFile,
     Writable,
     Written,

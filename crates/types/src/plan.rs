@@ -6,6 +6,7 @@ use crate::profile::{Name, ProcessId, Profile};
 use crate::stored::{self, StoredError, require};
 use crate::text::file_name;
 use crate::{Address, Budget, Bytes, PageSizes, Range};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,7 +14,7 @@ pub const FORMAT: &str = "pagefit-plan";
 pub const VERSION: u32 = 1;
 
 /// One naturally aligned TLB entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Translation {
     pub start: Address,
     pub size: Bytes,
@@ -27,10 +28,11 @@ impl Translation {
 }
 
 /// What a plan knows of one mapping.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PlannedRegion {
     pub program: String,
     pub pid: u32,
+    /// As in the profile.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
     pub name: Name,
@@ -69,25 +71,29 @@ fn moved(part: Range, from: Range, to: Range) -> Range {
     Range::new(moved(part.start), moved(part.end)).intersect(to)
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Plan {
+    /// `pagefit-plan`.
     pub format: String,
     pub version: u32,
+    /// The core that it was made for.
     pub tlb: String,
+    /// The TLB entries that it may use.
     pub entries: u32,
-    /// Smallest first. The first is the base page.
+    /// The page sizes, smallest first.
     pub sizes: Vec<Bytes>,
     pub samples: u64,
     /// The percentage of those samples that the translations cover.
     pub coverage: f64,
     /// The percentage of unseen misses that they should cover, found on held-back samples.
     pub expected_coverage: Option<f64>,
+    /// The memory that the translations cover.
     pub bytes: Bytes,
     pub budget: Option<Budget>,
     pub huge_budget: Option<Budget>,
-    /// Best first, at the addresses of the recorded run.
+    /// The pages, which each take one TLB entry. They are best first, at the addresses of the recorded run.
     pub translations: Vec<Translation>,
-    /// Empty if the plan came from bare addresses.
+    /// The mappings. It is empty if the plan came from bare addresses.
     pub regions: Vec<PlannedRegion>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub code: Option<CodePlan>,

@@ -8,6 +8,7 @@ pub use crate::sample::{Kind, Sample};
 use crate::stored::{self, StoredError, require};
 use crate::text::file_name;
 use crate::{Address, Bytes, PageSizes, Range};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use std::collections::BTreeMap;
 pub const FORMAT: &str = "pagefit-profile";
 pub const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Function {
     /// Demangled. Without a symbol, it is the offset in the file.
     pub name: String,
@@ -23,7 +24,7 @@ pub struct Function {
 }
 
 /// Names a mapping by what survives address randomisation.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Name {
     Heap,
@@ -68,7 +69,7 @@ pub struct ProcessId<'a> {
 }
 
 /// One mapping of one process, at its fullest, with the samples that fell in it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Region {
     pub program: String,
     /// The process's name, where that is not its program's, as when it was reached by a link.
@@ -80,7 +81,7 @@ pub struct Region {
     pub instance: Option<String>,
     pub name: Name,
     pub range: Range,
-    /// The resident bytes of each huge-page-sized block that has any, in address order.
+    /// The address and resident bytes of each block in use, at its fullest. An imported profile has none.
     pub blocks: Vec<(Address, Bytes)>,
     /// How much of that was in huge pages already.
     pub huge: Bytes,
@@ -145,7 +146,7 @@ impl Region {
 }
 
 /// What huge pages save and cost on one machine.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Calibration {
     /// For random reads over so much memory, the share of their time that huge pages remove. The
     /// sizes ascend.
@@ -175,8 +176,9 @@ impl Calibration {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Profile {
+    /// `pagefit-profile`.
     pub format: String,
     pub version: u32,
     /// The sampler that took it.
@@ -186,7 +188,7 @@ pub struct Profile {
     pub seconds: f64,
     /// The CPU time that the recorded processes used meanwhile.
     pub cpu_seconds: f64,
-    /// The part of that which the sampler could not see into.
+    /// The part of that which the sampler could not attribute.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub unknown_seconds: f64,
     /// The part that went to small faults on blocks that they filled. An estimate, made
@@ -196,11 +198,12 @@ pub struct Profile {
     /// Of the machine that it was recorded on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calibration: Option<Calibration>,
-    /// The most anonymous and shared memory that they held at once. Zero if unknown.
+    /// The most anonymous and shared memory that its processes held at once. Zero if unknown.
     pub peak_resident: Bytes,
     /// The kind of sample that stands for misses: accesses do, if the sampler cannot tell.
     #[serde(default, skip_serializing_if = "Kind::is_miss")]
     pub basis: Kind,
+    /// The mappings.
     pub regions: Vec<Region>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub functions: Vec<Function>,
@@ -216,7 +219,7 @@ pub struct Profile {
 }
 
 /// Where and when a profile was recorded, and by which version.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Circumstances {
     pub cpu: String,
     pub kernel: String,

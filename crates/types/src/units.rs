@@ -1,5 +1,6 @@
 //! Addresses, sizes, ranges and budgets.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use std::{fmt, iter::Sum, ops, str::FromStr, time::Duration};
 
@@ -19,7 +20,18 @@ impl UnitError {
 
 /// An amount of memory.
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
 )]
 pub struct Bytes(pub u64);
 
@@ -188,7 +200,7 @@ impl fmt::Display for Percent {
 }
 
 /// A cap on memory: fixed, or a share of what the program holds by itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 pub enum Budget {
     Fixed(Bytes),
@@ -245,8 +257,8 @@ impl From<Budget> for String {
 }
 
 /// A virtual address. In JSON it is a hex string, since many readers lose bits above 2^53.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Address(pub u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, JsonSchema)]
+pub struct Address(#[schemars(with = "String")] pub u64);
 
 impl Address {
     /// `size` is a power of two.
@@ -319,7 +331,9 @@ impl<'de> Deserialize<'de> for Address {
 }
 
 /// Addresses from `start` up to but not including `end`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub struct Range {
     pub start: Address,
     pub end: Address,
@@ -403,7 +417,7 @@ impl fmt::Display for Range {
 pub const GROUP: u64 = 16;
 
 /// The base page, and the huge page that one entry of the next table level maps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct PageSizes {
     pub base: Bytes,
     pub huge: Bytes,

@@ -2,6 +2,7 @@
 
 use crate::Bytes;
 use crate::stored::{self, StoredError, require};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "pagefit-working-set";
@@ -31,10 +32,11 @@ impl From<Run> for (u64, u64) {
 }
 
 /// What a copy that keeps its times has in common with the original.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Stamp {
+    /// The size of the memory file.
     pub size: Bytes,
-    /// Seconds since 1970, and nanoseconds.
+    /// Its modification time, in seconds since 1970 and nanoseconds.
     pub modified: (i64, i64),
 }
 
@@ -45,16 +47,21 @@ impl Stamp {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkingSet {
+    /// `pagefit-working-set`.
     format: String,
     version: u32,
     #[serde(flatten)]
     pub stamp: Stamp,
-    /// The digest of the pages that [`samples`] names.
+    /// 64-bit FNV-1a of the first page of every nth run, where n is an eighth of the runs, rounded up.
     pub content: String,
+    /// The page size.
     pub page: Bytes,
+    /// 64-bit FNV-1a of `page` and the runs' numbers, as little-endian 64-bit words.
     checksum: String,
+    /// Each run's first page and count, in the order of first use. None crosses a multiple of 1 MiB.
+    #[schemars(with = "Vec<(u64, u64)>")]
     pub runs: Vec<Run>,
 }
 

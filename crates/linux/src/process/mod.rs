@@ -14,6 +14,7 @@ use crate::maps::{self, Mapping};
 use pagefit_types::Address;
 use rustix::fs::{AtFlags, Dir, FlockOperation, MemfdFlags, Mode, OFlags, StatxFlags};
 use rustix::fs::{flock, memfd_create, openat, statat, statx};
+use schemars::JsonSchema;
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -26,7 +27,17 @@ const PF_USER_WORKER: u64 = 0x4000;
 
 /// A process or thread id.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+    JsonSchema,
 )]
 pub struct Pid(pub i32);
 

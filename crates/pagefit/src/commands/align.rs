@@ -9,16 +9,21 @@ use pagefit_linux::coalesce;
 use pagefit_linux::root;
 use pagefit_linux::thp::{Thp, base_page};
 use pagefit_types::{Bytes, PageSizes};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::fs::{self, File};
 use std::io::{BufReader, Seek};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Alignment")]
 struct Outcome {
+    /// The code that is laid out for huge pages in the copy.
     eligible: Bytes,
+    /// How much larger the copy is.
     added: Bytes,
+    /// The read-only data that serves as padding.
     data_made_executable: Bytes,
 }
 
@@ -29,24 +34,30 @@ impl From<&Aligned> for Outcome {
     }
 }
 
-#[derive(Serialize)]
-struct Diagnosis {
+#[derive(Serialize, JsonSchema)]
+pub struct Diagnosis {
     version: u32,
     path: String,
+    /// The size of a huge page.
     huge_page: Bytes,
     #[serde(flatten)]
     text: Text,
+    /// The code that is laid out for huge pages.
     eligible: Bytes,
-    /// None where `align` refuses the file.
+    /// What `align` would give, unless it refuses.
     aligned: Option<Outcome>,
+    /// What it would give with `--over-data`.
     over_data: Option<Outcome>,
+    /// Why it refuses.
     refusal: Option<String>,
+    /// The flags that leave room for padding.
     linker_flags: String,
 }
 
-#[derive(Serialize)]
-struct Written {
+#[derive(Serialize, JsonSchema)]
+pub struct Written {
     version: u32,
+    /// The size of the code.
     size: Bytes,
     #[serde(flatten)]
     outcome: Outcome,

@@ -14,25 +14,30 @@ use pagefit_runtime::{Delegation, Journaling, Runtime, Service, Tree};
 use pagefit_types::memory::SkipReason;
 use pagefit_types::plan::Translation;
 use pagefit_types::{Bytes, Range};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-#[derive(Default, Serialize)]
-struct Report {
+#[derive(Default, Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
-    /// Read back from the kernel, over the ranges that were asked for.
+    /// What is huge in the ranges, as the kernel tells.
     huge: Bytes,
+    /// The part that was made huge now.
     collapsed: Bytes,
     added: Bytes,
+    /// The rest, by reason.
     left_small: BTreeMap<SkipReason, Bytes>,
-    /// By translation size, on the pagefit kernel.
+    /// What has hints on the pagefit kernel, by page size.
     hinted: BTreeMap<Bytes, Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     code: Option<CodeReport>,
-    /// Counts of ranges.
+    /// The number of ranges that are in the kernel.
     skipped_kernel: u64,
+    /// The number that are not mapped.
     skipped_unmapped: u64,
+    /// The number that are too small to fill a huge page together.
     skipped_small: u64,
 }
 

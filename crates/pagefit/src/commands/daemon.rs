@@ -9,7 +9,9 @@ use pagefit_linux::signals::{self, SignalSet};
 use pagefit_linux::{Capabilities, cgroup, remote};
 use pagefit_runtime::Runtime;
 use pagefit_types::Budget;
+use schemars::JsonSchema;
 use sd_notify::NotifyState;
+use serde::Serialize;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -67,6 +69,18 @@ fn list(Selection { line, processes }: &Selection, any_closed: bool) -> Option<S
     Some(format!("the rule at line {line} selects {}\n", names.join(", ")))
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Checked {
+    version: u32,
+    /// Null where there is no file of settings.
+    file: Option<String>,
+    rules: usize,
+    budget: Budget,
+    huge_budget: Budget,
+    /// One for each rule.
+    selected: Vec<Selection>,
+}
+
 pub fn daemon(options: cli::Daemon) -> Result<()> {
     let with_flags = |config: Config| Config {
         observe_only: config.observe_only || options.observe_only,
@@ -88,13 +102,10 @@ pub fn daemon(options: cli::Daemon) -> Result<()> {
         if config.observe_only { ", observe only" } else { "" }
     );
     if options.check {
-        let (selections, any_closed) = config.selections();
-        let answer = serde_json::json!({
-            "version": VERSION, "file": file, "rules": rules,
-            "budget": budget, "huge_budget": huge_budget, "selected": selections,
-        });
+        let (selected, any_closed) = config.selections();
         let lists: String =
-            selections.iter().filter_map(|selection| list(selection, any_closed)).collect();
+            selected.iter().filter_map(|selection| list(selection, any_closed)).collect();
+        let answer = Checked { version: VERSION, file, rules, budget, huge_budget, selected };
         let valid = format!("valid: {}\n{lists}", output::text(&summary));
         return output::print(&if options.json { output::json(&answer)? } else { valid });
     }

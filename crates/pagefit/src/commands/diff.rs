@@ -7,6 +7,7 @@ use anyhow::Result;
 use pagefit_engine::WORTH_WATCHING;
 use pagefit_types::allocation::{self, Frame, Maker};
 use pagefit_types::profile::{Kind, Profile, Sample};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -29,21 +30,24 @@ struct Stall {
     variance: f64,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Difference")]
 struct Row {
     name: String,
-    /// The seconds that it stalled.
+    /// The seconds that the program waited for it in the first profile.
     old: f64,
+    /// The same in the second.
     new: f64,
-    /// In percent. None for one that is new.
+    /// In percent. Null for one that is new.
     change: Option<f64>,
+    /// Whether it is `worse` or `better`.
     is_beyond_noise: bool,
-    /// Whether its seconds changed beyond the sampling, but only as the rest of the program's did.
+    /// Whether its wait changed, but only as the rest of the program's time did.
     is_like_the_rest: bool,
 }
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     total: Row,
     allocations: Vec<Row>,

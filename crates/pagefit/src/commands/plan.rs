@@ -13,6 +13,7 @@ use pagefit_types::code::{CodePlan, Threshold};
 use pagefit_types::plan::{Plan, Translation};
 use pagefit_types::text::file_name;
 use pagefit_types::{Bytes, Range, Tlb};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,12 +21,13 @@ use std::path::Path;
 /// The table lists this many ranges.
 const LISTED: usize = 20;
 
-#[derive(Serialize)]
-struct Report<'a> {
+#[derive(Serialize, JsonSchema)]
+pub struct Report<'a> {
     #[serde(flatten)]
     plan: &'a Plan,
-    /// Entries of the input that no process can map.
+    /// The entries of the input that no process can map. A saved plan has neither this field nor the next.
     skipped: u64,
+    /// With `--check`, the percentage of that recording's misses that the plan covers.
     #[serde(skip_serializing_if = "Option::is_none")]
     checked_coverage: Option<f64>,
 }

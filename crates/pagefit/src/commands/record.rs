@@ -17,15 +17,16 @@ use pagefit_planner::Request;
 use pagefit_runtime::{Findings, Runtime, Service, Tree, calibration};
 use pagefit_sample::sampler::{Refusal, Source};
 use pagefit_types::profile::Profile;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::time::Duration;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Answer<'a> {
     pub version: u32,
     #[serde(flatten)]
     pub verdict: &'a Verdict,
-    /// Only `attach --dry-run` estimates it.
+    /// An estimate of its waste. Only `attach --dry-run` gives it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wasted: Option<pagefit_types::Bytes>,
     pub allocations: &'a [Row],

@@ -9,8 +9,21 @@ use crate::samples::Samples;
 use anyhow::Result;
 use pagefit_types::plan::Plan;
 use pagefit_types::{StoredError, text};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::path::Path;
+
+#[derive(Serialize, JsonSchema)]
+pub struct Report<'a> {
+    version: u32,
+    /// The web page, if one was saved.
+    path: Option<Cow<'a, str>>,
+    samples: u64,
+    /// An estimate of the percentage of CPU time that huge pages save.
+    gain: Option<f64>,
+    allocations: Vec<allocations::Row>,
+}
 
 fn load_summary(path: &Path) -> Result<Tuned> {
     const FIX: &str =
@@ -80,7 +93,7 @@ pub fn report(options: cli::Report) -> Result<()> {
     let (path, samples) = (options.path.as_deref().map(Path::to_string_lossy), counts.total());
     if options.output.json {
         let gain = verdict.map(|verdict| verdict.gain);
-        let result = serde_json::json!({"version": VERSION, "path": path, "samples": samples, "gain": gain, "allocations": rows});
+        let result = Report { version: VERSION, path, samples, gain, allocations: rows };
         return output::print(&output::json(&result)?);
     }
     if let Some(path) = path {

@@ -13,29 +13,31 @@ use pagefit_linux::{Pid, Process};
 use pagefit_sim::Contiguity;
 use pagefit_types::memory::Advice;
 use pagefit_types::{Address, Bytes, GROUP, PageSizes, Range};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
 /// The table lists at most this many mappings, of at least this size.
 const LISTED: (usize, Bytes) = (40, Bytes::mib(1));
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Row {
     start: Address,
     end: Address,
     name: String,
     resident: Bytes,
-    /// An estimate. None if its memory may not be read.
+    /// An estimate. Null if its memory may not be read.
     wasted: Option<Bytes>,
-    /// Resident bytes by translation size.
+    /// The resident memory by page size.
     sizes: BTreeMap<u64, Bytes>,
+    /// `huge` or `small`, if `madvise` has asked for either.
     advice: Option<&'static str>,
-    /// Physically contiguous runs. Only root may see them.
+    /// Only root may see it.
     contiguity: Option<Contiguity>,
 }
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     pid: Pid,
     program: String,
@@ -44,7 +46,7 @@ struct Report {
     wasted: Option<Bytes>,
     /// Of all its mappings together.
     contiguity: Option<Contiguity>,
-    /// Of a process of its guest, through both stages.
+    /// With `--guest-pages`, of that process of its guest, through both stages.
     #[serde(skip_serializing_if = "Option::is_none")]
     guest: Option<Contiguity>,
     mappings: Vec<Row>,

@@ -11,18 +11,21 @@ use pagefit_sim::{
     TraceError,
 };
 use pagefit_types::{Address, Bytes, Percent, Range, text};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
 const MAX_GEOMETRY: Bytes = Bytes::kib(64);
 
-#[derive(Serialize)]
-struct Versioned<'a> {
+#[derive(Serialize, JsonSchema)]
+pub struct Versioned<'a> {
     version: u32,
+    /// The flags that the result depends on.
     setting: &'a str,
     #[serde(flatten)]
     report: &'a Report,
+    /// The code that `--code` made huge.
     #[serde(skip_serializing_if = "Option::is_none")]
     promoted: Option<Promoted>,
 }

@@ -13,6 +13,7 @@ use pagefit_linux::signals::{SignalSet, Status};
 use pagefit_snapshot::{MemoryFile, Method, Recorder, Recording, SnapshotError};
 use pagefit_types::Bytes;
 use pagefit_types::working_set::WorkingSet;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::ffi::OsString;
 use std::path::Path;
@@ -21,22 +22,30 @@ use std::time::{Duration, Instant};
 /// A cause of error gets a warning if it concerns more than this share of the set or the file.
 const NOTABLE: f64 = 0.1;
 
-#[derive(Serialize)]
-struct Recorded {
+#[derive(Serialize, JsonSchema)]
+pub struct Recorded {
     version: u32,
+    /// The size of the working set.
     bytes: Bytes,
+    /// The number of its contiguous parts.
     runs: usize,
+    /// The size of the memory file.
     size: Bytes,
+    /// `bpf` or `pagemap`.
     method: &'static str,
+    /// Why the set may be wrong.
     warnings: Vec<String>,
 }
 
-#[derive(Serialize)]
-struct Prefetched {
+#[derive(Serialize, JsonSchema)]
+pub struct Prefetched {
     version: u32,
+    /// What was read.
     bytes: Bytes,
+    /// The number of its contiguous parts.
     runs: usize,
     seconds: f64,
+    /// `bpf` or `fadvise`.
     method: Option<&'static str>,
     /// Why the working set was not used.
     unused: Option<String>,

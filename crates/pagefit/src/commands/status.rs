@@ -7,10 +7,11 @@ use pagefit_linux::{Pid, users};
 use pagefit_runtime::status::{self, LeftAlone, LeftSmall, State, Tuned, Tuner};
 use pagefit_types::Bytes;
 use pagefit_types::memory::SkipReason;
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     tuners: Vec<Tuner>,
     /// Whether other users' tuners are hidden from this one.

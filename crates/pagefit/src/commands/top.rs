@@ -15,6 +15,7 @@ use pagefit_sample::sampler::Source;
 use pagefit_types::Bytes;
 use pagefit_types::memory::SkipReason;
 use pagefit_types::profile::{Name, Profile, Region};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -27,39 +28,44 @@ const SAMPLED_BLOCKS: (usize, usize) = (16 * SAMPLES, 8);
 /// The text lists this many cgroups, and files of a process.
 const LISTED: usize = 8;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Row {
     pid: Pid,
     name: String,
+    /// Its anonymous and shared memory.
     resident: Bytes,
     huge: Bytes,
-    /// An estimate. None if its memory may not be read.
+    /// An estimate. Null if its memory may not be read.
     wasted: Option<Bytes>,
     /// In percent of one core.
     cpu: f64,
-    /// Both in percent of its own CPU time. None if it could not be sampled.
+    /// The percentage of its CPU time that waits for random accesses to small pages. Null if it could not be sampled.
     stalled: Option<f64>,
+    /// An estimate of the percentage that huge pages save.
     gain: Option<f64>,
+    /// The verdict of `record`.
     would_help: Option<bool>,
     /// The command that tunes it: `run`, `attach` or `daemon`.
     tuned_by: Option<String>,
+    /// Why, in a sentence.
     reason: String,
-    /// The data files in which it misses. Its own sizes leave them out.
+    /// The data files that take 1% of its time. Its own sizes leave them out.
     files: Vec<DataFile>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct DataFile {
     path: String,
     resident: Bytes,
     huge: Bytes,
     /// In percent of the process's CPU time.
     stalled: f64,
+    /// Why it can have no huge pages, if so.
     barred: Option<SkipReason>,
 }
 
 /// The large processes of one container, unit or other cgroup.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 struct Cgroup {
     path: String,
     resident: Bytes,
@@ -68,18 +74,19 @@ struct Cgroup {
     pid: Option<Pid>,
 }
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     seconds: f64,
-    /// In all the large processes whose memory may be read.
+    /// The total over all the processes of 8 MiB or more whose memory may be read.
     wasted: Bytes,
     /// Most waste first.
     cgroups: Vec<Cgroup>,
     /// Most to gain first.
     processes: Vec<Row>,
-    /// Large processes that this user may not look into, and those beyond `--limit`.
+    /// The number of large processes that you may not inspect.
     closed: usize,
+    /// The number beyond `--limit`.
     omitted: usize,
 }
 

@@ -9,10 +9,11 @@ use pagefit_linux::{Capabilities, remote, root};
 use pagefit_runtime::journal::Journals;
 use pagefit_runtime::undo::{Undo, Undone};
 use pagefit_types::Bytes;
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     #[serde(flatten)]
     undone: Undone,

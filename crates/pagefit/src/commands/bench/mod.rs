@@ -13,6 +13,7 @@ use pagefit_linux::{Pid, signals};
 use pagefit_trial::statistics::Estimate;
 use pagefit_types::{Budget, Bytes};
 use rustix::fs::FileType;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::ffi::OsString;
 use std::time::Instant;
@@ -24,30 +25,37 @@ const FIRST_ROUNDS: usize = 5;
 /// Shifted by one in each round, this order has each variant follow each other one equally often.
 const ORDER: [usize; 4] = [0, 1, 3, 2];
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Row {
     name: Variant,
     seconds: Estimate,
     cpu_seconds: Estimate,
+    /// Of all its processes together, and pagefit's own.
     peak_resident: Estimate,
-    /// Percentages against the default, paired by round.
+    /// In percent of the default, paired by round.
     time_change: Estimate,
+    /// The same for the CPU time.
     cpu_change: Estimate,
+    /// The same for the peak.
     memory_change: Estimate,
+    /// The percentage of the anonymous memory that was in huge pages.
     huge: Option<f64>,
     runs: Vec<Trial>,
 }
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     /// The whole rounds, which are fewer than were asked for after an interruption.
     runs: usize,
     /// What the program exited with, every time.
     status: i32,
     warnings: Vec<String>,
+    /// The way to use.
     choice: Variant,
+    /// False if the intervals were too wide to rule out a better choice.
     decided: bool,
+    /// The choice, in a sentence.
     verdict: String,
     variants: Vec<Row>,
 }

@@ -8,6 +8,7 @@ use pagefit_linux::process::{Footprint, descendants, own_cpu_time};
 use pagefit_linux::{Pid, root, signals};
 use pagefit_types::Bytes;
 use rustix::fs::{MemfdFlags, memfd_create};
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::ffi::OsString;
 use std::fs::File;
@@ -23,8 +24,9 @@ const EVERYWHERE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/everywhere.s
 /// The rest after a look at the memory: this long, or so many times what the look took.
 const REST: (Duration, u32) = (Duration::from_millis(20), 50);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
+#[schemars(rename = "Way")]
 pub enum Variant {
     Default,
     HugeEverywhere,
@@ -41,12 +43,12 @@ impl Variant {
     }
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 pub struct Trial {
     pub seconds: f64,
     pub cpu_seconds: f64,
     pub peak_resident: Bytes,
-    /// The percentage of the anonymous memory that was in huge pages, if the run was long enough to look.
+    /// Null if the run was too short to look.
     pub huge: Option<f64>,
 }
 

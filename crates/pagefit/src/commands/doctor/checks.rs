@@ -1,13 +1,16 @@
 //! One line of the doctor's findings.
 
 use crate::output::text;
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Check {
     name: &'static str,
     pub ok: bool,
+    /// What was found.
     detail: String,
+    /// What to do, if it is not `ok`.
     fix: Option<String>,
 }
 

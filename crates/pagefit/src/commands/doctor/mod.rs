@@ -12,16 +12,19 @@ use pagefit_linux::idle::IdlePages;
 use pagefit_linux::root;
 use pagefit_linux::thp::Mode;
 use pagefit_linux::{Capabilities, remote};
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Serialize)]
-struct Report<'a> {
+#[derive(Serialize, JsonSchema)]
+pub struct Report<'a> {
     version: u32,
     /// Whether `pagefit run` can tune programs here.
     ready: bool,
     /// What pagefit can do for this machine.
     outlook: &'static str,
     checks: Vec<Check>,
+    /// What each probe found, for a bug report.
+    #[schemars(with = "serde_json::Value")]
     capabilities: &'a Capabilities,
 }
 

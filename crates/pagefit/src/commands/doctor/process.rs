@@ -13,11 +13,12 @@ use pagefit_runtime::status;
 use pagefit_types::Bytes;
 use pagefit_types::memory::{Advice, SkipReason};
 use pagefit_types::text::file_name;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::time::Duration;
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     pid: Pid,
     /// Whether `attach` can tune all its memory as it is, files aside.
@@ -27,11 +28,12 @@ struct Report {
     ways: Vec<Way>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Way {
     title: &'static str,
     /// Shell commands, and comments for what has none.
     steps: Vec<String>,
+    /// What it gains and costs.
     effect: String,
 }
 

@@ -18,12 +18,13 @@ use pagefit_trial::{
 };
 use pagefit_types::Bytes;
 use probe::Probe;
+use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-#[derive(Serialize)]
-struct Report {
+#[derive(Serialize, JsonSchema)]
+pub struct Report {
     version: u32,
     #[serde(flatten)]
     outcome: Outcome,
@@ -31,10 +32,12 @@ struct Report {
     evidence: &'static str,
     /// Whether the huge pages stay.
     kept: bool,
-    /// The memory that was switched, and what its huge pages add.
+    /// The memory that was switched.
     hot: Bytes,
+    /// The extra memory that its huge pages hold.
     added: Bytes,
     resident: Bytes,
+    /// The service's shared memory.
     shared: Bytes,
     seconds: f64,
     pairs: Vec<Pair>,
