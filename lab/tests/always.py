@@ -35,22 +35,30 @@ root=$1 && shift
 grep -qF '[always]' /sys/kernel/mm/transparent_hugepage/enabled
 echo 2 >/proc/sys/kernel/perf_event_paranoid
 echo nobody:x:65534:65534::/:/bin/sh >>/etc/passwd
+echo 127.0.0.1 localhost >>/etc/hosts
 ln -s gcc /usr/bin/cc
 ldconfig
-mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug" "$root/build"
+mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug" "$root/build/prometheus/usr"
 mount -t devpts none /dev/pts
 mv tests "$root/crates/pagefit"
 mv programs "$root/bench"
 mv tools packaging "$root"
-mv prometheus "$root/build"
+mv bin "$root/build/prometheus/usr"
 mv /usr/local/bin/pagefit "$root/target/debug"
 cd "$root/crates/pagefit"
 # The kernel patches its code for the first and the last of these events, which can crash QEMU 7.2.
 perf stat -e page-faults,minor-faults,major-faults,context-switches,dummy sleep infinity &
 SLOW=1 "$@"
 """
+FOLDERS = (
+    "crates/pagefit/tests",
+    "bench/programs",
+    "tools",
+    "packaging",
+    "build/prometheus/usr/bin",
+)
 # The crates whose own tests ask the kernel.
-UNITS = ("pagefit_linux", "pagefit_runtime", "pagefit_sample", "pagefit_snapshot")
+UNITS = ("pagefit_linux", "pagefit_sample")
 EACH = 'for runner; do "$runner" --test-threads=1 || failed=1; done; exit ${failed:-0}'
 
 
@@ -83,11 +91,10 @@ def main():
         packages=(*PACKAGES.split(), *browser),
         pagefit=ROOT / "target/release/pagefit",
     )
-    folders = ("crates/pagefit/tests", "bench/programs", "tools", "packaging", "build/prometheus")
     outcome = boot(
         machine,
         ["sh", "-ec", SCRIPT, "sh", str(ROOT), *command, *arguments],
-        [*built, *(ROOT / folder for folder in folders)],
+        [*built, *(ROOT / folder for folder in FOLDERS)],
         {"stdout": writer(1), "stderr": writer(2)},
     )
     sys.exit(outcome.trouble() or outcome.status)

@@ -3,6 +3,9 @@
 //! A huge page there serves them all, so their samples belong together and its cost is paid once.
 //! The owner is the one with the most of that kind in its page tables, since only those show what
 //! is resident.
+//!
+//! After a collapse the kernel drops the others' page tables there, and their next faults map the huge
+//! page. Before Linux 6.6 it does not, so each collapse is repeated in the others, which copies nothing.
 
 use crate::space::AddressSpace;
 use crate::{Memory, Pid, Usage};

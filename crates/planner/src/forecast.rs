@@ -3,6 +3,9 @@
 //! Whatever the distribution, each gap between neighbouring samples holds the same expected
 //! share of unseen misses. So the hot memory is the union of the narrow gaps, and a few thousand
 //! samples outline a table of a million pages.
+//!
+//! That memory is tiled in the fewest bytes that the TLB's entries allow. The coverage that a plan
+//! claims comes from planning on four fifths of the samples and testing on the rest.
 
 use pagefit_types::histogram::Histogram;
 use pagefit_types::plan::Translation;

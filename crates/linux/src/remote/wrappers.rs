@@ -4,6 +4,10 @@
 //! A stop that pagefit asks for can land in a system call, and cut it short. So none is asked for
 //! here: a wrapper stops by itself at each of its calls, and a program stops once, when its `exec`
 //! is complete. It is let go there, so no program runs an instruction while it is traced.
+//!
+//! The stops at calls let pagefit go before a wrapper runs a setuid file. They cost time, so a busy
+//! one is let go. A helper would keep its program's file busy after the exit, so it is ended before
+//! the shell's `wait` returns, and a shell that is let go takes its programs' helpers with it.
 
 use super::{AT_SYSCALL, Access, Helper, Paused, RemoteError, SyscallStop, request};
 use crate::process::ProcDir;

@@ -159,7 +159,7 @@ class Report(unittest.TestCase):
         self.enterContext(mock.patch.dict(os.environ, SMALL_PAGES="1"))
         program = self.folder / f"{MARKUP}.bin"
         compiler = ["cc", "-O2", "-fno-inline", "-o", program, TESTS / "programs/memory.c"]
-        subprocess.run(compiler, check=True)
+        subprocess.run(compiler + ["-DEMULATED"] * ("SLOW" in os.environ), check=True)
         # Where perf events are denied, samples take pauses.
         flag = "--pause-threads"
         self.pagefit("record", flag, "-o", "profile", "--", program, "planned", "64", "hot")

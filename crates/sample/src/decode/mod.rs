@@ -3,6 +3,13 @@
 //! A timer interrupt lets the stalled load retire, so the load is the instruction before the
 //! sampled one. It has often overwritten a register of its own address by then. That register is
 //! rebuilt from the instructions before it, as far as they go.
+//!
+//! | the load overwrote | what is used |
+//! | --- | --- |
+//! | its base, with a pointer | the new pointer, which is the next node to miss |
+//! | a register that earlier instructions computed | those instructions, run again on the sampled registers |
+//! | an index that cannot be rebuilt | the base, and the sample is spread over the mapping |
+//! | its whole address | nothing, and the time counts as unknown |
 
 pub mod arm64;
 pub mod x86;
