@@ -130,7 +130,7 @@ bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql libh2-java default-jre-headless
 	python3 bench/services.py --rounds $(ROUNDS)
 	python3 bench/large.py --rounds $(ROUNDS)
-	python3 bench/trials.py
+	python3 bench/trials.py --rounds $(ROUNDS)
 	python3 bench/saving.py --rounds $(ROUNDS)
 
 bench-files: build $(PROGRAMS) build/python/stores build/llama

@@ -8,16 +8,25 @@ import json
 import random
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from report import header, row
+from report import header, margin, row
 from run import stage
 from servers import H2, Dictionary, Redis, Server
-from services import change, interval
+from services import Turns, change, interval
 
-TURNS, NULL_TRIALS = 100, 40
+TURNS, NULL_TRIALS = 30, 40
+
+
+@contextmanager
+def staged() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
+        stage(Path(name))
+        yield Path(name)
 
 
 def trial(server: Server, flags: str) -> Any:
@@ -25,23 +34,32 @@ def trial(server: Server, flags: str) -> Any:
     return json.loads(server.shell(f"env PAGEFIT_JOURNALS=journals {command}"))
 
 
-def compare(kind: type[Redis | H2], folder: Path, flags: str) -> None:
-    draw = random.Random(1)
+def one_round(kind: type[Redis | H2], folder: Path, flags: str) -> tuple[list[Turns], Any]:
     with ExitStack() as stack:
         servers = [kind(folder, variant) for variant in ("default", "everywhere")]
         for server in servers:
             stack.callback(server.stop)
             server.start()
         for _ in range(TURNS):
-            for server in draw.sample(servers, 2):
+            for server in random.sample(servers, 2):
                 server.take_turn()
         turns = [{server.variant: server.turns()[i] for server in servers} for i in range(TURNS)]
-        found = trial(servers[0], f"{servers[0].keep_loaded()} {flags}")
-    header(kind.__name__, "requests a second")
-    row("two servers", interval([turns], change("everywhere", "rate")))
-    sizes = f"{found['hot'] >> 20} MiB, {len(found['pairs'])} pairs, {found['seconds']:.0f} s"
-    figure = "{mean:.1f}% ({low:.1f} to {high:.1f})".format(**found["change"])
-    row(f"trial: {sizes}, {found['verdict']}", figure)
+        return turns, trial(servers[0], f"{servers[0].keep_loaded()} {flags}")
+
+
+def compare(kind: type[Redis | H2], flags: str, rounds: int) -> None:
+    header(kind.__name__, "two servers", "trial", "verdict", "switched", "seconds")
+    gain, results, means = change("everywhere", "rate"), [], []
+    for number in range(rounds):
+        with staged() as folder:
+            turns, found = one_round(kind, folder, flags)
+        results.append(turns)
+        means.append(found["change"]["mean"])
+        figure = "{mean:.1f}% ({low:.1f} to {high:.1f})".format(**found["change"])
+        rest = (found["verdict"], f"{found['hot'] >> 20} MiB", f"{found['seconds']:.0f}")
+        row(f"round {number + 1}", interval([turns], gain), figure, *rest)
+    if rounds > 1:
+        row("all", interval(results, gain), f"{fmean(means):.1f}% ± {margin(means):.1f}")
 
 
 def drifting(folder: Path) -> None:
@@ -63,16 +81,16 @@ def drifting(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--flags", default="", help="for pagefit trial")
     parser.add_argument("--part", choices=["redis", "jvm", "drifting"])
     options = parser.parse_args()
     for part in [options.part] if options.part else ["redis", "jvm", "drifting"]:
-        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-            stage(Path(name))
-            if part == "drifting":
-                drifting(Path(name))
-            else:
-                compare(H2 if part == "jvm" else Redis, Path(name), options.flags)
+        if part == "drifting":
+            with staged() as folder:
+                drifting(folder)
+        else:
+            compare(H2 if part == "jvm" else Redis, options.flags, options.rounds)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,8 @@ echo nobody:x:65534:65534::/:/bin/sh >>/etc/passwd
 echo 127.0.0.1 localhost >>/etc/hosts
 ln -s gcc /usr/bin/cc
 ldconfig
-mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug" "$root/build/prometheus/usr"
+mkdir -p /dev/pts "$root/crates/pagefit" "$root/bench" "$root/target/debug"
+mkdir -p "$root/build/prometheus/usr"
 mount -t devpts none /dev/pts
 mv tests "$root/crates/pagefit"
 mv programs "$root/bench"
@@ -46,8 +47,10 @@ mv tools packaging "$root"
 mv bin "$root/build/prometheus/usr"
 mv /usr/local/bin/pagefit "$root/target/debug"
 cd "$root/crates/pagefit"
-# The kernel patches its code for the first and the last of these events, which can crash QEMU 7.2.
+# The kernel patches its code for the first and the last of these events, which can crash QEMU 7.2
+# if the other CPU is busy.
 perf stat -e page-faults,minor-faults,major-faults,context-switches,dummy sleep infinity &
+sleep 5
 SLOW=1 "$@"
 """
 FOLDERS = (

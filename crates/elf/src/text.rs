@@ -19,7 +19,7 @@ pub enum Obstacle {
 pub struct Text {
     /// The size of the code, without padding.
     pub size: Bytes,
-    /// The code that alignment would make eligible.
+    /// The code that fills whole blocks, and so needs no padding.
     pub in_whole_regions: Bytes,
     /// What is misaligned. With either, none of the code is sure to be eligible.
     pub obstacles: Vec<Obstacle>,

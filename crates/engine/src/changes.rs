@@ -284,7 +284,7 @@ impl Service {
             let loss = (cost + checks.saturating_sub(CHECK.least)).saturating_sub(saved);
             process.prefault_rest = process.prefault_rest.max(now + loss * RETRY_PROCESS.ratio);
         } else {
-            self.throttle.next = now + CHECK.after(checks);
+            (self.throttle.next, self.throttle.checks) = (now + CHECK.after(checks), checks);
         }
         stall_limit.into_iter().for_each(|limit| self.throttle.charge(began, cost, limit));
         self.throttle.time(began, now, outcomes.len());

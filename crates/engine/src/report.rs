@@ -133,12 +133,12 @@ pub struct ProcessReport {
     pub left_small: BTreeMap<SkipReason, Bytes>,
     /// Its 32 largest mappings.
     pub mappings: Vec<MappingReport>,
-    /// Up to 32 mappings of data files that drew misses or are planned. The other sizes leave them out.
+    /// Up to 32 mappings of data files that drew misses or are planned. `resident`, `huge` and `left_small` leave them out.
     pub files: Vec<MappingReport>,
     /// What happened to its code, if that was tuned and has room for a huge page.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<CodeReport>,
-    /// All the memory that was moved into huge pages.
+    /// All that was moved into huge pages, in data files too.
     pub collapsed: Bytes,
     /// All the memory that was made huge before its first use.
     pub filled_ahead: Bytes,
@@ -158,11 +158,11 @@ pub struct ProcessReport {
     pub sticky: Vec<Sticky>,
     /// The memory that has hints on the pagefit kernel, by page size.
     pub hinted: BTreeMap<Bytes, Bytes>,
-    /// How many of its mappings the plan matched.
+    /// How many of its mappings the plan matched. Its code counts as one.
     pub planned_mappings: usize,
     /// The sampler that was in use at the end.
     pub sampler: Option<String>,
-    /// How many samples were taken.
+    /// How many samples of data accesses were taken.
     pub samples: u64,
     /// Whether many samples were lost, or busy threads could not be sampled.
     pub patchy: bool,
@@ -170,7 +170,7 @@ pub struct ProcessReport {
     pub cpu_seconds: f64,
     /// The part of that which the sampler could not attribute.
     pub unknown_seconds: f64,
-    /// The percentage of its CPU time that would wait for memory on small pages. Only `attach` measures it, in a large service.
+    /// The percentage of its CPU time that would wait for memory on small pages. It is measured only in a large running service.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_before: Option<f64>,
     /// The percentage that waits now. Cache misses keep it above zero.

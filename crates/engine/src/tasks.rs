@@ -56,7 +56,7 @@ impl Service {
                 .then_some(now));
                 Request::Change {
                     changes: process.take_batch(room, self.settings.hold_back.is_some(), now)?,
-                    limit: limit.unwrap_or(BATCH),
+                    limit: limit.unwrap_or(BATCH.max(self.throttle.checks)),
                 }
             }
             Task::Hint if self.standing.leaving.is_some() => process.withdraw_hints(),

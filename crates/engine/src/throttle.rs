@@ -8,6 +8,8 @@ pub struct Throttle {
     /// When the rest ends after the last batch that changed anything, and after the last of all.
     pub last: Duration,
     pub next: Duration,
+    /// What the checks before the last batch took. A shorter batch would not be worth them.
+    pub checks: Duration,
     /// What a change has lately taken, with its share of the rests.
     pub each: Duration,
 }

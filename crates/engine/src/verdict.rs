@@ -33,9 +33,9 @@ pub enum Finding {
 
 #[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Verdict {
-    /// Whether huge pages should save 5% of the CPU time.
+    /// Whether huge pages should save 5% of the CPU time. For samples that cannot tell misses, it is whether `hot` exceeds `tlb_reach`.
     pub would_help: bool,
-    /// `needs-fix` is a gain after `fix`. `idle` hardly ran. `unknown` shows no gain, but 15% or more of its time is unknown.
+    /// With `needs-fix`, most of the waiting is in memory that needs `fix` first. `idle` hardly ran. `unknown` shows no gain, but 15% or more of its time is unknown.
     pub finding: Finding,
     /// Why, in a sentence.
     pub reason: String,
@@ -57,6 +57,7 @@ pub struct Verdict {
     pub converting: f64,
     /// An estimate of the percentage that huge pages save after that.
     pub gain: f64,
+    /// The memory in use, in sampled data files too.
     pub resident: Bytes,
     /// The memory that a plan would put in huge pages.
     pub hot: Bytes,

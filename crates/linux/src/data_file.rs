@@ -39,10 +39,6 @@ pub fn check(
     is_trusted: bool,
 ) -> Result<(), SkipReason> {
     mapping.as_data_file().and_then(|origin| origin.barred(huge)).map_or(Ok(()), Err)?;
-    // A database maps its file read-only and commits by `write`, which takes longer in a huge page.
-    if process.opened_to_write(mapping).ok_or(SkipReason::Unreadable)? {
-        return Err(SkipReason::Writable);
-    }
     let mounts = process.mounts();
     // Opening any other file could wait for its server without end.
     let mount = Mount::find(&mounts, mapping.device).filter(Mount::is_local);
@@ -53,7 +49,10 @@ pub fn check(
     let file = file.ok_or(SkipReason::Unreadable)?;
     text::may_collapse(&file, huge).then_some(()).ok_or(SkipReason::Unsupported)?;
     let modified = file.metadata().and_then(|found| found.modified());
-    if modified.or(Err(SkipReason::Unreadable))?.elapsed().is_ok_and(|age| age < QUIET) {
+    if process.may_write(&mapping.name).or(Err(SkipReason::Unreadable))? {
+        // A database maps its file read-only and commits by `write`, which is slower in a huge page.
+        Err(SkipReason::Writable)
+    } else if modified.or(Err(SkipReason::Unreadable))?.elapsed().is_ok_and(|age| age < QUIET) {
         Err(SkipReason::Written)
     } else if !may_drop_writes(mount.file_system, &crate::release()) {
         Ok(())

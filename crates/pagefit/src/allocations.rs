@@ -56,7 +56,7 @@ pub struct Row {
     pub added: Bytes,
     /// Why it can have no huge pages, if so.
     pub barred: Option<SkipReason>,
-    /// What would give it huge pages without pagefit.
+    /// What would give it huge pages.
     pub change: Option<String>,
 }
 

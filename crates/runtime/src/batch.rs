@@ -155,7 +155,7 @@ impl Target {
                 .mul_f64(taken.map_or(1.0, |taken| taken as f64 / made(&outcomes) as f64).min(1.0));
         }
         // Whatever is tried on a process that has exited fails, for no reason of the memory's own.
-        let has_exited = || self.process.dir.anonymous().unwrap_or_default() == Bytes::ZERO;
+        let has_exited = || self.process.dir.program().is_none();
         if outcomes.last().is_some_and(Result::is_err) && has_exited() {
             outcomes.truncate(outcomes.iter().rposition(Result::is_ok).map_or(0, |last| last + 1));
         }

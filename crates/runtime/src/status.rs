@@ -46,7 +46,7 @@ pub struct Tuned {
     pub unmet_gain_cores: f64,
     /// What the daemon's guard found.
     pub measured: Option<Outcome>,
-    /// The hot memory that is still to be changed.
+    /// The memory that is still to be changed.
     pub queued: Bytes,
     /// How long that should take.
     pub seconds_left: f64,

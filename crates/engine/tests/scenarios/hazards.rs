@@ -128,6 +128,16 @@ fn memory_that_is_gone_at_a_later_try_keeps_the_reason_that_it_had() {
 }
 
 #[test]
+fn slow_checks_are_followed_by_batches_that_are_worth_them() {
+    let mut host = Host::new(1);
+    host.map(1, 128, FULL, 0.8);
+    (host.check_time, host.collapse_time) = (ms(100), ms(2));
+    host.add(0, run());
+    host.run(secs(6));
+    assert_eq!(host.regions[0].huge(), 128);
+}
+
+#[test]
 fn what_was_added_follows_its_blocks_when_mremap_moves_them() {
     let mut host = Host::new(1);
     host.map(1, 16, 256, 0.5);

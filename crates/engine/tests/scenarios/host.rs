@@ -49,6 +49,7 @@ pub struct Host {
     /// Whether all cores are busy, and the time that each new huge page takes beside its collapse.
     pub is_crowded: bool,
     pub warming_time: Duration,
+    pub check_time: Duration,
     /// The actions under way, by when they end.
     pending: BTreeMap<(Duration, ServiceId), Action>,
     /// All that were for the caller, and if `is_logging` all others too.
@@ -83,6 +84,7 @@ impl Host {
             scan_delay: Duration::ZERO,
             is_crowded: false,
             warming_time: Duration::ZERO,
+            check_time: Duration::ZERO,
             now,
             regions,
             processes,
@@ -584,7 +586,7 @@ impl Host {
             self.stalls.push((self.now - stall, stall));
         }
         let aside = self.warming_time * outcomes.len() as u32;
-        Reply::Changed { outcomes, stall, aside, checks: Duration::ZERO, failure }
+        Reply::Changed { outcomes, stall, aside, checks: self.check_time, failure }
     }
 
     fn make(&mut self, pid: Pid, change: Change) -> Outcome {

@@ -13,8 +13,9 @@ pub use tree::{all_pids, descendants, everyone, newest_pid, runnable};
 use crate::maps::{self, Mapping};
 use pagefit_types::Address;
 use rustix::fs::{AtFlags, Dir, FlockOperation, MemfdFlags, Mode, OFlags, StatxFlags};
-use rustix::fs::{flock, memfd_create, openat, statat, statx};
+use rustix::fs::{flock, memfd_create, openat, readlinkat, statat, statx};
 use schemars::JsonSchema;
+use std::ffi::CStr;
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -253,19 +254,22 @@ impl ProcDir {
         Some(rustix::fs::open(reopened, flags, Mode::empty()).ok()?.into())
     }
 
-    fn link_to(mapping: &Mapping) -> String {
-        format!("map_files/{:x}-{:x}", mapping.range.start.0, mapping.range.end.0)
-    }
-
     /// Opens a mapping's file by no path of the process's choosing. That takes `CAP_SYS_ADMIN`.
     pub(crate) fn file_behind(&self, mapping: &Mapping) -> Option<File> {
-        self.open_mapped(&Self::link_to(mapping), mapping)
+        let (start, end) = (mapping.range.start.0, mapping.range.end.0);
+        self.open_mapped(&format!("map_files/{start:x}-{end:x}"), mapping)
     }
 
-    /// Whether it opened a mapping's file for writing, which the link's own mode shows.
-    pub(crate) fn opened_to_write(&self, mapping: &Mapping) -> Option<bool> {
-        let link = statat(&self.dir, Self::link_to(mapping), AtFlags::SYMLINK_NOFOLLOW).ok()?;
-        Some(Mode::from_raw_mode(link.st_mode).contains(Mode::WUSR))
+    /// Whether it has a descriptor to write the file of this name, which a link's own mode shows. No
+    /// link is followed, since that could wait for a server.
+    pub(crate) fn may_write(&self, path: &str) -> io::Result<bool> {
+        let links = self.file(&self.live("fd"), OFlags::DIRECTORY)?;
+        let writes = |link: &CStr| {
+            readlinkat(&links, link, []).is_ok_and(|target| target.to_string_lossy() == path)
+                && statat(&links, link, AtFlags::SYMLINK_NOFOLLOW)
+                    .is_ok_and(|own| Mode::from_raw_mode(own.st_mode).contains(Mode::WUSR))
+        };
+        Ok(Dir::read_from(&links)?.map_while(Result::ok).any(|entry| writes(entry.file_name())))
     }
 
     /// Opens the file that a mapping names, as the process sees it.

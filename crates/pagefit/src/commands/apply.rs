@@ -24,10 +24,10 @@ pub struct Report {
     version: u32,
     /// What is huge in the ranges, as the kernel tells.
     huge: Bytes,
-    /// The part that was made huge now.
+    /// What this command moved into huge pages.
     collapsed: Bytes,
     added: Bytes,
-    /// The rest, by reason.
+    /// What stays small, by reason.
     left_small: BTreeMap<SkipReason, Bytes>,
     /// What has hints on the pagefit kernel, by page size.
     hinted: BTreeMap<Bytes, Bytes>,

@@ -40,7 +40,7 @@ struct Row {
     new: f64,
     /// In percent. Null for one that is new.
     change: Option<f64>,
-    /// Whether it is `worse` or `better`.
+    /// Whether it counts as worse or better.
     is_beyond_noise: bool,
     /// Whether its wait changed, but only as the rest of the program's time did.
     is_like_the_rest: bool,

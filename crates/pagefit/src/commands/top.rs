@@ -43,7 +43,7 @@ struct Row {
     stalled: Option<f64>,
     /// An estimate of the percentage that huge pages save.
     gain: Option<f64>,
-    /// The verdict of `record`.
+    /// The verdict of `record`. Null if the samples give none.
     would_help: Option<bool>,
     /// The command that tunes it: `run`, `attach` or `daemon`.
     tuned_by: Option<String>,

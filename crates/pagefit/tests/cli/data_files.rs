@@ -45,11 +45,16 @@ fn a_file_that_is_being_written_is_left_alone() {
 }
 
 #[test]
-fn a_file_that_the_program_can_write_or_has_misaligned_gets_its_reason_and_fix() {
-    let (stage, read_only) = (stage(), "open and map the file read-only");
-    for (how, fix) in
-        [("opened", read_only), ("writable", read_only), ("misaligned", "takes a volume")]
-    {
+fn so_is_one_that_the_program_has_open_for_writing() {
+    let stage = collapsible();
+    stage.says("pagefit run -- mapped stays-small table 3<>table", "mode=ro");
+    stage.ok("pagefit run -- mapped until-huge table 3<table 4>probe");
+}
+
+#[test]
+fn a_writable_or_misaligned_mapping_gets_its_reason_and_fix() {
+    let stage = stage();
+    for (how, fix) in [("writable", "map the file read-only"), ("misaligned", "takes a volume")] {
         let script = format!(
             "pagefit run -- mapped stays-small table {how} | {{ read; pagefit doctor $(pgrep -nf '^mapped stays-small table {how}'); }}"
         );

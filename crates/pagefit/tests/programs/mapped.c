@@ -6,9 +6,9 @@
 static size_t size;
 
 /* The mapping begins `skew` bytes after a block does. */
-static char *map(const char *name, int mode, int access, size_t skew)
+static char *map(const char *name, int access, size_t skew)
 {
-	int fd = open(name, mode);
+	int fd = open(name, access & PROT_WRITE ? O_RDWR : O_RDONLY);
 	struct stat file;
 	char *p;
 
@@ -27,7 +27,7 @@ static size_t mapped_huge(const char *p)
 /* until-huge NAME [SECONDS]: only the first half is hot. It then goes on for that long. */
 static void until_huge(char **words)
 {
-	char *p = map(words[0], O_RDONLY, PROT_READ, 0);
+	char *p = map(words[0], PROT_READ, 0);
 
 	expect(!madvise(p, size, MADV_POPULATE_READ) && !mapped_huge(p));
 	puts("ready");
@@ -40,12 +40,11 @@ static void until_huge(char **words)
 	expect(mapped_huge(p) < size);
 }
 
-/* stays-small NAME [writable|opened|misaligned] */
+/* stays-small NAME [writable|misaligned] */
 static void stays_small(char **words)
 {
 	const char *how = words[1] ? words[1] : "";
-	int writes = !strcmp(how, "writable"), mode = writes || !strcmp(how, "opened") ? O_RDWR : O_RDONLY;
-	char *p = map(words[0], mode, PROT_READ | PROT_WRITE * writes, PAGE * !strcmp(how, "misaligned"));
+	char *p = map(words[0], PROT_READ | PROT_WRITE * !strcmp(how, "writable"), PAGE * !strcmp(how, "misaligned"));
 
 	expect(!madvise(p, size, MADV_POPULATE_READ));
 	puts("ready");
@@ -57,7 +56,7 @@ static void stays_small(char **words)
 /* Succeeds if this kernel collapses the file although it is open for writing. */
 static void collapse_itself(char **name)
 {
-	char *p = map(name[0], O_RDONLY, PROT_READ, 0);
+	char *p = map(name[0], PROT_READ, 0);
 
 	expect(open(name[0], O_WRONLY) >= 0 && !madvise(p, BLOCK, MADV_POPULATE_READ) && !madvise(p, BLOCK, COLLAPSE));
 }

@@ -124,11 +124,11 @@ static void scarce(char **unused)
 /* Run with --huge-budget 48M, of which the program takes 32 MiB by itself. */
 static void crowded(char **unused)
 {
-	char *own = reserve_plain(SIZE / 2), *p;
+	char *own = scattered(SIZE / 2), *p;
 
+	/* MADV_HUGEPAGE would bring khugepaged, which under THP "always" collapses the rest too. */
+	expect(!madvise(own, SIZE / 2, COLLAPSE));
 	settle();
-	expect(!madvise(own, SIZE / 2, MADV_HUGEPAGE));
-	memset(own, 1, SIZE / 2);
 	p = scattered(SIZE);
 	settle();
 	read_until_huge(p, SIZE, SIZE / 8);

@@ -30,14 +30,15 @@ pub struct Report {
     outcome: Outcome,
     /// `randomised`, or the weaker `before-and-after`.
     evidence: &'static str,
-    /// Whether the huge pages stay.
+    /// Whether the huge pages stay. With `--once`, those in shared memory and files always do.
     kept: bool,
     /// The memory that was switched.
     hot: Bytes,
     /// The extra memory that its huge pages hold.
     added: Bytes,
+    /// The anonymous memory of its largest process.
     resident: Bytes,
-    /// The service's shared memory.
+    /// The most shared memory and data files that one of its processes uses.
     shared: Bytes,
     seconds: f64,
     pairs: Vec<Pair>,
