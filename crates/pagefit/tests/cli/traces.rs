@@ -9,7 +9,7 @@ fn verbose_logs_each_decision_with_its_numbers_and_a_quiet_run_too() {
     for words in ["watching", "a\\u{1b}[2J", "µs a second", "pagefit: collapse 0x", "added=0 B"] {
         assert!(log.contains(words) && !log.contains('\x1b'), "no {words:?} in\n{log}");
     }
-    let log = stage.ok("PAGEFIT_LOG=debug pagefit run -- memory hot").1;
+    let log = stage.ok("PAGEFIT_LOG=debug pagefit run --no-history -- memory hot").1;
     assert!(log.contains("pagefit: collapse 0x") && !log.contains("µs a second"), "{log}");
     assert!(!stage.ok("pagefit run -- memory hot").1.contains("collapse 0x"));
 }
