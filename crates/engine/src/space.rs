@@ -393,9 +393,10 @@ impl AddressSpace {
         }
         // A block that `mremap` has moved turns up whole elsewhere, in this scan or the next.
         let lost: Bytes = gone.iter().map(|block| block.added).sum();
-        let partly_mapped =
-            Vec::from_iter(gone.iter().filter(|b| b.ours && !b.is_shared).map(|b| b.at));
-        let any_moved = !partly_mapped.is_empty();
+        let any_moved = gone.iter().any(|b| b.ours && !b.is_shared);
+        // Pieces of it may be left in mappings that are too small to be listed.
+        let may_be_left = |b: &&Block| b.ours && !b.is_shared || b.waste.freed > Bytes::ZERO;
+        let partly_mapped = Vec::from_iter(gone.iter().filter(may_be_left).map(|b| b.at));
         let mut found =
             Findings { partly_mapped, any_lost: any_moved, advice_is_stale, copied: Bytes::ZERO };
         (self.moved, self.totals) = (self.moved + lost, Totals::default());

@@ -57,8 +57,11 @@ impl std::fmt::Display for Threshold {
 }
 
 /// Why code stayed in small pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
+#[schemars(rename = "CodeReason")]
 pub enum CodeSkipReason {
     Partial,
     Misaligned,

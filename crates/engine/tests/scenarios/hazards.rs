@@ -42,6 +42,22 @@ fn a_huge_page_that_is_partly_freed_is_split_once_no_fork_shares_it() {
 }
 
 #[test]
+fn so_is_one_whose_mapping_is_cut_up_while_the_split_waits() {
+    let mut host = Host::new(1);
+    host.map(1, 32, FULL, 0.5);
+    (host.abilities.is_always, host.abilities.sees_freed) = (true, true);
+    host.add(0, run());
+    host.run(secs(1));
+    (host.collapse_time, host.check_time) = (ms(80), ms(8));
+    host.regions[0].free(0..32, 32);
+    host.run(ms(100));
+    host.regions[0].is_unsuitable = true;
+    host.regions[0].free(0..32, 16);
+    host.run(secs(60));
+    assert!(host.regions[0].blocks.iter().all(|block| !block.is_partial));
+}
+
+#[test]
 fn what_a_save_has_split_is_collapsed_again_when_its_child_ends_and_not_before() {
     let mut host = tuned();
     host.process(2);

@@ -2,10 +2,11 @@
 
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 /// The types that occur in several places, and get a section each. Others are listed where they occur.
-const SHARED: &str = "Alignment Allocation Check Code Contiguity Difference Estimate Frame Mapping Name Range Reason Sample";
+const SHARED: &str = "Alignment Allocation Check Code Contiguity Difference Estimate Frame Mapping Name Range Sample";
 
 pub struct Fields {
     generator: SchemaGenerator,
@@ -35,7 +36,7 @@ impl Fields {
         if let Some(name) = schema["$ref"].as_str().and_then(|link| link.rsplit('/').next()) {
             return match name {
                 "Bytes" | "Address" => name.to_lowercase(),
-                _ if SHARED.split(' ').any(|shared| shared == name) => {
+                _ if name.ends_with("Reason") || SHARED.split(' ').any(|shared| shared == name) => {
                     format!("[{name}](#{})", name.to_lowercase())
                 }
                 _ => self.describe(&self.generator.definitions()[name], path, rows),
@@ -98,14 +99,23 @@ impl Fields {
         let sections = self.sections.iter().map(|(title, schema)| (*title, schema)).chain(shared);
         let section = |(title, schema)| {
             let mut rows = String::new();
-            let kind = self.describe(schema, "", &mut rows);
-            match rows.is_empty() {
-                true => format!("\n## {title}\n\nOne of {kind}.\n"),
-                false => format!(
-                    "\n## {title}\n\n| field | type | meaning |\n| --- | --- | --- |\n{rows}"
-                ),
-            }
+            self.describe(schema, "", &mut rows);
+            format!("\n## {title}\n\n| field | type | meaning |\n| --- | --- | --- |\n{rows}")
         };
         sections.map(section).collect()
     }
+}
+
+/// A section with each value of a reason, in the words that a summary has for it.
+pub fn reasons<T: JsonSchema + DeserializeOwned>(describe: fn(T) -> &'static str) -> String {
+    let schema = T::json_schema(&mut SchemaGenerator::default()).to_value();
+    let row = |value: &Value| {
+        let meaning = describe(T::deserialize(value).unwrap());
+        format!("| `{}` | {meaning} |\n", value.as_str().unwrap())
+    };
+    let rows = String::from_iter(list(&schema["enum"]).iter().map(row));
+    format!(
+        "\n## {}\n\n| value | why it stays in small pages |\n| --- | --- |\n{rows}",
+        T::schema_name()
+    )
 }

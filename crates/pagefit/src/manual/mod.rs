@@ -5,7 +5,8 @@ mod fields;
 use crate::cli::Cli;
 use crate::commands::*;
 use clap::CommandFactory;
-use fields::Fields;
+use fields::{Fields, reasons};
+use pagefit_types::{code::CodeSkipReason, memory::SkipReason};
 use pagefit_types::{profile::Profile, working_set::WorkingSet};
 use std::fmt::Write;
 
@@ -84,5 +85,6 @@ fn the_manual_has_the_fields_as_they_are() {
     let opening = "# JSON fields\n\nThis page is made from the code. It lists what each command prints with `--json`, and what the [saved files](formats.md#saved-files) hold.\n\n\
         Each is one object with a `version`, which is 1. An address is a hex string. `resident` is the memory in use, `huge` is the part in huge pages, \
         and `added` is the extra memory that those hold. A field marked † may be absent.\n";
-    check_page("json.md", &(opening.to_owned() + &fields.tables()));
+    let reasons = reasons(SkipReason::describe) + &reasons(CodeSkipReason::describe);
+    check_page("json.md", &(opening.to_owned() + &fields.tables() + &reasons));
 }

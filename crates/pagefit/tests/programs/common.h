@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -69,15 +68,8 @@ static inline char *scattered(size_t size)
 {
 	char *p = reserve(size);
 
-	for (size_t i = 0; i < size / PAGE; i++) {
-		char *page = p + i * 7919 % (size / PAGE) * PAGE;
-
-#ifdef EMULATED
-		/* The kernel takes the fault. QEMU would have it sampled as a miss, where a core marks it. */
-		syscall(SYS_getcpu, page, NULL, NULL);
-#endif
-		*page = 1;
-	}
+	for (size_t i = 0; i < size / PAGE; i++)
+		p[i * 7919 % (size / PAGE) * PAGE] = 1;
 	return p;
 }
 

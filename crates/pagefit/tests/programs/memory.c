@@ -23,6 +23,20 @@ static void settle(void)
 	usleep(getenv("SLOW") ? 1500000 : 150000);
 }
 
+/* A core marks the samples of a page fault. QEMU does not, so there the kernel makes the first touches. */
+static char *never_missed(size_t size)
+{
+#ifdef EMULATED
+	char *p = reserve(size);
+
+	for (size_t i = 0; i < size / PAGE; i++)
+		expect(getcwd(p + i * 7919 % (size / PAGE) * PAGE, PAGE));
+	return p;
+#else
+	return scattered(size);
+#endif
+}
+
 static void compute(double duration)
 {
 	for (double end = seconds() + duration; seconds() < end;)
@@ -56,7 +70,7 @@ static void read_until_judged(const char *p)
 
 static void hot(char **unused)
 {
-	char *cold = scattered(SIZE), *p = scattered(SIZE);
+	char *cold = never_missed(SIZE), *p = scattered(SIZE);
 
 	read_until_huge(p, SIZE, SIZE);
 	expect(!huge(cold, SIZE));
