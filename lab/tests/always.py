@@ -80,7 +80,8 @@ def main():
     command = {
         "cli": [*inside, *(f"--skip={name}" for name in LEFT_OUT)],
         "unit": ["sh", "-c", EACH, "sh", *inside],
-        "daemon": [*discover, "-stests/daemon"],
+        # Those of Kubernetes are for make test-full.
+        "daemon": [*discover, "-stests/daemon", "-ptest_[!k]*.py"],
         "browser": [*discover, "-stests/browser"],
     }[suite]
     browser = ["chromium", "chromium-driver", "python3-selenium"] * (suite == "browser")
