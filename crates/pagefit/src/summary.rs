@@ -123,13 +123,13 @@ impl Display for Text<'_, ProcessReport> {
         }
         if process.returned > Bytes::ZERO {
             write!(f, "\n  {} that huge pages wasted was given back", process.returned)?;
-            if process.wasted >= WORTH_WATCHING {
-                write!(
-                    f,
-                    "; about {} was left, which needs more time or may be in use",
-                    process.wasted
-                )?;
-            }
+        }
+        if process.wasted >= WORTH_WATCHING {
+            let left = process.wasted;
+            write!(
+                f,
+                "\n  about {left} still looks wasted: it may be in use, or pagefit must stay longer"
+            )?;
         }
         for (reason, size) in
             process.left_small.iter().filter(|(_, size)| size.share_of(process.resident) >= NOTABLE)

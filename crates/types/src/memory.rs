@@ -205,7 +205,7 @@ impl SkipReason {
             }
             Self::Unreadable => "use sudo",
             Self::Unsupported => {
-                "use ext4 or XFS on Linux 7.3 or later, or put the file on a tmpfs that is mounted with huge=always"
+                "Linux 7.3 and later can on ext4 and XFS; or read a copy in RAM, on a tmpfs that is mounted with huge=always"
             }
             Self::MayLoseWrites => {
                 "if the file never changes, sudo chattr +i FILE; or use XFS, or Linux 7.3 or later"

@@ -137,7 +137,7 @@ fn waste_table(report: &Report) -> String {
     let Some(pid) = listed.clone().find_map(|cgroup| cgroup.pid) else { return String::new() };
     let cells = |c: &Cgroup| vec![c.resident.to_string(), c.wasted.to_string(), c.path.clone()];
     format!(
-        "\nAbout {} is in use only because of huge pages. That counts freed memory which\nthe kernel still holds, so it can exceed a program's own:\n{}To give it back: sudo pagefit attach {pid}\n",
+        "\nAbout {} is in use only because of huge pages. That includes freed memory which\nthe kernel still holds, so it can be more than the memory column:\n{}To give it back: sudo pagefit attach {pid}\n",
         report.wasted,
         output::table(&[">memory", ">wasted", "container or cgroup"], listed.map(cells))
     )

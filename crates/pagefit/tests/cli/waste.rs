@@ -78,6 +78,14 @@ fn a_dry_run_names_the_waste_and_the_summary_is_from_before_it_went() {
 }
 
 #[test]
+fn an_attach_that_is_too_short_says_what_is_still_wasted() {
+    let seconds = crate::support::slowness();
+    let attach = format!("pagefit attach --pause-threads $p --for {seconds}s --stall-limit 1ms");
+    let text = stage(Stage::tunable(&["waste"])).ok(&beside("256", &attach)).0;
+    assert!(text.contains("still looks wasted"), "{text}");
+}
+
+#[test]
 fn so_is_half_used_memory_whether_it_is_cold_or_hot() {
     let stage = stage(Stage::tunable(&["waste"]));
     stage.says("pagefit run -- waste shrinks 256", "was given back");
