@@ -50,8 +50,10 @@ static inline __attribute__((always_inline)) char *make(char *in_bss, const char
 		objects[i] = objects[other];
 		objects[other] = kept;
 	}
+	/* Each lap takes the next cache line. One lap would fit a large cache, and the hot table would hit. */
 	for (size_t i = 0; i < COUNT; i++)
-		*(char **)objects[i] = objects[(i + 1) % COUNT];
+		for (size_t at = 0; at < OBJECT; at += 64)
+			*(char **)(objects[i] + at) = i + 1 < COUNT ? objects[i + 1] + at : objects[0] + (at + 64) % OBJECT;
 	return objects[0];
 }
 

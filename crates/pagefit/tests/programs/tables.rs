@@ -5,19 +5,21 @@ use std::hint::black_box;
 const COUNT: usize = 96 << 10;
 
 #[derive(Clone, Copy)]
-struct Object {
-    next: *const Object,
-    _rest: [u8; 1016],
+struct Line {
+    next: *const Line,
+    _rest: [u8; 56],
 }
 
-const FULL: Object = Object { next: std::ptr::null(), _rest: [1; 1016] };
-const EMPTY: Object = Object { _rest: [0; 1016], ..FULL };
+type Object = [Line; 16];
+
+const FULL: Object = [Line { next: std::ptr::null(), _rest: [1; 56] }; 16];
+const EMPTY: Object = [Line { next: std::ptr::null(), _rest: [0; 56] }; 16];
 static mut HOT_STATIC: [Object; COUNT] = [EMPTY; COUNT];
 static mut WARM_STATIC: [Object; COUNT] = [EMPTY; COUNT];
 static mut COLD_STATIC: [Object; COUNT] = [EMPTY; COUNT];
 
 #[inline(always)]
-fn make(kind: &str, in_bss: &'static mut [Object], mut seed: usize) -> *const Object {
+fn make(kind: &str, in_bss: &'static mut [Object], mut seed: usize) -> *const Line {
     let mut objects: Vec<&mut Object> = match kind {
         "heap" => (0..COUNT).map(|_| Box::leak(Box::new(FULL))).collect(),
         "bss" => in_bss.iter_mut().map(|object| (*object = FULL, object).1).collect(),
@@ -28,28 +30,31 @@ fn make(kind: &str, in_bss: &'static mut [Object], mut seed: usize) -> *const Ob
         objects.swap(i, (seed >> 33) % i);
     }
     for i in 0..COUNT {
-        objects[i].next = &raw const *objects[(i + 1) % COUNT];
+        for line in 0..16 {
+            let next = &raw const objects[(i + 1) % COUNT][(line + (i + 1) / COUNT) % 16];
+            objects[i][line].next = next;
+        }
     }
-    objects[0]
+    &objects[0][0]
 }
 
 #[inline(never)]
-fn make_hot(kind: &str) -> *const Object {
+fn make_hot(kind: &str) -> *const Line {
     make(kind, unsafe { &mut *&raw mut HOT_STATIC }, 1)
 }
 
 #[inline(never)]
-fn make_warm(kind: &str) -> *const Object {
+fn make_warm(kind: &str) -> *const Line {
     make(kind, unsafe { &mut *&raw mut WARM_STATIC }, 2)
 }
 
 #[inline(never)]
-fn make_cold(kind: &str) -> *const Object {
+fn make_cold(kind: &str) -> *const Line {
     make(kind, unsafe { &mut *&raw mut COLD_STATIC }, 3)
 }
 
 #[inline(never)]
-fn follow(at: *const Object, steps: usize) -> *const Object {
+fn follow(at: *const Line, steps: usize) -> *const Line {
     (0..steps).fold(at, |at, _| unsafe { (*at).next })
 }
 
