@@ -19,7 +19,7 @@ from run import stage
 from servers import H2, Dictionary, Redis, Server
 from services import Turns, change, interval
 
-TURNS, NULL_TRIALS = 30, 40
+TURNS, NULL_TRIALS = 100, 40
 
 
 @contextmanager
@@ -35,13 +35,14 @@ def trial(server: Server, flags: str) -> Any:
 
 
 def one_round(kind: type[Redis | H2], folder: Path, flags: str) -> tuple[list[Turns], Any]:
+    draw = random.Random(1)
     with ExitStack() as stack:
         servers = [kind(folder, variant) for variant in ("default", "everywhere")]
         for server in servers:
             stack.callback(server.stop)
             server.start()
         for _ in range(TURNS):
-            for server in random.sample(servers, 2):
+            for server in draw.sample(servers, 2):
                 server.take_turn()
         turns = [{server.variant: server.turns()[i] for server in servers} for i in range(TURNS)]
         return turns, trial(servers[0], f"{servers[0].keep_loaded()} {flags}")

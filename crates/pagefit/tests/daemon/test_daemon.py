@@ -69,10 +69,9 @@ class Tuning(DaemonTest):
             process.stdout.readline()
         self.daemon(rule("seen", mode="observe") + rule("tuned"), others='"ignore"')
         self.eventually(lambda: 62 * MIB <= self.metric("returned_bytes") <= 64 * MIB)
-        # Every ten seconds khugepaged refills eight of the tuned one's blocks, which wastes 8 MiB.
-        self.eventually(lambda: 58 * MIB < self.metric("wasted_bytes") < (70 + 8) * MIB)
+        self.eventually(lambda: 58 * MIB < self.metric("wasted_bytes") < 70 * MIB)
         self.assertAlmostEqual(self.metric("service_wasted_bytes", "seen") / MIB, 64, delta=6)
-        self.eventually(lambda: [huge(process) > 2 for process in all_three], [True, False, True])
+        self.assertEqual([huge(process) > 2 for process in all_three], [True, False, True])
         for process in all_three:
             process.stdin.close()
             self.assertEqual(process.wait(), 0)
