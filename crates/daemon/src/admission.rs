@@ -114,7 +114,7 @@ impl Daemon {
             identity.rule =
                 eldest.and_then(|dir| self.config.identify(dir)).and_then(|who| who.rule);
         }
-        self.survey.forget();
+        self.survey.forget(|_| true);
     }
 
     /// Why a busy service is not taken on, if so.

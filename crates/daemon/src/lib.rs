@@ -332,6 +332,7 @@ impl Daemon {
         };
         if let Some((service, report)) = self.runtime.remove(id) {
             self.returned += report.returned;
+            self.survey.forget(|who| *who == identity && report.returned > Bytes::ZERO);
             service.release();
         }
         match why {

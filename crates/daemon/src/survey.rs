@@ -118,9 +118,10 @@ impl Survey {
         self.credit.0 -= spent();
     }
 
-    /// Has every process estimated anew, as its rule may have changed.
-    pub fn forget(&mut self) {
-        self.entries.values_mut().for_each(|(_, found)| *found = Findings::default());
+    /// Has the processes of these services estimated anew, however little their size has changed.
+    pub fn forget(&mut self, is_stale: impl Fn(&Identity) -> bool) {
+        let stale = self.entries.values_mut().filter(|(who, _)| is_stale(who));
+        stale.for_each(|(_, found)| *found = Findings::default());
     }
 
     /// The services that have any waste.
