@@ -1,5 +1,6 @@
 //! `pagefit attach`
 
+use super::progress::Progress;
 use super::record::{self, Answer};
 use super::selection::Selection;
 use crate::files::{self, Destination};
@@ -7,7 +8,7 @@ use crate::output::{self, VERSION, failure};
 use crate::summary::Summary;
 use crate::{allocations, cli};
 use anyhow::Result;
-use pagefit_engine::{Goal, HOLD_BACK, Start, Status, WORTH_WATCHING, verdict};
+use pagefit_engine::{Goal, HOLD_BACK, Start, WORTH_WATCHING, verdict};
 use pagefit_linux::remote::{self, RemoteError};
 use pagefit_linux::signals::SignalSet;
 use pagefit_linux::waste::{Estimator, SAMPLES};
@@ -23,8 +24,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 const DRY_RUN: Duration = Duration::from_secs(10);
-/// Progress is told no more often than this.
-const TELL: Duration = Duration::from_secs(5);
 
 /// Fails if it can be told at once that nothing could be changed.
 pub fn check_access(process: &Process, capabilities: &Capabilities) -> Result<()> {
@@ -163,26 +162,9 @@ pub fn attach(options: cli::Attach) -> Result<()> {
     let journaling = Journaling { journals: journals.clone(), top };
     let id = runtime
         .add(Service::new(selection.tree()?, Some(Source::Auto), Some(journaling)), settings);
-    let mut told = (Duration::ZERO, Bytes::ZERO);
+    let mut progress = Progress::default();
     runtime.watch(id, options.duration, |runtime| {
-        let (Status { huge, resident, returned, time_left, .. }, now) =
-            (runtime.status(id), runtime.now());
-        if now >= told.0 + TELL && Bytes(huge.0.abs_diff(told.1.0)).share_of(resident) >= 0.05 {
-            let returned = if returned > Bytes::ZERO {
-                format!(", {returned} given back")
-            } else {
-                String::new()
-            };
-            let left = match time_left >= TELL {
-                true => format!("; about {} s to go", time_left.as_secs()),
-                false => String::new(),
-            };
-            output::note(&format!(
-                "{:>4} s: {huge} of {resident} on huge pages{returned}{left}",
-                now.as_secs()
-            ));
-            told = (now, huge);
-        }
+        progress.line(&runtime.status(id), runtime.now()).inspect(|line| output::note(line));
     });
 
     let any_stay = runtime.status(id).huge > Bytes::ZERO;

@@ -9,6 +9,7 @@ pub mod diff;
 pub mod doctor;
 pub mod export;
 pub mod plan;
+mod progress;
 pub mod record;
 pub mod replay;
 pub mod report;

@@ -53,7 +53,7 @@ fn describe(service: &Tuned) -> Vec<String> {
         service.measured.map(|outcome| format!("measured, with 95% intervals: {outcome}")),
         (queued > Bytes::ZERO).then(|| {
             format!(
-                "{queued} is still to be changed, in about {:.0} s",
+                "{queued} is still to be changed, which takes at least {:.0} s",
                 service.seconds_left.ceil()
             )
         }),

@@ -226,7 +226,7 @@ fn table(report: &Report) -> String {
         )
     };
     let headers =
-        [">pid", ">memory", ">huge", ">wasted", ">CPU", ">waiting", ">gain", "would help", "name"];
+        [">pid", ">memory", ">huge", ">wasted", ">CPU", ">waiting", ">gain", "faster", "name"];
     let mut text = match report.processes.is_empty() {
         true => format!("no process that you may look into has over {WORTH_WATCHING} to tune\n"),
         false => output::table(&headers, report.processes.iter().flat_map(lines)),

@@ -94,7 +94,7 @@ pub fn undo(options: cli::Attach) -> Result<()> {
         output::print(&format!("{name}: {} is back in small pages\n{rest}", report.split))?;
     } else if other.is_none() {
         output::print(&format!(
-            "{name}: nothing to undo by the journals in {}\n  they hold your own attach and apply, not another user's or pagefit run's\n  huge pages that were split to give back waste stay split\n",
+            "{name}: nothing to undo: your journals in {} hold no huge pages that attach or apply made in it\n",
             output::text(&journals.folder().to_string_lossy())
         ))?;
     }
