@@ -1,4 +1,4 @@
-"""The experiments behind docs/research/kernel-results.md. Each prints Markdown tables."""
+"""The experiments behind docs/research/results.md. Each prints Markdown tables."""
 
 from collections.abc import Iterable
 

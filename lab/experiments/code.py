@@ -1,4 +1,11 @@
-"""Debian's large programs on the series: what of their code is huge, and what that is worth."""
+"""Debian's large programs on the series: what of their code is huge, and what that is worth.
+
+For coverage, each unmodified program starts from a cold cache on the debug kernel, with `text` on
+`always` and no tuner. It is sampled for 12 s after its first 8 s. A cell gives the share of samples
+on huge pages among those in whole 2 MiB regions, those in the busiest file, and all. The study of
+thresholds takes 30M events of each program in five windows, on x86-64. The workloads are in
+bench/code, and the databases run without a client.
+"""
 
 import json
 import re

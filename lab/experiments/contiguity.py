@@ -1,4 +1,8 @@
-"""How few pieces CA paging leaves a mapping in, beside THP and ideal paging."""
+"""How few pieces CA paging leaves a mapping in, beside THP and ideal paging.
+
+It maps 512 MiB in a 2 GiB guest, with ascending and then random faults. It also gives the share of
+free memory in extents of 128 MiB or more after the program exits.
+"""
 
 import re
 

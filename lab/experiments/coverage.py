@@ -1,4 +1,9 @@
-"""How much of a program's memory each translation size maps, read from the guest's page tables."""
+"""How much of a program's memory each translation size maps, read from the guest's page tables.
+
+Each program runs once, and is read at its peak. The peers run on the stock kernel. "Folded" is the
+share of fully resident groups that became one translation. `fragmented` maps 512 MiB among
+unmovable fragments, and its index is the share of free memory in blocks under 2 MiB.
+"""
 
 import json
 import statistics

@@ -1,4 +1,8 @@
-"""Kernel instructions for each anonymous fault, counted by a QEMU plugin."""
+"""Kernel instructions for each anonymous fault, counted by a QEMU plugin.
+
+They are counted on one CPU, apart from clearing the page. The 2 MiB ratios come from only 768
+faults, and vary by about 3% between builds.
+"""
 
 import bisect
 import os

@@ -1,4 +1,7 @@
-"""The thesis's two hash joins, in memory that has enough whole runs for only one."""
+"""The thesis's two hash joins, in memory that has enough whole runs for only one.
+
+Each holds 512 MiB under `pagefit run`, of which 128 MiB is hot. It is checked 45 times, 2 s apart.
+"""
 
 from itertools import groupby
 

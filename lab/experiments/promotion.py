@@ -1,4 +1,10 @@
-"""Modelled misses in fragmented memory, when each system has had the same CPU time to promote."""
+"""Modelled misses in fragmented memory, when each system has had the same CPU time to promote.
+
+Programs of about 512 MiB run once in a 768 MiB guest, among movable fragments, and the model is a
+Neoverse N1. pagefit follows a plan from another run. THP and mTHP get the CPU time that pagefit's
+kernel threads took, which leaves out pagefit itself and varies by half between runs. "Access bits"
+collapses the most used blocks first, as HawkEye does, with no time limit.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""How soon groups that came apart fold again, with the kernel's default settings."""
+"""How soon groups that came apart fold again, with the kernel's default settings.
+
+A figure is the seconds until 95% has folded, with the background worker at its idlest.
+"""
 
 from host.guest import Machine, boot
 

@@ -1,4 +1,11 @@
-"""Restores from a snapshot: under KVM in a guest, and natively from this machine's disk."""
+"""Restores from a snapshot: under KVM in a guest, and natively from this machine's disk.
+
+QEMU restores a 512 MiB guest, which calls a function of guest/functions.py. Its MADV_HUGEPAGE is
+dropped, to match Firecracker, except in the rows with "QEMU's advice". The baselines are in
+guest/preload/restore.c: REAP copies a saved working set into each VM's own memory through
+userfaultfd, and FaaSnap maps it from a separate file and gives zero pages anonymous memory.
+Most times under QEMU are too noisy to compare.
+"""
 
 import json
 import os

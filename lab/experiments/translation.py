@@ -1,4 +1,9 @@
-"""The papers' workloads through `pagefit sim`, with real page tables, natively and in a VM."""
+"""The papers' workloads through `pagefit sim`, with real page tables, natively and in a VM.
+
+Each trace has 20M events. Footprints of 512 MiB stand for 32 GiB, so the TLBs and caches are scaled
+down by 64. SVM is liblinear, and the others are the lab's own loops. Elastic Translations is
+modelled on a Neoverse N1, and the rest on a Broadwell.
+"""
 
 import random
 import statistics
