@@ -31,6 +31,7 @@ build: toolchain
 install: build
 	$(if $(filter 0,$(shell id -u)),,sudo) install -D target/release/pagefit /usr/local/bin/pagefit
 
+# Static binaries, .debs and RPMs for both architectures, and an OCI image.
 packages:
 	@tools/install python3
 	packaging/build build/packages
@@ -72,22 +73,27 @@ test-tools: toolchain build/prometheus
 	@tools/install $(TEST_PACKAGES)
 	cd lab && /usr/bin/python3 -m tests.stock
 
+# The built command, on real processes. Run as root, they drop to nobody.
 test-cli: toolchain
 	@tools/install $(TEST_PACKAGES)
 	cargo test --locked --test cli
 
+# The daemon, and its metrics in Prometheus.
 test-daemon: target/debug/pagefit build/prometheus
 	@tools/install $(TEST_PACKAGES)
 	tools/isolated $(UNITTEST) discover --verbose crates/pagefit/tests/daemon
 
+# The HTML report, in Chromium.
 test-browser: target/debug/pagefit
 	@tools/install $(TEST_PACKAGES)
 	$(UNITTEST) discover --verbose crates/pagefit/tests/browser
 
+# The manual's links, and the guide's commands.
 test-manual: target/debug/pagefit
 	@tools/install $(TEST_PACKAGES)
 	$(UNITTEST) discover --verbose --buffer crates/pagefit/tests/manual
 
+# Each THP setting, NUMA placement, Yama and denied perf events, on Debian's 6.12 with two nodes.
 test-guest: target/debug/pagefit
 	@tools/install python3
 	cd lab && $(UNITTEST) --verbose tests.stock
@@ -101,6 +107,9 @@ test-kernel:
 	cd lab && $(UNITTEST) --verbose
 	cd lab && /usr/bin/python3 -m host.lint ../build
 
+# The slow cases are 1,000 attach cycles, 500 sanitizer runs, large imports, the x86-64 lab, the BPF policy, nested
+# guests, 200 forked workers, the packages, Kubernetes, four stresses (STRESS_SECONDS each), the mm and KVM
+# selftests, and Debian's own kernels. Kubernetes needs micromamba, which fetches its servers.
 test-full: export FULL := 1
 test-full: build/kubernetes
 	$(SUBMAKE) test
@@ -114,9 +123,11 @@ test-package:
 	kernel/package build/deb
 	cd lab && PACKAGE=$$(ls ../build/deb/*.deb) /usr/bin/python3 -m unittest --verbose tests.test_package
 
+# A minute for each parser; `tools/fuzz SECONDS PARSER` does one.
 fuzz:
 	tools/fuzz 60
 
+# A round takes about 20 minutes on an idle machine. Run as root, it drops to nobody.
 bench: build $(PROGRAMS) build/python/duckdb
 	@tools/install $(BENCH_PACKAGES)
 	rm -f build/trials.jsonl
@@ -126,6 +137,7 @@ bench: build $(PROGRAMS) build/python/duckdb
 	python3 bench/estimates.py build/trials.jsonl
 	python3 bench/curve.py --rounds $(ROUNDS)
 
+# attach on Redis and PostgreSQL, also at 8 GiB, and trial on Redis and a JVM. It needs root.
 bench-services: build $(PROGRAMS)
 	@tools/install redis-server postgresql libh2-java default-jre-headless
 	python3 bench/services.py --rounds $(ROUNDS)
@@ -133,33 +145,42 @@ bench-services: build $(PROGRAMS)
 	python3 bench/trials.py --rounds $(ROUNDS)
 	python3 bench/saving.py --rounds $(ROUNDS)
 
+# Six programs that map their data, in 20 minutes.
 bench-files: build $(PROGRAMS) build/python/stores build/llama
 	@tools/install python3-lmdb python3-faiss python3-numpy liblucene8-java default-jdk-headless
 	python3 bench/files.py --rounds $(ROUNDS)
 
+# Three programs that are changed as the report says, and the error rates of diff.
 bench-advice: build $(PROGRAMS)
 	@tools/install g++ dpkg-dev libblas3 zlib1g-dev time
 	python3 bench/advice.py --rounds $(ROUNDS)
 
+# Programs with much code, and padding on musl. A round takes about 15 minutes.
 bench-code: build $(PROGRAMS)
 	@tools/install g++ clang postgresql mariadb-server-core nodejs openjdk-17-jdk-headless time linux-perf musl-tools dpkg-dev
 	python3 bench/text.py --rounds $(ROUNDS)
 	bench/code/libc.sh target/release/pagefit
 
+# Among idle processes, on three services, at a restart and through 30 minutes of churn. It needs root.
 bench-daemon: build $(PROGRAMS)
 	@tools/install redis-server postgresql iproute2
 	tools/isolated python3 bench/daemon.py --rounds $(ROUNDS) idle services settled restart restarted churn
 
+# A simulated day of 100 services in 1 TiB, and of a tenth of that.
 bench-engine: toolchain
 	cargo bench --locked -p pagefit-engine
 
+# The exact planner beside the greedy one.
 bench-planner: build
 	cargo bench --locked -p pagefit-planner
 
+# Five services under THP always, in guests with Linux 6.12 and 6.1. It takes 70 minutes.
 bench-waste: build
 	@tools/install python3
 	cd lab && /usr/bin/python3 -m experiments.waste
 
+# The research results, and build/experiments.html, which plots them beside the papers'. It takes hours.
+# In lab, PROFILE=1 adds each kernel function's instructions to `python3 -m experiments faults`.
 experiments:
 	@tools/install python3
 	cd lab && /usr/bin/python3 -m experiments
