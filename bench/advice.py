@@ -4,11 +4,10 @@ import argparse
 import json
 import random
 import shutil
-import tempfile
 from pathlib import Path
 
 from report import Round, Trial, change, header, mean, row
-from run import ROOT, shell, stage
+from run import ROOT, shell, staged
 from workloads import FIRST_RUN, INPUTS, TUNABLE
 
 # Forced into each changed file. It advises the whole pages of an array.
@@ -104,8 +103,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=[*PROGRAMS, "diff"])
     options = parser.parse_args()
     names = [name for name in options.names if name in PROGRAMS]
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as temporary:
-        stage(folder := Path(temporary))
+    with staged() as folder:
         (folder / "advise.h").write_text(ADVISE)
         if names:
             shell(f"./source.sh {' '.join(names)}", folder)

@@ -5,11 +5,9 @@ stands beside a preloaded library that is told which blocks those are.
 """
 
 import argparse
-import tempfile
-from pathlib import Path
 
 from report import change, header, row
-from run import run_round, stage
+from run import run_round, staged
 from workloads import FIRST_RUN
 
 PROGRAM = "./pattern skewed 750 150"
@@ -25,9 +23,8 @@ def main() -> None:
         commands[f"told {share}"] = f"{TOLD}{share} {PROGRAM}"
         commands[f"pagefit {share}"] = f"{FIRST_RUN} --huge-budget {share}% -- {PROGRAM}"
     count = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-        stage(Path(name))
-        rounds = [run_round(commands, Path(name)) for _ in range(count)]
+    with staged() as folder:
+        rounds = [run_round(commands, folder) for _ in range(count)]
     header("share that is huge", *(f"{share}%" for share in SHARES))
     for way in ("told", "pagefit"):
         row(way, *(change(rounds, f"{way} {share}") for share in SHARES))

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from report import change, header, mean, row
-from run import run_round, shell, stage
+from run import run_round, shell, stage, staged
 from servers import TURN, Dictionary, PostgresLookups, Redis, Server, cpu_seconds
 from services import Turns, interval
 from services import change as throughput
@@ -224,9 +223,8 @@ def main() -> None:
     if not os.environ.get("PAGEFIT_ISOLATED"):
         parser.error("it would tune every process here; run it under tools/isolated")
     for name in options.parts:
-        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder:
-            stage(Path(folder))
-            parts[name](Path(folder), options.rounds)
+        with staged() as folder:
+            parts[name](folder, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """Trains liblinear, the SVM of the Elastic Translations paper, under pagefit and its peers."""
 
 import subprocess
-import tempfile
-from pathlib import Path
 
 from report import Round, change, mean
-from run import NOBODY, commands_of, environment, run_round, stage
+from run import NOBODY, commands_of, environment, run_round, staged
 from workloads import VARIANTS, WORKLOADS
 
 TRAINING = next(workload for workload in WORKLOADS if workload.name == "liblinear")
@@ -31,9 +29,7 @@ def print_table(rounds: list[Round]) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory(prefix="pagefit-demo") as name:
-        folder = Path(name)
-        stage(folder, [TRAINING])
+    with staged([TRAINING]) as folder:
         print(f"$ pagefit run -- {TRAINING.command}", flush=True)
         command = f"{NOBODY}{VARIANTS['first'].replace('--quiet', '')} {TRAINING.command}"
         subprocess.run(command, shell=True, cwd=folder, env=environment(folder), check=True)

@@ -2,11 +2,10 @@
 
 import json
 import sys
-import tempfile
 from pathlib import Path
 
 from report import change, header, of_kinds, read, row, saving
-from run import shell, stage
+from run import shell, staged
 from workloads import WORKLOADS
 
 RECORD = "./pagefit record --json -o profile --"
@@ -21,9 +20,7 @@ def main(log: Path) -> None:
     results = of_kinds(read(log), "tuning", "held-out")
     chosen = [workload for workload in WORKLOADS if workload.name in results]
     header("program", "measured", "predicted", "waiting", "faulting", "converting", "close")
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-        folder = Path(name)
-        stage(folder, chosen)
+    with staged(chosen) as folder:
         for workload in chosen:
             rounds = results[workload.name]
             measured = 100 * saving(rounds, "everywhere")

@@ -9,14 +9,13 @@ import os
 import random
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from report import header, paired, row
-from run import ROOT, shell, stage
+from run import ROOT, shell, staged
 
 LLAMA = ROOT / "build/llama"
 VARIANTS = {
@@ -141,8 +140,7 @@ def main() -> None:
     ways = ("read-ahead", "pagefit, last pass", "pagefit, whole run")
     header("program", *states, *ways, "later commits")
     # /tmp may be a tmpfs.
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench", dir="/var/tmp") as temporary:
-        stage(folder := Path(temporary))
+    with staged(within="/var/tmp") as folder:
         for name in options.names:
             if name == "llama.cpp" and not LLAMA.exists():
                 row(name, "skipped: it is installed with micromamba")

@@ -9,16 +9,16 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from daemon import mib
 from report import header, margin, row
-from run import stage
+from run import staged
 from servers import PostgresLookups, Redis, Server, cpu_seconds
 
 # The turns before and after tuning, and the seconds that tuning may take.
@@ -89,16 +89,34 @@ class Round:
         return 100 * (figure(getattr(self.phases[limit], when)) / figure(slice(MEASURED)) - 1)
 
 
-def settled_cpu(server: Server) -> float:
-    """The share of a core that pagefit takes on a tuned server, once it has had time to calm."""
-    tuner = server.spawn(f"env PAGEFIT_JOURNALS=journals ./pagefit attach {server.pid}", "")
-    marks = []
-    for seconds in (120, 60):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
+def attached(server: Server, flags: str, spans: list[int]) -> tuple[float, float]:
+    """Loads it under a new attach. Gives that one's share of a core in the last span, and peak."""
+    tuner = server.spawn(f"env PAGEFIT_JOURNALS=journals ./pagefit attach {server.pid} {flags}", "")
+    proc, share = Path(f"/proc/{tuner.pid}"), 0.0
+    for seconds in spans:
+        began, spent = time.monotonic(), cpu_seconds(proc)
+        while time.monotonic() < began + seconds:
             server.take_turn()
-        marks.append(cpu_seconds(Path(f"/proc/{tuner.pid}")))
-    return (marks[1] - marks[0]) / 60
+        share = (cpu_seconds(proc) - spent) / (time.monotonic() - began)
+    peak = mib(proc, "VmHWM")
+    tuner.send_signal(signal.SIGINT)
+    tuner.wait()
+    return 100 * share, peak
+
+
+def settled(name: str, server: Server, count: int) -> None:
+    """What pagefit takes on a tuned server, once it has had two minutes to calm."""
+    server.start()
+    base = huge_mib()
+    attached(server, "--stall-limit 250ms", [75])
+    header(f"{name}, {server.resident_mib()} MiB, settled", "of a core", "peak", "huge")
+    shares = []
+    for number in range(count):
+        share, peak = attached(server, "", [120, 60])
+        shares.append(share)
+        row(f"round {number + 1}", f"{share:.3f}%", f"{peak:.0f} MiB", f"{huge_mib() - base} MiB")
+    if count > 1:
+        row("all", f"{fmean(shares):.3f}% ± {margin(shares):.3f}")
 
 
 def huge_mib() -> int:
@@ -121,29 +139,35 @@ def describe(rounds: list[Round], limit: str) -> dict[str, str]:
     return cells | {"pagefit's peak": f"{max(p.peak_mib for p in phases):.0f} MiB"}
 
 
+def tuning(name: str, server: Server, count: int) -> None:
+    rounds = []
+    for _ in range(count):
+        server.stop()
+        server.start()
+        rounds.append(Round(server))
+        print([describe(rounds[-1:], limit) for limit in LIMITS], file=sys.stderr)
+    header(f"{name}, {server.resident_mib()} MiB", *LIMITS)
+    columns = [describe(rounds, limit) for limit in LIMITS]
+    for title in columns[0]:
+        row(title, *(column[title] for column in columns))
+
+
 def main() -> None:
     kinds: dict[str, type[Server]] = {"redis": LargeRedis, "postgres": LargePostgres}
+    parts = {"tuning": tuning, "settled": settled}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--server", choices=kinds)
+    parser.add_argument("--part", choices=parts)
     options = parser.parse_args()
     if os.geteuid():
         sys.exit("bench/large.py needs root, so that no thread is paused")
-    for name in [options.server] if options.server else kinds:
-        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder, ExitStack() as stack:
-            stage(Path(folder))
-            server, rounds = kinds[name](Path(folder), "attach"), []
+    names = [options.server] if options.server else kinds
+    for name, part in product(names, [options.part] if options.part else parts):
+        with staged() as folder, ExitStack() as stack:
+            server = kinds[name](folder, "attach")
             stack.callback(server.stop)
-            for _ in range(options.rounds):
-                server.stop()
-                server.start()
-                rounds.append(Round(server))
-                print([describe(rounds[-1:], limit) for limit in LIMITS], file=sys.stderr)
-            print(f"once settled, pagefit takes {settled_cpu(server):.2%} of a core")
-            header(f"{name}, {server.resident_mib()} MiB", *LIMITS)
-        columns = [describe(rounds, limit) for limit in LIMITS]
-        for title in columns[0]:
-            row(title, *(column[title] for column in columns))
+            parts[part](name, server, options.rounds)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def share(programs: list[list[Round]], variant: str) -> str:
 
 
 def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |")
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def header(*names: str) -> None:

@@ -13,7 +13,8 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from report import Round, Trial
@@ -28,6 +29,13 @@ STAGED = {
     "bench/code": "code",
     "bench/programs": "sources",
 }
+
+
+@contextmanager
+def staged(workloads: Iterable[Workload] = (), within: str | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="pagefit-bench", dir=within) as name:
+        stage(Path(name), workloads)
+        yield Path(name)
 
 
 def stage(folder: Path, workloads: Iterable[Workload] = ()) -> None:
@@ -99,9 +107,7 @@ def main() -> None:
         w for w in WORKLOADS if not options.workloads or {w.name, w.kind} & {*options.workloads}
     ]
     variants = options.variants
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-        folder = Path(name)
-        stage(folder, chosen)
+    with staged(chosen) as folder:
         for workload in chosen:
             # Each `later` run follows an earlier one, and the inputs are in the page cache.
             run_round(commands_of(workload, {"later"} & {*variants}), folder)

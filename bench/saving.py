@@ -8,14 +8,13 @@ import argparse
 import os
 import re
 import sys
-import tempfile
 import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
 
 from report import header, row
-from run import stage
+from run import staged
 from servers import Redis
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -93,11 +92,10 @@ def main() -> None:
     if os.geteuid():
         sys.exit("bench/saving.py needs root, to make a memory cgroup")
     header("round", "default", "attach", "change")
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-        stage(Path(name))
+    with staged() as folder:
         for number in range(1, options.rounds + 1):
             order = ["default", "attach"][:: 1 if number % 2 else -1]
-            peaks = {variant: peak_mib(Path(name), variant) for variant in order}
+            peaks = {variant: peak_mib(folder, variant) for variant in order}
             default, attach = peaks["default"], peaks["attach"]
             row(number, f"{default:.0f} MiB", f"{attach:.0f} MiB", f"{attach / default - 1:+.1%}")
 

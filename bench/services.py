@@ -9,7 +9,6 @@ import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from report import header, row
-from run import stage
+from run import staged
 from servers import Postgres, PostgresLookups, Redis, Server, Turn, cpu_seconds
 
 # A minute of load, since two servers take turns meanwhile.
@@ -148,10 +147,9 @@ def main() -> None:
     options = parser.parse_args()
     draw = random.Random(1)
     for name in [options.server] if options.server else kinds:
-        with tempfile.TemporaryDirectory(prefix="pagefit-bench") as folder:
-            stage(Path(folder))
+        with staged() as folder:
             rounds = range(options.rounds)
-            trials = [trial(kinds[name], Path(folder), options.flags, draw) for _ in rounds]
+            trials = [trial(kinds[name], folder, options.flags, draw) for _ in rounds]
         header(name, "")
         for cells in describe(trials).items():
             row(*cells)

@@ -5,11 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from report import Round, change, header, mean, row
-from run import NOBODY, run_round, shell, stage
+from run import NOBODY, run_round, shell, staged
 
 JDK = max(Path("/usr/lib/jvm").glob("java-17-*"))
 JVM = "lib/server/libjvm.so"
@@ -119,9 +118,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(FILES))
     options = parser.parse_args()
     # Not in /tmp, which may be a tmpfs.
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench", dir="/var/tmp") as temporary:
-        folder = Path(temporary)
-        stage(folder)
+    with staged(within="/var/tmp") as folder:
         header("program", "run", *VARIANTS)
         for name in options.names:
             for kind in options.kinds or KINDS:

@@ -6,27 +6,18 @@ It also counts its false verdicts on a service that has nothing to gain.
 import argparse
 import json
 import random
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from report import header, margin, row
-from run import stage
+from run import staged
 from servers import H2, Dictionary, Redis, Server
 from services import Turns, change, interval
 
 TURNS, NULL_TRIALS = 100, 40
-
-
-@contextmanager
-def staged() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="pagefit-bench") as name:
-        stage(Path(name))
-        yield Path(name)
 
 
 def trial(server: Server, flags: str) -> Any:
