@@ -579,7 +579,7 @@ fn top_puts_the_process_that_would_gain_first_and_shows_names_as_text() {
     assert_eq!(column("json", "would_help"), serde_json::json!([true, false]));
     assert_eq!(column("blind", "would_help"), serde_json::json!([null, null]));
     assert_eq!(column("blind", "name"), column("json", "name"));
-    assert!(stage.ok("cat table").0.contains("yes         hot\\u{1b}[2J\n"));
+    assert!(stage.ok("cat table").0.contains("yes     hot\\u{1b}[2J\n"));
 }
 
 #[test]
