@@ -4,7 +4,7 @@ use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum, value_parser};
 use pagefit_linux::{Consent, Pid};
 use pagefit_planner::MAX_SIZES;
 use pagefit_types::code::Threshold;
-use pagefit_types::{Address, Budget, Bytes, Percent, Tlb, parse_duration, parse_stall_limit, tlb};
+use pagefit_types::{Address, Budget, Bytes, Percent, parse_duration, parse_stall_limit};
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 const RECORD_USAGE: &str = "pagefit record [OPTIONS] -o PROFILE -- CMD...
@@ -261,7 +261,7 @@ pub struct Attach {
     pub budgets: Budgets,
     #[command(flatten)]
     pub code: Code,
-    /// The most time that the process may be held up in each quarter of a second
+    /// How long the process may be held up in each quarter of a second, on average
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     /// Start from a plan saved by `pagefit plan -o`
@@ -322,7 +322,7 @@ pub struct Trial {
     pub period: Duration,
     #[command(flatten)]
     pub budgets: Budgets,
-    /// The most time that it may wait for a switch in each quarter of a second
+    /// How long it may wait for a switch in each quarter of a second, on average
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "50ms")]
     pub stall_limit: Duration,
     #[command(flatten)]
@@ -412,7 +412,7 @@ pub struct Record {
     /// Where to save the profile
     #[arg(short = 'o', long = "output", value_name = "PROFILE")]
     pub path: PathBuf,
-    /// The sampler: auto takes the hardware's, or else the timer; access clears access bits
+    /// The sampler: auto takes the timer, and the hardware's while the two agree; access clears access bits
     #[arg(long, value_enum, default_value_t = Source::Auto)]
     pub source: Source,
     #[command(flatten)]
@@ -460,8 +460,8 @@ pub struct Report {
     #[arg(long, value_name = "FILE")]
     pub summary: Option<PathBuf>,
     /// The core to plan for [default: this one]
-    #[arg(long, value_name = "PRESET", value_parser = preset)]
-    pub tlb: Option<Tlb>,
+    #[arg(long, value_name = "PRESET|FILE")]
+    pub tlb: Option<PathBuf>,
     #[command(flatten)]
     pub budgets: Budgets,
     #[command(flatten)]
@@ -514,9 +514,9 @@ pub struct Export {
 pub struct Plan {
     #[command(flatten)]
     pub input: Input,
-    /// The core to plan for, such as skylake, zen4 or neoverse-n1 [default: this one]
-    #[arg(long, value_name = "PRESET", value_parser = preset)]
-    pub tlb: Option<Tlb>,
+    /// The core to plan for, such as skylake or zen4, or a file as for `sim` [default: this one]
+    #[arg(long, value_name = "PRESET|FILE")]
+    pub tlb: Option<PathBuf>,
     /// The most TLB entries to use; with --coverage, plan for the samples exactly as they are
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub entries: Option<u32>,
@@ -553,7 +553,7 @@ pub struct Apply {
     /// On the pagefit kernel, leave the sizes to the BPF policy that is pinned in this folder
     #[arg(long, value_name = "FOLDER")]
     pub bpf: Option<PathBuf>,
-    /// The most time that the process may be held up in each quarter of a second
+    /// How long the process may be held up in each quarter of a second, on average
     #[arg(long, value_name = "DURATION", value_parser = parse_stall_limit, default_value = "5ms")]
     pub stall_limit: Duration,
     #[command(flatten)]
@@ -598,11 +598,28 @@ pub enum Placement {
 }
 
 #[derive(Args)]
-#[command(group = clap::ArgGroup::new("layout").args(["pages", "page_size", "print_geometry"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("layout").args(["pages", "page_size", "print_geometry", "command"]).required(true).multiple(true))]
+#[command(
+    override_usage = "pagefit sim [OPTIONS] -- CMD...\n       pagefit sim [OPTIONS] TRACE <--pages FILE|--page-size SIZE>"
+)]
 pub struct Sim {
     /// pagefit's own or Valgrind's lackey's, plain or zstd; - is standard input
-    #[arg(required_unless_present = "print_geometry")]
+    #[arg(required_unless_present_any = ["print_geometry", "command"])]
     pub trace: Option<PathBuf>,
+    /// Or a program to trace under Valgrind, with its page tables
+    #[arg(last = true, value_name = "CMD")]
+    #[arg(conflicts_with_all = ["trace", "pages", "host_pages", "print_geometry"])]
+    pub command: Vec<OsString>,
+    /// Keep what CMD gave, as NAME.trace and NAME.pages, to model it again
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["trace", "print_geometry"])]
+    pub save: Option<PathBuf>,
+    /// Also model the gain of this plan or hints file, which is made from the same trace's --misses
+    #[arg(long, value_name = "FILE", conflicts_with = "host_pages")]
+    pub plan: Option<PathBuf>,
+    /// Print CSV, with a row for each value of page-size=4K,64K,2M or huge-budget=10%,50%,100%
+    #[arg(long, value_name = "KEY=VALUES", value_parser = sweep)]
+    #[arg(conflicts_with_all = ["plan", "host_pages", "code", "json"])]
+    pub sweep: Option<Sweep>,
     /// The program's page tables, from `pagefit show --pages` or `lab-ask pages`
     #[arg(long, value_name = "FILE")]
     pub pages: Option<PathBuf>,
@@ -646,7 +663,7 @@ pub struct Sim {
     /// Also save the data misses, as a miss list for `pagefit plan`
     #[arg(long, value_name = "FILE")]
     pub misses: Option<PathBuf>,
-    /// Also draw the schemes' walk cycles, as SVG
+    /// Also draw the walk cycles of the schemes or the sweep, as SVG
     #[arg(long, value_name = "FILE")]
     pub plot: Option<PathBuf>,
     #[command(flatten)]
@@ -684,9 +701,36 @@ fn coverage(text: &str) -> Result<Percent, String> {
         .ok_or_else(|| "give a percentage above 0 and up to 100, such as 99.9".into())
 }
 
-pub fn preset(text: &str) -> Result<Tlb, String> {
-    let names = || tlb::PRESETS.iter().map(|preset| preset.name).collect::<Vec<_>>().join(", ");
-    Tlb::preset(text).ok_or_else(|| format!("the presets are {}", names()))
+/// What `sim --sweep` varies.
+#[derive(Clone)]
+pub enum Sweep {
+    PageSize(Vec<Bytes>),
+    HugeBudget(Vec<Budget>),
+}
+
+impl Sweep {
+    pub fn key(&self) -> &'static str {
+        match self {
+            Self::PageSize(_) => "page_size",
+            Self::HugeBudget(_) => "huge_budget",
+        }
+    }
+}
+
+fn sweep(text: &str) -> Result<Sweep, String> {
+    /// Each step has a model of its own, of some MiB.
+    const MAX_STEPS: usize = 32;
+    match text.split_once('=') {
+        _ if text.split(',').count() > MAX_STEPS => Err(format!("give at most {MAX_STEPS} values")),
+        Some(("page-size", values)) => {
+            values.split(',').map(page_size).collect::<Result<_, _>>().map(Sweep::PageSize)
+        }
+        Some(("huge-budget", values)) => {
+            let budgets: Result<_, _> = values.split(',').map(Budget::from_user).collect();
+            budgets.map(Sweep::HugeBudget).map_err(|error| error.to_string())
+        }
+        _ => Err("write page-size=4K,64K,2M or huge-budget=10%,50%,100%".into()),
+    }
 }
 
 pub fn pid(text: &str) -> Result<Pid, String> {

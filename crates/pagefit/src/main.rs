@@ -19,6 +19,7 @@ mod page_maps;
 mod pprof;
 mod samples;
 mod summary;
+mod tlbs;
 
 use cli::{Cli, Command, Snapshot};
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};

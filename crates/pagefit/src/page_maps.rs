@@ -51,13 +51,9 @@ pub fn load_with_frames(path: &Path) -> Result<PageMap> {
     }
 }
 
-/// Before Linux 6.7, any aligned and contiguous block of a mapping with huge pages counts as one.
-fn add_runs(
-    process: &Process,
-    mapping: &Mapping,
-    pages: PageSizes,
-    runs: &mut Vec<Run>,
-) -> Option<()> {
+/// The size of a mapping's huge pages, and where they are. Before Linux 6.7, that is all of a
+/// mapping that has any.
+fn huge_parts(process: &Process, mapping: &Mapping, pages: PageSizes) -> (Bytes, Vec<Range>) {
     let size = if mapping.hugetlb > Bytes::ZERO { mapping.kernel_page } else { pages.huge };
     let mut huge = Vec::new();
     let scanned =
@@ -65,7 +61,25 @@ fn add_runs(
     if scanned.is_err() && mapping.huge + mapping.hugetlb > Bytes::ZERO {
         huge.push(mapping.range);
     }
-    let huge = Range::merge(huge);
+    (size, Range::merge(huge))
+}
+
+/// Only those, and without frames, which any user may see.
+pub fn huge_pages(process: &Process, mappings: &[Mapping], pages: PageSizes) -> PageMap {
+    let runs = mappings.iter().flat_map(|mapping| {
+        let (size, parts) = huge_parts(process, mapping, pages);
+        parts.into_iter().map(move |part| Run { range: part.inner(size), size, frame: None })
+    });
+    PageMap::new(runs.filter(|run| !run.range.is_empty()).collect())
+}
+
+fn add_runs(
+    process: &Process,
+    mapping: &Mapping,
+    pages: PageSizes,
+    runs: &mut Vec<Run>,
+) -> Option<()> {
+    let (size, huge) = huge_parts(process, mapping, pages);
     process.contiguous_runs(mapping.range, pages.base, |range, frame| {
         let mut done = range.start;
         let mut add = |end: Address, size| {

@@ -1,6 +1,6 @@
 //! What a threshold and padding would do to the code of a trace.
 
-use crate::{Event, Kind, PageMap, Run};
+use crate::{Event, Kind, PageMap};
 use pagefit_types::code::{CLUSTERS, Threshold};
 use pagefit_types::{Address, Bytes, Range};
 use schemars::JsonSchema;
@@ -57,20 +57,8 @@ impl Touches {
 }
 
 impl Promoted {
-    /// The map with a huge page for each region. Their frames follow all the others.
+    /// The map with a huge page for each region.
     pub fn apply(&self, map: &PageMap) -> PageMap {
-        let ends = map.runs().iter().filter_map(|run| Some(run.frame? + run.range.size()));
-        let mut frame = ends.max().map(|end| end.align_up(HUGE));
-        let (mut runs, mut from) = (Vec::new(), Address(0));
-        let keep = |runs: &mut Vec<Run>, between: Range| {
-            runs.extend(map.overlapping(between).iter().flat_map(|run| run.cut(between)));
-        };
-        for &at in &self.regions {
-            keep(&mut runs, Range::new(from, at));
-            runs.push(Run { range: Range::at(at, HUGE), size: HUGE, frame });
-            (from, frame) = (at + HUGE, frame.map(|frame| frame + HUGE));
-        }
-        keep(&mut runs, Range::new(from, Address(u64::MAX)));
-        PageMap::new(runs)
+        map.with_pages(&Vec::from_iter(self.regions.iter().map(|&at| Range::at(at, HUGE))), HUGE)
     }
 }

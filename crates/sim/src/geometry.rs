@@ -1,7 +1,9 @@
 //! The hardware that is modelled, as a TOML file describes it.
 
+use pagefit_types::tlb::CodeTlb;
 use pagefit_types::{Bytes, Tlb, text};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 const MAX_ENTRIES: u32 = 1 << 20;
 const MAX_WAYS: u32 = 4096;
@@ -253,6 +255,42 @@ impl Geometry {
     /// Whether some array has entries of just this size.
     pub fn holds(&self, size: Bytes) -> bool {
         self.first.iter().chain(&self.second).any(|array| array.sizes.contains(&Size(size)))
+    }
+
+    fn arrays_for_data(&self) -> impl DoubleEndedIterator<Item = &Array> {
+        self.first.iter().chain(&self.second).filter(|array| array.serves != Serves::Code)
+    }
+
+    /// The sizes that it holds for data, smallest first.
+    pub fn data_sizes(&self) -> Vec<Bytes> {
+        let sizes = self.arrays_for_data().flat_map(|array| &array.sizes).map(|size| size.0);
+        BTreeSet::from_iter(sizes).into_iter().collect()
+    }
+
+    /// What the planner needs of it. The huge page is the first size of 2 MiB or more, or the largest.
+    pub fn tlb(&self) -> Tlb {
+        let sizes = self.data_sizes().leak();
+        let base = Bytes(1 << self.base_shift());
+        let huge = sizes.iter().find(|&&size| size >= Bytes::mib(2)).or(sizes.last());
+        let (base, huge) = (Size(base), Size(*huge.unwrap_or(&base)));
+        let last_level = |size| {
+            let array = self.arrays_for_data().rfind(|array| array.sizes.contains(&size));
+            array.map_or(0, |array| array.entries)
+        };
+        let for_huge_code = |array: &&Array| {
+            array.serves != Serves::Data
+                && array.sizes.contains(&huge)
+                && !array.sizes.contains(&base)
+        };
+        let code =
+            CodeTlb { huge_entries: self.first.iter().find(for_huge_code).map(|a| a.entries) };
+        Tlb {
+            name: "custom",
+            entries: last_level(huge),
+            base_entries: last_level(base),
+            sizes,
+            code,
+        }
     }
 
     /// docs/research/simulator.md says which of these figures are confirmed.

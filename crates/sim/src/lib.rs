@@ -25,4 +25,4 @@ pub use page_map::{Contiguity, PageMap, Run};
 pub use placement::{Placement, place};
 pub use report::{Counts, Report, Scheme, Unmapped};
 pub use spot::Predictions;
-pub use trace::{Event, HEADER, Kind, TraceError, read_batches, read_trace};
+pub use trace::{Event, HEADER, Kind, TraceError, convert, read_batches, read_trace};

@@ -144,6 +144,44 @@ impl PageMap {
         self.runs.iter().all(|run| run.frame.is_some())
     }
 
+    /// Where the unused physical addresses begin, if it has any frames.
+    pub fn end_of_frames(&self) -> Option<Address> {
+        self.runs.iter().filter_map(|run| Some(run.frame? + run.range.size())).max()
+    }
+
+    /// `top`, and this map wherever that has nothing.
+    pub fn under(&self, top: &Self) -> Self {
+        let (mut runs, mut from) = (top.runs.clone(), Address(0));
+        let end = Range::at(Address(u64::MAX), Bytes::ZERO);
+        for covered in top.stretches().into_iter().chain([end]) {
+            let gap = Range::new(from, covered.start);
+            runs.extend(self.overlapping(gap).iter().flat_map(|run| run.cut(gap)));
+            from = covered.end;
+        }
+        Self::new(runs)
+    }
+
+    /// With pages of `size` in these aligned ranges. Their frames follow all the others.
+    pub fn with_pages(&self, ranges: &[Range], size: Bytes) -> Self {
+        let mut next = self.end_of_frames().map(|end| end.align_up(size));
+        let place = |&range: &Range| {
+            let frame = next;
+            next = next.map(|frame| frame + range.size());
+            Run { range, size, frame }
+        };
+        self.under(&Self::new(ranges.iter().map(place).collect()))
+    }
+
+    /// Only the translations that these ranges touch. They are in address order.
+    pub fn around(&self, ranges: &[Range]) -> Self {
+        let touched = |&run: &Run| {
+            let own = run.range.overlapping(ranges, |&range| range).iter();
+            let whole = Range::merge(own.map(|range| range.outer(run.size)));
+            whole.into_iter().flat_map(move |range| run.cut(range))
+        };
+        Self { runs: self.runs.iter().flat_map(touched).collect() }
+    }
+
     /// The ranges without a hole.
     pub fn stretches(&self) -> Vec<Range> {
         Range::merge(self.runs.iter().map(|run| run.range))

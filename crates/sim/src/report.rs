@@ -70,6 +70,11 @@ pub struct Report {
 }
 
 impl Report {
+    /// All that the trace takes with plain paging.
+    pub fn cycles(&self) -> Option<u64> {
+        Some(self.ideal_cycles? + self.counts.walk_cycles + self.counts.code_walk_cycles)
+    }
+
     pub(crate) fn new(
         geometry: &Geometry,
         counts: Counts,

@@ -2,7 +2,7 @@
 
 use pagefit_types::Address;
 use pagefit_types::text;
-use std::io::{self, Read};
+use std::io::{self, BufWriter, Read, Write};
 
 pub const HEADER: &[u8; 16] = b"pagefit-trace 1\n";
 const ZSTD: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
@@ -181,4 +181,25 @@ pub fn read_batches(reader: impl Read, mut visit: impl FnMut(&[Event])) -> Resul
     } else {
         read_lackey(head.as_slice().chain(reader), |event| visit(&[event]))
     }
+}
+
+/// As [`read_trace`], and writes it to `out` in pagefit's own format, compressed.
+pub fn convert(
+    reader: impl Read,
+    out: impl Write,
+    mut visit: impl FnMut(Event),
+) -> Result<(), TraceError> {
+    let mut out = BufWriter::new(zstd::Encoder::new(out, 1).map_err(|e| TraceError::Io(0, e))?);
+    let (mut written, mut events) = (out.write_all(HEADER), 0);
+    read_trace(reader, |event| {
+        if written.is_ok() {
+            (written, events) = (out.write_all(&event.0.to_le_bytes()), events + 1);
+            visit(event);
+        }
+    })?;
+    let end = |()| {
+        out.write_all(&Event::end_mark(events).to_le_bytes())?;
+        out.into_inner()?.finish().map(drop)
+    };
+    written.and_then(end).map_err(|error| TraceError::Io(events, error))
 }

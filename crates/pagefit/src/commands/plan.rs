@@ -4,6 +4,7 @@ use crate::cli::{self, Budgets, Format};
 use crate::files::Destination;
 use crate::output::{self, failure};
 use crate::samples::Samples;
+use crate::tlbs;
 use anyhow::Result;
 use pagefit_linux::coalesce::{Coalescing, Switch};
 use pagefit_linux::root;
@@ -140,12 +141,13 @@ fn code_table(CodePlan { threshold, samples, regions }: &CodePlan) -> String {
 }
 
 pub fn plan(options: cli::Plan) -> Result<()> {
-    let (mut request, name) =
-        (request(options.tlb, options.budgets), options.input.profile.display());
+    let tlb = options.tlb.as_deref().map(tlbs::for_planning).transpose()?;
+    let (mut request, name) = (request(tlb, options.budgets), options.input.profile.display());
     (request.entries, request.coverage) = (options.entries, options.coverage);
     request.code_threshold = options.code.code_threshold;
     request.sizes = options.sizes.map_or(request.sizes, |sizes| sizes.0);
     let inputs = [options.input.profile.as_path()].into_iter().chain(options.check.as_deref());
+    let inputs = inputs.chain(options.tlb.as_deref());
     let destination =
         options.path.as_deref().map(|path| Destination::new(path)?.spares(inputs)).transpose()?;
     let samples = Samples::load(&options.input.profile, options.input.pid)?;

@@ -56,8 +56,9 @@ pub fn report(options: cli::Report) -> Result<()> {
         .transpose()?;
     let saved = options.plan.as_deref().map(files::load_plan).transpose()?;
     let tuned = options.summary.as_deref().map(load_summary).transpose()?;
+    let tlb = options.tlb.as_deref().map(crate::tlbs::for_planning).transpose()?;
     let (samples, request) =
-        (Samples::load(source, *pid)?, super::plan::request(options.tlb, options.budgets));
+        (Samples::load(source, *pid)?, super::plan::request(tlb, options.budgets));
     let plan = saved.unwrap_or_else(|| samples.plan(&request));
     let large = Plan { translations: plan.large().cloned().collect(), ..plan.clone() };
     let covered = match options.plan {

@@ -158,3 +158,59 @@ fn a_preset_holds_as_many_base_pages_as_its_core() {
         assert_eq!(result["misses"], laps * 2048, "{tlb}");
     }
 }
+
+#[test]
+fn a_plan_and_its_hints_have_the_same_modelled_gain() {
+    let stage = with_a_trace();
+    let sim = "pagefit sim trace --pages small --tlb skylake";
+    stage.ok(&format!("{sim} --misses misses"));
+    stage.ok("pagefit plan misses --tlb skylake --entries 2 --coverage 50 -o plan");
+    stage.ok("pagefit plan misses --tlb skylake --entries 2 --coverage 50 -o hints --format hints");
+    for file in ["plan", "hints"] {
+        let planned = &stage.json(&format!("{sim} --plan {file} --json"))["planned"];
+        // The other 1024 small pages now fit in the TLB, so each misses once.
+        assert_eq!((&planned["large"], &planned["misses"]), (&json!(4 << 20), &json!(1024 + 2)));
+        assert!(planned["change"].as_f64().unwrap() < -10.0, "{planned}");
+    }
+    assert!(stage.ok(&format!("{sim} --plan plan")).0.contains("% less time"));
+    stage.ok("echo 0x40000000-0x40200000 >foreign");
+    assert!(stage.fails(&format!("{sim} --plan foreign"), 1).contains("none of this trace's"));
+    assert!(stage.fails(&format!("{sim} --plan misses"), 1).contains("these are samples"));
+}
+
+#[test]
+fn a_plan_can_be_made_for_a_geometry_file() {
+    let stage = with_a_trace();
+    stage.ok(r#"pagefit sim trace --pages small --misses misses
+        printf '[[first]]\nsizes = ["4K", "1M"]\nentries = 16\nways = 16\n' >own.toml"#);
+    let plan = stage.json("pagefit plan misses --tlb own.toml --json");
+    assert_eq!((&plan["entries"], &plan["sizes"]), (&json!(16), &json!([4096, 1 << 20])));
+    assert_eq!(plan["translations"].as_array().unwrap().len(), 8);
+}
+
+#[test]
+fn a_sweep_gives_a_row_and_a_bar_for_each_value() {
+    let stage = with_a_trace();
+    let column = |flag: &str, number: usize| {
+        let table = stage.ok(&format!("pagefit sim trace --pages small --sweep {flag}")).0;
+        Vec::from_iter(table.lines().map(|line| line.split(',').nth(number).unwrap().to_owned()))
+    };
+    assert_eq!(column("page-size=4K,64K,2M --plot plot.svg", 2), ["misses", "6144", "128", "4"]);
+    assert!(stage.ok("cat plot.svg").0.contains(">64 KiB<"));
+    let large = column("huge-budget=0,50%,8M --tlb skylake --scale 8", 1);
+    assert_eq!(large, ["large_bytes", "0", "4194304", "8388608"]);
+    assert!(
+        stage.fails("pagefit sim trace --pages small --sweep size=2M", 2).contains("page-size=")
+    );
+}
+
+#[test]
+fn a_program_that_frees_its_memory_is_traced_in_one_step() {
+    let stage = Stage::with(&[]);
+    let awk = "awk 'BEGIN { for (i = 0; i < 300; i++) a[i] = i; delete a; print 42 }'";
+    let traced = stage.json(&format!("pagefit sim --save awk --json -- {awk}"));
+    assert!(traced["accesses"].as_u64() > Some(10_000) && traced["unmapped"] == 0, "{traced}");
+    assert_eq!(stage.json("pagefit sim awk.trace --pages awk.pages --json"), traced);
+    assert!(stage.fails("pagefit sim -- ./missing", 1).contains("could not run"));
+    assert!(stage.fails("pagefit sim -- env true", 1).contains("another program"));
+}

@@ -1,6 +1,7 @@
 mod closed_form;
 mod formats;
 mod naive;
+mod overlays;
 mod placement;
 
 use pagefit_sim::{Event, Geometry, Kind, Model, PageMap, Report};

@@ -1,22 +1,28 @@
 //! `pagefit sim`
 
-use crate::cli;
+mod study;
+mod tracing;
+
 use crate::files::Destination;
 use crate::output::{self, VERSION, failure};
 use crate::page::schemes;
 use crate::page_maps::{self, open, unusable};
+use crate::{cli, tlbs};
 use anyhow::Result;
 use pagefit_sim::{
     Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Promoted, Report, Touches,
     TraceError,
 };
-use pagefit_types::{Address, Bytes, Percent, Range, text};
+use pagefit_types::histogram::{Histogram, HistogramBuilder};
+use pagefit_types::{Address, Bytes, Percent, Range};
 use schemars::JsonSchema;
 use serde::Serialize;
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::path::Path;
-
-const MAX_GEOMETRY: Bytes = Bytes::kib(64);
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use study::{Layout, Outcome, Step};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Versioned<'a> {
@@ -28,18 +34,9 @@ pub struct Versioned<'a> {
     /// The code that `--code` made huge.
     #[serde(skip_serializing_if = "Option::is_none")]
     promoted: Option<Promoted>,
-}
-
-fn geometry(name: &Path) -> Result<Geometry> {
-    let presets = match cli::preset(&name.to_string_lossy()) {
-        Ok(tlb) => return Ok(Geometry::preset(tlb)),
-        Err(presets) => presets,
-    };
-    if !name.exists() {
-        return Err(failure(format!("{} is neither a preset nor a file", name.display()), presets));
-    }
-    let text = text::read_to_string(open(name)?, MAX_GEOMETRY).map_err(|e| unusable(name, e))?;
-    Geometry::from_toml(&text).map_err(|error| unusable(name, error))
+    /// What `--plan` changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    planned: Option<&'a Outcome>,
 }
 
 /// The flags that a result depends on, so that saved ones can be told apart.
@@ -80,13 +77,12 @@ fn check_sizes(geometry: &Geometry, map: &PageMap) -> Result<()> {
     }
 }
 
-fn page_map(options: &cli::Sim) -> Result<PageMap> {
-    let Some(path) = &options.pages else {
-        return Ok(PageMap::uniform(options.page_size.unwrap_or(Bytes::kib(4))));
-    };
-    let map = match options.host_pages {
-        Some(_) => page_maps::load_with_frames(path)?,
-        None => page_maps::load(path)?,
+fn page_map(options: &cli::Sim, traced: Option<PageMap>) -> Result<PageMap> {
+    let map = match (options.page_size, &options.pages, &options.host_pages) {
+        (Some(size), ..) => return Ok(PageMap::uniform(size)),
+        (_, Some(path), Some(_)) => page_maps::load_with_frames(path)?,
+        (_, Some(path), None) => page_maps::load(path)?,
+        (_, None, _) => traced.expect("the parser asks for a layout"),
     };
     let read = |path| pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error));
     let free = options.free.as_deref().map(read).transpose()?.unwrap_or_default();
@@ -100,7 +96,7 @@ fn page_map(options: &cli::Sim) -> Result<PageMap> {
     };
     pagefit_sim::place(&map, &placement).ok_or_else(|| {
         let needed: Bytes = map.stretches().into_iter().map(Range::size).sum();
-        let cause = format!("{room} of free memory cannot hold the {needed} of {}", path.display());
+        let cause = format!("{room} of free memory cannot hold the program's {needed}");
         failure(cause, "list the free ranges as they were before the program started")
     })
 }
@@ -147,14 +143,26 @@ fn unreadable(path: &Path, error: TraceError) -> anyhow::Error {
     failure(format!("cannot read {}: {error}", path.display()), fix)
 }
 
+fn check_rereading(options: &cli::Sim, trace: &Path) -> Result<()> {
+    let flags = [
+        ("--code", options.code.is_some()),
+        ("--plan", options.plan.is_some()),
+        ("--sweep", options.sweep.is_some()),
+    ];
+    let is_stream = trace == Path::new("-") || trace.metadata().is_ok_and(|found| !found.is_file());
+    match flags.into_iter().find(|flag| flag.1 && is_stream) {
+        Some((flag, _)) => {
+            Err(failure(format!("{flag} reads the trace twice"), "save the trace in a file"))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Reads the trace once ahead, to see which code it uses.
 fn promote(options: &cli::Sim, trace: &Path) -> Result<Option<Promoted>> {
     let Some((path, threshold)) = options.code.as_deref().zip(options.code_threshold) else {
         return Ok(None);
     };
-    if trace == Path::new("-") || trace.metadata().is_ok_and(|found| !found.is_file()) {
-        return Err(failure("--code reads the trace twice", "save the trace in a file"));
-    }
     let mut code = pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error))?;
     code.sort_unstable();
     let mut touches = Touches::default();
@@ -169,10 +177,13 @@ fn simulate(
     path: &Path,
     map: &PageMap,
     model: &mut Model,
-    mut misses: Option<&mut dyn Write>,
+    (mut misses, mut counts): (Option<&mut dyn Write>, Option<&mut HistogramBuilder>),
 ) -> io::Result<Result<Report>> {
     let mut written = Ok(());
     let mut missed = |event: Event| {
+        if let Some(counts) = &mut counts {
+            counts.add(event.address(), 1);
+        }
         if let Some(out) = &mut misses
             && written.is_ok()
         {
@@ -231,48 +242,139 @@ fn table(
     }
     text + &match report.contiguity {
         Some(contiguity) => format!("{contiguity}\n"),
-        None => "SpOT and the other schemes need a page map with frames\n".into(),
+        None => {
+            "SpOT and the other schemes need a page map with frames, which only root can read\n"
+                .into()
+        }
     }
 }
 
+/// Models every step in one more pass over the trace.
+fn compare(
+    steps: Vec<Step>,
+    trace: &Path,
+    geometry: &Geometry,
+    before: &Report,
+) -> Result<Vec<Outcome>> {
+    let mut models = Vec::from_iter(steps.iter().map(|step| Model::new(geometry, &step.map, None)));
+    let visit = |events: &[Event]| models.iter_mut().for_each(|model| model.run(events, drop));
+    pagefit_sim::read_batches(open(trace)?, visit).map_err(|error| unreadable(trace, error))?;
+    let outcome = |(step, model): (Step, Model)| Outcome::new(step, &model.report(), before);
+    Ok(steps.into_iter().zip(models).map(outcome).collect())
+}
+
+fn check_plan(step: Step, misses: &Histogram) -> Result<Step> {
+    let mut large = step.large.iter().flatten().peekable();
+    if misses.total() > 0 && large.peek().is_some() && large.all(|&own| misses.within(own) == 0) {
+        let cause = format!("the large pages of {} hold none of this trace's misses", step.name);
+        let fix =
+            "addresses change from run to run, so plan from what this trace gives with --misses";
+        return Err(failure(cause, fix));
+    }
+    Ok(step)
+}
+
+/// Returns the trace in a file that has no name, so that nothing is left behind.
+fn trace_command(options: &cli::Sim, saves: &[Destination]) -> Result<(File, PathBuf, PageMap)> {
+    let file = tempfile::tempfile().map_err(|error| {
+        failure(format!("cannot keep the trace: {error}"), "set TMPDIR to a folder of your own")
+    })?;
+    let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    let is_for_machines = options.output.json || options.sweep.is_some();
+    let stdout = if is_for_machines { io::stderr().into() } else { Stdio::inherit() };
+    let map = tracing::trace(&options.command, &file, stdout)?;
+    if let [trace, pages] = saves {
+        trace.save(|out| io::copy(&mut File::open(&path)?, out).map(drop))?;
+        pages.save(|out| write!(out, "{map}"))?;
+    }
+    Ok((file, path, map))
+}
+
 pub fn sim(options: cli::Sim) -> Result<()> {
-    let geometry = geometry(&options.tlb)?.scaled(options.scale);
-    let Some(trace) = &options.trace else { return output::print(&geometry.to_toml()) };
+    let geometry = tlbs::geometry(&options.tlb)?.scaled(options.scale);
+    if options.print_geometry {
+        return output::print(&geometry.to_toml());
+    }
     check_placement(&options)?;
-    let files = [&options.trace, &options.pages, &options.host_pages, &options.free, &options.code];
+    options.trace.iter().try_for_each(|trace| check_rereading(&options, trace))?;
+    if matches!(options.sweep, Some(cli::Sweep::HugeBudget(_))) {
+        tlbs::for_planning(&options.tlb)?;
+    }
+    let cli::Sim { trace, pages, host_pages, free, code, plan, .. } = &options;
+    let files = [trace, pages, host_pages, free, code, plan];
     let inputs =
         files.into_iter().filter_map(|path| path.as_deref()).chain([options.tlb.as_path()]);
-    let destination = |path| Destination::new(path)?.spares(inputs.clone());
+    let destination = |path: &Path| Destination::new(path)?.spares(inputs.clone());
     let misses = options.misses.as_deref().map(destination).transpose()?;
     let plot = options.plot.as_deref().map(destination).transpose()?;
+    let saves = options.save.iter().flat_map(|name| {
+        ["trace", "pages"].map(|kind| destination(&name.with_added_extension(kind)))
+    });
+    let saves = saves.collect::<Result<Vec<_>>>()?;
+    let layout = plan.as_deref().map(Layout::load).transpose()?;
 
-    let host = options.host_pages.as_deref().map(page_maps::load).transpose()?;
-    let (mut map, setting) = (page_map(&options)?, setting(&options));
-    let promoted = promote(&options, trace)?;
+    let host = host_pages.as_deref().map(page_maps::load).transpose()?;
+    let (_kept, trace, traced) = match trace {
+        Some(trace) => (None, trace.clone(), None),
+        None => trace_command(&options, &saves).map(|own| (Some(own.0), own.1, Some(own.2)))?,
+    };
+    let (mut map, setting) = (page_map(&options, traced)?, setting(&options));
+    let promoted = promote(&options, &trace)?;
     if let Some(promoted) = &promoted {
         map = promoted.apply(&map);
     }
     host.iter().chain([&map]).try_for_each(|map| check_sizes(&geometry, map))?;
     let mut model = Model::new(&geometry, &map, host.as_ref());
+    let mut counts = (plan.is_some() || options.sweep.is_some())
+        .then(|| HistogramBuilder::new(Bytes(1 << geometry.base_shift())));
     let progress = output::working("simulating");
     let report = match misses {
-        None => simulate(&options, trace, &map, &mut model, None)??,
+        None => simulate(&options, &trace, &map, &mut model, (None, counts.as_mut()))??,
         Some(misses) => {
             let mut result = Ok(());
             let saved = misses.save(|out| {
-                result = simulate(&options, trace, &map, &mut model, Some(out))?.map(drop);
+                let sinks = (Some(out), counts.as_mut());
+                result = simulate(&options, &trace, &map, &mut model, sinks)?.map(drop);
                 result.as_ref().copied().map_err(|_| io::ErrorKind::InvalidData.into())
             });
             result.and(saved).map(|()| model.report())?
         }
     };
+    let mut outcomes = Vec::new();
+    if let Some(counts) = counts.map(HistogramBuilder::finish) {
+        let sweep = options.sweep.iter();
+        let mut steps =
+            Vec::from_iter(sweep.flat_map(|own| study::steps(own, &map, &counts, &geometry)));
+        if let Some((layout, path)) = layout.zip(plan.as_ref()) {
+            steps.push(check_plan(
+                layout.step(path.display().to_string(), &map, &geometry),
+                &counts,
+            )?);
+        }
+        steps.iter().try_for_each(|step| check_sizes(&geometry, &step.map))?;
+        outcomes = compare(steps, &trace, &geometry, &report)?;
+    }
     drop(progress);
     if let Some(plot) = plot {
-        plot.save(|out| writeln!(out, "{}", schemes::draw(&report, &setting).into_string()))?;
+        let schemes = report.schemes.iter().filter(|_| options.sweep.is_none());
+        let bars = schemes.map(|own| (own.name, own.cycles, own.overhead));
+        let steps = outcomes.iter().map(|own| (&*own.name, own.walk_cycles, own.overhead));
+        let drawn = schemes::draw(&Vec::from_iter(bars.chain(steps)), &setting);
+        plot.save(|out| writeln!(out, "{}", drawn.into_string()))?;
     }
-    output::print(&if options.output.json {
-        output::json(&Versioned { version: VERSION, setting: &setting, report: &report, promoted })?
+    let (report, planned) = (&report, outcomes.first());
+    output::print(&if let Some(sweep) = &options.sweep {
+        output::note(&format!("modelled: {setting}"));
+        if let cli::Sweep::PageSize(sizes) = sweep {
+            for size in sizes.iter().filter(|&&size| !geometry.holds(size)) {
+                output::note(&format!("warning: this TLB holds a page of {size} only in parts"));
+            }
+        }
+        study::csv(sweep, &outcomes)?
+    } else if options.output.json {
+        output::json(&Versioned { version: VERSION, setting: &setting, report, promoted, planned })?
     } else {
-        table(&report, promoted, &geometry, &setting)
+        let gain = planned.map(|outcome| format!("{outcome}\n")).unwrap_or_default();
+        table(report, promoted, &geometry, &setting) + &gain
     })
 }
