@@ -5,6 +5,9 @@ For coverage, each unmodified program starts from a cold cache on the debug kern
 on huge pages among those in whole 2 MiB regions, those in the busiest file, and all. The study of
 thresholds takes 30M events of each program in five windows, on x86-64. The workloads are in
 bench/code, and the databases run without a client.
+
+The kernel collapses regions in the order of their faults, at about one a second under QEMU. So a
+program with much start-up code, such as Clang, has little hot code on huge pages at first.
 """
 
 import json

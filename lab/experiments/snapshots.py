@@ -4,7 +4,8 @@ QEMU restores a 512 MiB guest, which calls a function of guest/functions.py. Its
 dropped, to match Firecracker, except in the rows with "QEMU's advice". The baselines are in
 guest/preload/restore.c: REAP copies a saved working set into each VM's own memory through
 userfaultfd, and FaaSnap maps it from a separate file and gives zero pages anonymous memory.
-Most times under QEMU are too noisy to compare.
+Most times under QEMU are too noisy to compare. Ten clones start no sooner than under REAP, because
+two emulated cores are the bottleneck.
 """
 
 import json

@@ -1,4 +1,15 @@
-"""Makes and restores snapshots of a VM that serves functions. It runs in a guest, under KVM."""
+"""Makes and restores snapshots of a VM that serves functions. It runs in a guest, under KVM.
+
+With QEMU, the steps are these:
+
+1. Start the VM with `-object memory-backend-file,id=ram,size=256M,mem-path=memory,share=on` and
+   `-machine memory-backend=ram`.
+2. Set the migration capability `x-ignore-shared`, migrate to `exec:cat >state`, and quit.
+3. Restore with `share=off`, `-incoming defer` and the same capability, by `migrate-incoming` from
+   `exec:cat state`.
+
+QEMU asks for huge pages, so each page outside the working set costs a read of up to 4 MiB.
+"""
 
 import os
 import re

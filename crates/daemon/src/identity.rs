@@ -1,4 +1,8 @@
 //! What makes processes one service. See the trust model in docs/reference/daemon.md.
+//!
+//! A process is selected by its own identity, and never for being a child. That is checked once its
+//! memory is open, and again at each interval. A change that is under way as it calls `exec` may
+//! still land on its new program, whose content it does not alter.
 
 use pagefit_linux::process::ProcDir;
 use pagefit_linux::{cgroup, root};

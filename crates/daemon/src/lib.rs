@@ -1,4 +1,7 @@
 //! Finds a machine's services and gives them to the engine, within shared budgets. See docs/reference/daemon.md.
+//!
+//! Samples are shared only within a service. A huge page that a fork shares cannot be split, and
+//! the budgets no longer count it once the parent has ended.
 #![forbid(unsafe_code)]
 
 mod admission;

@@ -1,4 +1,7 @@
 //! The daemon's figures, in Prometheus's text format.
+//!
+//! A service's labels are `mode` and `name`, which is its unit or pod and its executable. No label
+//! holds a pid, and the `services` setting roughly caps how many are listed.
 
 use crate::guard::Guard;
 use crate::rules::Mode;

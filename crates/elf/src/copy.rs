@@ -1,5 +1,8 @@
 //! An aligned, padded copy. Only offsets in the file move: every address, and so every symbol,
 //! relocation and piece of debug information, stays as it is.
+//!
+//! Stripping the copy removes its padding, so a file is stripped first. Padding over data seldom
+//! works on a file that lld linked.
 
 use crate::Text;
 use crate::headers::{Elf, ElfError, addresses, distance, malformed, offsets, size_in_file};

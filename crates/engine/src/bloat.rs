@@ -3,6 +3,10 @@
 //! Pages of zeros stand for the untouched ones, but a table in use can hold zeros too. So they count
 //! against the budget only in a mapping that is mostly waste, that is cold, or whose samples avoid
 //! them. `planning.rs` then splits the huge pages that the budget does not cover.
+//!
+//! Before Linux 6.7 a scan does not say which blocks are huge, so zeros are found only where THP is
+//! on `always`. Waste is stopped only once it exists, so a program can still reach a brief peak.
+//! `time` and `VmHWM` can miss that peak, but a cgroup's `memory.peak` shows it.
 
 use crate::constants::*;
 use crate::inspection::in_turn;

@@ -1,4 +1,7 @@
 //! Follows where a process's instruction samples fall, and claims huge pages for the hot regions.
+//!
+//! Private, writable code that a JIT compiler made, such as HotSpot's and V8's, is collapsed like
+//! data. Code that is huge already counts against neither budget.
 
 use crate::constants::{NEVER, back_off};
 use crate::report::{CodeReport, LeftSmall};

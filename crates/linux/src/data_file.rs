@@ -1,4 +1,14 @@
 //! Whether the pages of a mapped data file can be made huge, and without harm to the file.
+//!
+//! A file that is being written is left alone, since a collapse would force early write-backs. One
+//! in a chroot that is no mount point is not tried, since its mount cannot be found. ext4, XFS and
+//! btrfs align a mapping unless the program chooses its address. overlayfs does not, and pagefit
+//! cannot move a mapping.
+//!
+//! pagefit collapses cached pages, and does not use read-ahead. To read a cached block anew it
+//! would have to evict it first, and the program would then wait for the disk on its hottest data.
+//! Advice to read all of a mapping in huge pages would bring 2 MiB or more for each random read,
+//! with no bound.
 
 use crate::maps::{Mapping, Mount};
 use crate::process::ProcDir;

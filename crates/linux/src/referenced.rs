@@ -3,6 +3,10 @@
 //! The kernel sets a page's referenced flag at a `read`, and when it removes a page table entry
 //! that was accessed. Only root may see the flag in `kpageflags`. But `smaps` counts it for each
 //! mapping, so anyone can map the file, leave it untouched, and bisect that mapping.
+//!
+//! An unmapping sets no flag under `MADV_RANDOM` or `MADV_SEQUENTIAL`, so such a process's last
+//! reads can be missed. Only the first 16 GiB of a file are kept from khugepaged. A huge page that
+//! it makes beyond them counts as a whole, or is missed if the process ends at once.
 
 use crate::file_map::FileMap;
 use crate::page_cache::{PageCache, REQUEST};

@@ -1,4 +1,6 @@
 //! Collapses a file's pages through a mapping of pagefit's own.
+//!
+//! The huge pages that it makes are charged to pagefit's cgroup, and not to the program's.
 
 use crate::advice::{COLLAPSE, reason_for};
 use crate::thp::base_page;

@@ -1,4 +1,7 @@
 //! Page maps, from a file, from a live process, or through a VMM's memory.
+//!
+//! In a map from a live process, the pagefit kernel's 64 KiB and 32 MiB pages appear as small and
+//! huge pages.
 
 use crate::cli;
 use crate::output::failure;

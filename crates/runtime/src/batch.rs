@@ -2,6 +2,8 @@
 //!
 //! A change holds up a thread that touches its block, or that needs the mmap lock. Nearly every such
 //! wait is in a page fault, so no more changes can have held a process up than it took faults.
+//!
+//! A wait in `mmap` or `madvise` takes no fault, so it can be missed.
 
 use crate::executor::{Executor, Refusal};
 use crate::guard::mapping_at;

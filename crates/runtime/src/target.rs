@@ -129,6 +129,7 @@ impl Target {
             advise: capabilities.advise && self.backend.can_advise(),
             hints: self.hints.is_some(),
             is_always: thp.is_always(),
+            // While 2 MiB pages are enabled, advice for an mTHP size would bring 2 MiB faults too.
             needs_advice: thp.needs_advice() && !capabilities.makes_huge_pages(),
         }
     }

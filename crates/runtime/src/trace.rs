@@ -2,6 +2,8 @@
 //!
 //! A trace is lines of JSON in a Zstandard stream. The first is a header. Each event then has a line,
 //! and the list of the actions that it led to has the next.
+//!
+//! It holds addresses, sizes, paths and the plan, but none of the program's data.
 
 use pagefit_engine::{Action, Engine, Event};
 use pagefit_types::profile::Calibration;

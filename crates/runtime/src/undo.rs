@@ -136,6 +136,7 @@ impl<'a> Undo<'a> {
         let (pages, exact) = (capabilities.thp.pages, capabilities.pagemap_scan);
         let size = |blocks: usize| pages.huge * blocks as u64;
         // Before Linux 6.7 a scan does not say which blocks are huge, and only smaps' total does.
+        // With THP on `always`, undo there also splits hot blocks that the kernel had made huge.
         let may_be_huge = |&at: &Address| {
             let mut found = Vec::new();
             _ = process.scan(Range::at(at, pages.huge), pages, &[], &mut found);

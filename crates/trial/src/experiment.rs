@@ -74,6 +74,7 @@ impl<S: Subject> Experiment<S> {
             }
             return Ok(Period { value, per_cpu_second: None });
         }
+        // The CPU time leaves out processes that start and end within the period.
         let (before, began) = (self.subject.cpu_times(), Instant::now());
         let (value, work) = self.growth()?;
         let (after, elapsed) = (self.subject.cpu_times(), began.elapsed());

@@ -1,4 +1,18 @@
 //! The lines of a journal: the changes that pagefit made to one process.
+//!
+//! The first line is `pagefit-journal 1`. Each of the others is one of these, with its numbers in
+//! hex. `ADDED` is the memory that the change added, in bytes, and `END` is exclusive.
+//!
+//! | line | change |
+//! | --- | --- |
+//! | `collapsed ADDRESS ADDED` | a block of private memory was made huge, or was about to be |
+//! | `shared SEGMENT OFFSET ADDED` | a block of shared memory or of a data file was made huge |
+//! | `large START END`, `small START END` | `MADV_HUGEPAGE` or `MADV_NOHUGEPAGE` |
+//! | `hint START END SIZE RANK` | a size hint; its blocks also have `collapsed` lines |
+//! | `bpf` | the process was handed to the BPF policy |
+//!
+//! A journal is removed when its process has ended or everything is undone. An empty file of the
+//! same name plus `.daemon` marks it as the daemon's.
 
 use crate::hints::Hint;
 use crate::memory::Advice;

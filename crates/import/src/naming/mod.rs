@@ -2,6 +2,10 @@
 //!
 //! An address is named by the first of these that is known: its variable or named mapping, the code that
 //! first touched it, the runtime of its process, and its mapping.
+//!
+//! Memory that `realloc` moves has no first touch, so it is named by its mapping, or by the array
+//! that was there before. Huge faults give fewer touches, so a boundary is then less exact, and a
+//! small table can go unnamed.
 
 mod landmarks;
 mod makers;

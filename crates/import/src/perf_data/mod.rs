@@ -214,6 +214,7 @@ impl Visitor for Importer {
             let length = piece.len();
             let decoded = decoder.feed(piece, |record| {
                 self.tally.unsigned += u64::from(record.thread.is_none() && cpu != u32::MAX);
+                // A record without a context packet goes to the thread that perf was started on.
                 let thread = record.thread.or((thread != u32::MAX).then_some(thread));
                 let time = record.timestamp.zip(self.conversion).map(|(ticks, by)| by.time(ticks));
                 let drawn = Drawn {

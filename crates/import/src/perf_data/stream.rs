@@ -3,6 +3,9 @@
 //! The format is that of tools/perf/Documentation/perf.data-file-format.txt. The `linux-perf-data`
 //! crate is not used: it ends quietly where a pipe is cut short, allocates whatever size a damaged
 //! file states, and drops the data source of a sample.
+//!
+//! The format has no checksum. So a pipe that ends between two records goes unnoticed, and so does
+//! damage that leaves a record well formed.
 
 use super::error::PerfError;
 use super::event::{Event, Fields};

@@ -197,6 +197,7 @@ pub fn diff(options: cli::Diff) -> Result<()> {
     }
     // Functions are inlined and renamed from one build to the next, so they decide nothing. Memory is
     // renamed too, and that leaves the total as it was.
+    // So a rise counts only beside the rest of the program, and if half of it shows in the total.
     let exceeds_threshold = options.threshold.is_some_and(|threshold| {
         let rose = |row: &Row| {
             let slowdown = ((cpu[1] - row.new) / (cpu[0] - row.old)).max(1.0);

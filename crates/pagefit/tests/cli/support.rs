@@ -1,3 +1,14 @@
+//! The set-up of the command-line tests.
+//!
+//! A test makes one [`Stage`] and runs shell scripts in it. That is a temporary folder with pagefit
+//! and the C programs that the test names, each of which is compiled once for the whole run.
+//! `Stage::with` and `Stage::tunable` take one core, and `Stage::paced` takes two. As many tests
+//! run at once as there are cores for.
+//!
+//! The programs, in `tests/programs`, check their own memory and system calls, and wait for the
+//! state that they expect. Where THP is `always`, `SMALL_PAGES` makes their memory start in small
+//! pages, so the same assertions hold. `SLOW` slows them down for an emulated guest.
+
 use pagefit_linux::thp::{Thp, base_page};
 use pagefit_types::profile::Calibration;
 use serde_json::Value;

@@ -2,6 +2,10 @@
 //!
 //! This finds the pages in use, not those that miss: a page that is read once counts as much as one
 //! that is read a million times.
+//!
+//! Nor can it tell sequential reads from random ones. A page that stays in the TLB looks idle, and
+//! a huge page has only one bit. The marks disturb other users of idle page tracking, but not the
+//! kernel's reclaim.
 
 use super::subject::{Sink, Subject};
 use pagefit_linux::idle::{Frame, IdlePages};

@@ -2,6 +2,9 @@
 //!
 //! Both sample the process at once for a while. They agree if they find about as much stalled
 //! time, in the same places. The check is then repeated at intervals.
+//!
+//! This catches events that never fire, as under some hypervisors. It is tested only on generated
+//! samples.
 
 use pagefit_types::{Address, Range};
 use std::time::Duration;

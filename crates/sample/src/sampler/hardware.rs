@@ -1,4 +1,8 @@
 //! Samples the misses themselves, with Arm SPE, Intel PEBS or AMD IBS.
+//!
+//! None of them has run on hardware. Tests compare their event attributes with `perf record -vv`,
+//! and their decoders with `perf script` on generated files and one real PEBS recording. Their
+//! rings have carried only software events, and the AUX buffer has been read only from a file.
 
 use super::probes::Probes;
 use super::subject::{DRAIN, Sink, Subject, holds};
