@@ -598,9 +598,9 @@ pub enum Placement {
 }
 
 #[derive(Args)]
-#[command(group = clap::ArgGroup::new("layout").args(["pages", "page_size", "print_geometry", "command"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("layout").args(["pages", "page_size", "print_geometry", "command", "sweep"]).required(true).multiple(true))]
 #[command(
-    override_usage = "pagefit sim [OPTIONS] -- CMD...\n       pagefit sim [OPTIONS] TRACE <--pages FILE|--page-size SIZE>"
+    override_usage = "pagefit sim [OPTIONS] -- CMD...\n       pagefit sim [OPTIONS] TRACE <--pages FILE|--page-size SIZE|--sweep KEY=VALUES>"
 )]
 pub struct Sim {
     /// pagefit's own or Valgrind's lackey's, plain or zstd; - is standard input
@@ -616,9 +616,9 @@ pub struct Sim {
     /// Also model the gain of this plan or hints file, which is made from the same trace's --misses
     #[arg(long, value_name = "FILE", conflicts_with = "host_pages")]
     pub plan: Option<PathBuf>,
-    /// Print CSV, with a row for each value of page-size=4K,64K,2M or huge-budget=10%,50%,100%
+    /// Start from small pages, and print CSV with a row for each value of page-size=4K,64K,2M or huge-budget=10%,50%,100%
     #[arg(long, value_name = "KEY=VALUES", value_parser = sweep)]
-    #[arg(conflicts_with_all = ["plan", "host_pages", "code", "json"])]
+    #[arg(conflicts_with_all = ["pages", "page_size", "placement", "plan", "host_pages", "code", "json"])]
     pub sweep: Option<Sweep>,
     /// The program's page tables, from `pagefit show --pages` or `lab-ask pages`
     #[arg(long, value_name = "FILE")]

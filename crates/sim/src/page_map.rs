@@ -172,14 +172,11 @@ impl PageMap {
         self.under(&Self::new(ranges.iter().map(place).collect()))
     }
 
-    /// Only the translations that these ranges touch. They are in address order.
+    /// Only the stretches that these ranges touch. They are in address order.
     pub fn around(&self, ranges: &[Range]) -> Self {
-        let touched = |&run: &Run| {
-            let own = run.range.overlapping(ranges, |&range| range).iter();
-            let whole = Range::merge(own.map(|range| range.outer(run.size)));
-            whole.into_iter().flat_map(move |range| run.cut(range))
-        };
-        Self { runs: self.runs.iter().flat_map(touched).collect() }
+        let is_touched = |own: &Range| !own.overlapping(ranges, |&range| range).is_empty();
+        let touched = self.stretches().into_iter().filter(is_touched);
+        Self { runs: touched.flat_map(|own| self.overlapping(own)).copied().collect() }
     }
 
     /// The ranges without a hole.

@@ -192,16 +192,14 @@ fn a_plan_can_be_made_for_a_geometry_file() {
 fn a_sweep_gives_a_row_and_a_bar_for_each_value() {
     let stage = with_a_trace();
     let column = |flag: &str, number: usize| {
-        let table = stage.ok(&format!("pagefit sim trace --pages small --sweep {flag}")).0;
+        let table = stage.ok(&format!("pagefit sim trace --sweep {flag}")).0;
         Vec::from_iter(table.lines().map(|line| line.split(',').nth(number).unwrap().to_owned()))
     };
     assert_eq!(column("page-size=4K,64K,2M --plot plot.svg", 2), ["misses", "6144", "128", "4"]);
     assert!(stage.ok("cat plot.svg").0.contains(">64 KiB<"));
     let large = column("huge-budget=0,50%,8M --tlb skylake --scale 8", 1);
     assert_eq!(large, ["large_bytes", "0", "4194304", "8388608"]);
-    assert!(
-        stage.fails("pagefit sim trace --pages small --sweep size=2M", 2).contains("page-size=")
-    );
+    assert!(stage.fails("pagefit sim trace --sweep size=2M", 2).contains("page-size="));
 }
 
 #[test]
@@ -213,4 +211,15 @@ fn a_program_that_frees_its_memory_is_traced_in_one_step() {
     assert_eq!(stage.json("pagefit sim awk.trace --pages awk.pages --json"), traced);
     assert!(stage.fails("pagefit sim -- ./missing", 1).contains("could not run"));
     assert!(stage.fails("pagefit sim -- env true", 1).contains("another program"));
+}
+
+#[test]
+fn a_trace_sees_huge_pages_that_come_late_and_ends_with_its_program() {
+    let stage = Stage::tunable(&["traced"]);
+    let report = stage.json("pagefit sim --tlb skylake --json -- ./traced");
+    assert!(report["misses_by_size"]["2097152"].as_u64() >= Some(4), "{report}");
+    stage.ok("kill $(cat sleeper)");
+    assert!(stage.fails("pagefit sim --misses traced -- ./traced", 1).contains("would overwrite"));
+    let twice = "pagefit sim --save job --misses job.trace -- ./traced";
+    assert!(stage.fails(twice, 1).contains("two outputs"));
 }

@@ -39,11 +39,10 @@ proptest! {
     }
 
     #[test]
-    fn a_touched_page_keeps_just_its_translation(map in maps(), page in 0..200_u64) {
+    fn a_touched_page_keeps_just_its_stretch(map in maps(), page in 0..200_u64) {
         let touched = Range::at(Address(page * PAGE.0), PAGE);
-        let wanted = map.overlapping(touched).iter().map(|run| (touched.outer(run.size), run.size));
-        let kept = map.around(&[touched]);
-        prop_assert!(kept.runs().iter().map(|run| (run.range, run.size)).eq(wanted));
+        let wanted = map.stretches().into_iter().filter(|own| own.overlaps(touched));
+        prop_assert_eq!(map.around(&[touched]).stretches(), Vec::from_iter(wanted));
     }
 }
 

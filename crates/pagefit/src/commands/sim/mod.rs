@@ -9,6 +9,7 @@ use crate::page::schemes;
 use crate::page_maps::{self, open, unusable};
 use crate::{cli, tlbs};
 use anyhow::Result;
+use pagefit_linux::thp;
 use pagefit_sim::{
     Counts, Event, Geometry, Model, PageMap, Placement, Predictions, Promoted, Report, Touches,
     TraceError,
@@ -17,6 +18,7 @@ use pagefit_types::histogram::{Histogram, HistogramBuilder};
 use pagefit_types::{Address, Bytes, Percent, Range};
 use schemars::JsonSchema;
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -77,15 +79,18 @@ fn check_sizes(geometry: &Geometry, map: &PageMap) -> Result<()> {
     }
 }
 
-fn page_map(options: &cli::Sim, traced: Option<PageMap>) -> Result<PageMap> {
+fn ranges(path: Option<&Path>) -> Result<Vec<Range>> {
+    let read = |path| pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error));
+    Ok(path.map(read).transpose()?.unwrap_or_default())
+}
+
+fn page_map(options: &cli::Sim, traced: Option<PageMap>, free: Vec<Range>) -> Result<PageMap> {
     let map = match (options.page_size, &options.pages, &options.host_pages) {
         (Some(size), ..) => return Ok(PageMap::uniform(size)),
         (_, Some(path), Some(_)) => page_maps::load_with_frames(path)?,
         (_, Some(path), None) => page_maps::load(path)?,
         (_, None, _) => traced.expect("the parser asks for a layout"),
     };
-    let read = |path| pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error));
-    let free = options.free.as_deref().map(read).transpose()?.unwrap_or_default();
     let room: Bytes = free.iter().map(|range| range.size()).sum();
     let placement = match options.placement {
         None => return Ok(map),
@@ -159,11 +164,8 @@ fn check_rereading(options: &cli::Sim, trace: &Path) -> Result<()> {
 }
 
 /// Reads the trace once ahead, to see which code it uses.
-fn promote(options: &cli::Sim, trace: &Path) -> Result<Option<Promoted>> {
-    let Some((path, threshold)) = options.code.as_deref().zip(options.code_threshold) else {
-        return Ok(None);
-    };
-    let mut code = pagefit_sim::read_ranges(open(path)?).map_err(|error| unusable(path, error))?;
+fn promote(options: &cli::Sim, trace: &Path, mut code: Vec<Range>) -> Result<Option<Promoted>> {
+    let Some(threshold) = options.code_threshold else { return Ok(None) };
     code.sort_unstable();
     let mut touches = Touches::default();
     pagefit_sim::read_batches(open(trace)?, |events| touches.add(events, &code))
@@ -290,12 +292,15 @@ fn trace_command(options: &cli::Sim, saves: &[Destination]) -> Result<(File, Pat
     Ok((file, path, map))
 }
 
-pub fn sim(options: cli::Sim) -> Result<()> {
+pub fn sim(mut options: cli::Sim) -> Result<()> {
     let geometry = tlbs::geometry(&options.tlb)?.scaled(options.scale);
     if options.print_geometry {
         return output::print(&geometry.to_toml());
     }
     check_placement(&options)?;
+    let base = Bytes(1 << geometry.base_shift());
+    let setting = setting(&options);
+    options.page_size = options.page_size.or(options.sweep.as_ref().map(|_| base));
     options.trace.iter().try_for_each(|trace| check_rereading(&options, trace))?;
     if matches!(options.sweep, Some(cli::Sweep::HugeBudget(_))) {
         tlbs::for_planning(&options.tlb)?;
@@ -304,29 +309,44 @@ pub fn sim(options: cli::Sim) -> Result<()> {
     let files = [trace, pages, host_pages, free, code, plan];
     let inputs =
         files.into_iter().filter_map(|path| path.as_deref()).chain([options.tlb.as_path()]);
-    let destination = |path: &Path| Destination::new(path)?.spares(inputs.clone());
-    let misses = options.misses.as_deref().map(destination).transpose()?;
-    let plot = options.plot.as_deref().map(destination).transpose()?;
+    let inputs = inputs.chain(options.command.iter().map(Path::new));
+    let mut outputs = BTreeSet::new();
+    let mut destination = |path: &Path| match outputs.insert(std::path::absolute(path)?) {
+        true => Destination::new(path)?.spares(inputs.clone()),
+        false => Err(failure(
+            format!("{} is named for two outputs", path.display()),
+            "choose another name",
+        )),
+    };
+    let misses = options.misses.as_deref().map(&mut destination).transpose()?;
+    let plot = options.plot.as_deref().map(&mut destination).transpose()?;
     let saves = options.save.iter().flat_map(|name| {
         ["trace", "pages"].map(|kind| destination(&name.with_added_extension(kind)))
     });
     let saves = saves.collect::<Result<Vec<_>>>()?;
+    let (free, code) = (ranges(free.as_deref())?, ranges(code.as_deref())?);
     let layout = plan.as_deref().map(Layout::load).transpose()?;
 
     let host = host_pages.as_deref().map(page_maps::load).transpose()?;
     let (_kept, trace, traced) = match trace {
         Some(trace) => (None, trace.clone(), None),
-        None => trace_command(&options, &saves).map(|own| (Some(own.0), own.1, Some(own.2)))?,
+        None => {
+            check_sizes(
+                &geometry,
+                &PageMap::uniform(options.page_size.unwrap_or(thp::base_page())),
+            )?;
+            trace_command(&options, &saves).map(|own| (Some(own.0), own.1, Some(own.2)))?
+        }
     };
-    let (mut map, setting) = (page_map(&options, traced)?, setting(&options));
-    let promoted = promote(&options, &trace)?;
+    let mut map = page_map(&options, traced, free)?;
+    let promoted = promote(&options, &trace, code)?;
     if let Some(promoted) = &promoted {
         map = promoted.apply(&map);
     }
     host.iter().chain([&map]).try_for_each(|map| check_sizes(&geometry, map))?;
     let mut model = Model::new(&geometry, &map, host.as_ref());
-    let mut counts = (plan.is_some() || options.sweep.is_some())
-        .then(|| HistogramBuilder::new(Bytes(1 << geometry.base_shift())));
+    let mut counts =
+        (plan.is_some() || options.sweep.is_some()).then(|| HistogramBuilder::new(base));
     let progress = output::working("simulating");
     let report = match misses {
         None => simulate(&options, &trace, &map, &mut model, (None, counts.as_mut()))??,
@@ -369,6 +389,9 @@ pub fn sim(options: cli::Sim) -> Result<()> {
             for size in sizes.iter().filter(|&&size| !geometry.holds(size)) {
                 output::note(&format!("warning: this TLB holds a page of {size} only in parts"));
             }
+        }
+        if outcomes.iter().all(|own| own.large == Some(Bytes::ZERO)) {
+            output::note("no budget is used, since so small a program hardly misses; try --scale");
         }
         study::csv(sweep, &outcomes)?
     } else if options.output.json {

@@ -60,7 +60,7 @@ pub struct Step {
     pub large: Option<Vec<Range>>,
 }
 
-/// A budget's plan is made from the `misses` under the program's own map.
+/// A budget's plan is made from the `misses` under `map`, which has only small pages.
 pub fn steps(sweep: &Sweep, map: &PageMap, misses: &Histogram, geometry: &Geometry) -> Vec<Step> {
     let uniform =
         |&size: &Bytes| Step { name: size.to_string(), map: PageMap::uniform(size), large: None };

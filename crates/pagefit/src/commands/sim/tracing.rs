@@ -1,7 +1,7 @@
 //! Traces a program under Valgrind, and finds the page map that goes with the trace.
 //!
 //! No one moment's page tables hold all that a program touches, since it frees memory as it goes.
-//! So they are read again whenever the trace has grown into new pages, and the latest look wins.
+//! So they are read again and again, for half of the time, and the latest look wins.
 
 use super::unreadable;
 use crate::output::{self, failure};
@@ -12,17 +12,36 @@ use pagefit_linux::thp::{self, Thp};
 use pagefit_linux::{Pid, Process, root};
 use pagefit_sim::{PageMap, Run, TraceError};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{PidfdFlags, pidfd_open};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
-use std::os::fd::AsRawFd;
+use std::io::{self, PipeReader, Read};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
-/// The page tables are read each time that the touched pages have grown by one part in this many.
-const GROWTH: usize = 32;
+/// Valgrind's output, which ends with Valgrind even if a child in the background holds the pipe.
+struct Log {
+    pipe: PipeReader,
+    valgrind: OwnedFd,
+}
+
+impl Read for Log {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut both = [self.pipe.as_fd(), self.valgrind.as_fd()]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        poll(&mut both, None)?;
+        // Its last words may have come between the two looks of that call.
+        match poll(&mut both[..1], Some(&Timespec::default()))? {
+            0 => Ok(0),
+            _ => self.pipe.read(buffer),
+        }
+    }
+}
 
 fn look(pid: u32, pages: PageSizes, with_frames: bool) -> Option<PageMap> {
     let process = ProcDir::open(root(), Pid(pid as i32)).and_then(Process::open).ok()?;
@@ -34,7 +53,8 @@ fn look(pid: u32, pages: PageSizes, with_frames: bool) -> Option<PageMap> {
     }
 }
 
-/// The `touched` pages as they were `seen`. The rest are small, in frames that are not neighbours.
+/// What was `seen` around the `touched` pages, and so none of Valgrind's own memory. Those that were
+/// never seen are small, in frames that are not neighbours.
 fn complete(seen: &PageMap, touched: &BTreeSet<Address>, base: Bytes) -> PageMap {
     let ranges = Vec::from_iter(touched.iter().map(|&at| Range::at(at, base)));
     let spare = seen.end_of_frames();
@@ -50,7 +70,7 @@ fn complete(seen: &PageMap, touched: &BTreeSet<Address>, base: Bytes) -> PageMap
 pub fn trace(command: &[OsString], out: &File, stdout: Stdio) -> Result<PageMap> {
     let (pages, name) = (Thp::read(root(), thp::base_page()).pages, Path::new(&command[0]));
     let with_frames = look(std::process::id(), pages, true).is_some();
-    let (reader, writer) = io::pipe()?;
+    let (pipe, writer) = io::pipe()?;
     fcntl_setfd(&writer, FdFlags::empty())?;
     let mut child = Command::new("valgrind")
         .args(["--tool=lackey", "--trace-mem=yes", "--child-silent-after-fork=yes", "--vgdb=no"])
@@ -63,15 +83,17 @@ pub fn trace(command: &[OsString], out: &File, stdout: Stdio) -> Result<PageMap>
         })?;
     drop(writer);
     output::note("tracing it under Valgrind, which is far slower than a plain run");
-    let (mut touched, mut looked, mut seen) = (BTreeSet::new(), 0, PageMap::new(Vec::new()));
-    let read = pagefit_sim::convert(reader, out, |event| {
-        if touched.insert(event.address().align_down(pages.base))
-            && touched.len() > looked + looked / GROWTH
-        {
-            looked = touched.len();
+    let valgrind = pidfd_open(rustix::process::Pid::from_child(&child), PidfdFlags::empty())?;
+    let (mut touched, mut seen) = (BTreeSet::new(), PageMap::new(Vec::new()));
+    let mut next_look = Instant::now();
+    let read = pagefit_sim::convert(Log { pipe, valgrind }, out, |event| {
+        touched.insert(event.address().align_down(pages.base));
+        let began = Instant::now();
+        if began >= next_look {
             if let Some(now) = look(child.id(), pages, with_frames) {
                 seen = seen.under(&now);
             }
+            next_look = Instant::now() + began.elapsed();
         }
     });
     if read.is_err() {
