@@ -19,6 +19,7 @@ use pagefit_types::{Address, Bytes, Percent, Range};
 use schemars::JsonSchema;
 use serde::Serialize;
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
@@ -321,7 +322,9 @@ pub fn sim(mut options: cli::Sim) -> Result<()> {
     let misses = options.misses.as_deref().map(&mut destination).transpose()?;
     let plot = options.plot.as_deref().map(&mut destination).transpose()?;
     let saves = options.save.iter().flat_map(|name| {
-        ["trace", "pages"].map(|kind| destination(&name.with_added_extension(kind)))
+        [".trace", ".pages"].map(|kind| {
+            destination(OsString::from_iter([name.as_os_str(), kind.as_ref()]).as_ref())
+        })
     });
     let saves = saves.collect::<Result<Vec<_>>>()?;
     let (free, code) = (ranges(free.as_deref())?, ranges(code.as_deref())?);
