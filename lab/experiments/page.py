@@ -74,7 +74,7 @@ body { font: 15px sans-serif; max-width: 70em; margin: 2em auto; padding: 0 1em 
 table { border-collapse: collapse; margin: 1.5em 0 }
 td, th { border: 1px solid #bbb; padding: .2em .5em }
 svg { max-width: 100% }
-</style><h1>pagefit and the papers</h1><p>Each source in lab/experiments begins with its method.</p>"""
+</style><h1>pagefit and the papers</h1><p>The sources in lab/experiments give the methods.</p>"""
 found: dict[str, float] = {}
 
 
