@@ -81,6 +81,14 @@ pub fn load_plan_or_hints(path: &Path) -> Result<Input<Plan>> {
     load(path, None, Plan::from_json, PLAN_FIX)
 }
 
+/// For a file of samples, where a plan or hints are wanted.
+pub fn only_samples(path: &Path) -> anyhow::Error {
+    failure(
+        format!("cannot read {}: line 1: these are samples, not a plan or hints", path.display()),
+        "plan from them first: pagefit plan FILE -o PLAN",
+    )
+}
+
 /// Loads a plan for a new run, in which bare addresses would mean nothing.
 pub fn load_plan(path: &Path) -> Result<Plan> {
     match load_plan_or_hints(path)? {

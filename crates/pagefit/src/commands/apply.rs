@@ -74,13 +74,7 @@ pub fn apply(options: cli::Apply) -> Result<()> {
     let (plan, ranges, skipped_kernel) = match files::load_plan_or_hints(&options.plan)? {
         Input::Saved(plan) => (Some(plan), Vec::new(), 0),
         Input::Text(Import { content: Content::Hints(hints), skipped }) => (None, hints, skipped),
-        Input::Text(_) | Input::Perf(_) => {
-            let what = format!(
-                "cannot read {}: line 1: these are samples, not a plan or hints",
-                options.plan.display()
-            );
-            return Err(failure(what, "plan from them first: pagefit plan FILE -o PLAN"));
-        }
+        Input::Text(_) | Input::Perf(_) => return Err(files::only_samples(&options.plan)),
     };
     remote::prepare();
     let (pid, process) = (options.pid, super::open(options.pid)?);

@@ -2,7 +2,6 @@
 
 use crate::cli::Sweep;
 use crate::files::{self, Input};
-use crate::output::failure;
 use anyhow::Result;
 use pagefit_import::text::{Content, Import};
 use pagefit_planner::Request;
@@ -27,15 +26,12 @@ impl Layout {
         match files::load_plan_or_hints(path)? {
             Input::Saved(plan) => Ok(Self::of(&plan)),
             Input::Text(Import { content: Content::Hints(hints), .. }) => Ok(Self(hints)),
-            Input::Text(_) | Input::Perf(_) => Err(failure(
-                format!("cannot read {}: these are samples, not a plan or hints", path.display()),
-                "plan from them first: pagefit plan FILE -o PLAN",
-            )),
+            Input::Text(_) | Input::Perf(_) => Err(files::only_samples(path)),
         }
     }
 
-    /// The map with these ranges in the TLB's large sizes, and the ranges that that leaves large.
-    fn apply(&self, map: &PageMap, geometry: &Geometry) -> (PageMap, Vec<Range>) {
+    /// The map with these ranges in the TLB's large sizes.
+    pub fn step(&self, name: String, map: &PageMap, geometry: &Geometry) -> Step {
         let (mut map, mut large) = (map.clone(), Vec::new());
         for &size in geometry.data_sizes().iter().skip(1) {
             let whole = self.0.iter().map(|range| range.inner(size));
@@ -43,12 +39,7 @@ impl Layout {
             map = map.with_pages(&whole, size);
             large.extend(whole);
         }
-        (map, Range::merge(large))
-    }
-
-    pub fn step(&self, name: String, map: &PageMap, geometry: &Geometry) -> Step {
-        let (map, large) = self.apply(map, geometry);
-        Step { name, map, large: Some(large) }
+        Step { name, map, large: Some(Range::merge(large)) }
     }
 }
 
