@@ -77,7 +77,7 @@ impl Process {
         let is_cold = || {
             self.is_sampled
                 && self.watched > HALF_LIFE.as_secs_f64() / 2.0
-                && blocks.iter().fold(vma.history.heat.count, |n, b| n + b.heat.count) <= CHANCE
+                && blocks.iter().fold(vma.history.heat.count(), |n, b| n + b.heat.count()) <= CHANCE
         };
         vma.history.is_bloated || vma.history.zero_reads.are_avoided() || is_cold()
     }

@@ -11,36 +11,46 @@ const GIB: Bytes = Bytes::mib(1024);
 /// The samples that fell in some memory. Both figures decay.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Heat {
-    pub count: f64,
     /// The seconds of waiting that they stand for.
     pub stall: f64,
+    /// The sum of their squares. One sample stands for more time while sampling is slow.
+    pub variance: f64,
 }
 
 impl Heat {
+    pub fn of_sample(seconds: f64) -> Self {
+        Self { stall: seconds, variance: seconds * seconds }
+    }
+
+    /// How many samples of equal weight would tell as much.
+    pub fn count(self) -> f64 {
+        if self.variance > 0.0 { self.stall * self.stall / self.variance } else { 0.0 }
+    }
+
     pub fn plus(self, other: Self) -> Self {
-        Self { count: self.count + other.count, stall: self.stall + other.stall }
+        Self { stall: self.stall + other.stall, variance: self.variance + other.variance }
     }
 
     pub fn times(self, factor: f64) -> Self {
         // Arithmetic is slow on numbers that have decayed to almost nothing.
-        let factor = if self.count < 1e-6 { 0.0 } else { factor };
-        Self { count: self.count * factor, stall: self.stall * factor }
+        let factor = if self.count() < 1e-6 { 0.0 } else { factor };
+        Self { stall: self.stall * factor, variance: self.variance * factor }
     }
 
     /// As much of it as could be chance. One hot block then cannot make its neighbours look hot.
     pub fn capped(self) -> Self {
-        if self.count > CHANCE { self.times(CHANCE / self.count) } else { self }
+        if self.count() > CHANCE { self.times(CHANCE / self.count()) } else { self }
     }
 
     /// The stall that is beyond chance: two standard deviations below that of the samples.
     pub fn at_least(self) -> f64 {
-        if self.count > 4.0 { self.stall * (1.0 - 2.0 / self.count.sqrt()) } else { 0.0 }
+        if self.count() > 4.0 { self.stall * (1.0 - 2.0 / self.count().sqrt()) } else { 0.0 }
     }
 
     /// The most stall that so few samples could hide, if each stands for `weight` seconds. It is
     /// about the upper 98% bound of a Poisson count.
     pub fn at_most(self, weight: f64) -> f64 {
-        self.stall + weight * (2.0 * self.count.sqrt() + 4.0)
+        self.stall + 2.0 * self.variance.sqrt() + 4.0 * weight
     }
 }
 

@@ -143,7 +143,7 @@ impl Process {
 
     /// Works out the share of its time that waits for memory now, and that would without pagefit.
     pub fn compare(&mut self, costs: &CostModel) {
-        if self.trial.is_precise() && self.misses.count >= 100.0 && self.cpu >= 0.5 {
+        if self.trial.is_precise() && self.misses.count() >= 100.0 && self.cpu >= 0.5 {
             let stall = |blocks: &mut dyn Iterator<Item = &Block>| {
                 blocks.map(|b| b.heat.stall).sum::<f64>()
             };

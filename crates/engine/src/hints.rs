@@ -64,7 +64,7 @@ impl Process {
             self.space.blocks.chunk_by_mut(|a, b| a.at.align_down(size) == b.at.align_down(size))
         {
             let stall = group.iter().map(|b| b.heat.stall).sum::<f64>() / watched / GROUP as f64;
-            let is_hot = group.iter().map(|b| b.heat.count).sum::<f64>() > CHANCE;
+            let is_hot = group.iter().map(|b| b.heat.count()).sum::<f64>() > CHANCE;
             let rank = group.iter().find_map(|b| b.hint_rank).or(is_hot.then(|| rank_for(stall)));
             group
                 .iter_mut()

@@ -29,6 +29,7 @@ mod ledger;
 mod planning;
 mod plans;
 mod polling;
+mod pool;
 mod prefault;
 mod process;
 mod protocol;

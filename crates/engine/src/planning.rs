@@ -1,7 +1,7 @@
 //! Why a block becomes huge, or stops being so. All of that reasoning is in this file.
 //!
-//! 1. Samples give each block a stall, in seconds a second. A block with few samples takes its
-//!    neighbours' mean, as far as that is beyond chance or is typical of the mapping.
+//! 1. Samples give each block a stall, in seconds a second. Most have too few, so `pool.rs` judges
+//!    each with its neighbours. To displace a huge page, a block needs a stall that is beyond chance.
 //! 2. The cost model says what share of that a huge page removes. That is the block's gain.
 //! 3. A small block makes a claim if its gain repays the collapse while the process is likely to run.
 //!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
@@ -18,11 +18,12 @@
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
 use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
-use crate::cost::{CostModel, Heat, horizon};
+use crate::cost::{CostModel, horizon};
 use crate::hints::rank_for;
+use crate::pool::Pool;
 use crate::process::Process;
 use crate::service::Service;
-use crate::space::{Block, Vma};
+use crate::space::Block;
 use crate::{Change, Goal, Memory};
 use pagefit_types::Bytes;
 use pagefit_types::code::CODE_REMOVED;
@@ -48,46 +49,12 @@ struct Terms {
     /// Whether waste is taken back from huge pages that pagefit did not make.
     reclaims: bool,
     spares_shared: bool,
+    /// What the budgets leave without displacing a huge page.
+    free: Memory,
     /// Whether the service finds all that it needs of its files in the page cache.
     is_cached: bool,
     /// The stall in each private byte, by the samples of other processes.
     by_siblings: f64,
-}
-
-/// What neighbouring blocks have in common. The stalls are for one block.
-struct Pool {
-    least: f64,
-    mean: f64,
-    most: f64,
-    is_cold: bool,
-}
-
-impl Pool {
-    fn of(blocks: &[Block], vma: &Vma, terms: &Terms) -> Self {
-        let (mut all, mut capped, mut sampled) =
-            (Heat::default(), Heat::default(), vma.history.sampled);
-        for block in blocks {
-            (all, capped) = (all.plus(block.heat), capped.plus(block.heat.capped()));
-            sampled = sampled.max(block.sampled);
-        }
-        let count = blocks.len() as f64;
-        let (mean, most) = (capped.stall / count, all.at_most(terms.weight) / count);
-        Self { least: capped.at_least() / count, mean, most, is_cold: sampled < terms.cold }
-    }
-
-    /// A mapping's pools. In a large one each has too few samples to rule out chance, where together
-    /// they have plenty. So each is believed up to the median of those that have small blocks, less two standard deviations of its rank.
-    fn all(blocks: &[Block], size: usize, vma: &Vma, terms: &Terms) -> Vec<Self> {
-        let mut pools = Vec::from_iter(blocks.chunks(size).map(|own| Self::of(own, vma, terms)));
-        let small =
-            pools.iter().zip(blocks.chunks(size)).filter(|(_, own)| own.iter().any(|b| !b.huge));
-        let mut means = Vec::from_iter(small.map(|(pool, _)| pool.mean));
-        if let Some(rank) = (means.len() / 2).checked_sub(means.len().isqrt() + 1) {
-            let typical = *means.select_nth_unstable_by(rank, f64::total_cmp).1;
-            pools.iter_mut().for_each(|pool| pool.least = pool.least.max(pool.mean.min(typical)));
-        }
-        pools
-    }
 }
 
 impl Terms {
@@ -150,17 +117,17 @@ impl Process {
             );
             let lift = (vma.history.advice == Some(Advice::Small)).then_some(vma.range);
             let (pools, before) =
-                (Pool::all(blocks, pool_size, vma, terms), claims.gain + claims.unmet_gain);
+                (Pool::all(blocks, pool_size, terms.weight), claims.gain + claims.unmet_gain);
             for (blocks, pool) in blocks.chunks_mut(pool_size).zip(pools) {
+                let is_cold = vma.history.sampled < terms.cold
+                    && blocks.iter().all(|b| b.sampled < terms.cold);
                 for block in blocks {
                     let (at, spread) = (block.at, spread * block.resident.0 as f64);
                     if block.ours {
                         claims.gain += terms.realised(block.heat.stall + spread);
                     }
                     let gain_if_huge = |block: &Block| {
-                        // Its neighbours' mean, unless its own samples rule that out.
-                        let stall =
-                            pool.most.clamp(block.heat.stall, block.heat.at_most(terms.weight));
+                        let stall = pool.at_most(block.heat, terms.weight);
                         match self.is_sampled {
                             true => {
                                 INCUMBENCY
@@ -197,7 +164,7 @@ impl Process {
                         let gain = gain_if_huge(block);
                         let added =
                             if self.abilities.split_frees { block.added } else { Bytes::ZERO };
-                        match pool.is_cold {
+                        match is_cold {
                             true => self.queue.push_back(Change::Split(at)),
                             false => claims.push(
                                 gain,
@@ -207,12 +174,18 @@ impl Process {
                             ),
                         }
                     } else if !block.huge && !is_barred {
-                        let stall = block.heat.at_least().max(pool.least) + spread;
+                        let most = size.saturating_sub(block.resident);
+                        let fits = Memory { added: most, huge: size }.count_in(terms.free) > 0;
+                        let stall = spread
+                            + if fits {
+                                pool.likely(block.heat)
+                            } else {
+                                pool.at_least(block.heat)
+                            };
                         self.trial.hot += size * (stall > 0.0).into();
                         let sampled =
-                            if pool.is_cold { 0.0 } else { terms.removed * stall / terms.watched };
-                        let (gain, most) =
-                            (sampled + terms.presumed(block), size.saturating_sub(block.resident));
+                            if is_cold { 0.0 } else { terms.removed * stall / terms.watched };
+                        let gain = sampled + terms.presumed(block);
                         if gain < terms.break_even || self.demotion.is_demoted(at) {
                             block.skipped = Some(if terms.dense == Bytes::MAX || block.is_file {
                                 SkipReason::Cold
@@ -280,9 +253,10 @@ impl Process {
 
 impl Service {
     /// Replaces the queued collapses and splits. Returns the claims, for the scheduler.
-    pub(crate) fn plan(&mut self, costs: &CostModel, now: Duration) -> Claims {
+    pub(crate) fn plan(&mut self, costs: &CostModel, available: Memory, now: Duration) -> Claims {
         let (ledger, mut claims) = (self.ledger(), Claims::default());
         let (goal, limits) = (self.settings.goal, self.settings.limits);
+        let free = ledger.cap.min(available) - ledger.held;
         let waiting = self.processes().map(|process| process.queue.len()).sum();
         // Where services compete, none takes memory without evidence of a gain.
         let trusts_density = goal == Goal::Tune && !self.shares_budgets;
@@ -303,6 +277,7 @@ impl Service {
             let size = process.space.pages.huge;
             let terms = Terms {
                 spares_shared,
+                free,
                 is_cached,
                 by_siblings,
                 reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,

@@ -2,7 +2,7 @@
 
 use crate::Settings;
 use crate::process::{Process, Task};
-use crate::space::Vma;
+use crate::space::{Block, Vma};
 use pagefit_types::hints::{Hint, rank_of};
 use pagefit_types::plan::{Plan, PlannedRegion, RegionIndex, Translation};
 use pagefit_types::{Bytes, Range};
@@ -142,8 +142,8 @@ impl Process {
         };
         let regions = self.space.vmas.iter().map(region).filter(|r| r.resident > Bytes::ZERO);
         let ours = self.space.blocks.iter().filter(|block| block.ours);
-        let translations =
-            ours.map(|b| Translation { start: b.at, size, samples: b.heat.count as u64 });
+        let samples = |block: &Block| (block.heat.stall / self.sample_weight()) as u64;
+        let translations = ours.map(|b| Translation { start: b.at, size, samples: samples(b) });
         Plan::of_tuning(
             self.abilities.tlb.clone(),
             self.space.pages,

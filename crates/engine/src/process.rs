@@ -205,9 +205,9 @@ impl Process {
     /// Whether it has begun a trial, or has enough hot memory for one and has samples that tell the block.
     pub fn may_hold_back(&self) -> bool {
         let least = self.abilities.tlb_reach * (CONTROLS.1 * u64::from(CONTROLS.0));
-        let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count).sum::<f64>();
+        let inexact = || self.space.vmas.iter().map(|vma| vma.history.heat.count()).sum::<f64>();
         self.trial.is_under_way()
-            || self.is_sampled && self.trial.hot >= least && inexact() * 2.0 <= self.misses.count
+            || self.is_sampled && self.trial.hot >= least && inexact() * 2.0 <= self.misses.count()
     }
 
     /// The trial ends when no block has joined it for `patience`, and none is waiting to.
@@ -223,7 +223,7 @@ impl Process {
 
     /// The seconds that one sample stands for.
     pub fn sample_weight(&self) -> f64 {
-        (self.misses.stall + 1e-3) / (self.misses.count + 1.0)
+        (self.misses.variance + 1e-6) / (self.misses.stall + 1e-3)
     }
 
     /// The blocks worth reading where a mapping is too vast to read whole.
@@ -407,10 +407,8 @@ impl Process {
 
     /// Takes a miss in its memory that came after `since`.
     pub fn add_miss(&mut self, sample: &Sample, since: Duration, now: Duration) {
-        let (heat, at) = (
-            Heat { count: 1.0, stall: sample.seconds() },
-            sample.address.align_down(self.space.pages.huge),
-        );
+        let (heat, at) =
+            (Heat::of_sample(sample.seconds()), sample.address.align_down(self.space.pages.huge));
         if self.lead_to_file(sample.address, now) || sample.inexact {
             let Some(vma) = self.space.vma_mut(sample.address) else { return };
             (vma.history.heat, vma.history.sampled) = (vma.history.heat.plus(heat), now);

@@ -41,7 +41,8 @@ impl Service {
         }
         let stall = |(process, &(heat, size)): (&Process, &(Heat, Bytes))| {
             let (all, cpu) = programs[&process.report.program[..]];
-            let others = Heat { count: all.count - heat.count, stall: all.stall - heat.stall };
+            let others =
+                Heat { stall: all.stall - heat.stall, variance: all.variance - heat.variance };
             match process.runs_too_little() && cpu > 0.0 && size > Bytes::ZERO {
                 true => others.at_least() / cpu * process.cpu / size.0 as f64,
                 false => 0.0,

@@ -93,7 +93,7 @@ impl Service {
                 process.lead_to_file(sample.address, now);
                 process.recorder.add(sample, &process.space, &process.code, &process.report);
             } else if sample.kind == Kind::Miss {
-                process.misses = process.misses.plus(Heat { count: 1.0, stall: sample.seconds() });
+                process.misses = process.misses.plus(Heat::of_sample(sample.seconds()));
                 match self.shared.redirect(pid, &process.space, *sample) {
                     Some(redirected) => for_others.push(redirected),
                     None => process.add_miss(sample, since, now),

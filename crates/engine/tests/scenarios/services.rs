@@ -34,7 +34,7 @@ fn changes_take_the_stall_limit_in_each_quarter_of_a_second() {
 
 #[test]
 fn an_eighth_is_held_back_until_the_gain_is_measured() {
-    for (seed, removed) in [(1, 0.35), (2, 0.6)] {
+    let measure = |seed, removed| {
         let mut host = Host::new(seed);
         (host.removed, host.collapse_time) = (removed, ms(1) / 10);
         host.map(1, 128, FULL, 0.5);
@@ -55,12 +55,14 @@ fn an_eighth_is_held_back_until_the_gain_is_measured() {
         else {
             panic!()
         };
-        let (left, found) =
-            (50.0 * (1.0 - removed), 1.0 - after / before * (100.0 - before) / (100.0 - after));
-        assert!(
-            (after - left).abs() < 5.0 && (found - removed).abs() < 0.12,
-            "{before} and {after}: {found}"
-        );
+        (after, 1.0 - after / before * (100.0 - before) / (100.0 - after))
+    };
+    for removed in [0.35, 0.6] {
+        let runs = (1..=8).map(|seed| measure(seed, removed));
+        let (after, found) =
+            runs.fold((0.0, 0.0), |mean, run| (mean.0 + run.0 / 8.0, mean.1 + run.1 / 8.0));
+        let left = 50.0 * (1.0 - removed);
+        assert!((after - left).abs() < 5.0 && (found - removed).abs() < 0.07, "{after}, {found}");
     }
 }
 

@@ -182,6 +182,24 @@ fn scarce_huge_pages_go_to_the_hottest_blocks_and_move_with_them() {
     );
 }
 
+/// A fifth of the blocks, in no order, draws 95% of the misses.
+#[test]
+fn scarce_huge_pages_find_hot_blocks_that_lie_among_cold_ones() {
+    for (blocks, cap, time) in [(375, 37, secs(1)), (375, 93, secs(4)), (4000, 1000, secs(8))] {
+        let mut host = Host::new(1);
+        let heap = host.map(1, blocks, FULL, 0.03);
+        let mut hot = Vec::from_iter(0..blocks);
+        fastrand::Rng::with_seed(1).shuffle(&mut hot);
+        hot.truncate(blocks / 5);
+        let stall = 0.57 / hot.len() as f64;
+        host.regions[heap].heat.extend(hot.iter().map(|&i| (i..i + 1, stall)));
+        host.add(0, capped(2 * cap as u64, run()));
+        host.run(time);
+        let found = hot.iter().filter(|&&i| host.regions[heap].blocks[i].huge).count();
+        assert!(found * 100 >= cap.min(hot.len()) * 85, "{found} of {blocks}, with room for {cap}");
+    }
+}
+
 #[test]
 fn blocks_of_equal_heat_do_not_take_turns() {
     for (blocks, seed) in [(32, 1), (512, 2)] {
