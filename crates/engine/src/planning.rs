@@ -17,7 +17,7 @@
 
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
-use crate::constants::{DENSE, INCUMBENCY, MAX_POOLS, POOL};
+use crate::constants::{BATCH, DENSE, INCUMBENCY, MAX_POOLS, NEVER, POOL};
 use crate::cost::{CostModel, horizon};
 use crate::hints::rank_for;
 use crate::pool::Pool;
@@ -262,11 +262,13 @@ impl Service {
         let trusts_density = goal == Goal::Tune && !self.shares_budgets;
         // Whether the mean gain of a block in the earlier run would repay it in the rest of this one.
         let (earlier, age) = (self.settings.earlier, now - self.standing.since);
+        // A command is likely to end when it did before, until it has long outlived that.
+        let left = earlier.map_or(NEVER, |run| run.length.abs_diff(age).max(BATCH));
         let recalled = |size: Bytes| {
             earlier.filter(|run| run.length > age && limits.huge_budget.is_none()).is_some_and(
                 |run| {
                     let gain = run.gain * size.share_of(run.peak) / run.length.as_secs_f64();
-                    gain > costs.break_even(size, run.length - age, now)
+                    gain > costs.break_even(size, left, now)
                 },
             )
         };
@@ -284,8 +286,7 @@ impl Service {
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
-                break_even: costs.break_even(size, horizon(process.age(now)), now),
-
+                break_even: costs.break_even(size, horizon(process.age(now)).min(left), now),
                 // The first few samples would otherwise look like a high rate.
                 watched: process.watched.max(0.25),
                 weight: process.sample_weight(),

@@ -71,3 +71,22 @@ fn a_long_earlier_run_does_not_slow_a_short_one_much() {
     let stalled: std::time::Duration = host.stalls.iter().map(|stall| stall.1).sum();
     assert!((ms(10)..ms(200)).contains(&stalled), "{stalled:?}");
 }
+
+/// Each block would gain 0.65 ms a second, and takes 2 ms to collapse.
+#[test]
+fn no_collapse_is_made_that_the_rest_of_the_earlier_run_would_not_repay() {
+    let huge = |length: Option<_>, time| {
+        let mut host = Host::new(1);
+        host.collapse_time = ms(2);
+        host.map(1, 64, FULL, 0.4);
+        let late = host.map(1, 256, FULL, 0.0);
+        let earlier = length.map(|length| EarlierRun { length, gain: 0.0, peak: Bytes::mib(640) });
+        host.add(0, Settings { earlier, ..run() });
+        host.run(secs(8));
+        host.regions[late].heat[0].1 = 0.5;
+        host.run(time);
+        host.regions[late].huge()
+    };
+    assert_eq!([huge(None, secs(3)), huge(Some(secs(10)), secs(3))], [256, 0]);
+    assert_eq!(huge(Some(secs(10)), secs(20)), 256, "this run is longer");
+}
