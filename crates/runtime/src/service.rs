@@ -116,6 +116,12 @@ impl Service {
         self.members.values().map(|member| &member.dir)
     }
 
+    /// The most threads that it may have running. A process shows the state of its first one only.
+    pub(crate) fn busy_threads(&self) -> usize {
+        let stats = self.members().filter_map(ProcDir::stat);
+        stats.filter(|s| s.threads > 1 || s.state == 'R').map(|s| s.threads as usize).sum()
+    }
+
     pub(crate) fn watched(&self) -> Vec<Pid> {
         self.members
             .iter()

@@ -70,9 +70,19 @@ pub fn cores() -> usize {
     *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
-/// Whether the machine's runnable tasks, with the caller, outnumber those cores.
-pub fn is_crowded() -> bool {
-    load_field(crate::root(), 3).is_none_or(|tasks: usize| tasks > cores())
+/// Whether the caller competes for a core. A container may have fewer cores than its machine, and
+/// then only the `busy` threads of its job count against those.
+pub fn is_crowded(busy: impl FnOnce() -> usize) -> bool {
+    static ONLINE: OnceLock<usize> = OnceLock::new();
+    // SAFETY: the call takes and returns a plain integer.
+    let online = || unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+    load_field(crate::root(), 3)
+        .is_none_or(|tasks| competes(tasks, cores(), *ONLINE.get_or_init(online), busy))
+}
+
+/// The machine's runnable `tasks` include the caller.
+fn competes(tasks: usize, cores: usize, online: usize, busy: impl FnOnce() -> usize) -> bool {
+    tasks > online || tasks > cores && busy() >= cores
 }
 
 /// The fields of `loadavg` are three averages, the runnable tasks, all tasks, and the newest pid.
@@ -90,6 +100,15 @@ mod tests {
         std::fs::create_dir_all(dir.join(format!("task/{pid}"))).unwrap();
         let stat = format!("{pid} ({name}) S {parent} 1 1 0 -1 0 0 0 0 0 30 20 0 0\n");
         std::fs::write(dir.join("stat"), stat).unwrap();
+    }
+
+    #[test]
+    fn a_container_has_an_idle_core_unless_its_job_or_its_machine_is_full() {
+        let of_two_cores = |(tasks, busy)| competes(tasks, 2, 64, || busy);
+        assert_eq!(
+            [(2, 1), (40, 1), (40, 2), (65, 1)].map(of_two_cores),
+            [false, false, true, true]
+        );
     }
 
     #[test]

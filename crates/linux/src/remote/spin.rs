@@ -14,7 +14,7 @@ pub struct Spin {
 impl Spin {
     /// Begins just after a task has been resumed, unless that task may need this core.
     pub fn begin() -> Self {
-        Self { until: (!process::is_crowded()).then(|| Instant::now() + LONGEST) }
+        Self { until: (!process::is_crowded(process::cores)).then(|| Instant::now() + LONGEST) }
     }
 
     pub fn lasts(self) -> bool {
