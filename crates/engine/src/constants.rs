@@ -119,6 +119,8 @@ pub const SHARED_HALF_LIFE: Duration = ms(16_000);
 pub const POOL: usize = 32;
 /// A larger process has larger pools, or each would need minutes to draw a few samples.
 pub const MAX_POOLS: usize = 256;
+/// A rate is taken over this many seconds at least, or the first few samples would look like a high one.
+pub const LEAST_WATCHED: f64 = 0.25;
 /// So many samples in one place may be chance, or misread addresses.
 pub const CHANCE: f64 = 2.0;
 /// With fewer seconds of recent CPU time for each pool, a worker has too few samples to be judged alone.

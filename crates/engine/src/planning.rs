@@ -17,7 +17,7 @@
 
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
-use crate::constants::{BATCH, DENSE, INCUMBENCY, MAX_POOLS, NEVER, POOL};
+use crate::constants::{BATCH, DENSE, HORIZON, INCUMBENCY, LEAST_WATCHED, MAX_POOLS, NEVER, POOL};
 use crate::cost::{CostModel, horizon};
 use crate::hints::rank_for;
 use crate::pool::Pool;
@@ -42,6 +42,8 @@ struct Terms {
     weight: f64,
     /// Blocks this full need no samples.
     dense: Bytes,
+    /// Whether the process is old enough for those to repay the wait of all its threads.
+    dense_repays: bool,
     /// Memory that has had no sample since then is cold.
     cold: Duration,
     /// Whether all that was added fits the budget, with what prefaulting may borrow.
@@ -64,7 +66,7 @@ impl Terms {
             Some(rank) => self.break_even * (1.0 + 1.0 / (1.0 + f64::from(rank))),
             None if block.was_copied
                 || block.was_held_back
-                || block.resident >= self.dense && !block.is_file =>
+                || block.resident >= self.dense && self.dense_repays && !block.is_file =>
             {
                 self.break_even
             }
@@ -187,11 +189,12 @@ impl Process {
                             if is_cold { 0.0 } else { terms.removed * stall / terms.watched };
                         let gain = sampled + terms.presumed(block);
                         if gain < terms.break_even || self.demotion.is_demoted(at) {
-                            block.skipped = Some(if terms.dense == Bytes::MAX || block.is_file {
-                                SkipReason::Cold
-                            } else {
-                                SkipReason::Sparse
-                            });
+                            block.skipped = match terms.dense {
+                                _ if block.is_file => Some(SkipReason::Cold),
+                                Bytes::MAX => Some(SkipReason::Cold),
+                                dense if block.resident >= dense && !terms.dense_repays => None,
+                                _ => Some(SkipReason::Sparse),
+                            };
                         } else if block.is_file && (most > Bytes::ZERO || !terms.is_cached) {
                             block.skipped = Some(SkipReason::Uncached);
                         } else if block.growth > Bytes::ZERO && most * 16 > size {
@@ -260,25 +263,30 @@ impl Service {
         let waiting = self.processes().map(|process| process.queue.len()).sum();
         // Where services compete, none takes memory without evidence of a gain.
         let trusts_density = goal == Goal::Tune && !self.shares_budgets;
-        // Whether the mean gain of a block in the earlier run would repay it in the rest of this one.
         let (earlier, age) = (self.settings.earlier, now - self.standing.since);
         // A command is likely to end when it did before, until it has long outlived that.
         let left = earlier.map_or(NEVER, |run| run.length.abs_diff(age).max(BATCH));
+        // The mean gain of a block in the earlier run.
         let recalled = |size: Bytes| {
-            earlier.filter(|run| run.length > age && limits.huge_budget.is_none()).is_some_and(
-                |run| {
-                    let gain = run.gain * size.share_of(run.peak) / run.length.as_secs_f64();
-                    gain > costs.break_even(size, left, now)
-                },
-            )
+            let run = earlier.filter(|run| run.length > age && limits.huge_budget.is_none())?;
+            Some(run.gain * size.share_of(run.peak) / run.length.as_secs_f64())
         };
         let (stays, spares_shared) = (self.standing.leaving.is_none(), self.settings.is_reversible);
         let (by_siblings, is_cached) =
             (self.stalls_by_siblings(), self.processes().all(Process::is_cached));
         for (process, by_siblings) in self.processes_mut().zip(by_siblings) {
             let size = process.space.pages.huge;
+            // Every busy thread soon waits for a block that is being copied.
+            let repaying = |time| costs.break_even(size, time, now) * process.busy_threads();
+            let lasts = horizon(process.age(now));
+            let (trusts_dense, dense_repays) = match process.is_sampled {
+                true => (recalled(size).is_some_and(|gain| gain > repaying(left)), true),
+                // It is taken to gain what repays one thread's wait in a process that has just begun.
+                false => (true, repaying(lasts) <= costs.break_even(size, HORIZON.0, now)),
+            };
             let terms = Terms {
                 spares_shared,
+                dense_repays,
                 free,
                 is_cached,
                 by_siblings,
@@ -286,15 +294,10 @@ impl Service {
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
-                break_even: costs.break_even(size, horizon(process.age(now)).min(left), now),
-                // The first few samples would otherwise look like a high rate.
-                watched: process.watched.max(0.25),
+                break_even: repaying(lasts.min(left)),
+                watched: process.watched.max(LEAST_WATCHED),
                 weight: process.sample_weight(),
-                dense: if trusts_density && (!process.is_sampled || recalled(size)) {
-                    size.scale(DENSE)
-                } else {
-                    Bytes::MAX
-                },
+                dense: if trusts_density && trusts_dense { size.scale(DENSE) } else { Bytes::MAX },
                 cold: limits.cold_after.map_or(Duration::ZERO, |after| now.saturating_sub(after)),
             };
             let mut queue = std::mem::take(&mut process.queue);

@@ -221,6 +221,11 @@ impl Process {
         self.compare(costs);
     }
 
+    /// How many of its threads have been running lately, and at least one.
+    pub fn busy_threads(&self) -> f64 {
+        (self.cpu / self.watched.max(LEAST_WATCHED)).max(1.0)
+    }
+
     /// The seconds that one sample stands for.
     pub fn sample_weight(&self) -> f64 {
         (self.misses.variance + 1e-6) / (self.misses.stall + 1e-3)

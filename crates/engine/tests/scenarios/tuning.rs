@@ -71,6 +71,23 @@ fn where_no_core_is_idle_collapses_come_as_fast_as_they_repay_themselves() {
     assert!(matches!(huge(true, ms(4)), [8..24, 256]), "{:?}", huge(true, ms(4)));
 }
 
+/// Making 8 GiB huge holds every thread up for 2 s, and then saves them a tenth of their time.
+#[test]
+fn many_threads_are_not_held_up_for_more_than_a_short_run_can_repay() {
+    for has_sampler in [true, false] {
+        let mut host = Host::new(1);
+        (host.has_sampler, host.is_logging, host.collapse_time) = (has_sampler, false, ms(1) / 2);
+        host.map(1, 4096, FULL, 0.3);
+        host.process(1).load = 32.0;
+        host.add(0, run());
+        let huge = [secs(2), secs(28)].map(|time| {
+            host.run(time);
+            host.regions[0].huge()
+        });
+        assert!(matches!(huge, [..128, 4000..=4096]), "{huge:?}, {has_sampler}");
+    }
+}
+
 #[test]
 fn where_no_core_is_idle_a_command_is_sampled_far_less() {
     let samples = [false, true].map(|is_crowded| {
