@@ -127,6 +127,9 @@ pub const CHANCE: f64 = 2.0;
 pub const LEAST_JUDGED: f64 = 0.125;
 /// Without samples, a block that is this full is collapsed. The budget pays for the rest of it.
 pub const DENSE: f64 = 7.0 / 8.0;
+/// It must have lasted this long first, for each busy thread that its collapse holds up. By then a
+/// fill has moved on, and memory that is freed soon has gone.
+pub const SETTLED: Duration = ms(300);
 /// A process is expected to run for the first time yet, plus the second figure times its age.
 pub const HORIZON: (Duration, f64) = (ms(2000), 6.0);
 /// The time that it ran before it was watched counts up to this.

@@ -17,7 +17,7 @@
 
 use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
-use crate::constants::{BATCH, DENSE, HORIZON, INCUMBENCY, LEAST_WATCHED, MAX_POOLS, NEVER, POOL};
+use crate::constants::{BATCH, DENSE, INCUMBENCY, LEAST_WATCHED, MAX_POOLS, NEVER, POOL, SETTLED};
 use crate::cost::{CostModel, horizon};
 use crate::hints::rank_for;
 use crate::pool::Pool;
@@ -40,10 +40,9 @@ struct Terms {
     /// The seconds over which the samples were gathered, and those that one stands for.
     watched: f64,
     weight: f64,
-    /// Blocks this full need no samples.
+    /// Blocks this full need no samples, once they were filled that long ago.
     dense: Bytes,
-    /// Whether the process is old enough for those to repay the wait of all its threads.
-    dense_repays: bool,
+    settling: Duration,
     /// Memory that has had no sample since then is cold.
     cold: Duration,
     /// Whether all that was added fits the budget, with what prefaulting may borrow.
@@ -60,13 +59,17 @@ struct Terms {
 }
 
 impl Terms {
+    fn has_settled(&self, block: &Block) -> bool {
+        self.now >= block.filled + self.settling
+    }
+
     /// The gain that a block is credited with, whatever its samples say.
     fn presumed(&self, block: &Block) -> f64 {
         match block.planned {
             Some(rank) => self.break_even * (1.0 + 1.0 / (1.0 + f64::from(rank))),
             None if block.was_copied
                 || block.was_held_back
-                || block.resident >= self.dense && self.dense_repays && !block.is_file =>
+                || block.resident >= self.dense && self.has_settled(block) && !block.is_file =>
             {
                 self.break_even
             }
@@ -192,7 +195,9 @@ impl Process {
                             block.skipped = match terms.dense {
                                 _ if block.is_file => Some(SkipReason::Cold),
                                 Bytes::MAX => Some(SkipReason::Cold),
-                                dense if block.resident >= dense && !terms.dense_repays => None,
+                                dense if block.resident >= dense && !terms.has_settled(block) => {
+                                    None
+                                }
                                 _ => Some(SkipReason::Sparse),
                             };
                         } else if block.is_file && (most > Bytes::ZERO || !terms.is_cached) {
@@ -269,7 +274,7 @@ impl Service {
         // The mean gain of a block in the earlier run.
         let recalled = |size: Bytes| {
             let run = earlier.filter(|run| run.length > age && limits.huge_budget.is_none())?;
-            Some(run.gain * size.share_of(run.peak) / run.length.as_secs_f64())
+            Some(run.gain * size.share_of(run.filled) / run.length.as_secs_f64())
         };
         let (stays, spares_shared) = (self.standing.leaving.is_none(), self.settings.is_reversible);
         let (by_siblings, is_cached) =
@@ -278,15 +283,11 @@ impl Service {
             let size = process.space.pages.huge;
             // Every busy thread soon waits for a block that is being copied.
             let repaying = |time| costs.break_even(size, time, now) * process.busy_threads();
-            let lasts = horizon(process.age(now));
-            let (trusts_dense, dense_repays) = match process.is_sampled {
-                true => (recalled(size).is_some_and(|gain| gain > repaying(left)), true),
-                // It is taken to gain what repays one thread's wait in a process that has just begun.
-                false => (true, repaying(lasts) <= costs.break_even(size, HORIZON.0, now)),
-            };
+            let is_recalled = recalled(size).is_some_and(|gain| gain > repaying(left));
+            let settling = SETTLED.mul_f64(process.busy_threads()) * (!is_recalled).into();
             let terms = Terms {
                 spares_shared,
-                dense_repays,
+                settling,
                 free,
                 is_cached,
                 by_siblings,
@@ -294,10 +295,14 @@ impl Service {
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
-                break_even: repaying(lasts.min(left)),
+                break_even: repaying(horizon(process.age(now)).min(left)),
                 watched: process.watched.max(LEAST_WATCHED),
                 weight: process.sample_weight(),
-                dense: if trusts_density && trusts_dense { size.scale(DENSE) } else { Bytes::MAX },
+                dense: if trusts_density && (!process.is_sampled || is_recalled) {
+                    size.scale(DENSE)
+                } else {
+                    Bytes::MAX
+                },
                 cold: limits.cold_after.map_or(Duration::ZERO, |after| now.saturating_sub(after)),
             };
             let mut queue = std::mem::take(&mut process.queue);

@@ -160,6 +160,7 @@ impl Service {
 
         let resident = self.ledger().resident;
         self.report.peak_resident = self.report.peak_resident.max(resident);
+        self.report.filled = (self.report.filled + growth).max(resident);
         let grown = &mut self.polling.grown;
         if resident > grown.1.scale(1.1) {
             (*grown, self.active) = ((now, resident), now);

@@ -16,6 +16,8 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct Report {
     pub peak_resident: Bytes,
+    /// All that it has grown by, and at least that peak.
+    pub filled: Bytes,
     /// The CPU seconds that huge pages saved, or would have in the hot blocks that stayed small, outside files.
     pub gain: f64,
     /// Those that pagefit's own huge pages saved, in files too.

@@ -74,9 +74,10 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EarlierRun {
     pub length: Duration,
-    /// The CPU seconds that huge pages saved or could have saved over all of it, and its peak.
+    /// The CPU seconds that huge pages saved or could have saved over all of it.
     pub gain: f64,
-    pub peak: Bytes,
+    /// The memory that this was spread over. It is more than the peak if memory was freed and taken again.
+    pub filled: Bytes,
 }
 
 /// The usual value of [`Settings::hold_back`]. A few thousand samples come in that time.

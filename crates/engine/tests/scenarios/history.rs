@@ -19,8 +19,8 @@ fn first_run(stall: f64) -> EarlierRun {
     assert_eq!(host.regions[0].huge(), 0);
     host.regions[0].heat = vec![(0..256, stall)];
     host.run(secs(9));
-    let Report { gain, peak_resident: peak, .. } = host.finish(0);
-    EarlierRun { length: secs(10), gain, peak }
+    let Report { gain, filled, .. } = host.finish(0);
+    EarlierRun { length: secs(10), gain, filled }
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn a_run_that_gained_little_or_ended_soon_brings_no_huge_page() {
 
 #[test]
 fn a_wrong_guess_keeps_to_the_budget() {
-    let earlier = EarlierRun { length: secs(10), gain: 1e9, peak: Bytes::mib(512) };
+    let earlier = EarlierRun { length: secs(10), gain: 1e9, filled: Bytes::mib(512) };
     for pages in [1, 32, 256, 450] {
         let host = before_the_reads(Some(earlier), pages);
         assert!(host.peak.added <= (PAGES.base * pages * 256).scale(0.02), "{pages}");
@@ -52,7 +52,7 @@ fn a_long_earlier_run_lets_collapses_take_a_busy_core_sooner() {
         let mut host = Host::new(1);
         (host.is_crowded, host.collapse_time) = (true, ms(4));
         let table = host.map(1, 256, FULL, 0.5);
-        let earlier = Some(EarlierRun { length, gain: 0.0, peak: Bytes::mib(512) });
+        let earlier = Some(EarlierRun { length, gain: 0.0, filled: Bytes::mib(512) });
         host.add(0, Settings { earlier, ..run() });
         host.run(secs(5));
         host.regions[table].huge()
@@ -65,7 +65,7 @@ fn a_long_earlier_run_does_not_slow_a_short_one_much() {
     let mut host = Host::new(1);
     (host.is_crowded, host.collapse_time) = (true, ms(4));
     host.map(1, 256, FULL, 0.0);
-    let earlier = Some(EarlierRun { length: secs(600), gain: 300.0, peak: Bytes::mib(512) });
+    let earlier = Some(EarlierRun { length: secs(600), gain: 300.0, filled: Bytes::mib(512) });
     host.add(0, Settings { earlier, ..run() });
     host.run(secs(1));
     let stalled: std::time::Duration = host.stalls.iter().map(|stall| stall.1).sum();
@@ -80,7 +80,8 @@ fn no_collapse_is_made_that_the_rest_of_the_earlier_run_would_not_repay() {
         host.collapse_time = ms(2);
         host.map(1, 64, FULL, 0.4);
         let late = host.map(1, 256, FULL, 0.0);
-        let earlier = length.map(|length| EarlierRun { length, gain: 0.0, peak: Bytes::mib(640) });
+        let earlier =
+            length.map(|length| EarlierRun { length, gain: 0.0, filled: Bytes::mib(640) });
         host.add(0, Settings { earlier, ..run() });
         host.run(secs(8));
         host.regions[late].heat[0].1 = 0.5;
@@ -89,4 +90,27 @@ fn no_collapse_is_made_that_the_rest_of_the_earlier_run_would_not_repay() {
     };
     assert_eq!([huge(None, secs(3)), huge(Some(secs(10)), secs(3))], [256, 0]);
     assert_eq!(huge(Some(secs(10)), secs(20)), 256, "this run is longer");
+}
+
+/// Maps and reads 128 MiB for a tenth of a second at a time.
+fn churn(earlier: Option<EarlierRun>, has_sampler: bool) -> Report {
+    let mut host = Host::new(1);
+    (host.has_sampler, host.collapse_time) = (has_sampler, ms(1) / 2);
+    host.map(1, 8, FULL, 0.0);
+    host.add(0, Settings { earlier, ..run() });
+    for _ in 0..40 {
+        let table = host.map(1, 64, FULL, 0.0);
+        host.run(ms(100));
+        host.regions[table].free(0..64, 0);
+        host.run(ms(50));
+    }
+    host.finish(0)
+}
+
+#[test]
+fn memory_that_is_soon_freed_again_is_not_collapsed_on_a_guess() {
+    let Report { filled, processes, .. } = churn(None, false);
+    assert_eq!((filled, processes[0].collapsed), (Bytes::mib(16 + 40 * 128), Bytes::mib(16)));
+    let earlier = EarlierRun { length: secs(6), gain: 0.5, filled };
+    assert_eq!(churn(Some(earlier), true).processes[0].collapsed, Bytes::ZERO);
 }

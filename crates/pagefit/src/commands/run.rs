@@ -62,8 +62,8 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let has_collapsed = findings.report.processes.iter().any(|p| p.collapsed > Bytes::ZERO);
     if let Some(history) = history.filter(|_| !was_killed && !findings.report.processes.is_empty())
     {
-        let Report { gain, peak_resident: peak, .. } = findings.report;
-        history.save(EarlierRun { length: findings.elapsed, gain, peak });
+        let Report { gain, filled, .. } = findings.report;
+        history.save(EarlierRun { length: findings.elapsed, gain, filled });
     }
     let mut summary = Summary::new(findings, plan.as_ref(), status, coalescing);
     let note = "this command's last run also decided which memory was worth huge pages; --no-history turns that off";
