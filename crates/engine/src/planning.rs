@@ -132,7 +132,7 @@ impl Process {
                         claims.gain += terms.realised(block.heat.stall + spread);
                     }
                     let gain_if_huge = |block: &Block| {
-                        let stall = pool.at_most(block.heat, terms.weight);
+                        let stall = pool.at_most(block.heat);
                         match self.is_sampled {
                             true => {
                                 INCUMBENCY

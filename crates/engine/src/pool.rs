@@ -8,6 +8,8 @@ pub struct Pool {
     least: f64,
     mean: f64,
     most: f64,
+    /// The same without the few blocks that draw many samples.
+    most_usual: f64,
     /// How far a block's own samples count against its neighbours', from 0 to 1.
     own_share: f64,
     /// The blocks' squared distances from their mean, and how much of that chance explains.
@@ -26,6 +28,7 @@ impl Pool {
             least: capped.at_least() / count,
             mean: capped.stall / count,
             most: all.at_most(weight) / count,
+            most_usual: capped.at_most(weight) / count,
             // The posterior mean of a Poisson rate has this share under an exponential prior.
             own_share: all.count() / (all.count() + count),
             scatter: blocks.iter().map(|b| (b.heat.stall - all.stall / count).powi(2)).sum(),
@@ -66,7 +69,7 @@ impl Pool {
     }
 
     /// The most that the neighbours could have, unless the block's own samples rule that out.
-    pub fn at_most(&self, own: Heat, weight: f64) -> f64 {
-        self.most.clamp(own.stall, own.at_most(weight))
+    pub fn at_most(&self, own: Heat) -> f64 {
+        self.most.clamp(own.stall, own.at_most(0.0) + self.most_usual)
     }
 }
