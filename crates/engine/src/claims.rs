@@ -1,12 +1,14 @@
 //! What a service asks of the allocator.
 
-use crate::allocator::Claim;
+use crate::allocator::{Claim, allocate};
 use crate::{Change, Memory, Pid};
 
 /// The claims of a service, each with the change that it leads to if it wins or loses.
 #[derive(Default)]
 pub struct Claims {
     pub claims: Vec<Claim>,
+    /// The best guess at each one's gain. A small block claims only what is beyond chance.
+    pub likely: Vec<f64>,
     pub changes: Vec<(Pid, Change)>,
     /// The CPU seconds in a second that pagefit's pages save, and that more of them would.
     pub gain: f64,
@@ -17,8 +19,33 @@ pub struct Claims {
 
 impl Claims {
     pub fn push(&mut self, gain: f64, cost: Memory, pid: Pid, change: Change) {
+        self.push_guess((gain, gain), cost, pid, change);
+    }
+
+    pub fn push_guess(
+        &mut self,
+        (gain, likely): (f64, f64),
+        cost: Memory,
+        pid: Pid,
+        change: Change,
+    ) {
         self.claims.push(Claim { gain, cost, count: 1, owner: 0 });
+        self.likely.push(likely);
         self.changes.push((pid, change));
+    }
+
+    /// The claims decide which huge pages stay, so that equals do not take turns. What those leave
+    /// goes to the best guesses.
+    pub fn allocate(&self, total: Memory) -> Vec<(usize, u64)> {
+        let mut guesses = self.claims.clone();
+        for (i, count) in allocate(&self.claims, &[Memory::ALL], total) {
+            match self.changes[i].1.is_split() {
+                true if count > 0 => guesses[i].gain = f64::INFINITY,
+                true => guesses[i].count = 0,
+                false => guesses[i].gain = self.likely[i],
+            }
+        }
+        allocate(&guesses, &[Memory::ALL], total)
     }
 
     /// What the huge pages among them hold.

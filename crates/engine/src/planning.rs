@@ -1,23 +1,24 @@
 //! Why a block becomes huge, or stops being so. All of that reasoning is in this file.
 //!
 //! 1. Samples give each block a stall, in seconds a second. Most have too few, so `pool.rs` judges
-//!    each with its neighbours. To displace a huge page, a block needs a stall that is beyond chance.
+//!    each with its neighbours.
 //! 2. The cost model says what share of that a huge page removes. That is the block's gain.
 //! 3. A small block makes a claim if its gain repays the collapse while the process is likely to run.
 //!    So does one that needs no samples: it is in a plan, it holds hot code, a fork split it, it
-//!    was held back from a collapse that it had won, or it is dense, and either nothing can sample the
-//!    process or an earlier run of the command gained enough.
+//!    was held back from a collapse that it had won, or it is dense, and either an earlier run of the
+//!    command gained enough, or nothing can sample the process and the block has lasted a while.
 //!    A block of a data file must also be wholly in use, so that its huge page adds nothing to the page cache.
 //! 4. Each of pagefit's huge pages makes a claim too, for the most that it could be gaining. So does
 //!    one that the kernel or the program made, for the waste that `bloat.rs` has found in it.
 //! 5. The allocator ranks the claims by gain for each byte. Small blocks that win are collapsed, and
-//!    huge ones that lose are split.
+//!    huge ones that lose are split. Only a gain that is beyond chance can make a huge page lose.
 //!
 //! The one other way to a huge page is `prefault.rs`, for blocks that are still empty.
 
-use crate::allocator::{Claim, allocate};
 use crate::claims::Claims;
-use crate::constants::{BATCH, DENSE, INCUMBENCY, LEAST_WATCHED, MAX_POOLS, NEVER, POOL, SETTLED};
+use crate::constants::{
+    DENSE, HORIZON, INCUMBENCY, LEAST_WATCHED, MAX_POOLS, NEVER, POOL, SETTLED,
+};
 use crate::cost::{CostModel, horizon};
 use crate::hints::rank_for;
 use crate::pool::Pool;
@@ -37,6 +38,8 @@ struct Terms {
     removed: f64,
     /// The gain that repays a collapse.
     break_even: f64,
+    /// The same before the command's expected end, if it has run before.
+    break_even_by_end: f64,
     /// The seconds over which the samples were gathered, and those that one stands for.
     watched: f64,
     weight: f64,
@@ -50,8 +53,6 @@ struct Terms {
     /// Whether waste is taken back from huge pages that pagefit did not make.
     reclaims: bool,
     spares_shared: bool,
-    /// What the budgets leave without displacing a huge page.
-    free: Memory,
     /// Whether the service finds all that it needs of its files in the page cache.
     is_cached: bool,
     /// The stall in each private byte, by the samples of other processes.
@@ -59,7 +60,7 @@ struct Terms {
 }
 
 impl Terms {
-    fn has_settled(&self, block: &Block) -> bool {
+    fn has_lasted(&self, block: &Block) -> bool {
         self.now >= block.filled + self.settling
     }
 
@@ -69,7 +70,7 @@ impl Terms {
             Some(rank) => self.break_even * (1.0 + 1.0 / (1.0 + f64::from(rank))),
             None if block.was_copied
                 || block.was_held_back
-                || block.resident >= self.dense && self.has_settled(block) && !block.is_file =>
+                || block.resident >= self.dense && self.has_lasted(block) && !block.is_file =>
             {
                 self.break_even
             }
@@ -179,23 +180,20 @@ impl Process {
                             ),
                         }
                     } else if !block.huge && !is_barred {
-                        let most = size.saturating_sub(block.resident);
-                        let fits = Memory { added: most, huge: size }.count_in(terms.free) > 0;
-                        let stall = spread
-                            + if fits {
-                                pool.likely(block.heat)
-                            } else {
-                                pool.at_least(block.heat)
-                            };
-                        self.trial.hot += size * (stall > 0.0).into();
-                        let sampled =
-                            if is_cold { 0.0 } else { terms.removed * stall / terms.watched };
-                        let gain = sampled + terms.presumed(block);
-                        if gain < terms.break_even || self.demotion.is_demoted(at) {
+                        let (most, presumed) =
+                            (size.saturating_sub(block.resident), terms.presumed(block));
+                        self.trial.hot += size * (pool.at_least(block.heat) + spread > 0.0).into();
+                        let [least, likely, at_most] =
+                            [Pool::at_least, Pool::likely, Pool::at_most].map(|stall| {
+                                let stall =
+                                    if is_cold { 0.0 } else { stall(&pool, block.heat) + spread };
+                                terms.removed * stall / terms.watched + presumed
+                            });
+                        if likely < terms.break_even || self.demotion.is_demoted(at) {
                             block.skipped = match terms.dense {
                                 _ if block.is_file => Some(SkipReason::Cold),
                                 Bytes::MAX => Some(SkipReason::Cold),
-                                dense if block.resident >= dense && !terms.has_settled(block) => {
+                                dense if block.resident >= dense && !terms.has_lasted(block) => {
                                     None
                                 }
                                 _ => Some(SkipReason::Sparse),
@@ -207,11 +205,12 @@ impl Process {
                             block.skipped = Some(SkipReason::Sparse);
                         } else {
                             let huge = if self.hints.awaits(at) { Bytes::ZERO } else { size };
-                            let likely = block.heat.stall
+                            let sampled = block.heat.stall
                                 + vma.history.heat.stall * block.resident.share_of(resident);
-                            claims.unmet_gain += terms.removed * likely / terms.watched;
-                            claims.push(
-                                gain,
+                            claims.unmet_gain += terms.removed * sampled / terms.watched;
+                            let is_late = presumed == 0.0 && at_most < terms.break_even_by_end;
+                            claims.push_guess(
+                                if is_late { (0.0, 0.0) } else { (least, likely) },
                                 Memory { added: most, huge },
                                 pid,
                                 Change::Collapse { at, most, lift },
@@ -227,7 +226,7 @@ impl Process {
     }
 
     /// Queues the change that follows from the allocator's answer, and notes why a block stays small.
-    fn settle(&mut self, change: Change, claim: &Claim, skipped: Option<SkipReason>) {
+    fn settle(&mut self, change: Change, (gain, cost): (f64, Memory), skipped: Option<SkipReason>) {
         match change {
             Change::Collapse { at, .. } => {
                 _ = self.space.update(at, |block| {
@@ -239,11 +238,11 @@ impl Process {
                                 | SkipReason::Sparse
                                 | SkipReason::HugeBudget
                                 | SkipReason::Uncached
+                                | SkipReason::Late
                         )
                     };
                     block.skipped = skipped.or(block.skipped.filter(|reason| !is_a_choice(reason)));
-                    block.hint_rank =
-                        block.hint_rank.or(skipped.is_none().then(|| rank_for(claim.gain)));
+                    block.hint_rank = block.hint_rank.or(skipped.is_none().then(|| rank_for(gain)));
                 })
             }
             Change::Trim { .. } => {}
@@ -251,8 +250,8 @@ impl Process {
         }
         let is_split = change.is_split();
         if is_split == skipped.is_some() && (is_split || self.abilities.collapse) {
-            let (pid, gain) = (self.report.pid, 1e6 * claim.gain);
-            tracing::trace!(pid, adds = %claim.cost.added, "chose to {change}, whose huge page gains {gain:.0} µs a second");
+            let (pid, gain) = (self.report.pid, 1e6 * gain);
+            tracing::trace!(pid, adds = %cost.added, "chose to {change}, whose huge page gains {gain:.0} µs a second");
             // A split comes first, since it makes the room for a collapse.
             if is_split { self.queue.push_front(change) } else { self.queue.push_back(change) }
         }
@@ -261,16 +260,17 @@ impl Process {
 
 impl Service {
     /// Replaces the queued collapses and splits. Returns the claims, for the scheduler.
-    pub(crate) fn plan(&mut self, costs: &CostModel, available: Memory, now: Duration) -> Claims {
+    pub(crate) fn plan(&mut self, costs: &CostModel, now: Duration) -> Claims {
         let (ledger, mut claims) = (self.ledger(), Claims::default());
         let (goal, limits) = (self.settings.goal, self.settings.limits);
-        let free = ledger.cap.min(available) - ledger.held;
         let waiting = self.processes().map(|process| process.queue.len()).sum();
         // Where services compete, none takes memory without evidence of a gain.
         let trusts_density = goal == Goal::Tune && !self.shares_budgets;
         let (earlier, age) = (self.settings.earlier, now - self.standing.since);
-        // A command is likely to end when it did before, until it has long outlived that.
-        let left = earlier.map_or(NEVER, |run| run.length.abs_diff(age).max(BATCH));
+        // A command is likely to end when it did before. Once it has passed that, it begins to age anew.
+        let to_end = earlier.map_or(NEVER, |run| {
+            run.length.checked_sub(age).unwrap_or_else(|| (age - run.length).mul_f64(HORIZON.1))
+        });
         // The mean gain of a block in the earlier run.
         let recalled = |size: Bytes| {
             let run = earlier.filter(|run| run.length > age && limits.huge_budget.is_none())?;
@@ -279,23 +279,27 @@ impl Service {
         let (stays, spares_shared) = (self.standing.leaving.is_none(), self.settings.is_reversible);
         let (by_siblings, is_cached) =
             (self.stalls_by_siblings(), self.processes().all(Process::is_cached));
+        let mut has_recalled = false;
         for (process, by_siblings) in self.processes_mut().zip(by_siblings) {
             let size = process.space.pages.huge;
             // Every busy thread soon waits for a block that is being copied.
             let repaying = |time| costs.break_even(size, time, now) * process.busy_threads();
-            let is_recalled = recalled(size).is_some_and(|gain| gain > repaying(left));
-            let settling = SETTLED.mul_f64(process.busy_threads()) * (!is_recalled).into();
+            let is_recalled = recalled(size).is_some_and(|gain| gain > repaying(to_end));
+            has_recalled |= is_recalled && process.is_sampled;
+            let settling =
+                SETTLED.mul_f64(process.busy_threads()).saturating_sub(process.prior_age)
+                    * (!is_recalled).into();
             let terms = Terms {
                 spares_shared,
                 settling,
-                free,
                 is_cached,
                 by_siblings,
                 reclaims: stays && process.may_reclaim && process.space.totals.wasted > Bytes::ZERO,
                 may_borrow: ledger.held.added <= (ledger.cap + ledger.loan).added,
                 now,
                 removed: process.removed(costs),
-                break_even: repaying(horizon(process.age(now)).min(left)),
+                break_even: repaying(horizon(process.age(now))),
+                break_even_by_end: repaying(to_end),
                 watched: process.watched.max(LEAST_WATCHED),
                 weight: process.sample_weight(),
                 dense: if trusts_density && (!process.is_sampled || is_recalled) {
@@ -316,6 +320,7 @@ impl Service {
             process.claim_code(&terms, &mut claims);
             process.claim_blocks(&terms, &mut claims);
         }
+        self.report.has_recalled |= has_recalled;
         // While memory is short, no small block can win.
         for (claim, (_, change)) in claims.claims.iter_mut().zip(&claims.changes) {
             claim.count = u64::from(!limits.is_pressed || change.is_split());
@@ -327,7 +332,7 @@ impl Service {
         let total = self.limit(&ledger) - (ledger.held - claims.held() - ledger.loan);
         let mut left = total;
         self.kept_waste = Bytes::ZERO;
-        for (i, count) in allocate(&claims.claims, &[Memory::ALL], total) {
+        for (i, count) in claims.allocate(total) {
             let ((pid, change), claim) = (claims.changes[i], &claims.claims[i]);
             left = left - claim.cost.times(count);
             if matches!(change, Change::Trim { .. }) {
@@ -337,6 +342,7 @@ impl Service {
                 _ if claim.count == 0 => Some(SkipReason::MemoryLimit),
                 0 if claim.cost.added > left.added => Some(SkipReason::Sparse),
                 0 => Some(SkipReason::HugeBudget),
+                _ if claims.likely[i] == 0.0 && !change.is_split() => Some(SkipReason::Late),
                 _ => None,
             };
             // `apply` only adds to what is there.
@@ -344,7 +350,7 @@ impl Service {
             self.process_mut(pid)
                 .filter(|_| !stays)
                 .into_iter()
-                .for_each(|p| p.settle(change, claim, skipped));
+                .for_each(|p| p.settle(change, (claims.likely[i], claim.cost), skipped));
         }
         let queued = self.processes().map(|process| process.queue.len()).sum::<usize>();
         if queued > waiting {

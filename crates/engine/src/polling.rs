@@ -106,6 +106,9 @@ impl Service {
         });
         let (before, size) =
             (std::mem::replace(&mut member.usage, usage), usage.anonymous + usage.shared);
+        // What a process has when it is first seen may be its parent's.
+        self.report.filled +=
+            usage.anonymous.saturating_sub(before.anonymous) * (before.pid == usage.pid).into();
         member.inherited = usage.inherited.unwrap_or(member.inherited).min(usage.anonymous);
         member
             .refused
@@ -160,7 +163,7 @@ impl Service {
 
         let resident = self.ledger().resident;
         self.report.peak_resident = self.report.peak_resident.max(resident);
-        self.report.filled = (self.report.filled + growth).max(resident);
+        self.report.filled = self.report.filled.max(resident);
         let grown = &mut self.polling.grown;
         if resident > grown.1.scale(1.1) {
             (*grown, self.active) = ((now, resident), now);

@@ -64,7 +64,7 @@ pub struct Process {
     pub last_tasks: Vec<Task>,
     /// When it was first watched, and how long it had run by then.
     pub since: Duration,
-    prior_age: Duration,
+    pub prior_age: Duration,
     /// Its size at the last scan, and the most that its blocks have held.
     pub scanned_size: Option<Bytes>,
     largest_scan: Bytes,

@@ -26,6 +26,8 @@ pub struct Report {
     pub returned: Bytes,
     /// Largest first.
     pub processes: Vec<ProcessReport>,
+    /// Whether an earlier run's gain stood in for samples.
+    pub has_recalled: bool,
     /// Whether a large process was left alone for being brief.
     pub has_spared: bool,
     /// What a recording found.

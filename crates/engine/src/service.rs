@@ -374,7 +374,7 @@ impl Service {
         }
     }
 
-    fn replan(&mut self, Context { now, costs, available, .. }: &mut Context) {
+    fn replan(&mut self, Context { now, costs, .. }: &mut Context) {
         let (now, settings) = (*now, &self.settings);
         let since = self.planned.replace(now).map_or(Duration::ZERO, |last| now - last);
         self.news = None;
@@ -384,7 +384,7 @@ impl Service {
             return;
         }
         self.processes_mut().for_each(|process| process.review_trial(patience, costs, now));
-        let claims = self.plan(costs, *available, now);
+        let claims = self.plan(costs, now);
         self.report.gain +=
             (claims.gain + claims.unmet_gain - claims.gain_in_files) * since.as_secs_f64();
         self.report.saved += claims.gain * since.as_secs_f64();

@@ -238,7 +238,7 @@ impl Runtime {
             Some(Action::Poll { service, extras }) => {
                 let polled = self.services.get_mut(&service).map(|s| s.poll(extras, &self.shared));
                 let (usage, segments) = polled.unwrap_or_default();
-                let busy = || self.services.get(&service).map_or(0, Service::busy_threads);
+                let busy = || self.services.get(&service).map_or(0, Service::most_threads);
                 let is_crowded = process::is_crowded(busy);
                 self.send(Event::Polled { service, cpu: cpu(), is_crowded, usage, segments });
             }

@@ -117,7 +117,7 @@ impl Service {
     }
 
     /// The most threads that it may have running. A process shows the state of its first one only.
-    pub(crate) fn busy_threads(&self) -> usize {
+    pub(crate) fn most_threads(&self) -> usize {
         let stats = self.members().filter_map(ProcDir::stat);
         stats.filter(|s| s.threads > 1 || s.state == 'R').map(|s| s.threads as usize).sum()
     }

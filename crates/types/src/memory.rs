@@ -144,6 +144,7 @@ pub enum SkipReason {
     Hinted,
     Numa,
     Userfaultfd,
+    Late,
     // The rest are for data files.
     MisalignedFile,
     Writable,
@@ -176,6 +177,9 @@ impl SkipReason {
             Self::Quota => "a sparse file on tmpfs, which added pages could fill up",
             Self::Numa => "spread over NUMA nodes, and a huge page would move it to one of them",
             Self::Userfaultfd => "partly absent, and the program fills such pages by userfaultfd",
+            Self::Late => {
+                "it would not be repaid before the command's last run ended; --no-history ignores that"
+            }
             Self::Hinted => "hinted, so the kernel will promote it when it can",
             Self::MisalignedFile => "the file was not mapped on a huge page's boundary",
             Self::Writable => "the program can write the file, and huge pages would slow that",

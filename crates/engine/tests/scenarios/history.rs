@@ -2,8 +2,11 @@
 
 use crate::host::*;
 use crate::machine::*;
+use crate::tuning::{capped, left_small};
 use pagefit_engine::*;
 use pagefit_types::Bytes;
+use pagefit_types::memory::SkipReason;
+use std::time::Duration;
 
 /// A table of 512 MiB, with so many pages touched in each block, that is not yet read.
 fn before_the_reads(earlier: Option<EarlierRun>, pages: u64) -> Host {
@@ -68,28 +71,59 @@ fn a_long_earlier_run_does_not_slow_a_short_one_much() {
     let earlier = Some(EarlierRun { length: secs(600), gain: 300.0, filled: Bytes::mib(512) });
     host.add(0, Settings { earlier, ..run() });
     host.run(secs(1));
-    let stalled: std::time::Duration = host.stalls.iter().map(|stall| stall.1).sum();
+    let stalled: Duration = host.stalls.iter().map(|stall| stall.1).sum();
     assert!((ms(10)..ms(200)).contains(&stalled), "{stalled:?}");
 }
 
-/// Each block would gain 0.65 ms a second, and takes 2 ms to collapse.
+/// 512 MiB turns hot at 8 s. Each block would gain 0.65 ms a second, and takes 2 ms to collapse.
+fn turning_hot(settings: Settings, time: Duration) -> (usize, Vec<(SkipReason, u64)>) {
+    let mut host = Host::new(1);
+    host.collapse_time = ms(2);
+    host.map(1, 64, FULL, 0.4);
+    let late = host.map(1, 256, FULL, 0.0);
+    host.add(0, settings);
+    host.run(secs(8));
+    host.regions[late].heat[0].1 = 0.5;
+    host.run(time);
+    (host.regions[late].huge(), left_small(&host.finish(0).processes[0]))
+}
+
+fn after(length: Duration) -> Settings {
+    Settings { earlier: Some(EarlierRun { length, gain: 0.0, filled: Bytes::mib(640) }), ..run() }
+}
+
 #[test]
 fn no_collapse_is_made_that_the_rest_of_the_earlier_run_would_not_repay() {
-    let huge = |length: Option<_>, time| {
-        let mut host = Host::new(1);
-        host.collapse_time = ms(2);
-        host.map(1, 64, FULL, 0.4);
-        let late = host.map(1, 256, FULL, 0.0);
-        let earlier =
-            length.map(|length| EarlierRun { length, gain: 0.0, filled: Bytes::mib(640) });
-        host.add(0, Settings { earlier, ..run() });
-        host.run(secs(8));
-        host.regions[late].heat[0].1 = 0.5;
-        host.run(time);
-        host.regions[late].huge()
-    };
-    assert_eq!([huge(None, secs(3)), huge(Some(secs(10)), secs(3))], [256, 0]);
-    assert_eq!(huge(Some(secs(10)), secs(20)), 256, "this run is longer");
+    assert_eq!(turning_hot(run(), secs(3)).0, 256);
+    let (huge, left) = turning_hot(after(secs(11)), secs(3));
+    assert!(huge < 32 && matches!(left[..], [(SkipReason::Late, _)]), "{huge} {left:?}");
+}
+
+#[test]
+fn a_run_that_outlasts_the_earlier_one_soon_catches_up() {
+    assert_eq!([secs(1), secs(10)].map(|length| turning_hot(after(length), secs(4)).0), [256; 2]);
+}
+
+#[test]
+fn the_expected_end_changes_neither_a_budgets_choice_nor_its_reason() {
+    let mut host = Host::new(1);
+    host.map(1, 256, FULL, 0.5);
+    host.add(0, capped(64, after(secs(2))));
+    host.run(ms(1990));
+    let process = &host.finish(0).processes[0];
+    assert_eq!((process.huge, process.split), (Bytes::mib(64), Bytes::ZERO));
+    assert_eq!(left_small(process), [(SkipReason::HugeBudget, 448)]);
+}
+
+#[test]
+fn what_a_forked_child_inherits_was_filled_only_once() {
+    let mut host = Host::new(1);
+    let table = host.map(1, 256, FULL, 0.5);
+    host.add(0, run());
+    host.run(secs(1));
+    (2..10).for_each(|pid| host.process(pid).regions.push(table));
+    host.run(secs(1));
+    assert_eq!(host.finish(0).filled, Bytes::mib(512));
 }
 
 /// Maps and reads 128 MiB for a tenth of a second at a time.

@@ -232,6 +232,28 @@ fn blocks_of_equal_heat_do_not_take_turns() {
 }
 
 #[test]
+fn equally_hot_blocks_among_cold_ones_seldom_take_turns() {
+    let mut host = Host::new(1);
+    let heap = host.map(1, 2000, FULL, 0.0);
+    host.regions[heap].heat = (0..400).map(|i| (5 * i..5 * i + 1, 0.6 / 400.0)).collect();
+    host.add(0, capped(400, run()));
+    host.run(secs(300));
+    let split = host.finish(0).processes[0].split;
+    assert!(split < Bytes::mib(200), "{split}");
+}
+
+#[test]
+fn without_samples_an_old_service_need_not_show_that_its_memory_lasts() {
+    let mut host = Host::new(1);
+    host.has_sampler = false;
+    host.map(1, 16, FULL, 0.5);
+    (host.process(1).load, host.process(1).age) = (128.0, secs(3600));
+    host.add(0, attach());
+    host.run(secs(3));
+    assert_eq!(host.regions[0].huge(), 16);
+}
+
+#[test]
 fn huge_pages_that_others_made_count_against_the_cap_and_are_not_taken_for_ours() {
     let mut host = Host::new(1);
     let (own, other) = (host.map(1, 16, FULL, 0.1), host.map(1, 32, FULL, 0.5));

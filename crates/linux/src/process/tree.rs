@@ -70,19 +70,18 @@ pub fn cores() -> usize {
     *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from))
 }
 
-/// Whether the caller competes for a core. A container may have fewer cores than its machine, and
-/// then only the `busy` threads of its job count against those.
+/// Whether the caller competes for a core. A container's quota may be less than the CPUs that it may
+/// run on, and only the `busy` threads of its job count against that.
 pub fn is_crowded(busy: impl FnOnce() -> usize) -> bool {
-    static ONLINE: OnceLock<usize> = OnceLock::new();
-    // SAFETY: the call takes and returns a plain integer.
-    let online = || unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+    static CPUS: OnceLock<usize> = OnceLock::new();
+    let cpus = || rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count() as usize);
     load_field(crate::root(), 3)
-        .is_none_or(|tasks| competes(tasks, cores(), *ONLINE.get_or_init(online), busy))
+        .is_none_or(|tasks| competes(tasks, cores(), *CPUS.get_or_init(cpus), busy))
 }
 
 /// The machine's runnable `tasks` include the caller.
-fn competes(tasks: usize, cores: usize, online: usize, busy: impl FnOnce() -> usize) -> bool {
-    tasks > online || tasks > cores && busy() >= cores
+fn competes(tasks: usize, cores: usize, cpus: usize, busy: impl FnOnce() -> usize) -> bool {
+    tasks > cpus || tasks > cores && busy() >= cores
 }
 
 /// The fields of `loadavg` are three averages, the runnable tasks, all tasks, and the newest pid.

@@ -12,7 +12,8 @@ pub struct Spin {
 }
 
 impl Spin {
-    /// Begins just after a task has been resumed, unless that task may need this core.
+    /// Begins just after a task has been resumed, unless that task may need this core. There is no
+    /// time to count the job's threads, so it is taken to fill its cores.
     pub fn begin() -> Self {
         Self { until: (!process::is_crowded(process::cores)).then(|| Instant::now() + LONGEST) }
     }

@@ -59,7 +59,8 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     let findings = runtime.finish(id);
     // A run that a signal has cut short says little about the next.
     let was_killed = matches!(status, Some(Status::Killed(_)));
-    let has_collapsed = findings.report.processes.iter().any(|p| p.collapsed > Bytes::ZERO);
+    let has_recalled = findings.report.has_recalled
+        && findings.report.processes.iter().any(|p| p.collapsed > Bytes::ZERO);
     if let Some(history) = history.filter(|_| !was_killed && !findings.report.processes.is_empty())
     {
         let Report { gain, filled, .. } = findings.report;
@@ -67,7 +68,7 @@ pub fn run(options: cli::Run, is_logging: bool) -> Result<()> {
     }
     let mut summary = Summary::new(findings, plan.as_ref(), status, coalescing);
     let note = "this command's last run also decided which memory was worth huge pages; --no-history turns that off";
-    summary.notes.extend((has_gained && has_collapsed).then(|| note.into()));
+    summary.notes.extend(has_recalled.then(|| note.into()));
     if options.json {
         output::note(output::json(&summary)?.trim_end());
     } else if !options.quiet {
