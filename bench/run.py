@@ -111,13 +111,14 @@ def main() -> None:
         for workload in chosen:
             # Each `later` run follows an earlier one, and the inputs are in the page cache.
             run_round(commands_of(workload, {"later"} & {*variants}), folder)
-        for workload in chosen * options.rounds:
-            for _ in range(workload.repeats):
+            # A program's rounds stay together. In a VM, whichever variant followed a smaller
+            # program would wait for the host to back the rest of its memory.
+            for _ in range(options.rounds * workload.repeats):
                 trials = run_round(commands_of(workload, variants), folder)
                 with options.log.open("a") as log:
                     print(json.dumps({"workload": workload.name, "trials": trials}), file=log)
-            times = (f"{v} {trials[v]['seconds']:.2f}" for v in variants if v in trials)
-            print(f"{workload.name}:", ", ".join(times), flush=True)
+                times = (f"{v} {trials[v]['seconds']:.2f}" for v in variants if v in trials)
+                print(f"{workload.name}:", ", ".join(times), flush=True)
 
 
 if __name__ == "__main__":
