@@ -2,7 +2,7 @@
 
 use crate::constants::{LOOK_AHEAD, MAX_LEAD, POLL_STARTING, SETTLE, STALLED};
 use crate::space::AddressSpace;
-use crate::{Change, Memory, Outcome};
+use crate::{Change, Outcome};
 use pagefit_types::memory::{Content, SkipReason};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::time::Duration;
@@ -60,10 +60,11 @@ impl Fill {
         now > self.moved + self.pace.unwrap_or(POLL_STARTING.1) * STALLED + SETTLE
     }
 
-    /// A few looks for each block leave time to replace the one that the program has left.
-    pub fn look_later(&mut self, now: Duration) {
-        let block_time = (now - self.moved).max(self.pace.unwrap_or_default());
-        self.look = Some(now + (block_time / 4).max(POLL_STARTING.0));
+    /// A few looks in the time that a lead of `blocks` lasts leave time to replace what has been used.
+    /// The program is in the first of them.
+    pub fn look_later(&mut self, blocks: usize, now: Duration) {
+        let lasts = self.pace.unwrap_or_default() * blocks.saturating_sub(1).max(1) as u32;
+        self.look = Some(now + (lasts.max(now - self.moved) / 4).max(POLL_STARTING.0));
     }
 
     /// The page at which the fill enters each block of the lead, and the blocks beyond.
@@ -114,8 +115,8 @@ impl Fill {
         matches!(outcome, Ok(_) | Err(SkipReason::Busy)) && self.missed < LOOK_AHEAD
     }
 
-    /// The blocks that the lead lacks, as far as they fit, and a plan calls them hot if `only_planned`.
-    pub fn top_up(&self, space: &AddressSpace, room: Memory, only_planned: bool) -> Vec<Change> {
+    /// The blocks that the lead lacks, up to a length of `most`, as far as a plan calls them hot if `only_planned`.
+    pub fn top_up(&self, space: &AddressSpace, most: usize, only_planned: bool) -> Vec<Change> {
         let size = space.pages.huge;
         let Some(vma) = space.vma(self.beyond(-1, size)).filter(|vma| vma.may_be_prefaulted())
         else {
@@ -126,8 +127,7 @@ impl Fill {
         let is_wanted = |&at: &Address| {
             !only_planned || !Range::at(at, size).overlapping(&vma.planned, |r| *r).is_empty()
         };
-        let count = (self.wanted.saturating_sub(self.lead.len()) as u64)
-            .min(room.added.min(room.huge) / size);
+        let count = self.wanted.min(most).saturating_sub(self.lead.len());
         let blocks = (0..count as i64).map(|n| self.beyond(n, size));
         blocks.take_while(|at| is_free(at) && is_wanted(at)).map(Change::Prefault).collect()
     }

@@ -104,6 +104,16 @@ impl Process {
         if !self.passed.is_empty() {
             return Some(Request::Inspect(std::mem::take(&mut self.passed)));
         }
+        // Only data in a lead makes room, so without either a new lead would be awaited in vain.
+        let makes_room = |fill: &Fill| fill.writes_data && !fill.lead.is_empty();
+        if room.added < self.space.pages.huge && !self.fills.iter().any(makes_room) {
+            self.fills.retain(|fill| !fill.lead.is_empty());
+        }
+        // Threads wait for the slowest of them, so no fill may take the others' room.
+        let size = self.space.pages.huge;
+        let fitting = (room.added.min(room.huge) / size) as usize;
+        let in_leads: usize = self.fills.iter().map(|fill| fill.lead.len()).sum();
+        let share = (fitting + in_leads).div_ceil(self.fills.len().max(1));
         self.fills.sort_by_key(|fill| fill.look);
         let fill = self.fills.first_mut().filter(|fill| fill.look.is_none_or(|due| due <= now))?;
         if fill.look.is_some() {
@@ -121,8 +131,8 @@ impl Process {
             }
             return None;
         }
-        fill.look_later(now);
-        let changes = fill.top_up(&self.space, room, only_planned);
+        let changes = fill.top_up(&self.space, share.min(fill.lead.len() + fitting), only_planned);
+        fill.look_later(fill.lead.len() + changes.len(), now);
         (!changes.is_empty() && now >= self.retry.max(self.prefault_rest))
             .then_some(Request::Change { changes, limit: BATCH })
     }
