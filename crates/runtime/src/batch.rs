@@ -26,13 +26,14 @@ const WARMING: Duration = Duration::from_millis(20);
 /// loses little, a run is at most one part in this many of its memory, and this many blocks.
 const RUN: (u64, usize) = (256, 8);
 
-/// How many of the first changes are collapses of adjacent blocks, up to `most`. It is at least one.
+/// How many of the first changes are collapses or prefaults of adjacent blocks, up to `most`. It is at least one.
 fn run_length(changes: &[Change], huge: Bytes, most: usize) -> usize {
     let follows = |pair: &&[Change]| match **pair {
         [
             Change::Collapse { at, lift: None, .. },
             Change::Collapse { at: next, lift: None, .. },
-        ] => next == at + huge,
+        ]
+        | [Change::Prefault(at), Change::Prefault(next)] => next == at + huge,
         _ => false,
     };
     1 + changes.windows(2).take_while(follows).take(most.saturating_sub(1)).count()
@@ -51,12 +52,12 @@ impl Target {
                 || matches!(c, Change::Trim { .. } | Change::SplitPartial(_)) && !is_recent
         };
         let cpu = own_cpu_time();
-        let Ok(facts) = self.guard.gather(
-            &self.process,
-            &self.backend,
-            capabilities,
-            changes.iter().any(needs_flags),
-        ) else {
+        // An empty block has no page that was freed lazily.
+        let is_ahead = changes.iter().all(|change| matches!(change, Change::Prefault(_)));
+        let needs_flags =
+            changes.iter().any(needs_flags) || !is_ahead && !self.guard.knows_of_no_lazy_frees();
+        let Ok(facts) = self.guard.gather(&self.process, &self.backend, capabilities, needs_flags)
+        else {
             return Reply::Nothing;
         };
         // A file may have been written since the scan.

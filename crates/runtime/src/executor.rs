@@ -181,13 +181,14 @@ impl Executor<'_> {
         added
     }
 
-    /// Makes one change, or the first so many of some collapses of adjacent blocks. Those take one call,
+    /// Makes one change, or the first so many of some collapses or prefaults of adjacent blocks. Those take one call,
     /// since each call has every CPU drain its lists of pages.
     pub fn make_run(&mut self, run: &[Change]) -> Vec<Result<Bytes, Refusal>> {
         let admit = |change: &Change| match *change {
             Change::Collapse { at, most, lift: None } if run.len() > 1 => {
                 self.admit(at, most, None, false).ok()
             }
+            Change::Prefault(at) if run.len() > 1 => self.admit(at, self.pages.huge, None, true).ok(),
             _ => None,
         };
         let admitted = Vec::from_iter(run.iter().map_while(admit));

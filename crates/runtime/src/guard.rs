@@ -146,8 +146,14 @@ impl Guard {
         }
     }
 
-    /// Unless `needs_flags`, it spares the walk if no process on the machine has called `MADV_FREE`
-    /// since this one was found to hold no such memory. The kernel itself obeys the other flags.
+    /// Whether no process on the machine has called `MADV_FREE` since this one was found to hold no
+    /// such memory.
+    pub fn knows_of_no_lazy_frees(&self) -> bool {
+        self.lazy_frees.is_some_and(|known| Some(known) == process::lazy_frees(root()))
+    }
+
+    /// Unless `needs_flags`, only the first call walks the page tables. The kernel itself obeys a
+    /// mapping's opt-out.
     pub fn gather(
         &mut self,
         process: &Process,
@@ -156,7 +162,7 @@ impl Guard {
         needs_flags: bool,
     ) -> io::Result<Facts> {
         let is_fresh = !needs_flags
-            && self.lazy_frees.is_some_and(|known| Some(known) == process::lazy_frees(root()))
+            && self.read.is_some()
             && !self.is_opted_out
             && !Self::has_opted_out(process, backend);
         let mappings = if is_fresh {
