@@ -104,14 +104,14 @@ impl Process {
         if !self.passed.is_empty() {
             return Some(Request::Inspect(std::mem::take(&mut self.passed)));
         }
-        // Only data in a lead makes room, so without either a new lead would be awaited in vain.
-        let makes_room = |fill: &Fill| fill.writes_data && !fill.lead.is_empty();
-        if room.added < self.space.pages.huge && !self.fills.iter().any(makes_room) {
-            self.fills.retain(|fill| !fill.lead.is_empty());
-        }
-        // Threads wait for the slowest of them, so no fill may take the others' room.
         let size = self.space.pages.huge;
         let fitting = (room.added.min(room.huge) / size) as usize;
+        // Room comes back only where a lead is filled with data. Without that, a look is in vain.
+        let frees_room = |fill: &Fill| fill.writes_data && !fill.lead.is_empty();
+        if fitting == 0 && !self.fills.iter().any(frees_room) {
+            self.fills.retain(|fill| !fill.lead.is_empty());
+        }
+        // Threads often wait for the slowest of them, so no fill may take the others' room.
         let in_leads: usize = self.fills.iter().map(|fill| fill.lead.len()).sum();
         let share = (fitting + in_leads).div_ceil(self.fills.len().max(1));
         self.fills.sort_by_key(|fill| fill.look);
@@ -122,11 +122,8 @@ impl Process {
             let fill = self.fills.remove(0);
             self.passed.extend(fill.lead.first().filter(|_| fill.writes_data));
             // A lead of zeros may have been used, and its end would not show.
-            if fill.writes_data
-                && self.abilities.split_frees
-                && room.added < self.space.pages.huge * 2
-            {
-                let least = self.space.pages.huge.scale(0.25);
+            if fill.writes_data && self.abilities.split_frees && room.added < size * 2 {
+                let least = size.scale(0.25);
                 self.queue.extend(fill.lead.into_iter().map(|at| Change::Trim { at, least }));
             }
             return None;

@@ -188,7 +188,9 @@ impl Executor<'_> {
             Change::Collapse { at, most, lift: None } if run.len() > 1 => {
                 self.admit(at, most, None, false).ok()
             }
-            Change::Prefault(at) if run.len() > 1 => self.admit(at, self.pages.huge, None, true).ok(),
+            Change::Prefault(at) if run.len() > 1 => {
+                self.admit(at, self.pages.huge, None, true).ok()
+            }
             _ => None,
         };
         let admitted = Vec::from_iter(run.iter().map_while(admit));

@@ -202,3 +202,44 @@ fn the_faults_that_prefaults_have_spared_pay_for_one_that_is_slow() {
     host.run(secs(1));
     assert!(host.regions[second].huge() > 150, "{}", host.regions[second].huge());
 }
+
+/// Threads that begin to fill a table each, at these times.
+fn threads(starts: &[u64], budget: Bytes, shape: impl FnOnce(&mut Host, &mut Fill)) -> Host {
+    let (mut host, mut fill) = (Host::new(1), Fill::new(ms(0)));
+    let tables = Vec::from_iter(starts.iter().map(|_| host.map(1, 256, 0, 0.0)));
+    shape(&mut host, &mut fill);
+    host.add(0, with_budget(budget, run()));
+    for (table, &start) in tables.into_iter().zip(starts) {
+        host.run(ms(start) - host.now);
+        host.regions[table].fill = Some(Fill { since: host.now, ..fill });
+    }
+    host.run(secs(1));
+    assert!(host.peak.added <= budget);
+    host
+}
+
+fn looks(host: &Host) -> usize {
+    host.requests().filter(|(.., request)| matches!(request, Request::Peek(_))).count()
+}
+
+#[test]
+fn a_fill_that_came_first_leaves_another_its_share_of_the_budget() {
+    let host = threads(&[0, 150], Bytes::mib(24), |host, _| host.delay = ms(6));
+    let huge = Vec::from_iter(host.regions.iter().map(Region::huge));
+    assert!(huge.iter().all(|&huge| huge > 110), "{huge:?}");
+}
+
+#[test]
+fn fills_are_not_followed_once_zeros_have_used_up_the_budget() {
+    let host = threads(&[0; 4], Bytes::mib(8), |_, fill| fill.writes_zeros = true);
+    assert!(host.regions.iter().map(Region::huge).sum::<usize>() > 0);
+    assert!(looks(&host) < 100, "{}", looks(&host));
+}
+
+#[test]
+fn a_fill_with_a_long_lead_is_not_looked_at_in_each_block() {
+    // Late scans let the fill overtake its lead, which then grows.
+    let host = threads(&[0], Bytes::mib(64), |host, _| host.scan_delay = ms(20));
+    let (huge, looks) = (host.regions[0].huge(), looks(&host));
+    assert!(huge > 200 && looks < huge / 2, "{looks} looks for {huge} blocks");
+}
