@@ -40,6 +40,18 @@ static int is_hot(unsigned long start)
 	return hot;
 }
 
+/* A VM's host may be slow to back a new page, and the program would wait for that in a collapse. */
+static void free_a_backed_page(void)
+{
+	char *map = mmap(NULL, 2 * HUGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (map == MAP_FAILED)
+		return;
+	madvise(map, 2 * HUGE, MADV_HUGEPAGE);
+	((volatile char *)map)[HUGE - 1] = 1;
+	munmap(map, 2 * HUGE);
+}
+
 static void *choose(void *percent)
 {
 	struct rusage usage = { 0 };
@@ -68,6 +80,7 @@ static void *choose(void *percent)
 	for (int hot = 1; hot >= 0; hot--) {
 		for (size_t i = 0; i < count && left; i++) {
 			if (is_hot(blocks[i]) == hot) {
+				free_a_backed_page();
 				madvise((void *)blocks[i], HUGE, MADV_COLLAPSE);
 				left--;
 			}
