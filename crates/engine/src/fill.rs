@@ -60,10 +60,10 @@ impl Fill {
         now > self.moved + self.pace.unwrap_or(POLL_STARTING.1) * STALLED + SETTLE
     }
 
-    /// A few looks in the time that a lead of `blocks` lasts leave time to replace what has been used.
-    /// The program is in the first of them.
-    pub fn look_later(&mut self, blocks: usize, now: Duration) {
-        let lasts = self.pace.unwrap_or_default() * blocks.saturating_sub(1).max(1) as u32;
+    /// A few looks in the time that its lead lasts leave time to replace what has been used. The
+    /// program is in the first block already.
+    pub fn look_later(&mut self, now: Duration) {
+        let lasts = self.pace.unwrap_or_default() * self.lead.len().saturating_sub(1).max(1) as u32;
         self.look = Some(now + (lasts.max(now - self.moved) / 4).max(POLL_STARTING.0));
     }
 

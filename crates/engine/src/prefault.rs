@@ -94,6 +94,21 @@ impl Process {
         }
     }
 
+    /// What the first fill may have of the blocks that fit. Threads often wait for the slowest of
+    /// them, so it leaves each other fill what that lacks of an equal share.
+    fn top_up_first(&self, fitting: usize, only_planned: bool) -> Vec<Change> {
+        let Some((first, others)) = self.fills.split_first() else { return Vec::new() };
+        let in_leads: usize = self.fills.iter().map(|fill| fill.lead.len()).sum();
+        let share = ((fitting + in_leads) / self.fills.len()).max(1);
+        let lacking = others.iter().map(|fill| fill.top_up(&self.space, share, only_planned).len());
+        let all = first.lead.len() + fitting;
+        first.top_up(
+            &self.space,
+            all.saturating_sub(lacking.sum()).max(share.min(all)),
+            only_planned,
+        )
+    }
+
     /// The next step: inspect what a fill has passed, top up its lead, or look where one is.
     pub fn follow_fills(
         &mut self,
@@ -106,14 +121,11 @@ impl Process {
         }
         let size = self.space.pages.huge;
         let fitting = (room.added.min(room.huge) / size) as usize;
-        // Room comes back only where a lead is filled with data. Without that, a look is in vain.
+        // Unless a lead is being filled with data, no room will come soon. A later scan finds them again.
         let frees_room = |fill: &Fill| fill.writes_data && !fill.lead.is_empty();
         if fitting == 0 && !self.fills.iter().any(frees_room) {
             self.fills.retain(|fill| !fill.lead.is_empty());
         }
-        // Threads often wait for the slowest of them, so no fill may take the others' room.
-        let in_leads: usize = self.fills.iter().map(|fill| fill.lead.len()).sum();
-        let share = (fitting + in_leads).div_ceil(self.fills.len().max(1));
         self.fills.sort_by_key(|fill| fill.look);
         let fill = self.fills.first_mut().filter(|fill| fill.look.is_none_or(|due| due <= now))?;
         if fill.look.is_some() {
@@ -128,8 +140,8 @@ impl Process {
             }
             return None;
         }
-        let changes = fill.top_up(&self.space, share.min(fill.lead.len() + fitting), only_planned);
-        fill.look_later(fill.lead.len() + changes.len(), now);
+        fill.look_later(now);
+        let changes = self.top_up_first(fitting, only_planned);
         (!changes.is_empty() && now >= self.retry.max(self.prefault_rest))
             .then_some(Request::Change { changes, limit: BATCH })
     }

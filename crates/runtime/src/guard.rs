@@ -41,7 +41,7 @@ pub struct Guard {
 
 /// What is known at the start of one batch.
 pub struct Facts {
-    /// With their flags, unless nothing on the machine can have changed those that matter.
+    /// With their flags only if `smaps` was read for this batch.
     pub mappings: Vec<Mapping>,
     /// The memory that may be added, and that may be collapsed without compaction where that is forbidden.
     pub headroom: Bytes,
@@ -152,8 +152,8 @@ impl Guard {
         self.lazy_frees.is_some_and(|known| Some(known) == process::lazy_frees(root()))
     }
 
-    /// Unless `needs_flags`, only the first call walks the page tables. The kernel itself obeys a
-    /// mapping's opt-out.
+    /// Unless `needs_flags`, it walks the page tables only the first time, and while the process is
+    /// taken to have opted out. The kernel itself obeys a mapping's opt-out.
     pub fn gather(
         &mut self,
         process: &Process,

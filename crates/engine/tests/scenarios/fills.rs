@@ -226,7 +226,14 @@ fn looks(host: &Host) -> usize {
 fn a_fill_that_came_first_leaves_another_its_share_of_the_budget() {
     let host = threads(&[0, 150], Bytes::mib(24), |host, _| host.delay = ms(6));
     let huge = Vec::from_iter(host.regions.iter().map(Region::huge));
-    assert!(huge.iter().all(|&huge| huge > 110), "{huge:?}");
+    assert!(huge.iter().all(|&huge| huge > 90), "{huge:?}");
+}
+
+#[test]
+fn no_fill_goes_without_where_the_budget_does_not_divide_evenly() {
+    let host = threads(&[0, 20, 40], Bytes::mib(8), |_, fill| fill.pages_per_second /= 2.0);
+    let huge = Vec::from_iter(host.regions.iter().map(Region::huge));
+    assert!(huge.iter().all(|&huge| huge > 100), "{huge:?}");
 }
 
 #[test]
