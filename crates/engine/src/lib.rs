@@ -26,6 +26,7 @@ mod fill;
 mod hints;
 mod inspection;
 mod ledger;
+mod loops;
 mod planning;
 mod plans;
 mod polling;

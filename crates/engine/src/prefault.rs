@@ -5,7 +5,7 @@
 //! Each is inspected when the program has left it, and what was written there is no longer charged.
 //! That makes room for the next. So the budget holds whatever the program does, and however late pagefit is.
 
-use crate::constants::{BATCH, FULL, MAX_FILLS, NEVER, RETRY_PROCESS};
+use crate::constants::{BATCH, FULL, MAX_FILLS, RETRY_PROCESS};
 use crate::fill::Fill;
 use crate::process::{Process, Task};
 
@@ -46,6 +46,7 @@ impl Process {
             {
                 fill.next = here;
                 self.fills.push(fill);
+                self.loops_due = now;
             }
         }
         self.want(Task::Prefault, self.next_look());
@@ -55,14 +56,15 @@ impl Process {
     pub fn next_look(&self) -> Duration {
         let rest = |fill: &Fill| self.prefault_rest * fill.lead.is_empty().into();
         let looks = self.fills.iter().map(|fill| fill.look.unwrap_or_default().max(rest(fill)));
-        looks.chain((!self.passed.is_empty()).then_some(Duration::ZERO)).min().unwrap_or(NEVER)
+        let is_due = !self.passed.is_empty() || !self.loops.is_empty();
+        looks.fold(if is_due { Duration::ZERO } else { self.loops_due }, Duration::min)
     }
 
     /// Whether a fill would use up its lead during a batch of other changes.
     pub fn is_filling_fast(&self) -> bool {
-        self.fills
-            .iter()
-            .any(|fill| !fill.lead.is_empty() && fill.pace.is_some_and(|pace| pace < BATCH))
+        let is_fast =
+            |fill: &Fill| !fill.lead.is_empty() && fill.pace.is_some_and(|pace| pace < BATCH);
+        self.fills.iter().any(is_fast) || !self.loops.is_empty()
     }
 
     /// The fill that was looked at is the first.
@@ -71,7 +73,8 @@ impl Process {
         self.passed.extend(fill.observe(seen, self.space.pages.huge, now));
         // A search ends where it runs into memory that was in use before.
         let is_new = self.space.vma(fill.next).is_some() && self.space.block(fill.next).is_none();
-        if fill.look.is_some() && !is_new {
+        // A lead that is filled with zeros would not be seen to come into use.
+        if !fill.writes_data || fill.look.is_some() && !is_new {
             self.fills.remove(0);
         }
     }
@@ -89,7 +92,8 @@ impl Process {
     pub fn book_prefault(&mut self, at: Address, outcome: Outcome, now: Duration) {
         let (size, before) = (self.space.pages.huge, self.fills.len());
         self.fills.retain_mut(|fill| fill.next != at || fill.book(outcome, size));
-        if self.fills.len() < before {
+        let was_for_a_loop = self.loops.iter().any(|found| found.range.contains(at));
+        if self.fills.len() < before || was_for_a_loop && outcome.is_err() {
             self.prefault_rest = now + RETRY_PROCESS.least;
         }
     }
@@ -120,11 +124,15 @@ impl Process {
             return Some(Request::Inspect(std::mem::take(&mut self.passed)));
         }
         let size = self.space.pages.huge;
-        let fitting = (room.added.min(room.huge) / size) as usize;
-        // Unless a lead is being filled with data, no room will come soon. A later scan finds them again.
-        let frees_room = |fill: &Fill| fill.writes_data && !fill.lead.is_empty();
-        if fitting == 0 && !self.fills.iter().any(frees_room) {
-            self.fills.retain(|fill| !fill.lead.is_empty());
+        let fitting = Memory { added: size, huge: size }.count_in(room) as usize;
+        let may_prefault = now >= self.retry.max(self.prefault_rest);
+        let for_loops = self.follow_loops(fitting * usize::from(may_prefault), only_planned, now);
+        if for_loops.is_some() {
+            return for_loops;
+        }
+        // Unless a lead is being filled, no room will come soon. A later scan finds them again.
+        if fitting == 0 && self.fills.iter().all(|fill| fill.lead.is_empty()) {
+            self.fills.clear();
         }
         self.fills.sort_by_key(|fill| fill.look);
         let fill = self.fills.first_mut().filter(|fill| fill.look.is_none_or(|due| due <= now))?;
@@ -132,9 +140,8 @@ impl Process {
             return Some(Request::Peek(fill.entrances(self.space.pages)));
         } else if fill.has_stalled(now) {
             let fill = self.fills.remove(0);
-            self.passed.extend(fill.lead.first().filter(|_| fill.writes_data));
-            // A lead of zeros may have been used, and its end would not show.
-            if fill.writes_data && self.abilities.split_frees && room.added < size * 2 {
+            self.passed.extend(fill.lead.first());
+            if self.abilities.split_frees && room.added < size * 2 {
                 let least = size.scale(0.25);
                 self.queue.extend(fill.lead.into_iter().map(|at| Change::Trim { at, least }));
             }
@@ -142,7 +149,6 @@ impl Process {
         }
         fill.look_later(now);
         let changes = self.top_up_first(fitting, only_planned);
-        (!changes.is_empty() && now >= self.retry.max(self.prefault_rest))
-            .then_some(Request::Change { changes, limit: BATCH })
+        (!changes.is_empty() && may_prefault).then_some(Request::Change { changes, limit: BATCH })
     }
 }

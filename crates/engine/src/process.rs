@@ -12,7 +12,7 @@ use crate::trial::Trial;
 use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
 use pagefit_types::code::Occupancy;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, SkipReason};
+use pagefit_types::memory::{Advice, SkipReason, StoreLoop};
 use pagefit_types::profile::Sample;
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::VecDeque;
@@ -98,6 +98,9 @@ pub struct Process {
     pub failures: u32,
     pub retry: Duration,
     pub fills: Vec<Fill>,
+    /// What its threads were bound to write just now, and when to ask for that.
+    pub loops: Vec<StoreLoop>,
+    pub loops_due: Duration,
     /// The prefaulted blocks that are to be inspected, and until when no more are made.
     pub passed: Vec<Address>,
     pub prefault_rest: Duration,
@@ -148,6 +151,8 @@ impl Process {
             failures: 0,
             retry: Duration::ZERO,
             fills: Vec::new(),
+            loops: Vec::new(),
+            loops_due: NEVER,
             passed: Vec::new(),
             prefault_rest: Duration::ZERO,
             fault_time: None,

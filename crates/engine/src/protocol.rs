@@ -9,7 +9,7 @@ use crate::{Limits, Memory, Scheduling, Settings};
 use pagefit_types::code::Occupancy;
 use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Content, Origin, Residency, SkipReason, Waste};
+use pagefit_types::memory::{Advice, Content, Origin, Residency, SkipReason, StoreLoop, Waste};
 use pagefit_types::plan::Plan;
 use pagefit_types::profile::Sample;
 use pagefit_types::tlb::CodeTlb;
@@ -167,6 +167,8 @@ pub enum Request {
     },
     /// Say whether each of these pages is in use.
     Peek(Vec<Address>),
+    /// Say what the threads that take page faults from now on are bound to write.
+    Loops,
     InspectCode(Vec<Address>),
     /// Make these in order, for about that long at most.
     Change {
@@ -285,6 +287,7 @@ pub enum Reply {
         pages: Vec<Content>,
     },
     Peeked(Vec<Content>),
+    Loops(Vec<StoreLoop>),
     CodeInspected(Vec<Option<Occupancy>>),
     /// For the first so many of the changes. `stall` is the time that the program may have waited,
     /// `aside` the rest of the time, in which they did not hold it up, and `checks` the CPU time before both in

@@ -208,6 +208,10 @@ impl Service {
                 process.observe_entrances(&seen, now);
                 self.spend_time_on_fills(cpu);
             }
+            (_, Reply::Loops(loops)) => {
+                process.observe_loops(loops);
+                self.spend_time_on_fills(cpu);
+            }
             // The process has gone, and its fills would be looked for without end.
             (Request::Peek(_), _) => process.fills.clear(),
             (Request::InspectCode(regions), Reply::CodeInspected(seen)) => {

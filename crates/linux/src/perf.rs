@@ -1,7 +1,7 @@
 //! Software events on one thread, as in perf_event_open(2): a clock that samples its user
-//! registers, and an alarm on its page faults.
+//! registers, by time or at each page fault, and an alarm on its page faults.
 
-use crate::remote::{RESUME_FLAG, Snapshot};
+use crate::remote::{DIRECTION_FLAG, RESUME_FLAG, Snapshot};
 use crate::ring::{Haul, Ring};
 use crate::{Pid, check};
 use pagefit_types::Address;
@@ -44,7 +44,11 @@ pub(crate) fn software_event(counter: u32, period: u64) -> abi::perf_event_attr 
 
 /// Opens the clock's event. It allocates nothing, so a forked probe may call it.
 pub(crate) fn open(thread: Pid, period: Duration) -> io::Result<OwnedFd> {
-    let mut attr = software_event(abi::PERF_COUNT_SW_CPU_CLOCK, period.as_nanos() as u64);
+    sample_registers(thread, abi::PERF_COUNT_SW_CPU_CLOCK, period.as_nanos() as u64)
+}
+
+fn sample_registers(thread: Pid, counter: u32, period: u64) -> io::Result<OwnedFd> {
+    let mut attr = software_event(counter, period);
     (attr.sample_type, attr.sample_regs_user) = (abi::PERF_SAMPLE_REGS_USER.into(), LAYOUT.0);
     open_event(thread, attr)
 }
@@ -83,14 +87,20 @@ pub struct FaultAlarm {
     rings_at: u64,
 }
 
+/// The kernel patches its own code, on every CPU, when the first event on page faults opens and when
+/// the last one closes. One that stays open spares it that for each of the others.
+fn keep_a_fault_event_open() {
+    static KEPT: OnceLock<Option<OwnedFd>> = OnceLock::new();
+    let mut attr = software_event(abi::PERF_COUNT_SW_PAGE_FAULTS, 0);
+    attr.set_disabled(1);
+    KEPT.get_or_init(|| open_event(Pid(0), attr).ok());
+}
+
 impl FaultAlarm {
     pub fn open(thread: Pid, faults: u64) -> io::Result<Self> {
         let mut attr = software_event(abi::PERF_COUNT_SW_PAGE_FAULTS, faults);
         attr.set_disabled(1);
-        // The kernel patches its own code, on every CPU, when the first such event opens and when
-        // the last one closes. One that stays open spares it that for each process.
-        static KEPT: OnceLock<Option<OwnedFd>> = OnceLock::new();
-        KEPT.get_or_init(|| open_event(Pid(0), attr).ok());
+        keep_a_fault_event_open();
         let fd = open_event(thread, attr)?;
         // SAFETY: each command takes a plain integer.
         unsafe {
@@ -128,6 +138,12 @@ impl Clock {
         Ring::new(open(thread, period)?, RING, 0).map(Self)
     }
 
+    /// One that ticks at each page fault, until its small ring is full.
+    pub fn of_faults(thread: Pid) -> io::Result<Self> {
+        keep_a_fault_event_open();
+        Ring::new(sample_registers(thread, abi::PERF_COUNT_SW_PAGE_FAULTS, 1)?, 0, 0).map(Self)
+    }
+
     pub fn set_period(&self, period: Duration) {
         self.0.set_period(period.as_nanos() as u64);
     }
@@ -148,7 +164,10 @@ impl Clock {
                 match snapshot.general.get_mut(number) {
                     Some(register) => *register = word,
                     None if number == 32 => snapshot.ip = Address(word),
-                    None => snapshot.faulted = word & RESUME_FLAG != 0,
+                    None => {
+                        snapshot.faulted = word & RESUME_FLAG != 0;
+                        snapshot.descends = word & DIRECTION_FLAG != 0;
+                    }
                 }
             }
             visit(&snapshot);

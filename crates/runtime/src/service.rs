@@ -348,6 +348,7 @@ impl Service {
             Request::Inspect(blocks) => Reply::Inspected(target.inspect(&blocks)?),
             Request::Estimate { blocks, pages } => target.estimate(&blocks, &pages)?,
             Request::Peek(pages) => Reply::Peeked(target.peek(&pages)?),
+            Request::Loops => Reply::Loops(target.loops(&shared.capabilities)),
             Request::InspectCode(regions) => Reply::CodeInspected(
                 regions
                     .into_iter()

@@ -17,8 +17,9 @@ use pagefit_linux::thp::Mode;
 use pagefit_linux::waste::{self, Estimator};
 use pagefit_linux::{Capabilities, Process};
 use pagefit_sample::sampler::{Layout, Needs, Sampler, Source, Subject};
+use pagefit_sample::stores::store_loops;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Content, Origin, SkipReason};
+use pagefit_types::memory::{Content, Origin, SkipReason, StoreLoop};
 use pagefit_types::profile::{Kind, Sample};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::rc::Rc;
@@ -256,6 +257,11 @@ impl Target {
 
     pub fn peek(&self, pages: &[Address]) -> Option<Vec<Content>> {
         pages.iter().map(|&at| self.process.content(at, self.pages.base).ok()).collect()
+    }
+
+    pub fn loops(&mut self, capabilities: &Capabilities) -> Vec<StoreLoop> {
+        let running = capabilities.perf.then(|| self.backend.threads.running(&self.process));
+        store_loops(&self.process, &running.unwrap_or_default(), self.pages.base)
     }
 
     pub fn inspect(&self, blocks: &[Address]) -> Option<Vec<Option<Bytes>>> {

@@ -1,6 +1,6 @@
 //! What can be seen of a process's memory, and why some of it stays in small pages.
 
-use crate::{Address, Bytes};
+use crate::{Address, Bytes, Range};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -117,6 +117,13 @@ pub enum Content {
     Absent,
     Zeros,
     Data,
+}
+
+/// A running loop that has yet to write to every page of a range, and will.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoreLoop {
+    pub range: Range,
+    pub descending: bool,
 }
 
 /// Why memory stayed in small pages.

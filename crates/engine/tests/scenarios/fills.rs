@@ -84,12 +84,57 @@ fn a_fill_that_skips_ahead_stays_within_the_budget() {
     for (length, gap, writes_zeros) in
         (1..8).flat_map(|gap| [(3, gap, true), (9, gap, true), (9, gap, false), (40, gap, true)])
     {
-        let settings = with_budget(Bytes::mib(8), run());
-        let host =
-            filled(settings, |_, fill| *fill = Fill { run: length, gap, writes_zeros, ..*fill });
-        assert!(host.peak.added <= Bytes::mib(8), "{length} and {gap}: {}", host.peak.added);
-        assert!(length < 9 || host.regions[1].huge() > 0);
+        for is_counted in [false, true] {
+            let host = filled(with_budget(Bytes::mib(8), run()), |_, fill| {
+                *fill = Fill { run: length, gap, writes_zeros, is_counted, ..*fill }
+            });
+            assert!(host.peak.added <= Bytes::mib(8), "{length} and {gap}: {}", host.peak.added);
+            assert!(length < 9 || (host.regions[1].huge() > 0) == (!writes_zeros || is_counted));
+        }
     }
+}
+
+/// One loop that clears the whole table.
+fn clears(fill: &mut Fill) {
+    (fill.run, fill.writes_zeros, fill.is_counted) = (256, true, true);
+}
+
+#[test]
+fn a_loop_that_clears_a_table_is_met_by_huge_pages_in_either_direction() {
+    for descending in [false, true] {
+        let mut host = filled(with_budget(Bytes::mib(4), run()), |_, fill| {
+            clears(fill);
+            fill.descending = descending
+        });
+        assert!(host.regions[1].huge() > 200, "{}", host.regions[1].huge());
+        assert!(host.peak.added == Bytes::ZERO && host.finish(0).processes[0].added == Bytes::ZERO);
+    }
+}
+
+#[test]
+fn a_loop_that_has_ended_when_its_bounds_arrive_cannot_break_the_budget() {
+    let mut host = Host::new(1);
+    host.map(1, 8, FULL, 0.0);
+    let (table, mut fill) = (host.map(1, 256, 0, 0.0), Fill::new(ms(0)));
+    clears(&mut fill);
+    host.regions[table].fill = Some(fill);
+    host.add(0, with_budget(Bytes::mib(8), run()));
+    while host.changes().count() == 0 {
+        host.run(std::time::Duration::from_micros(10));
+    }
+    host.regions[table].fill = None;
+    host.regions[table].free(0..256, 0);
+    host.run(secs(1));
+    assert_eq!(host.peak.added, Bytes::mib(8));
+}
+
+#[test]
+fn zeros_leave_the_budget_to_a_later_fill() {
+    let mut host = filled(with_budget(Bytes::mib(4), run()), |_, fill| fill.writes_zeros = true);
+    let second = host.map(1, 64, 0, 0.0);
+    host.regions[second].fill = Some(Fill::new(host.now));
+    host.run(ms(200));
+    assert!(host.regions[second].huge() > 45, "{}", host.regions[second].huge());
 }
 
 #[test]
@@ -101,8 +146,10 @@ fn nothing_is_prefaulted_for_a_running_service_under_a_cap_or_where_the_kernel_c
         filled(ample(run()), |host, _| host.abilities.prefault = false),
         filled(ample(run()), |host, _| host.regions[1].share()),
         filled(with_budget(Bytes::ZERO, run()), |_, _| {}),
+        filled(ample(capped(512, run())), |_, fill| clears(fill)),
+        filled(with_budget(Bytes::ZERO, run()), |_, fill| clears(fill)),
     ];
-    assert_eq!(hosts.map(|host| host.changes().count()), [0; 5]);
+    assert_eq!(hosts.map(|host| host.changes().count()), [0; 7]);
 }
 
 #[test]
@@ -237,9 +284,17 @@ fn no_fill_goes_without_where_the_budget_does_not_divide_evenly() {
 }
 
 #[test]
-fn fills_are_not_followed_once_zeros_have_used_up_the_budget() {
-    let host = threads(&[0; 4], Bytes::mib(8), |_, fill| fill.writes_zeros = true);
-    assert!(host.regions.iter().map(Region::huge).sum::<usize>() > 0);
+fn the_loops_of_all_threads_are_served_alike() {
+    let host = threads(&[0; 4], Bytes::mib(8), |_, fill| clears(fill));
+    let huge = Vec::from_iter(host.regions.iter().map(Region::huge));
+    assert!(huge.iter().all(|&huge| huge > 150), "{huge:?}");
+}
+
+#[test]
+fn fills_of_zeros_cost_few_looks_where_no_core_is_idle() {
+    let host = threads(&[0; 4], Bytes::mib(8), |host, fill| {
+        (host.is_crowded, fill.writes_zeros) = (true, true)
+    });
     assert!(looks(&host) < 100, "{}", looks(&host));
 }
 

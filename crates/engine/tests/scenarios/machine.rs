@@ -3,7 +3,7 @@
 use pagefit_engine::Abilities;
 use pagefit_types::hints::Hint;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, Origin, Segment, SkipReason};
+use pagefit_types::memory::{Advice, Origin, Segment, SkipReason, StoreLoop};
 use pagefit_types::{Address, Bytes, PageSizes, Range};
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -55,6 +55,8 @@ pub struct Fill {
     pub gap: usize,
     pub writes_zeros: bool,
     pub descending: bool,
+    /// Whether each run is one loop, whose bounds its registers show.
+    pub is_counted: bool,
     pub since: Duration,
     pub done: u64,
 }
@@ -67,6 +69,7 @@ impl Fill {
             gap: 0,
             writes_zeros: false,
             descending: false,
+            is_counted: false,
             since,
             done: 0,
         }
@@ -159,6 +162,20 @@ impl Region {
         }
     }
 
+    /// The block that a counted loop is in, and the others that it has yet to write.
+    pub fn running_loop(&self) -> Option<(usize, StoreLoop)> {
+        let Fill { run, gap, descending, done, .. } = self.fill.filter(|fill| fill.is_counted)?;
+        let (nth, count) = ((done / FULL) as usize, self.blocks.len());
+        let index = nth + nth / run * gap;
+        let end = count.min(index - nth % run + run);
+        let (at, rest) = match descending {
+            _ if index >= count => return None,
+            false => (index, index + 1..end),
+            true => (count - 1 - index, count - end..count - 1 - index),
+        };
+        Some((at, StoreLoop { range: self.span(rest), descending }))
+    }
+
     pub fn sum(&self, pages: impl Fn(&Block) -> u64) -> Bytes {
         PAGES.base * self.blocks.iter().map(pages).sum()
     }
@@ -175,11 +192,12 @@ impl Region {
         self.sum(|block| block.resident)
     }
 
-    /// What it holds beyond what it would without pagefit.
+    /// What it holds beyond what it would without pagefit, once its loop has ended.
     pub fn added(&self) -> Bytes {
-        self.sum(
-            |block| if block.by_pagefit { block.resident.saturating_sub(block.touched) } else { 0 },
-        )
+        let ahead = self.running_loop().map(|(_, found)| found.range).unwrap_or_default();
+        let ours = self.blocks.iter().enumerate();
+        let ours = ours.filter(|&(i, block)| block.by_pagefit && !ahead.contains(self.at(i)));
+        PAGES.base * ours.map(|(_, block)| block.resident.saturating_sub(block.touched)).sum()
     }
 }
 

@@ -42,6 +42,8 @@ fn mutate(host: &mut Host, rng: &mut Rng) {
         2 => blocks.for_each(|block| region.touch(block, rng.u64(1..=FULL), false)),
         3 => region.is_forked = !region.is_forked,
         4 => region.has_lazy_free = !region.has_lazy_free,
+        // Nothing ends a counted loop early.
+        _ if region.running_loop().is_some() => {}
         _ => {
             region.free(0..region.blocks.len(), 0);
             let (run, gap, writes_zeros, descending) =
@@ -51,6 +53,7 @@ fn mutate(host: &mut Host, rng: &mut Rng) {
                 gap,
                 writes_zeros,
                 descending,
+                is_counted: rng.bool(),
                 pages_per_second: 100_000.0,
                 ..Fill::new(now)
             });

@@ -91,7 +91,7 @@ impl Registers {
     }
 
     pub fn snapshot(&self) -> Option<Snapshot> {
-        Some(Snapshot { ip: self.ip(), general: *self.0.first_chunk()?, faulted: false })
+        Some(Snapshot { ip: self.ip(), general: *self.0.first_chunk()?, ..Snapshot::default() })
     }
 
     pub fn mend_interrupted_call(&mut self, _: &Process, _: Pid, _: Address) -> io::Result<()> {

@@ -77,10 +77,13 @@ pub struct Snapshot {
     pub general: [u64; 32],
     /// Whether it is returning from a page fault, which is no TLB stall. Only x86 tells.
     pub faulted: bool,
+    /// Whether x86's string instructions go towards lower addresses.
+    pub descends: bool,
 }
 
 /// x86 sets this flag in the state that it saves for a fault.
 pub(crate) const RESUME_FLAG: u64 = 1 << 16;
+pub(crate) const DIRECTION_FLAG: u64 = 1 << 10;
 
 /// Makes a request that takes no pointer into this process.
 fn request(what: u32, thread: Pid, address: u64, data: u64) -> io::Result<()> {

@@ -149,6 +149,7 @@ impl Registers {
             ip: self.ip(),
             general,
             faulted: self.0[FLAGS] & super::RESUME_FLAG != 0,
+            descends: self.0[FLAGS] & super::DIRECTION_FLAG != 0,
         })
     }
 

@@ -58,6 +58,19 @@ fn so_is_one_in_a_small_program_under_the_default_budget() {
 }
 
 #[test]
+fn a_table_that_is_being_cleared_is_met_by_huge_pages() {
+    let stage = Stage::paced(&["loops"]);
+    require(cfg!(target_arch = "x86_64"), "loops are decoded only on x86-64");
+    stage.require_perf();
+    stage.ok("pagefit run -- loops cleared");
+}
+
+#[test]
+fn loops_that_leave_holes_stay_within_the_budget() {
+    Stage::paced(&["loops"]).ok("pagefit run -- loops partly-cleared");
+}
+
+#[test]
 fn static_and_musl_programs_are_tuned() {
     let stage = Stage::tunable(&[]);
     stage.build(&["cc", "-O2", "-static", "-o", "static"], "memory.c");

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -71,6 +72,21 @@ static inline char *scattered(size_t size)
 	for (size_t i = 0; i < size / PAGE; i++)
 		p[i * 7919 % (size / PAGE) * PAGE] = 1;
 	return p;
+}
+
+static inline size_t peak(void)
+{
+	struct rusage usage;
+
+	getrusage(RUSAGE_SELF, &usage);
+	return usage.ru_maxrss << 10;
+}
+
+/* Lets the tuner find the process. */
+static inline void settle(void)
+{
+	scattered(10 * MIB);
+	usleep(getenv("SLOW") ? 1500000 : 150000);
 }
 
 /* Follows a hot access. A core is interrupted just after its stall, but QEMU only after a branch. */

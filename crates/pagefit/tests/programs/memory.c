@@ -3,25 +3,9 @@
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
-#include <sys/resource.h>
 
 #define SIZE (64 * MIB)
 #define KPF_THP 22
-
-static size_t peak(void)
-{
-	struct rusage usage;
-
-	getrusage(RUSAGE_SELF, &usage);
-	return usage.ru_maxrss << 10;
-}
-
-/* Lets the tuner find the process. */
-static void settle(void)
-{
-	scattered(10 * MIB);
-	usleep(getenv("SLOW") ? 1500000 : 150000);
-}
 
 /* A core marks the samples of a page fault. QEMU does not, so there the kernel makes the first touches. */
 static char *never_missed(size_t size)

@@ -12,6 +12,7 @@
 //! | its whole address | nothing, and the time counts as unknown |
 
 pub mod arm64;
+pub mod loops;
 pub mod x86;
 
 /// How far before the sampled instruction the stalled one may lie, since several retire at once.

@@ -33,7 +33,7 @@ fn register(register: Register) -> Expr {
     }
 }
 
-fn address(i: &Instruction) -> Expr {
+pub(super) fn address(i: &Instruction) -> Expr {
     let displacement = Expr::Constant(i.memory_displacement64());
     if matches!(i.segment_prefix(), Register::FS | Register::GS) {
         Expr::Unknown
@@ -49,7 +49,7 @@ fn address(i: &Instruction) -> Expr {
 }
 
 /// An operand's value, extended from its own width.
-fn operand(i: &Instruction, n: u32, signed: bool) -> Expr {
+pub(super) fn operand(i: &Instruction, n: u32, signed: bool) -> Expr {
     match i.op_kind(n) {
         OpKind::Register if signed => {
             register(i.op_register(n)).extend(8 * i.op_register(n).size() as u8, true)
@@ -61,7 +61,7 @@ fn operand(i: &Instruction, n: u32, signed: bool) -> Expr {
     }
 }
 
-fn definition(i: &Instruction) -> Option<(u8, Expr)> {
+pub(super) fn definition(i: &Instruction) -> Option<(u8, Expr)> {
     if i.mnemonic() == Mnemonic::Cdqe {
         return Some((0, Expr::Register(0).extend(32, true)));
     }
@@ -76,6 +76,8 @@ fn definition(i: &Instruction) -> Option<(u8, Expr)> {
             Expr::Constant(value) => Expr::Constant(value.wrapping_neg()),
             other => other.times(u64::MAX),
         }),
+        Mnemonic::Inc => register(target).plus(Expr::Constant(1)),
+        Mnemonic::Dec => register(target).plus(Expr::Constant(u64::MAX)),
         Mnemonic::And => Expr::And(register(target).into(), operand(i, 1, false).into()),
         Mnemonic::Shl | Mnemonic::Sal => {
             register(target).times(1 << (i.try_immediate(1).ok()? & 63))
@@ -86,10 +88,15 @@ fn definition(i: &Instruction) -> Option<(u8, Expr)> {
     Some((target.number() as u8, value.extend(8 * target.size() as u8, false)))
 }
 
-fn step(i: &Instruction, factory: &mut InstructionInfoFactory) -> Step {
+/// A bit for each general register that it may change.
+pub(super) fn written(i: &Instruction, factory: &mut InstructionInfoFactory) -> u32 {
     let written = factory.info(i).used_registers().iter().filter(|used| {
         used.register().is_gpr() && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
     });
+    written.fold(0, |mask, used| mask | 1 << used.register().full_register().number())
+}
+
+fn step(i: &Instruction, factory: &mut InstructionInfoFactory) -> Step {
     let accesses = i.op_kinds().any(|kind| kind == OpKind::Memory)
         && !matches!(i.mnemonic(), Mnemonic::Lea | Mnemonic::Nop);
     let local = i.is_ip_rel_memory_operand()
@@ -97,7 +104,7 @@ fn step(i: &Instruction, factory: &mut InstructionInfoFactory) -> Step {
         || address(i) == Expr::Unknown;
     Step {
         access: (accesses && !local).then(|| address(i)),
-        writes: written.fold(0, |mask, used| mask | 1 << used.register().full_register().number()),
+        writes: written(i, factory),
         defines: definition(i),
         length: i.len() as u64,
         leaves: !matches!(i.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch),

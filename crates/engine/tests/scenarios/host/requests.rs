@@ -92,6 +92,15 @@ impl Host {
             Request::Peek(pages) => {
                 return Reply::Peeked(pages.iter().map(|&at| self.peek(pid, at)).collect());
             }
+            Request::Loops => {
+                let regions = process.regions.iter().map(|&i| &self.regions[i]);
+                let faulting = regions.filter_map(|region| {
+                    region.running_loop().filter(|&(at, _)| !region.blocks[at].huge)
+                });
+                let seen =
+                    faulting.filter(|_| self.has_sampler && self.rng.f64() >= self.flakiness);
+                return Reply::Loops(seen.map(|(_, found)| found).collect());
+            }
             Request::InspectCode(regions) => {
                 let occupancy = |at: &Address| {
                     let i = (at.since(TEXT) / PAGES.huge) as usize;
