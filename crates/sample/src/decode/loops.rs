@@ -269,7 +269,7 @@ mod tests {
             let registers = [(RDI, TABLE), (RAX, u64::from(start as u32)), (RDX, u64::from(limit as u32))];
             let repeats = |n: i32| {
                 let (a, b) = (start + n * i32::from(step), limit);
-                let (below, even) = ((a as u32) < b as u32, ((a - b) as u8).count_ones() % 2 == 0);
+                let (below, even) = ((a as u32) < b as u32, ((a - b) as u8).count_ones().is_multiple_of(2));
                 let holds = [false, below, a == b, below || a == b, a < b, even, a < b, a <= b];
                 holds[usize::from(condition / 2)] != (condition % 2 == 1)
             };
