@@ -120,15 +120,14 @@ impl Executor<'_> {
         self.collapse_lifting(block, lift)
     }
 
-    /// Checks a block, writes it down, and counts what it will take.
-    fn admit(
-        &mut self,
-        at: Address,
-        most: Bytes,
-        lift: Option<Range>,
-        is_ahead: bool,
-    ) -> Result<Admitted, Refusal> {
-        let (size, block) = (self.pages.huge, Range::at(at, self.pages.huge));
+    /// Checks the block of a collapse or a prefault, writes it down, and counts what it will take.
+    fn admit(&mut self, change: Change) -> Result<Admitted, Refusal> {
+        let (at, size) = (change.address(), self.pages.huge);
+        let (most, lift, is_ahead) = match change {
+            Change::Collapse { most, lift, .. } => (most, lift, false),
+            _ => (size, None, true),
+        };
+        let block = Range::at(at, size);
         let segment = mapping_at(self.scanned, at).and_then(Mapping::segment);
         let mapping =
             mapping_at(&self.facts.mappings, at).filter(|m| m.advice == Some(Advice::Small));
@@ -184,16 +183,8 @@ impl Executor<'_> {
     /// Makes one change, or the first so many of some collapses or prefaults of adjacent blocks. Those take one call,
     /// since each call has every CPU drain its lists of pages.
     pub fn make_run(&mut self, run: &[Change]) -> Vec<Result<Bytes, Refusal>> {
-        let admit = |change: &Change| match *change {
-            Change::Collapse { at, most, lift: None } if run.len() > 1 => {
-                self.admit(at, most, None, false).ok()
-            }
-            Change::Prefault(at) if run.len() > 1 => {
-                self.admit(at, self.pages.huge, None, true).ok()
-            }
-            _ => None,
-        };
-        let admitted = Vec::from_iter(run.iter().map_while(admit));
+        let adjacent = run.iter().filter(|_| run.len() > 1);
+        let admitted = Vec::from_iter(adjacent.map_while(|&change| self.admit(change).ok()));
         let Some((first, last)) = admitted.first().zip(admitted.last()) else {
             return vec![self.make(run[0])];
         };
@@ -269,11 +260,8 @@ impl Executor<'_> {
             Change::Trim { at, least } if self.zeros(at).is_none_or(|zeros| zeros < least) => {
                 Err(SkipReason::Busy)?
             }
-            Change::Collapse { at, most, lift } => {
-                self.admit(at, most, lift, false).and_then(|block| self.collapse(block))?
-            }
-            Change::Prefault(at) => {
-                self.admit(at, pages.huge, None, true).and_then(|block| self.collapse(block))?
+            Change::Collapse { .. } | Change::Prefault(_) => {
+                self.admit(change).and_then(|block| self.collapse(block))?
             }
             Change::CollapseFile { at, most } => self.collapse_file(at).map(|()| most)?,
             // A hole that was punched since would be filled, which a quota may not afford.
