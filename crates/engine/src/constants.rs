@@ -162,6 +162,8 @@ pub const RETRY_PROCESS: Rest = Rest::new(100, 20);
 /// The most memory that is prefaulted ahead of a fill, and the most fills that are followed.
 pub const MAX_LEAD: Bytes = Bytes::mib(64);
 pub const MAX_FILLS: usize = 16;
+/// A loop's range is taken in aligned parts of this size, which bounds the work of each step.
+pub const LOOP_SPAN: Bytes = Bytes::mib(1024);
 /// A fill that has passed its lead is looked for in this many blocks at a time.
 pub const LOOK_AHEAD: i64 = 8;
 /// A fill has ended when it has not moved for the time of this many blocks.

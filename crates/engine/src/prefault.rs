@@ -10,7 +10,7 @@ use crate::fill::Fill;
 use crate::process::{Process, Task};
 
 use crate::{Change, Memory, Outcome, Request};
-use pagefit_types::memory::{Advice, Content};
+use pagefit_types::memory::{Advice, Content, SkipReason};
 use pagefit_types::{Address, Bytes};
 use std::time::Duration;
 
@@ -46,7 +46,7 @@ impl Process {
             {
                 fill.next = here;
                 self.fills.push(fill);
-                self.loops_due = now;
+                self.loops.due = now;
             }
         }
         self.want(Task::Prefault, self.next_look());
@@ -56,15 +56,15 @@ impl Process {
     pub fn next_look(&self) -> Duration {
         let rest = |fill: &Fill| self.prefault_rest * fill.lead.is_empty().into();
         let looks = self.fills.iter().map(|fill| fill.look.unwrap_or_default().max(rest(fill)));
-        let is_due = !self.passed.is_empty() || !self.loops.is_empty();
-        looks.fold(if is_due { Duration::ZERO } else { self.loops_due }, Duration::min)
+        let is_due = !self.passed.is_empty() || self.loops.any_runs();
+        looks.fold(if is_due { Duration::ZERO } else { self.loops.due }, Duration::min)
     }
 
     /// Whether a fill would use up its lead during a batch of other changes.
     pub fn is_filling_fast(&self) -> bool {
         let is_fast =
             |fill: &Fill| !fill.lead.is_empty() && fill.pace.is_some_and(|pace| pace < BATCH);
-        self.fills.iter().any(is_fast) || !self.loops.is_empty()
+        self.fills.iter().any(is_fast) || self.loops.any_runs()
     }
 
     /// The fill that was looked at is the first.
@@ -92,8 +92,8 @@ impl Process {
     pub fn book_prefault(&mut self, at: Address, outcome: Outcome, now: Duration) {
         let (size, before) = (self.space.pages.huge, self.fills.len());
         self.fills.retain_mut(|fill| fill.next != at || fill.book(outcome, size));
-        let was_for_a_loop = self.loops.iter().any(|found| found.range.contains(at));
-        if self.fills.len() < before || was_for_a_loop && outcome.is_err() {
+        let is_refused = outcome.is_err_and(|reason| reason != SkipReason::Busy);
+        if self.fills.len() < before || is_refused && self.loops.will_write(at) {
             self.prefault_rest = now + RETRY_PROCESS.least;
         }
     }
@@ -126,7 +126,8 @@ impl Process {
         let size = self.space.pages.huge;
         let fitting = Memory { added: size, huge: size }.count_in(room) as usize;
         let may_prefault = now >= self.retry.max(self.prefault_rest);
-        let for_loops = self.follow_loops(fitting * usize::from(may_prefault), only_planned, now);
+        let for_loops =
+            self.follow_loops(fitting * usize::from(may_prefault && !only_planned), now);
         if for_loops.is_some() {
             return for_loops;
         }

@@ -5,6 +5,7 @@ use crate::constants::*;
 use crate::cost::{CostModel, Heat};
 use crate::demotion::Demotion;
 use crate::fill::Fill;
+use crate::loops::Loops;
 use crate::recorder::Recorder;
 use crate::space::{AddressSpace, Block, Vma};
 use crate::standing_hints::Hints;
@@ -12,7 +13,7 @@ use crate::trial::Trial;
 use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
 use pagefit_types::code::Occupancy;
 use pagefit_types::journal::Entry;
-use pagefit_types::memory::{Advice, SkipReason, StoreLoop};
+use pagefit_types::memory::{Advice, SkipReason};
 use pagefit_types::profile::Sample;
 use pagefit_types::{Address, Bytes, Range};
 use std::collections::VecDeque;
@@ -98,9 +99,7 @@ pub struct Process {
     pub failures: u32,
     pub retry: Duration,
     pub fills: Vec<Fill>,
-    /// What its threads were bound to write just now, and when to ask for that.
-    pub loops: Vec<StoreLoop>,
-    pub loops_due: Duration,
+    pub loops: Loops,
     /// The prefaulted blocks that are to be inspected, and until when no more are made.
     pub passed: Vec<Address>,
     pub prefault_rest: Duration,
@@ -151,8 +150,7 @@ impl Process {
             failures: 0,
             retry: Duration::ZERO,
             fills: Vec::new(),
-            loops: Vec::new(),
-            loops_due: NEVER,
+            loops: Loops::new(),
             passed: Vec::new(),
             prefault_rest: Duration::ZERO,
             fault_time: None,
@@ -346,6 +344,7 @@ impl Process {
     /// Begins what a scan has given cause for.
     pub fn after_scan(&mut self, settings: &Settings, shares_budgets: bool, now: Duration) {
         self.want(Task::InspectCode, self.code.next_inspection());
+        self.loops.after_scan(&mut self.space);
         if settings.goal == Goal::Tune && settings.start != Start::Running {
             // Scarce huge pages are for memory that is known to be hot.
             let is_scarce = settings.limits.huge_budget.is_some() || shares_budgets;

@@ -209,7 +209,7 @@ impl Service {
                 self.spend_time_on_fills(cpu);
             }
             (_, Reply::Loops(loops)) => {
-                process.observe_loops(loops);
+                process.loops.observe(loops, &mut process.space);
                 self.spend_time_on_fills(cpu);
             }
             // The process has gone, and its fills would be looked for without end.

@@ -7,7 +7,7 @@ use pagefit_types::Bytes;
 use pagefit_types::memory::StoreLoop;
 use std::time::Duration;
 
-/// A thread that fills memory takes many faults in this time.
+/// A thread that fills memory takes many faults in this time, if it has a core.
 const WAIT: Duration = Duration::from_micros(30);
 /// A loop lies within this much code on either side of its store.
 const REACH: usize = 256;

@@ -129,6 +129,24 @@ fn a_loop_that_has_ended_when_its_bounds_arrive_cannot_break_the_budget() {
 }
 
 #[test]
+fn a_batch_that_the_loop_has_overtaken_is_released_too() {
+    for seed in 0..8 {
+        let mut host = filled(with_budget(Bytes::mib(8), run()), |host, fill| {
+            (host.rng, host.delay) = (fastrand::Rng::with_seed(seed), ms(12));
+            clears(fill)
+        });
+        assert!(host.regions[1].huge() > 60, "{}", host.regions[1].huge());
+        assert_eq!(host.finish(0).processes[0].added, Bytes::ZERO);
+    }
+}
+
+#[test]
+fn loops_are_not_sampled_without_a_budget() {
+    let host = filled(with_budget(Bytes::ZERO, run()), |_, fill| clears(fill));
+    assert!(host.requests().all(|(.., request)| *request != Request::Loops));
+}
+
+#[test]
 fn zeros_leave_the_budget_to_a_later_fill() {
     let mut host = filled(with_budget(Bytes::mib(4), run()), |_, fill| fill.writes_zeros = true);
     let second = host.map(1, 64, 0, 0.0);

@@ -3,6 +3,9 @@
 //! That is known for a string instruction, and for a counted loop: one with no call and a single
 //! branch, which compares values that change by the same amount in each iteration. `memset` is one
 //! or the other, and so are most loops that initialize an array. Anything else gives no answer.
+//!
+//! Nor does a loop with more than one instruction for each byte. Its time goes to computing, so a prefault
+//! would run far ahead of it, and be wasted if another thread ended the program meanwhile.
 
 use super::Expr;
 use super::x86::{address, definition, operand, written};
@@ -73,21 +76,24 @@ impl Body {
         follow(true).or_else(|| follow(false))
     }
 
-    /// The two values by whose difference an instruction sets the flags.
+    /// The difference by which an instruction sets the flags.
     fn gap(&self, i: &Instruction, registers: &Registers) -> Option<i128> {
-        let (signed, width) = (is_signed(self.repeats), 8 * i.op0_register().size() as u8);
+        let target = Some(i.op0_register()).filter(|register| register.is_gpr())?;
+        let (signed, width) = (is_signed(self.repeats), 8 * target.size() as u8);
         let value = |n| {
-            let operand = Some(operand(i, n, false)).filter(|_| width > 0)?;
-            let value = evaluate(&operand.extend(width, signed), registers)?;
+            let value = evaluate(&operand(i, n, false).extend(width, signed), registers)?;
             Some(if signed { i128::from(value as i64) } else { i128::from(value) })
         };
-        match i.mnemonic() {
-            Mnemonic::Cmp | Mnemonic::Sub => Some(value(0)? - value(1)?),
-            Mnemonic::Add if signed => Some(value(0)? + value(1)?),
-            Mnemonic::Inc if signed => Some(value(0)? + 1),
-            Mnemonic::Dec if signed => Some(value(0)? - 1),
-            _ => None,
-        }
+        let gap = match i.mnemonic() {
+            Mnemonic::Cmp | Mnemonic::Sub => value(0)? - value(1)?,
+            Mnemonic::Add if signed => value(0)? + value(1)?,
+            Mnemonic::Inc if signed => value(0)? + 1,
+            Mnemonic::Dec if signed => value(0)? - 1,
+            Mnemonic::Test if signed && i.op1_register() == target => value(0)?,
+            _ => return None,
+        };
+        // The sign flag is wrong after an overflow.
+        (gap.abs() < 1 << (width - 1)).then_some(gap)
     }
 
     fn run(&self, before: Registers, factory: &mut InstructionInfoFactory) -> Option<Iteration> {
@@ -111,10 +117,10 @@ impl Body {
 
     /// Whether the branch repeats the loop for as long as the gap has this sign.
     fn goes_on(&self, gap: i128) -> bool {
-        use ConditionCode::{a, ae, b, be, g, ge, l, le, ne};
+        use ConditionCode::{a, ae, b, be, g, ge, l, le, ne, ns, s};
         match self.repeats {
-            b | be | l | le => gap < 0,
-            a | ae | g | ge => gap > 0,
+            b | be | l | le | s => gap < 0,
+            a | ae | g | ge | ns => gap > 0,
             other => other == ne,
         }
     }
@@ -144,11 +150,16 @@ impl Body {
             && last.gap == first.gap + step * i128::from(count)
             && i128::from(last.address) == i128::from(first.address) + distance;
         let stride = (stride as i64).unsigned_abs();
-        (is_linear && self.goes_on(first.gap)).then_some((first.address, last.address, stride))
+        let mostly_stores = stride >= self.instructions.len() as u64;
+        (is_linear && mostly_stores && self.goes_on(first.gap)).then_some((
+            first.address,
+            last.address,
+            stride,
+        ))
     }
 }
 
-/// Where a thread will write to every `page`, unless a signal ends its loop. `code` begins at `start`.
+/// Where a thread will write to every `page`, unless its loop is cut short. `code` begins at `start`.
 pub fn store_loop(code: &[u8], start: u64, thread: &Snapshot, page: Bytes) -> Option<StoreLoop> {
     let decode = |ip: u64| {
         let code = code.get(ip.wrapping_sub(start) as usize..).unwrap_or_default();
@@ -229,22 +240,32 @@ mod tests {
     }
 
     #[test]
+    fn a_count_may_end_when_it_turns_negative() {
+        // 1: mov [rdi], rdx; sub rax, 1; add rdi, 8; test rax, rax; jns 1b
+        let code = b"\x48\x89\x17\x48\x83\xe8\x01\x48\x83\xc7\x08\x48\x85\xc0\x79\xf0";
+        assert_eq!(written_by(code, &thread(0, &[(RDI, TABLE), (RAX, 100)])), Some((0, 8 * 99)));
+    }
+
+    #[test]
     fn a_loop_whose_end_is_not_certain_gives_nothing() {
         // Each has `cmp rdi, rdx; jb 1b` after it.
         let with_end = |body: &[u8]| {
             up_to_rdx(&[body, &[0x48, 0x39, 0xd7, 0x72, (-5 - body.len() as i8) as u8]].concat())
         };
-        // 1: mov [rdi], al; inc rdi
-        assert_eq!(with_end(b"\x88\x07\x48\xff\xc7"), Some((0, MIB - 1)));
+        // 1: mov [rdi], al; add rdi, 16
+        assert_eq!(with_end(b"\x88\x07\x48\x83\xc7\x10"), Some((0, MIB - 16)));
+        // and with `vptest ymm0, ymm0` before the comparison
+        assert!(with_end(b"\x88\x07\x48\x83\xc7\x10\xc4\xe2\x7d\x17\xc0").is_some());
         for (why, body) in [
-            ("a load", &b"\x8a\x07\x48\xff\xc7"[..]),
-            ("a call", b"\x88\x07\x48\xff\xc7\xff\xd3"),
-            ("a system call", b"\x88\x07\x48\xff\xc7\x0f\x05"),
-            ("a second branch", b"\x88\x07\x48\xff\xc7\x84\xc0\x75\x40"),
+            ("a load", &b"\x8a\x07\x48\x83\xc7\x10"[..]),
+            ("a call", b"\x88\x07\x48\x83\xc7\x10\xff\xd3"),
+            ("a system call", b"\x88\x07\x48\x83\xc7\x10\x0f\x05"),
+            ("a second branch", b"\x88\x07\x48\x83\xc7\x10\x84\xc0\x75\x40"),
             ("a stride in memory", b"\x88\x07\x48\x03\x3b"),
-            ("a limit in memory", b"\x88\x07\x48\xff\xc7\x48\x8b\x13"),
-            ("a stride that grows", b"\x88\x07\x48\xff\xc1\x48\x01\xcf"),
+            ("a limit in memory", b"\x88\x07\x48\x83\xc7\x10\x48\x8b\x13"),
+            ("a stride that grows", b"\x88\x07\x48\x83\xc1\x10\x48\x01\xcf"),
             ("a stride of two pages", b"\x88\x07\x48\x81\xc7\x00\x20\x00\x00"),
+            ("more instructions than bytes", b"\x88\x07\x48\xff\xc7"),
             ("a masked store", b"\xc4\xe2\x75\x8e\x07\x48\x83\xc7\x20"),
         ] {
             assert_eq!(with_end(body), None, "{why}");
@@ -253,10 +274,10 @@ mod tests {
 
     #[test]
     fn an_index_that_wraps_gives_nothing() {
-        // 1: mov [rdi + rcx], al; inc rax; movzx ecx, ax; cmp rax, rdx; jb 1b
-        let code = b"\x88\x04\x0f\x48\xff\xc0\x0f\xb7\xc8\x48\x39\xd0\x72\xf2";
+        // 1: mov [rdi + rcx*8], al; inc rax; movzx ecx, ax; cmp rax, rdx; jb 1b
+        let code = b"\x88\x04\xcf\x48\xff\xc0\x0f\xb7\xc8\x48\x39\xd0\x72\xf2";
         let up_to = |limit| written_by(code, &thread(0, &[(RDI, TABLE), (RDX, limit)]));
-        assert_eq!((up_to(1000), up_to(MIB)), (Some((0, 999)), None));
+        assert_eq!((up_to(1000), up_to(MIB)), (Some((0, 8 * 999)), None));
     }
 
     proptest! {
@@ -264,8 +285,8 @@ mod tests {
 
         #[test]
         fn a_loop_writes_all_that_it_is_said_to(start in -300..300_i32, limit in -300..300_i32, step in -9..9_i8, condition in 0..16_u8) {
-            // 1: mov [rdi], al; inc rdi; add eax, step; cmp eax, edx; jcc 1b
-            let code = [0x88, 0x07, 0x48, 0xff, 0xc7, 0x83, 0xc0, step as u8, 0x39, 0xd0, 0x70 + condition, 0xf4];
+            // 1: mov [rdi], al; add rdi, 16; add eax, step; cmp eax, edx; jcc 1b
+            let code = [0x88, 0x07, 0x48, 0x83, 0xc7, 0x10, 0x83, 0xc0, step as u8, 0x39, 0xd0, 0x70 + condition, 0xf3];
             let registers = [(RDI, TABLE), (RAX, u64::from(start as u32)), (RDX, u64::from(limit as u32))];
             let repeats = |n: i32| {
                 let (a, b) = (start + n * i32::from(step), limit);
@@ -274,7 +295,7 @@ mod tests {
                 holds[usize::from(condition / 2)] != (condition % 2 == 1)
             };
             let truly = (1..1000).take_while(|&n| repeats(n)).count() as u64;
-            let said = written_by(&code, &thread(0, &registers)).map(|(_, last)| last.min(999));
+            let said = written_by(&code, &thread(0, &registers)).map(|(_, last)| (last / 16).min(999));
             prop_assert!(said.is_none_or(|last| last <= truly), "{said:?} of {truly}");
             // jl
             let is_plain = condition == 12 && start >= 0 && step > 0 && truly > 2;
