@@ -88,6 +88,7 @@ impl Process {
     fn book_split(&mut self, change: Change, outcome: Outcome, now: Duration) {
         let (size, is_whole) = (self.space.pages.huge, !matches!(change, Change::SplitPartial(_)));
         let is_ours = !self.is_of_others(change);
+        self.note_size();
         self.space.update(change.address(), |block| {
             if let Ok(resident) = outcome {
                 let freed = std::mem::take(&mut block.waste).freed

@@ -86,6 +86,7 @@ impl Process {
         if !self.is_near_peak() {
             return;
         }
+        let raised = self.note_size();
         let (space, mut report) = (&self.space, self.report.clone());
         (report.mappings, report.left_small, report.huge_already) = Default::default();
         let mappings = space.vmas.iter().map(|vma| vma.range).collect();
@@ -117,7 +118,7 @@ impl Process {
         // The kernel's count of resident memory lags behind the page tables.
         let scanned = space.totals.huge + report.left_small.values().copied().sum();
         (report.huge, report.resident) = (space.totals.huge, report.resident.max(scanned));
-        report.added = space.totals.added + space.moved + report.added_to_shared;
+        report.added = raised.max(space.totals.added + space.moved) + report.added_to_shared;
         report.mappings.sort_by_key(|mapping| std::cmp::Reverse(mapping.resident));
         report.mappings.truncate(MAX_REPORTED_MAPPINGS);
         self.report = report;

@@ -7,7 +7,7 @@ use crate::demotion::Demotion;
 use crate::fill::Fill;
 use crate::loops::Loops;
 use crate::recorder::Recorder;
-use crate::space::{AddressSpace, Block, Vma};
+use crate::space::{AddressSpace, Block, Totals, Vma};
 use crate::standing_hints::Hints;
 use crate::trial::Trial;
 use crate::{Abilities, Change, Goal, Memory, ProcessReport, Sampled, Scan, Settings, Start};
@@ -69,6 +69,8 @@ pub struct Process {
     /// Its size at the last scan, and the most that its blocks have held.
     pub scanned_size: Option<Bytes>,
     largest_scan: Bytes,
+    /// The most that they have held without what pagefit added.
+    largest_own: Bytes,
     /// What an earlier pagefit did, until a scan has checked it.
     pub inherited: Vec<Entry>,
     /// Blocks that drew samples although no scan had found them.
@@ -132,6 +134,7 @@ impl Process {
             prior_age: age.min(MAX_PRIOR_AGE),
             scanned_size: None,
             largest_scan: Bytes::ZERO,
+            largest_own: Bytes::ZERO,
             leads: inherited.iter().filter_map(Entry::block).collect(),
             may_reclaim: false,
             is_near_limit: false,
@@ -285,11 +288,10 @@ impl Process {
         self.keep_blocks_in_transit(&mut scan, now);
         // What a program sheds as it ends does not count, so its report is from near its peak.
         let resident = scan.resident_outside_files(self.space.pages.huge);
-        self.largest_scan = self.largest_scan.max(self.space.totals.resident);
+        self.note_size();
         if resident < self.largest_scan.scale(0.9) {
             self.describe();
         }
-        self.largest_scan = self.largest_scan.max(resident);
         self.describe_files();
         let found = self.space.observe(&mut scan, now);
         self.report.copied += found.copied;
@@ -355,6 +357,14 @@ impl Process {
         // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
         self.want(Task::Estimate, now);
         self.review_advice(now);
+    }
+
+    /// Keeps the peaks, before anything shrinks. Returns by how much pagefit has raised the peak.
+    pub fn note_size(&mut self) -> Bytes {
+        let Totals { resident, added, .. } = self.space.totals;
+        self.largest_scan = self.largest_scan.max(resident);
+        self.largest_own = self.largest_own.max(resident.saturating_sub(added));
+        self.largest_scan.saturating_sub(self.largest_own)
     }
 
     pub fn is_near_peak(&self) -> bool {

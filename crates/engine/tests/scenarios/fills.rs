@@ -68,6 +68,14 @@ fn a_fill_that_ends_early_leaves_the_budget_to_the_next() {
 }
 
 #[test]
+fn a_lead_that_was_given_back_is_reported_if_it_raised_the_peak() {
+    let mut host =
+        filled(with_budget(Bytes::mib(4), run()), |_, fill| (fill.run, fill.gap) = (60, 999));
+    assert_eq!(host.held().added, Bytes::ZERO);
+    assert_eq!(host.finish(0).processes[0].added.to_string(), "2.0 MiB");
+}
+
+#[test]
 fn slow_new_pages_hold_prefaulting_back_only_where_no_core_is_idle() {
     let huge = [false, true].map(|is_crowded| {
         let slow = |host: &mut Host, _: &mut Fill| {
@@ -113,19 +121,21 @@ fn a_loop_that_clears_a_table_is_met_by_huge_pages_in_either_direction() {
 
 #[test]
 fn a_loop_that_has_ended_when_its_bounds_arrive_cannot_break_the_budget() {
-    let mut host = Host::new(1);
-    host.map(1, 8, FULL, 0.0);
-    let (table, mut fill) = (host.map(1, 256, 0, 0.0), Fill::new(ms(0)));
-    clears(&mut fill);
-    host.regions[table].fill = Some(fill);
-    host.add(0, with_budget(Bytes::mib(8), run()));
-    while host.changes().count() == 0 {
-        host.run(std::time::Duration::from_micros(10));
+    for earlier in [0, 12] {
+        let mut host = Host::new(1);
+        host.map(1, 8, FULL, 0.0);
+        let (table, mut fill) = (host.map(1, 256, 0, 0.0), Fill::new(ms(0)));
+        clears(&mut fill);
+        host.regions[table].fill = Some(fill);
+        host.add(0, with_budget(Bytes::mib(8), run()));
+        while host.changes().count() <= earlier {
+            host.run(std::time::Duration::from_micros(10));
+        }
+        host.regions[table].fill = None;
+        host.regions[table].free(0..256, 0);
+        host.run(secs(1));
+        assert_eq!([host.peak.added, host.status(0).held.added], [Bytes::mib(8); 2]);
     }
-    host.regions[table].fill = None;
-    host.regions[table].free(0..256, 0);
-    host.run(secs(1));
-    assert_eq!(host.peak.added, Bytes::mib(8));
 }
 
 #[test]
