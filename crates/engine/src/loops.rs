@@ -8,7 +8,6 @@
 //! after it was made: the loop still has it ahead, or the huge page of the batch before it is still there.
 
 use crate::constants::{BATCH, LOOP_SPAN, NEVER};
-use crate::process::Process;
 use crate::space::AddressSpace;
 use crate::{Change, Request};
 use pagefit_types::memory::StoreLoop;
@@ -62,26 +61,24 @@ impl Loops {
             }
         }
     }
-}
 
-impl Process {
     /// The next step: ask for the loops, or prefault up to `most` blocks at the far end of the one that
     /// has most to do. The nearer half is left for later, since a prefault fails where the program arrives.
-    pub fn follow_loops(&mut self, most: usize, now: Duration) -> Option<Request> {
-        let (space, size, loops) = (&self.space, self.space.pages.huge, &mut self.loops);
-        if loops.due <= now {
-            (loops.due, loops.running) = (NEVER, Vec::new());
+    pub fn follow(&mut self, space: &AddressSpace, most: usize, now: Duration) -> Option<Request> {
+        let size = space.pages.huge;
+        if self.due <= now {
+            (self.due, self.running) = (NEVER, Vec::new());
             return (most > 0 || space.totals.added > Bytes::ZERO).then_some(Request::Loops);
         }
         let empty = |found: &StoreLoop| {
             (found.range.size() / size) as usize - space.blocks_in(found.range).len()
         };
-        let found = *loops.running.iter().max_by_key(|found| empty(found))?;
+        let found = *self.running.iter().max_by_key(|found| empty(found))?;
         let count = most.min(empty(&found) / 2);
         if count == 0 {
             // Room may come when a thread that was waiting for a core shows its loop again.
-            loops.due = if empty(&found) > 1 { now + BATCH } else { NEVER };
-            loops.running.clear();
+            self.due = if empty(&found) > 1 { now + BATCH } else { NEVER };
+            self.running.clear();
             return None;
         }
         let blocks =
@@ -92,8 +89,8 @@ impl Process {
         let beyond = if found.descending { batch.start - size } else { batch.end };
         let is_witness =
             found.range.contains(beyond) && space.block(beyond).is_some_and(|b| b.ours);
-        loops.batches.extend(is_witness.then_some((batch, beyond)));
-        loops.due = now;
+        self.batches.extend(is_witness.then_some((batch, beyond)));
+        self.due = now;
         let changes = blocks.iter().copied().map(Change::Prefault).collect();
         Some(Request::Change { changes, limit: BATCH })
     }

@@ -126,8 +126,11 @@ impl Process {
         let size = self.space.pages.huge;
         let fitting = Memory { added: size, huge: size }.count_in(room) as usize;
         let may_prefault = now >= self.retry.max(self.prefault_rest);
-        let for_loops =
-            self.follow_loops(fitting * usize::from(may_prefault && !only_planned), now);
+        let for_loops = self.loops.follow(
+            &self.space,
+            fitting * usize::from(may_prefault && !only_planned),
+            now,
+        );
         if for_loops.is_some() {
             return for_loops;
         }
