@@ -5,7 +5,7 @@
 //! Each is inspected when the program has left it, and what was written there is no longer charged.
 //! That makes room for the next. So the budget holds whatever the program does, and however late pagefit is.
 
-use crate::constants::{BATCH, FULL, MAX_FILLS, RETRY_PROCESS};
+use crate::constants::{BATCH, FULL, MAX_FILLS, NEVER, RETRY_PROCESS};
 use crate::fill::Fill;
 use crate::process::{Process, Task};
 
@@ -17,7 +17,8 @@ use std::time::Duration;
 impl Process {
     /// Adds the fills that the last scan shows: a full block, a growing one, and an empty one. Where
     /// only mTHP sizes are to be had, their mapping is advised, since no call makes those afterwards.
-    pub fn find_fills(&mut self, now: Duration) {
+    /// A loop would not keep to a plan, so none is sought where huge pages are scarce.
+    pub fn find_fills(&mut self, is_scarce: bool, now: Duration) {
         let (space, size) = (&self.space, self.space.pages.huge);
         let resident = |at: Address| space.block(at).map_or(Bytes::ZERO, |block| block.resident);
         let growing = space.blocks.iter().filter(|block| block.filled == now && !block.huge);
@@ -46,7 +47,7 @@ impl Process {
             {
                 fill.next = here;
                 self.fills.push(fill);
-                self.loops.due = now;
+                self.loops.due = if is_scarce { NEVER } else { now };
             }
         }
         self.want(Task::Prefault, self.next_look());
@@ -126,11 +127,7 @@ impl Process {
         let size = self.space.pages.huge;
         let fitting = Memory { added: size, huge: size }.count_in(room) as usize;
         let may_prefault = now >= self.retry.max(self.prefault_rest);
-        let for_loops = self.loops.follow(
-            &self.space,
-            fitting * usize::from(may_prefault && !only_planned),
-            now,
-        );
+        let for_loops = self.loops.follow(&self.space, fitting * usize::from(may_prefault), now);
         if for_loops.is_some() {
             return for_loops;
         }

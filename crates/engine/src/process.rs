@@ -351,7 +351,7 @@ impl Process {
             // Scarce huge pages are for memory that is known to be hot.
             let is_scarce = settings.limits.huge_budget.is_some() || shares_budgets;
             if !is_scarce || settings.plan.is_some() {
-                self.find_fills(now);
+                self.find_fills(is_scarce, now);
             }
         }
         // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.

@@ -88,7 +88,7 @@ pub struct Block {
     /// Whether it is in shared memory or a data file, and whether in the latter.
     pub is_shared: bool,
     pub is_file: bool,
-    /// Until when it is left to the fill that it was prefaulted for. A table is often cleared first.
+    /// Until when it is left to the fill that it was prefaulted for.
     pub lent: Duration,
     /// The memory in it that pagefit added, and that the program is not known to use.
     pub added: Bytes,

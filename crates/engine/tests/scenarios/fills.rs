@@ -2,6 +2,7 @@
 
 use crate::host::*;
 use crate::machine::*;
+use crate::plans::named;
 use crate::tuning::{capped, with_budget};
 use pagefit_engine::*;
 use pagefit_types::memory::{Advice, SkipReason};
@@ -153,6 +154,16 @@ fn a_batch_that_the_loop_has_overtaken_is_released_too() {
 #[test]
 fn loops_are_not_sampled_without_a_budget() {
     let host = filled(with_budget(Bytes::ZERO, run()), |_, fill| clears(fill));
+    assert!(host.requests().all(|(.., request)| *request != Request::Loops));
+}
+
+#[test]
+fn nor_under_a_cap_where_a_plan_has_the_fill_followed() {
+    let planned = Settings { plan: Some(named(256, &[0..128, 128..256], true)), ..run() };
+    let host = filled(with_budget(Bytes::mib(4), capped(512, planned)), |_, fill| {
+        (fill.run, fill.gap, fill.is_counted) = (40, 12, true)
+    });
+    assert!(host.changes().any(|change| matches!(change, Change::Prefault(_))));
     assert!(host.requests().all(|(.., request)| *request != Request::Loops));
 }
 
