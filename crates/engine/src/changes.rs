@@ -294,7 +294,7 @@ impl Service {
             if is_prefault {
                 self.spend_time_ahead(cost + checks.saturating_sub(CHECK.least), spared, now);
             } else if collapses > 0 {
-                self.spend_time(stall, work, now);
+                self.spend_time(stall, checks + work, now);
             }
         }
         self.throttle.time(began, now, outcomes.len());

@@ -338,6 +338,14 @@ fn fills_of_zeros_cost_few_looks_where_no_core_is_idle() {
 }
 
 #[test]
+fn with_an_idle_core_a_fill_of_zeros_gets_one_look_for_each_scan() {
+    let host = threads(&[0; 4], Bytes::mib(8), |_, fill| fill.writes_zeros = true);
+    let scans = host.requests().filter(|(.., request)| matches!(request, Request::Scan { .. }));
+    let (looks, scans) = (looks(&host), scans.count());
+    assert!(looks > 0 && looks <= 4 * scans, "{looks} looks and {scans} scans");
+}
+
+#[test]
 fn a_fill_with_a_long_lead_is_not_looked_at_in_each_block() {
     // Late scans let the fill overtake its lead, which then grows.
     let host = threads(&[0], Bytes::mib(64), |host, _| host.scan_delay = ms(20));

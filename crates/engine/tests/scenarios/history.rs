@@ -60,7 +60,7 @@ fn a_long_earlier_run_lets_collapses_take_a_busy_core_sooner() {
         host.run(secs(5));
         host.regions[table].huge()
     });
-    assert!(matches!(huge, [..24, 80..=256]), "{huge:?}");
+    assert!(matches!(huge, [..12, 40..=256]), "{huge:?}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ use crate::machine::*;
 use pagefit_engine::*;
 use pagefit_types::memory::SkipReason;
 use pagefit_types::{Budget, Bytes};
+use std::time::Duration;
 
 pub fn capped(huge: u64, settings: Settings) -> Settings {
     let huge_budget = Some(Budget::Fixed(Bytes::mib(huge)));
@@ -54,7 +55,7 @@ fn hot_memory_becomes_huge_at_once_and_cold_memory_never() {
     }
 }
 
-/// Each block loses 0.65 ms a second. At 4 ms a collapse, 1% of three seconds pays for eight.
+/// Each block loses 0.65 ms a second. At 4 ms a collapse, 0.5% of three seconds pays for four.
 #[test]
 fn where_no_core_is_idle_collapses_come_as_fast_as_they_repay_themselves() {
     let huge = |is_crowded, collapse_time| {
@@ -68,7 +69,20 @@ fn where_no_core_is_idle_collapses_come_as_fast_as_they_repay_themselves() {
         })
     };
     assert_eq!([huge(false, ms(4)), huge(true, ms(1) / 8)], [[256; 2]; 2]);
-    assert!(matches!(huge(true, ms(4)), [8..24, 256]), "{:?}", huge(true, ms(4)));
+    assert!(matches!(huge(true, ms(4)), [4..12, 256]), "{:?}", huge(true, ms(4)));
+}
+
+/// Without samples no huge page seems to save anything, so only the first share of the budget pays.
+#[test]
+fn where_no_core_is_idle_collapses_and_their_checks_take_half_a_percent() {
+    let mut host = Host::new(1);
+    (host.is_crowded, host.has_sampler, host.check_time) = (true, false, ms(4));
+    host.map(1, 1024, FULL, 0.0);
+    host.add(0, run());
+    host.run(secs(40));
+    let lost: Duration = host.stalls.iter().map(|stall| stall.1 + host.check_time).sum();
+    // It may be one batch in debt.
+    assert!((ms(190)..ms(212)).contains(&lost), "{lost:?}");
 }
 
 /// Making 8 GiB huge holds every thread up for 2 s, and then saves them a tenth of their time.
