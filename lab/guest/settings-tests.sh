@@ -55,12 +55,12 @@ check 'doctor names the perf setting' 'perf_event_paranoid is 3' 'pagefit doctor
 # it spares, and pagefit rightly makes few.
 if [ "$(uname -m)" = x86_64 ]; then
 	check 'a fill is met by huge pages or has some prefaults, under Yama' '^met$\|"filled_ahead":[1-9]' \
-		'pagefit run --json -- sh -c "memory fill && echo met; true"'
+		'pagefit run --json -- sh -c "fills fill && echo met; true"'
 else
-	check 'a fill is met by huge pages, under Yama' 'on huge' 'pagefit run -- sh -c "memory fill; exit"'
+	check 'a fill is met by huge pages, under Yama' 'on huge' 'pagefit run -- sh -c "fills fill; exit"'
 fi
 check 'dense memory needs no samples' '"sampler": *null' 'pagefit run --json -- memory chase'
-check 'memory that was not written since a fork is collapsed' 'on huge' 'pagefit run -- memory after-fork'
+check 'memory that was not written since a fork is collapsed' 'on huge' 'pagefit run -- obstacles after-fork'
 check 'ptrace samples find the hot memory' 'timer (ptrace)' \
 	'pagefit run --pause-threads --json -- memory chase'
 if [ -d /sys/devices/system/node/node1 ]; then
@@ -111,11 +111,11 @@ echo always >$thp/enabled
 [ ! -e $coalesce/tlb_entries ] || echo 0 >$coalesce/tlb_entries
 check 'a test that starts from small pages has something to show' 'huge pages (100%)' \
 	'SMALL_PAGES=1 pagefit run -- memory chase 2>&1 | tee said; ! grep -q "huge without" said'
-check 'THP always bloats a program that runs alone' 'expected peak' '! memory bloat'
+check 'THP always bloats a program that runs alone' 'expected peak' '! fills bloat'
 if pagefit doctor | grep -q '^ok  giving back'; then
-	check 'bloat is stopped and given back' 'stop their waste' 'pagefit run -- memory bloat'
+	check 'bloat is stopped and given back' 'stop their waste' 'pagefit run -- fills bloat'
 else
-	check 'bloat is stopped' 'stop their waste' 'pagefit run -- memory bloat kept'
+	check 'bloat is stopped' 'stop their waste' 'pagefit run -- fills bloat kept'
 fi
 
 # khugepaged would fill the freed parts again, which is new waste.
@@ -143,7 +143,7 @@ check 'THP never is respected' 'set to never' 'pagefit run -- memory untouched'
 check 'a flag overrides it' '64 MiB of' 'pagefit run --despite-never -- memory chase'
 if [ -e $thp/hugepages-64kB/enabled ]; then
 	echo madvise >$thp/hugepages-64kB/enabled
-	check 'an mTHP size is used' 'advised to take' 'pagefit run -- memory mthp'
+	check 'an mTHP size is used' 'advised to take' 'pagefit run -- fills mthp'
 fi
 
 echo madvise >$thp/enabled

@@ -353,24 +353,24 @@ macro_rules! scenarios {
     ($($name:ident: $scenario:literal, $flags:literal, $says:literal;)*) => {$(
         #[test]
         fn $name() {
-            let stage = Stage::tunable(&["memory"]);
+            let stage = Stage::tunable(&["memory", "budgets", "obstacles"]);
             let scope = stage.capabilities()["yama_ptrace_scope"].as_i64();
             require(scope <= Some(0), "Yama lets only root attach");
             let attach = format!("pagefit attach --pause-threads $! --stall-limit 50ms {} >&2", $flags);
-            stage.says(&format!("memory {} & sleep 0.2; {attach}; wait $!", $scenario), $says);
+            stage.says(&format!("{} & sleep 0.2; {attach}; wait $!", $scenario), $says);
         }
     )*};
 }
 
 scenarios! {
-    a_sparse_arena_stays_within_budget: "sparse", "", "would exceed --budget";
-    freed_memory_stays_free: "freed", "", "on huge pages";
-    lazily_freed_memory_is_not_taken_back: "lazy", "", "MADV_FREE";
-    stacks_are_left_alone: "threads", "", "on huge pages";
-    a_range_that_opted_out_stays_out: "opt-out-range", "", "opted out";
-    no_mapping_is_split_in_a_vast_process: "vast", "", "on huge pages";
-    scarce_huge_pages_follow_the_heat: "scarce", "--huge-budget 32M", "on huge pages";
-    a_debugged_child_is_skipped: "debugged", "", "a debugger is attached";
+    a_sparse_arena_stays_within_budget: "budgets sparse", "", "would exceed --budget";
+    freed_memory_stays_free: "budgets freed", "", "on huge pages";
+    lazily_freed_memory_is_not_taken_back: "budgets lazy", "", "MADV_FREE";
+    stacks_are_left_alone: "obstacles threads", "", "on huge pages";
+    a_range_that_opted_out_stays_out: "obstacles opt-out-range", "", "opted out";
+    no_mapping_is_split_in_a_vast_process: "obstacles vast", "", "on huge pages";
+    scarce_huge_pages_follow_the_heat: "memory scarce", "--huge-budget 32M", "on huge pages";
+    a_debugged_child_is_skipped: "obstacles debugged", "", "a debugger is attached";
 }
 
 #[test]

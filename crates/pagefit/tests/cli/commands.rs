@@ -63,15 +63,18 @@ fn a_running_process_is_recorded_for_the_time_given() {
 
 #[test]
 fn a_process_whose_main_thread_has_exited_is_shown_recorded_and_attached_to() {
-    let script = "set -e; memory main-exits & p=$!
+    let script = "set -e; obstacles main-exits & p=$!
         until grep -q 'RssAnon:.*13.... kB' /proc/$p/task/*/status; do sleep 0.1; done
         pagefit show $p; pagefit record -o p --pid $p --for 1s
         pagefit attach $p 2>&1 && exit 1
         pagefit attach --pause-threads --stall-limit 50ms $p; wait $p";
-    let said = Stage::tunable(&["memory"]).ok(script).0;
-    for words in
-        ["/memory (", "would probably help", "main thread has exited", "of 128 MiB on huge pages"]
-    {
+    let said = Stage::tunable(&["obstacles"]).ok(script).0;
+    for words in [
+        "/obstacles (",
+        "would probably help",
+        "main thread has exited",
+        "of 128 MiB on huge pages",
+    ] {
         assert!(said.contains(words), "{said}");
     }
 }

@@ -38,10 +38,10 @@ fn a_run_that_a_signal_ends_is_not_remembered() {
 
 #[test]
 fn a_wrong_guess_keeps_to_the_budget() {
-    let stage = Stage::tunable(&["memory"]);
-    let run = format!("{RUN} -- sh -c 'exec memory $SHAPE'");
-    stage.ok(&format!("SHAPE=hot {run} && {EXAGGERATE} && SHAPE=sparse {run}"));
-    stage.ok(&format!("{EXAGGERATE} && SHAPE=runs {run}"));
+    let stage = Stage::tunable(&["memory", "budgets", "fills"]);
+    let run = format!("{RUN} -- sh -c 'exec $JOB'");
+    stage.ok(&format!("JOB='memory hot' {run} && {EXAGGERATE} && JOB='budgets sparse' {run}"));
+    stage.ok(&format!("{EXAGGERATE} && JOB='fills runs' {run}"));
 }
 
 #[test]

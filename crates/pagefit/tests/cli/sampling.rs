@@ -52,11 +52,11 @@ fn the_most_sampled_blocks_are_the_hot_ones() {
 
 #[test]
 fn record_changes_nothing_and_tells_a_gain_from_none() {
-    let stage = Stage::tunable(&["memory", "pattern"]);
+    let stage = Stage::tunable(&["memory", "obstacles", "pattern"]);
     assert_eq!(stage.json("pagefit record --json -o p -- memory untouched")["would_help"], true);
     for command in [
         "true",
-        "memory opt-out",
+        "obstacles opt-out",
         "sh -c 'pattern uniform 2 300 >/dev/null'",
         "sh -c 'pattern sparse 512 60 >/dev/null'",
     ] {

@@ -6,7 +6,7 @@ macro_rules! scenarios {
     ($($name:ident: $script:literal, $says:literal;)*) => {$(
         #[test]
         fn $name() {
-            Stage::paced(&["memory", "deny"]).says($script, $says);
+            Stage::paced(&["memory", "fills", "budgets", "obstacles", "deny"]).says($script, $says);
         }
     )*};
 }
@@ -14,13 +14,13 @@ macro_rules! scenarios {
 scenarios! {
     hot_memory_gets_huge_pages_and_cold_does_not: "pagefit run -- memory hot", "too few TLB misses";
     dense_memory_needs_no_samples: "deny perf_event_open errno pagefit run -- memory planned 64", "64 MiB of";
-    without_samples_a_sparse_arena_stays_within_budget: "deny perf_event_open errno pagefit run -- memory sparse", "would exceed --budget";
+    without_samples_a_sparse_arena_stays_within_budget: "deny perf_event_open errno pagefit run -- budgets sparse", "would exceed --budget";
     pauses_give_samples_where_perf_is_denied: "deny perf_event_open errno pagefit run --pause-threads --json -- memory hot", "timer (ptrace)";
     it_tunes_where_perf_is_punished: "deny perf_event_open,process_madvise kill pagefit run -- memory planned 64", "on huge pages";
-    a_program_whose_main_thread_has_exited_is_tuned: "pagefit run -- memory main-exits", "of 128 MiB on huge";
-    a_buffer_above_a_guard_is_no_stack: "pagefit run -- memory guarded", "on huge pages";
-    added_memory_stays_counted_when_its_mapping_is_protected: "pagefit run --budget 8M -- memory sealed", "would exceed --budget";
-    it_tunes_where_looking_into_processes_is_punished: "deny kcmp,get_robust_list,process_vm_writev,sched_setaffinity kill pagefit run -- memory guarded", "on huge pages";
+    a_program_whose_main_thread_has_exited_is_tuned: "pagefit run -- obstacles main-exits", "of 128 MiB on huge";
+    a_buffer_above_a_guard_is_no_stack: "pagefit run -- obstacles guarded", "on huge pages";
+    added_memory_stays_counted_when_its_mapping_is_protected: "pagefit run --budget 8M -- budgets sealed", "would exceed --budget";
+    it_tunes_where_looking_into_processes_is_punished: "deny kcmp,get_robust_list,process_vm_writev,sched_setaffinity kill pagefit run -- obstacles guarded", "on huge pages";
     a_new_phase_is_followed: "pagefit run -- memory phases", "128 MiB of";
     scarce_huge_pages_follow_the_heat: "pagefit run --huge-budget 32M -- memory scarce", "on huge pages";
     huge_pages_that_others_made_count_against_the_cap: "pagefit run --huge-budget 48M -- memory crowded", "--huge-budget is used up";
@@ -28,33 +28,33 @@ scenarios! {
     children_of_scripts_are_tuned: "pagefit run -- sh -c '(sleep 0.2; exec memory hot) & wait $!'", "memory (";
     a_child_of_another_program_is_named_with_its_fix: "deny perf_event_open errno pagefit run -- perl -e 'system @ARGV' memory untouched", "or give --pause-threads";
     pauses_reach_such_a_child: "pagefit run --pause-threads -- perl -e 'exit !!system @ARGV' memory hot", "memory (";
-    filling_ahead_into_holes_stays_within_budget: "pagefit run -- memory runs", "on huge pages";
-    sparse_arena_stays_within_budget: "pagefit run -- memory sparse", "would exceed --budget";
-    added_memory_is_remembered_across_mremap_fork_and_free: "pagefit run --budget 16M -- memory forgetful", "on huge pages";
-    forked_children_do_not_multiply_the_budget: "pagefit run --pause-threads -- memory family", "smaller processes";
-    lazily_freed_memory_is_not_taken_back: "pagefit run -- memory lazy", "MADV_FREE";
-    freed_memory_stays_free: "pagefit run -- memory freed", "on huge pages";
-    nothing_shared_is_collapsed_until_the_child_ends: "pagefit run -- memory shared", "on huge pages";
-    stacks_are_left_alone_among_thousands_of_threads: "pagefit run -- memory threads", "on huge pages";
-    a_range_that_opted_out_stays_out: "pagefit run -- memory opt-out-range", "opted out";
-    a_process_that_opted_out_stays_out: "pagefit run -- memory opt-out", "opted out";
-    no_mapping_is_split_in_a_vast_process: "pagefit run -- memory vast", "on huge pages";
+    filling_ahead_into_holes_stays_within_budget: "pagefit run -- fills runs", "on huge pages";
+    sparse_arena_stays_within_budget: "pagefit run -- budgets sparse", "would exceed --budget";
+    added_memory_is_remembered_across_mremap_fork_and_free: "pagefit run --budget 16M -- budgets forgetful", "on huge pages";
+    forked_children_do_not_multiply_the_budget: "pagefit run --pause-threads -- budgets family", "smaller processes";
+    lazily_freed_memory_is_not_taken_back: "pagefit run -- budgets lazy", "MADV_FREE";
+    freed_memory_stays_free: "pagefit run -- budgets freed", "on huge pages";
+    nothing_shared_is_collapsed_until_the_child_ends: "pagefit run -- obstacles shared", "on huge pages";
+    stacks_are_left_alone_among_thousands_of_threads: "pagefit run -- obstacles threads", "on huge pages";
+    a_range_that_opted_out_stays_out: "pagefit run -- obstacles opt-out-range", "opted out";
+    a_process_that_opted_out_stays_out: "pagefit run -- obstacles opt-out", "opted out";
+    no_mapping_is_split_in_a_vast_process: "pagefit run -- obstacles vast", "on huge pages";
     a_programs_own_filter_is_not_provoked: "pagefit run --pause-threads -- deny madvise kill memory untouched", "filters its own";
     an_inherited_filter_on_madvise_is_not_provoked: "deny madvise kill pagefit run -- memory untouched", "denies madvise";
     without_ptrace_the_program_still_runs: "deny ptrace kill pagefit run -- memory untouched", "ptrace is";
     without_any_sampler_the_program_still_runs: "deny ptrace,perf_event_open errno pagefit run -- memory untouched", "ptrace is";
-    a_debugged_program_is_skipped: "pagefit run --pause-threads -- memory debugged", "a debugger is attached";
-    an_undumpable_program_is_skipped: "pagefit run -- memory undumpable", "undumpable";
+    a_debugged_program_is_skipped: "pagefit run --pause-threads -- obstacles debugged", "a debugger is attached";
+    an_undumpable_program_is_skipped: "pagefit run -- obstacles undumpable", "undumpable";
 }
 
 #[test]
 fn a_fill_in_order_is_met_by_huge_pages() {
-    Stage::paced(&["memory"]).says("pagefit run -- memory fill", "on huge pages");
+    Stage::paced(&["fills"]).says("pagefit run -- fills fill", "on huge pages");
 }
 
 #[test]
 fn so_is_one_in_a_small_program_under_the_default_budget() {
-    Stage::paced(&["memory"]).says("pagefit run -- memory small-fill", "on huge pages");
+    Stage::paced(&["fills"]).says("pagefit run -- fills small-fill", "on huge pages");
 }
 
 #[test]
@@ -91,7 +91,8 @@ fn a_builds_brief_jobs_are_not_watched_but_a_long_one_is() {
 
 #[test]
 fn an_address_space_that_a_child_borrows_counts_once() {
-    let summary = Stage::tunable(&["memory"]).json("pagefit run --json -- memory vforks 2>&1");
+    let summary =
+        Stage::tunable(&["obstacles"]).json("pagefit run --json -- obstacles vforks 2>&1");
     assert_eq!(summary["processes"].as_array().unwrap().len(), 1, "{summary}");
 }
 
@@ -110,7 +111,7 @@ fn only_one_pagefit_tunes_a_process() {
 
 #[test]
 fn a_read_only_table_is_tuned() {
-    let done = Stage::tunable(&["memory"]).output("pagefit run -- memory read-only");
+    let done = Stage::tunable(&["obstacles"]).output("pagefit run -- obstacles read-only");
     require(done.status.code() != Some(77), "it needs Linux 6.18");
     assert!(done.status.success(), "{done:?}");
 }
@@ -193,13 +194,14 @@ fn where_defrag_forbids_compaction_only_free_huge_pages_are_taken() {
 #[test]
 fn a_huge_page_that_is_partly_freed_is_split_at_once_or_by_undo() {
     require(is_root(), "only root can see which pages are part of a huge one");
-    let stage = Stage::tunable(&["memory"]);
+    let stage = Stage::tunable(&["budgets"]);
     let attach = "pagefit attach --stall-limit 250ms $p";
     let later = format!(
-        "set -e; mkfifo in out; memory pieces <in >out & p=$!; exec 3>in 4<out
+        "set -e; mkfifo in out; budgets pieces <in >out & p=$!; exec 3>in 4<out
         {attach} & read <&4; kill $!; wait $!; echo >&3; read <&4; {attach} --undo; wait $p"
     );
-    for script in ["pagefit run -- memory pieces", "pagefit run -- memory pieces unmaps", &later] {
+    for script in ["pagefit run -- budgets pieces", "pagefit run -- budgets pieces unmaps", &later]
+    {
         let done = stage.command_as_caller(script).output().unwrap();
         assert!(done.status.success(), "{script}: {done:?}");
     }
