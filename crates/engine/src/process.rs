@@ -344,15 +344,12 @@ impl Process {
     }
 
     /// Begins what a scan has given cause for.
-    pub fn after_scan(&mut self, settings: &Settings, shares_budgets: bool, now: Duration) {
+    pub fn after_scan(&mut self, settings: &Settings, is_scarce: bool, now: Duration) {
         self.want(Task::InspectCode, self.code.next_inspection());
         self.loops.after_scan(&mut self.space);
-        if settings.goal == Goal::Tune && settings.start != Start::Running {
-            // Scarce huge pages are for memory that is known to be hot.
-            let is_scarce = settings.limits.huge_budget.is_some() || shares_budgets;
-            if !is_scarce || settings.plan.is_some() {
-                self.find_fills(is_scarce, now);
-            }
+        let may_prefault = !is_scarce || settings.plan.is_some();
+        if settings.goal == Goal::Tune && settings.start != Start::Running && may_prefault {
+            self.find_fills(is_scarce, now);
         }
         // Bloat grows by a huge page at each fault, so it cannot wait for the next plan.
         self.want(Task::Estimate, now);

@@ -171,6 +171,11 @@ impl Service {
         !matches!(self.settings.goal, Goal::Observe | Goal::Record)
     }
 
+    /// Scarce huge pages are for memory that is known to be hot.
+    pub fn has_scarce_pages(&self) -> bool {
+        self.settings.limits.huge_budget.is_some() || self.shares_budgets
+    }
+
     fn block_count(&self) -> usize {
         self.processes().map(|process| process.space.blocks.len()).sum()
     }

@@ -24,7 +24,7 @@ impl Service {
             Task::Change if !self.time_in_debt(now).is_zero() => Memory::NONE,
             _ => self.room(context.available, extra),
         };
-        let budget = self.ledger().cap.added;
+        let (budget, is_scarce) = (self.ledger().cap.added, self.has_scarce_pages());
         let keeps_journal = self.settings.start != Start::Launched && self.changes_memory();
         let (limit, member) = (self.stall_limit(), self.members.get_mut(&pid)?);
         let process = member.process.as_mut()?;
@@ -47,7 +47,6 @@ impl Service {
             Task::Estimate => process.estimate(budget, now)?,
             Task::InspectCode => Request::InspectCode(process.code.due_for_inspection(now)?),
             Task::Prefault => {
-                let is_scarce = self.settings.limits.huge_budget.is_some() || self.shares_budgets;
                 let request = process.follow_fills(room, is_scarce, now);
                 process.want(task, if request.is_some() { now } else { process.next_look() });
                 request?
@@ -131,7 +130,7 @@ impl Service {
         };
         self.reserved = Memory::NONE;
         let Some(task) = task else { return self.observe_watch(pid, reply, now) };
-        let cost = cpu.mul_f64(self.restraint());
+        let (cost, is_scarce) = (cpu.mul_f64(self.restraint()), self.has_scarce_pages());
         let (cap, settings, member) =
             (self.ledger().cap, &self.settings, self.members.get_mut(&pid)?);
         let process = member.process.as_mut()?;
@@ -165,7 +164,7 @@ impl Service {
                     process.report.copied > cap.added.max(process.space.pages.huge);
                 self.shared.observe(&member.usage, &mut process.space, &skip);
                 flags.iter().for_each(|flags| process.space.observe_flags(flags));
-                process.after_scan(settings, self.shares_budgets, now);
+                process.after_scan(settings, is_scarce, now);
                 // Without a plan or an earlier run, only samples could change a choice.
                 self.news = self.news.or((settings.plan.is_some()
                     || settings.earlier.is_some()
