@@ -149,7 +149,7 @@ pub const COST_HALF_LIFE: Duration = ms(60_000);
 pub const STALL_PERIOD: Duration = ms(250);
 /// Huge pages may take the first share of a command's CPU time, which leaves the other half of 1% for watching it,
 /// and the second of what they seem to have saved. That estimate can be 15% where nothing is saved, so
-/// trusting it must cost little more.
+/// trusting it can cost another 3% until all is huge.
 pub const TIME_BUDGET: (f64, f64) = (0.005, 0.2);
 /// Without a stall limit, a batch ends after this long, so that other work gets its turn.
 pub const BATCH: Duration = ms(8);
